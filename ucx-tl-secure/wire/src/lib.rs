@@ -1,0 +1,1 @@
+//! Keys, roster, handshake and records of sectcp. Nothing here does I/O.
