@@ -1,0 +1,63 @@
+//! The `secmpi` command: its table of subcommands.
+
+mod external;
+
+mod install;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Run unmodified MPI programs across attested nodes, with nothing in clear between them.
+#[derive(Parser)]
+#[command(name = "secmpi", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    // Jobs.
+
+    // Nodes.
+
+    // Attestation.
+
+    // Virtual machines.
+    /// Build and inspect guest images
+    #[command(disable_help_flag = true)]
+    Image(external::Args),
+
+    // Arm.
+
+    // Measurement.
+    /// Measure sectcp against plain TCP and VPNs
+    #[command(disable_help_flag = true)]
+    Bench(external::Args),
+}
+
+fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
+        // Jobs.
+
+        // Nodes.
+
+        // Attestation.
+
+        // Virtual machines.
+        Command::Image(args) => external::exec("secmpi-image", args),
+
+        // Arm.
+
+        // Measurement.
+        Command::Bench(args) => external::exec("secmpi-bench", args),
+    }
+}
+
+fn main() -> ExitCode {
+    dispatch(Cli::parse().command).unwrap_or_else(|error| {
+        eprintln!("secmpi: {error:#}");
+        ExitCode::FAILURE
+    })
+}
