@@ -1,1 +1,14 @@
-//! Keys, roster, handshake and records of sectcp. Nothing here does I/O.
+//! Keys, roster, handshake and records of sectcp. Nothing here does I/O; `docs/wire-protocol.md` is the specification.
+#![deny(unsafe_code)]
+
+#[allow(unsafe_code)]
+mod crypto;
+mod identity;
+mod roster;
+mod suite;
+pub mod tls;
+
+pub use crypto::{KeyMemoryError, random, sha256};
+pub use identity::{BadSignature, InterfaceId, JobId, PublicKey, Signature, SigningKey};
+pub use roster::{Assurance, Member, Roster, RosterError, SignedRoster};
+pub use suite::Suite;

@@ -1,0 +1,14 @@
+//! Bindings to the cryptographic libraries: the only unsafe code of this crate.
+
+mod locked;
+pub(crate) mod sodium;
+
+pub use locked::KeyMemoryError;
+pub(crate) use locked::Locked;
+pub use sodium::random;
+
+/// The SHA-256 digest of `data`.
+pub fn sha256(data: &[u8]) -> [u8; 32] {
+    let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, data);
+    digest.as_ref().try_into().expect("SHA-256 gives 32 bytes")
+}
