@@ -1,0 +1,165 @@
+//! Writes the packets that enter the bridge to a pcap file.
+//!
+//! It reads a TPACKET_V3 ring: without root a plain socket's buffer is capped at a few packets, and would lose most.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+use std::{ptr, slice};
+
+use anyhow::{Context, Result};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, eth, socket_with};
+
+use crate::network::BRIDGE_INDEX;
+use crate::plan::Captured;
+
+const BLOCK_SIZE: usize = 256 << 10;
+const BLOCKS: usize = 512;
+/// The kernel hands over a block that is not full after this long.
+const BLOCK_TIMEOUT: Duration = Duration::from_millis(20);
+
+pub struct Capture {
+    ring: Ring,
+    path: PathBuf,
+    file: BufWriter<File>,
+    packets: u64,
+}
+
+impl Capture {
+    pub fn start(path: &Path) -> Result<Self> {
+        let ring = Ring::open().context("cannot capture packets")?;
+        let create = || {
+            let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
+            let mut file = BufWriter::with_capacity(BLOCK_SIZE, file);
+            // Magic for nanosecond times, version 2.4, two unused fields, the longest packet, Ethernet.
+            write_words(&mut file, &[0xa1b2_3c4d, 0x0004_0002, 0, 0, BLOCK_SIZE as u32, 1]).map(|()| file)
+        };
+        Ok(Self { ring, file: create().with_context(|| cannot_write(path))?, path: path.into(), packets: 0 })
+    }
+
+    pub fn record_until_readable(&mut self, stop: impl AsFd) -> Result<()> {
+        loop {
+            let mut fds = [PollFd::new(&stop, PollFlags::IN), PollFd::new(&self.ring.socket, PollFlags::IN)];
+            rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
+            if !fds[0].revents().is_empty() {
+                return Ok(());
+            }
+            if self.drain().is_err() {
+                // A full disk must not end the job. `finish` fails on the same block, and reports it.
+                return Ok(
+                    rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&stop, PollFlags::IN)], None)).map(drop)?
+                );
+            }
+        }
+    }
+
+    /// Writes the last packets. The nodes must have stopped.
+    pub fn finish(mut self) -> Result<Captured> {
+        std::thread::sleep(3 * BLOCK_TIMEOUT);
+        self.drain().and_then(|()| self.file.flush()).with_context(|| cannot_write(&self.path))?;
+        Ok(Captured { packets: self.packets, dropped: self.ring.dropped()? })
+    }
+
+    fn drain(&mut self) -> io::Result<()> {
+        while self.ring.read_block(|header, packet| {
+            self.packets += 1;
+            write_words(&mut self.file, &[header.tp_sec, header.tp_nsec, header.tp_snaplen, header.tp_len])?;
+            self.file.write_all(packet)
+        })? {}
+        Ok(())
+    }
+}
+
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write the capture {}", path.display())
+}
+
+fn write_words(file: &mut impl Write, words: &[u32]) -> io::Result<()> {
+    words.iter().try_for_each(|word| file.write_all(&word.to_le_bytes()))
+}
+
+/// The kernel's packet ring. It stays mapped until the process ends.
+struct Ring {
+    socket: OwnedFd,
+    memory: *mut u8,
+    next: usize,
+}
+
+impl Ring {
+    fn open() -> io::Result<Self> {
+        let socket = socket_with(AddressFamily::PACKET, SocketType::RAW, SocketFlags::CLOEXEC, Some(eth::ALL))?;
+        set_option(&socket, libc::PACKET_VERSION, &(libc::tpacket_versions::TPACKET_V3 as libc::c_int))?;
+        // Each packet enters by one port and leaves by another: keep one copy.
+        set_option(&socket, libc::PACKET_IGNORE_OUTGOING, &1)?;
+        let request = libc::tpacket_req3 {
+            tp_block_size: BLOCK_SIZE as u32,
+            tp_block_nr: BLOCKS as u32,
+            tp_frame_size: BLOCK_SIZE as u32,
+            tp_frame_nr: BLOCKS as u32,
+            tp_retire_blk_tov: BLOCK_TIMEOUT.as_millis() as u32,
+            tp_sizeof_priv: 0,
+            tp_feature_req_word: 0,
+        };
+        set_option(&socket, libc::PACKET_RX_RING, &request)?;
+        let (length, access) = (BLOCKS * BLOCK_SIZE, libc::PROT_READ | libc::PROT_WRITE);
+        // SAFETY: a new mapping, at an address of the kernel's choice, of the ring that was just made.
+        match unsafe { libc::mmap(ptr::null_mut(), length, access, libc::MAP_SHARED, socket.as_raw_fd(), 0) } {
+            libc::MAP_FAILED => Err(io::Error::last_os_error()),
+            memory => Ok(Self { socket, memory: memory.cast(), next: 0 }),
+        }
+    }
+
+    /// Passes the packets of the next block to `each`, or returns false if the kernel still fills it.
+    fn read_block(&mut self, mut each: impl FnMut(&libc::tpacket3_hdr, &[u8]) -> io::Result<()>) -> io::Result<bool> {
+        // SAFETY: the block lies in the mapping. While its status says "user" the kernel leaves it alone, and the
+        // counts and offsets that the kernel wrote stay within it, with each header aligned and followed by its address.
+        unsafe {
+            let block = self.memory.add(self.next * BLOCK_SIZE);
+            let head = &raw mut (*block.cast::<libc::tpacket_block_desc>()).hdr.bh1;
+            let status = AtomicU32::from_ptr(&raw mut (*head).block_status);
+            if status.load(Ordering::Acquire) & libc::TP_STATUS_USER == 0 {
+                return Ok(false);
+            }
+            let mut frame = block.add((*head).offset_to_first_pkt as usize);
+            for _ in 0..(*head).num_pkts {
+                let header = &*frame.cast::<libc::tpacket3_hdr>();
+                let source =
+                    &*frame.add(libc::TPACKET3_HDRLEN - size_of::<libc::sockaddr_ll>()).cast::<libc::sockaddr_ll>();
+                // A broadcast shows a second time on the bridge itself.
+                if source.sll_ifindex as usize != BRIDGE_INDEX {
+                    each(header, slice::from_raw_parts(frame.add(header.tp_mac.into()), header.tp_snaplen as usize))?;
+                }
+                frame = frame.add(header.tp_next_offset as usize);
+            }
+            status.store(libc::TP_STATUS_KERNEL, Ordering::Release);
+        }
+        self.next = (self.next + 1) % BLOCKS;
+        Ok(true)
+    }
+
+    fn dropped(&self) -> io::Result<u64> {
+        let mut stats = libc::tpacket_stats_v3 { tp_packets: 0, tp_drops: 0, tp_freeze_q_cnt: 0 };
+        let (fd, mut length) = (self.socket.as_raw_fd(), size_of_val(&stats) as libc::socklen_t);
+        // SAFETY: the pointer and length describe `stats`.
+        match unsafe {
+            libc::getsockopt(fd, libc::SOL_PACKET, libc::PACKET_STATISTICS, (&raw mut stats).cast(), &mut length)
+        } {
+            0 => Ok(stats.tp_drops.into()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+}
+
+fn set_option<T>(socket: &OwnedFd, option: libc::c_int, value: &T) -> io::Result<()> {
+    let (fd, length) = (socket.as_raw_fd(), size_of::<T>() as libc::socklen_t);
+    // SAFETY: the pointer and length describe `value`.
+    match unsafe { libc::setsockopt(fd, libc::SOL_PACKET, option, ptr::from_ref(value).cast(), length) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}

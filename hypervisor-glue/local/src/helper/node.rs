@@ -1,0 +1,65 @@
+//! The first process of a node: sets it up, then keeps it alive.
+
+use std::fs::{self, File};
+use std::io::{self, PipeReader, Read};
+use std::os::fd::AsRawFd;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_bind, mount_bind_recursive, mount_change};
+use rustix::process::{Signal, set_parent_process_death_signal};
+use secmpi_local::Authority;
+
+use crate::{network, plan, tpm};
+
+/// The node's own state. It lies in the node's private memory, so nothing remains of it on any path of the caller.
+const STATE: &str = "/dev/shm/.secmpi-local";
+
+/// Makes this process's fresh namespaces into a node. `wired` closes when the hub has made its `eth0`.
+pub fn set_up(index: usize, count: usize, authority: Option<&Authority>, mut wired: PipeReader) -> Result<()> {
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    // The caller must see the hub's output end when the hub does.
+    rustix::stdio::dup2_stdout(File::create("/dev/null")?)?;
+    rustix::system::sethostname(plan::name(index).as_bytes())?;
+    mount_own_views().context("cannot mount its /proc, /sys and /dev/shm (a container needs --privileged)")?;
+    fs::create_dir(STATE)?;
+    name_peers(count).context("cannot give it its own /etc/hosts")?;
+    network::start_loopback()?;
+    if let Some(authority) = authority {
+        tpm::start(Path::new(STATE), &plan::name(index), authority)?;
+    }
+    let _closed = wired.read(&mut [0])?;
+    network::join(index, count)
+}
+
+/// Reaps orphans until the caller closes the pipe that this process shares with the hub.
+pub fn idle() -> ! {
+    // SAFETY: ignoring a signal installs no handler.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+    let _ = io::stdin().read(&mut [0]);
+    // SAFETY: `_exit` is always safe; it keeps this copy of the hub from running the hub's clean-up.
+    unsafe { libc::_exit(0) }
+}
+
+fn mount_own_views() -> io::Result<()> {
+    let inert = MountFlags::NOSUID | MountFlags::NODEV;
+    mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
+    mount("proc", "/proc", "proc", inert | MountFlags::NOEXEC, None)?;
+    mount("tmpfs", "/dev/shm", "tmpfs", inert, None)?;
+    // UCX finds network devices in /sys. The new one would hide the cgroups, which tell hwloc the allowed processors.
+    let cgroups = File::open("/sys/fs/cgroup");
+    mount("sysfs", "/sys", "sysfs", inert | MountFlags::NOEXEC | MountFlags::RDONLY, None)?;
+    if let Ok(cgroups) = cgroups {
+        mount_bind_recursive(format!("/proc/self/fd/{}", cgroups.as_raw_fd()), "/sys/fs/cgroup")?;
+    }
+    Ok(())
+}
+
+fn name_peers(count: usize) -> io::Result<()> {
+    let mut hosts: String = (0..count).map(|peer| format!("{} {}\n", plan::address(peer), plan::name(peer))).collect();
+    // The machine's own entries are unreachable from here, and one of them may well be called node1.
+    hosts += "127.0.0.1 localhost\n::1 localhost\n";
+    let path = Path::new(STATE).join("hosts");
+    fs::write(&path, hosts)?;
+    Ok(mount_bind(&path, "/etc/hosts")?)
+}
