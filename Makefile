@@ -1,0 +1,50 @@
+# make         builds the relocatable tree build/{bin,lib,libexec,share}
+# make demo    runs an example across two simulated nodes
+# make test    runs the tests; TESTS=WORD picks some by name
+# make lint    checks formatting and runs the linters
+#
+# PROFILE=dev builds faster and runs slower. SETUP=no leaves the system's packages alone.
+# Further targets are in mk/.
+
+PROFILE ?= release
+SETUP ?= yes
+CARGO ?= scripts/cargo
+MPICC ?= mpicc
+export SETUP
+
+CARGO_FLAGS = --locked --profile $(PROFILE)
+CARGO_OUT = $(or $(CARGO_TARGET_DIR),target)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
+
+.PHONY: all setup programs demo test lint clean
+# Cargo already uses every processor, and nothing can be compiled before `setup` is done.
+.NOTPARALLEL:
+.DELETE_ON_ERROR:
+
+all: programs build/examples/pi
+
+setup:
+	@scripts/setup build run
+
+programs: setup
+	$(CARGO) build $(CARGO_FLAGS) --workspace
+	@scripts/assemble $(CARGO_OUT) build
+
+build/examples/%: examples/%.c
+	@mkdir -p $(@D)
+	$(MPICC) -std=c11 -O2 -Wall -Wextra $(CFLAGS) $(LDFLAGS) -o $@ $<
+
+demo: all
+	build/bin/secmpi run --local 2 -np 2 build/examples/pi
+
+test: all
+	@scripts/setup test
+	$(CARGO) test $(CARGO_FLAGS) --workspace --no-fail-fast -- $(TESTS)
+
+lint: setup
+	@scripts/setup lint
+	scripts/lint $(CARGO_FLAGS)
+
+clean:
+	rm -rf build target
+
+include $(wildcard mk/*.mk)
