@@ -2,6 +2,7 @@
 
 mod external;
 
+mod hosts;
 mod install;
 
 use std::process::ExitCode;
@@ -21,6 +22,8 @@ enum Command {
     // Jobs.
 
     // Nodes.
+    /// Show the hosts and slots of a list, a hostfile or the Slurm allocation
+    Hosts(hosts::Args),
 
     // Attestation.
 
@@ -42,6 +45,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         // Jobs.
 
         // Nodes.
+        Command::Hosts(args) => hosts::run(args),
 
         // Attestation.
 

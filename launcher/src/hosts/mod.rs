@@ -1,0 +1,128 @@
+//! Which hosts a job runs on: from a list, a hostfile or a Slurm allocation. Also `secmpi hosts`.
+
+mod entry;
+mod file;
+mod slurm;
+
+use std::collections::HashMap;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use serde::Serialize;
+
+use entry::{Entry, Flaw};
+pub(crate) use file::from_file;
+pub(crate) use slurm::{from_slurm, srun};
+
+/// The most hosts in one job.
+const MAX_HOSTS: usize = 100_000;
+/// The most slots on one host.
+const MAX_SLOTS: u32 = 65_535;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub(crate) struct Host {
+    /// A name, or an address without brackets. It never starts with `-`, nor holds anything special to a shell.
+    pub(crate) host: String,
+    /// `None` leaves it to mpirun, which counts the host's cores.
+    pub(crate) slots: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) max_slots: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) user: Option<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("cannot read the hostfile {}: {cause}", .path.display())]
+    Read { path: PathBuf, cause: io::Error },
+    #[error("{}:{line}: {flaw}", .path.display())]
+    Line { path: PathBuf, line: usize, flaw: Flaw },
+    #[error("{} names no host; write one on each line, such as `node1 slots=4`", .0.display())]
+    Empty(PathBuf),
+    #[error("--host: {0}")]
+    List(Flaw),
+    #[error("cannot understand Slurm's {variable}={value:?}; name the hosts with --host or --hostfile")]
+    Slurm { variable: &'static str, value: String },
+}
+
+/// Reads a list such as `a,b:4,user@c,[fd00::1]:2`. A host that is named twice gets the sum of its slots.
+pub(crate) fn from_list(list: &str) -> Result<Vec<Host>, Error> {
+    let mut hosts = Hosts::default();
+    list.split(',').try_for_each(|item| hosts.add(Entry::from_word(item.trim())?)).map_err(Error::List)?;
+    Ok(hosts.list)
+}
+
+/// Hosts in the order of their first mention.
+#[derive(Default)]
+struct Hosts {
+    list: Vec<Host>,
+    positions: HashMap<String, usize>,
+}
+
+impl Hosts {
+    fn add(&mut self, entry: Entry) -> Result<(), Flaw> {
+        let position = *self.positions.entry(entry.identity()).or_insert(self.list.len());
+        match self.list.get_mut(position) {
+            Some(known) => entry.add_to(known),
+            None if position == MAX_HOSTS => Err(Flaw::TooManyHosts),
+            None => {
+                self.list.push(entry.host);
+                Ok(())
+            }
+        }
+    }
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Hosts with commas between them, each as [USER@]HOST[:SLOTS]
+    #[arg(long, short = 'H', value_name = "LIST", conflicts_with = "hostfile")]
+    host: Option<String>,
+    /// A hostfile in Open MPI's or MPICH's form
+    #[arg(long, visible_alias = "machinefile", value_name = "FILE")]
+    hostfile: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let hosts = match (args.host, args.hostfile) {
+        (Some(list), _) => from_list(&list)?,
+        (_, Some(path)) => from_file(&path)?,
+        _ => from_slurm()?.ok_or_else(|| anyhow::anyhow!("give --host or --hostfile, or run in a Slurm allocation"))?,
+    };
+    let text = match args.json {
+        true => serde_json::to_string_pretty(&hosts)? + "\n",
+        false => hosts.iter().map(hostfile_line).collect(),
+    };
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(ExitCode::SUCCESS),
+    }
+}
+
+fn hostfile_line(host: &Host) -> String {
+    let user = host.user.as_ref().map(|user| format!("{user}@")).unwrap_or_default();
+    let count = |key, value: Option<u32>| value.map(|value| format!(" {key}={value}")).unwrap_or_default();
+    format!("{user}{}{}{}\n", host.host, count("slots", host.slots), count("max_slots", host.max_slots))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_adds_up_repeated_hosts() {
+        let lines: String = from_list("a, b:4,al@c,a,[fd00::1]:2,b:2").unwrap().iter().map(hostfile_line).collect();
+        assert_eq!(lines, "a slots=2\nb slots=6\nal@c\nfd00::1 slots=2\n");
+    }
+
+    #[test]
+    fn a_list_cannot_smuggle_in_options_or_commands() {
+        for list in ["-oProxyCommand=x", "-l@a", "a;id", "$(id)", "a b", "a,,b", "", "a\nb"] {
+            assert!(from_list(list).is_err(), "{list}");
+        }
+    }
+}
