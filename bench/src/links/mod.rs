@@ -1,0 +1,200 @@
+//! The links that are compared, and the user's choice among them.
+
+mod tunnel;
+
+use std::str::FromStr;
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+
+pub(crate) use self::tunnel::Tunnel;
+use self::tunnel::Vpn;
+use crate::nodes::Nodes;
+use crate::options::Options;
+
+pub(crate) const STOCK: &str = "tcp";
+pub(crate) const TUNED: &str = "tcp-tuned";
+pub(crate) const DEFAULT_SUITE: &str = "sectcp-aegis-128x2";
+pub(crate) const GCM_SUITE: &str = "sectcp-aes-256-gcm";
+
+const SUITES: [&str; 3] = ["aegis-128x2", "aes-256-gcm", "chacha20-poly1305"];
+const TCP_TUNING: [&str; 3] = ["UCX_RNDV_SCHEME=put_zcopy", "UCX_TCP_TX_SEG_SIZE=256k", "UCX_TCP_RX_SEG_SIZE=256k"];
+const VPNS: [(&str, Vpn); 4] = [
+    ("openvpn-cbc", Vpn::OpenVpn { cipher: "AES-128-CBC", options: "--auth SHA256" }),
+    ("openvpn-gcm", Vpn::OpenVpn { cipher: "AES-256-GCM", options: "" }),
+    (
+        "openvpn-tuned",
+        Vpn::OpenVpn {
+            cipher: "AES-256-GCM",
+            options: "--tun-mtu 60000 --mssfix 0 --sndbuf 8388608 --rcvbuf 8388608 --txqueuelen 1000 --fast-io",
+        },
+    ),
+    ("wireguard", Vpn::WireGuard),
+];
+
+#[derive(Clone, Copy)]
+pub(crate) enum Transport {
+    Plaintext,
+    Sectcp {
+        suite: &'static str,
+    },
+    /// Stock UCX tcp inside a tunnel.
+    Tunnel(Vpn),
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Family {
+    Plaintext,
+    Sectcp,
+    Vpn,
+}
+
+pub(crate) struct Link {
+    pub name: String,
+    pub transport: Transport,
+    /// `NAME=VALUE`, for the ranks' environment.
+    pub settings: Vec<String>,
+    /// Whether the user asked for it, so that its absence is a failure.
+    pub required: bool,
+    pub runs_osu: bool,
+    pub runs_apps: bool,
+}
+
+impl Link {
+    fn new(name: &str, transport: Transport, settings: Vec<String>) -> Self {
+        Self { name: name.into(), transport, settings, required: false, runs_osu: false, runs_apps: false }
+    }
+
+    pub(crate) fn family(&self) -> Family {
+        match self.transport {
+            Transport::Plaintext => Family::Plaintext,
+            Transport::Sectcp { .. } => Family::Sectcp,
+            Transport::Tunnel(_) => Family::Vpn,
+        }
+    }
+
+    pub(crate) fn is_tunnel(&self) -> bool {
+        self.family() == Family::Vpn
+    }
+
+    pub(crate) fn devices(&self, nodes: &Nodes) -> [String; 2] {
+        if self.is_tunnel() { tunnel::DEVICES.map(String::from) } else { nodes.devices.clone() }
+    }
+
+    /// Brings up the link's tunnel, if it has one. It lives for one turn, so that no other link can route through it.
+    pub(crate) fn open(&self, nodes: &Nodes) -> Result<Option<Tunnel>> {
+        match self.transport {
+            Transport::Tunnel(vpn) => Tunnel::open(vpn, nodes).map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    fn is_called(&self, word: &str) -> bool {
+        match word {
+            "plaintext" => self.family() == Family::Plaintext,
+            "sectcp" => self.family() == Family::Sectcp,
+            "vpn" => self.is_tunnel(),
+            "openvpn" => matches!(self.transport, Transport::Tunnel(Vpn::OpenVpn { .. })),
+            _ => self.name == word,
+        }
+    }
+}
+
+/// The argument of `--variant`.
+#[derive(Clone, Debug)]
+pub(crate) struct Variant {
+    name: String,
+    settings: Vec<String>,
+}
+
+impl FromStr for Variant {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const FORM: &str = "give NAME:UCX_SETTING=VALUE[,UCX_SETTING=VALUE]..., NAME being letters, digits, - or _";
+        let is_word =
+            |word: &str| !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
+        let (name, list) = text.split_once(":UCX_").filter(|(name, _)| is_word(name)).ok_or(FORM)?;
+        // A value may hold commas of its own.
+        let settings: Vec<_> = list.split(",UCX_").map(|setting| format!("UCX_{setting}")).collect();
+        let valid = settings.iter().all(|setting| setting.split_once('=').is_some_and(|(key, _)| is_word(key)));
+        valid.then(|| Self { name: format!("sectcp+{name}"), settings }).ok_or(FORM)
+    }
+}
+
+fn catalogue(variants: &[Variant]) -> Vec<Link> {
+    let mut links = vec![
+        Link::new(STOCK, Transport::Plaintext, Vec::new()),
+        Link::new(TUNED, Transport::Plaintext, TCP_TUNING.map(String::from).to_vec()),
+    ];
+    links.extend(SUITES.map(|suite| Link::new(&format!("sectcp-{suite}"), Transport::Sectcp { suite }, Vec::new())));
+    links.extend(
+        variants.iter().map(|v| Link::new(&v.name, Transport::Sectcp { suite: SUITES[0] }, v.settings.clone())),
+    );
+    links.extend(VPNS.map(|(name, vpn)| Link::new(name, Transport::Tunnel(vpn), Vec::new())));
+    links
+}
+
+fn check_names(flag: &str, words: &[String], links: &[Link]) -> Result<()> {
+    for word in words {
+        let names = || links.iter().map(|link| link.name.as_str()).collect::<Vec<_>>().join(", ");
+        ensure!(links.iter().any(|link| link.is_called(word)), "{flag} names `{word}`: choose from {}", names());
+    }
+    Ok(())
+}
+
+pub(crate) fn select(options: &Options) -> Result<Vec<Link>> {
+    let variants = |link: &Link| options.variant.iter().filter(|variant| variant.name == link.name).count();
+    let among = |link: &Link, words: &[String]| words.iter().any(|word| link.is_called(word));
+    let mut links = catalogue(&options.variant);
+    check_names("--links", &options.links, &links)?;
+    for link in &mut links {
+        ensure!(variants(link) < 2, "two variants are called {}: rename one", link.name);
+        link.required = among(link, &options.links) || variants(link) == 1;
+        if options.app_links.is_empty() {
+            link.runs_apps = [STOCK, DEFAULT_SUITE].contains(&link.name.as_str()) || variants(link) == 1;
+            link.runs_osu = link.runs_apps || link.name == TUNED;
+        } else {
+            link.runs_apps = among(link, &options.app_links);
+            link.runs_osu = link.runs_apps;
+        }
+    }
+    links.retain(|link| link.required || options.links.is_empty());
+    check_names("--app-links", &options.app_links, &links)?;
+    Ok(links)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    fn chosen(args: &str) -> Result<Vec<Link>> {
+        select(&Options::try_parse_from(["bench"].into_iter().chain(args.split_whitespace()))?)
+    }
+
+    #[test]
+    fn groups_and_variants_select_links() {
+        let links = chosen("--links tcp,openvpn --variant two:UCX_SECTCP_A=1,2,UCX_B=x").unwrap();
+        let names: Vec<_> = links.iter().map(|link| link.name.as_str()).collect();
+        assert_eq!(names, ["tcp", "sectcp+two", "openvpn-cbc", "openvpn-gcm", "openvpn-tuned"]);
+        assert_eq!(links[1].settings, ["UCX_SECTCP_A=1,2", "UCX_B=x"]);
+        assert_eq!(links.iter().filter(|link| link.runs_apps).count(), 2);
+    }
+
+    #[test]
+    fn bad_choices_are_refused() {
+        for (args, message) in [
+            ("--links ipsec", "choose from tcp, tcp-tuned"),
+            ("--links tcp --app-links wireguard", "--app-links names `wireguard`"),
+            ("--variant a:LD_PRELOAD=x", "give NAME:UCX_SETTING"),
+            ("--variant a:UCX_A", "give NAME:UCX_SETTING"),
+            ("--variant a:UCX_A=1 --variant a:UCX_A=2", "two variants"),
+        ] {
+            let error = chosen(args).err().unwrap().to_string();
+            assert!(error.contains(message), "{args}: {error}");
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! `secmpi bench`: runs the same MPI programs over plaintext, sectcp and VPN links, and compares them.
+
+mod install;
+mod job;
+mod links;
+mod nodes;
+mod options;
+mod report;
+mod schedule;
+mod shell;
+mod stack;
+mod workloads;
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::Parser;
+
+use crate::job::Testbed;
+use crate::options::Options;
+
+fn main() -> ExitCode {
+    run(&Options::parse()).unwrap_or_else(|error| {
+        eprintln!("secmpi bench: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run(options: &Options) -> Result<ExitCode> {
+    let links = links::select(options)?;
+    let workloads = workloads::select(options)?;
+    // Before the runs, so that a bad directory costs no measurements.
+    std::fs::create_dir_all(&options.output)
+        .with_context(|| format!("cannot create {}: choose another --output", options.output.display()))?;
+
+    let testbed = Testbed::start(options)?;
+    let report = schedule::run(&testbed, &links, &workloads, options)?;
+    report.write(&options.output)?;
+    print!("{}", report.table());
+    eprintln!("Wrote bench.json and the plots to {}", options.output.display());
+    Ok(if report.failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

@@ -1,0 +1,112 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::builder::RangedU64ValueParser;
+
+use crate::links::Variant;
+use crate::workloads::Kind;
+
+/// Compare sectcp with plaintext UCX, OpenVPN and WireGuard between two nodes.
+#[derive(clap::Parser)]
+#[command(name = "secmpi bench", bin_name = "secmpi bench", version)]
+pub(crate) struct Options {
+    /// One short round of the built-in workloads: about a minute
+    #[arg(long)]
+    pub quick: bool,
+
+    /// Directory for bench.json and the SVG plots
+    #[arg(short, long, value_name = "DIR", default_value = "secmpi-bench")]
+    pub output: PathBuf,
+
+    /// Two real hosts, in place of two local namespaces
+    #[arg(long, value_name = "A,B", value_parser = pair::<String>, help_heading = "Nodes")]
+    pub host: Option<[String; 2]>,
+
+    /// How to reach a host, called as CMD HOST COMMAND
+    #[arg(long, value_name = "CMD", default_value = "ssh", requires = "host", help_heading = "Nodes")]
+    pub rsh: String,
+
+    /// The core of each node's rank [default: the first and the second allowed]
+    #[arg(long, value_name = "A,B", value_parser = pair::<u32>, help_heading = "Nodes")]
+    pub cores: Option<[u32; 2]>,
+
+    /// The Open MPI installation to measure
+    #[arg(long, value_name = "PATH", default_value = "mpirun", help_heading = "Nodes")]
+    pub mpirun: PathBuf,
+
+    /// Links to compare, by name or as plaintext, sectcp, openvpn or vpn [default: all]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', help_heading = "Links")]
+    pub links: Vec<String>,
+
+    /// Those of the links that also run OSU and the applications [default: tcp, the default suite and variants]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', help_heading = "Links")]
+    pub app_links: Vec<String>,
+
+    /// One more link: the default suite with these UCX settings (may be repeated)
+    #[arg(long, value_name = "NAME:UCX_X=VALUE,...", help_heading = "Links")]
+    pub variant: Vec<Variant>,
+
+    /// Workloads to run [default: all that are installed]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', help_heading = "Workloads")]
+    pub workloads: Vec<Kind>,
+
+    /// Directory that holds the OSU micro-benchmarks, at any depth
+    #[arg(long, value_name = "DIR", required_if_eq("workloads", "osu"), help_heading = "Workloads")]
+    pub osu: Option<PathBuf>,
+
+    /// Directory that holds NAS Parallel Benchmarks, named like cg.A.x
+    #[arg(long, value_name = "DIR", required_if_eq("workloads", "npb"), help_heading = "Workloads")]
+    pub npb: Option<PathBuf>,
+
+    /// The NPB problem class
+    #[arg(long, value_name = "CLASS", default_value = "A", help_heading = "Workloads")]
+    #[arg(value_parser = ["S", "W", "A", "B", "C", "D"])]
+    pub npb_class: String,
+
+    /// Rounds of every workload on every link [default: 5, or 1 with --quick]
+    #[arg(long, value_name = "N", value_parser = count(), help_heading = "Duration")]
+    rounds: Option<usize>,
+
+    /// Rounds of OSU and the applications [default: as --rounds, at most 3]
+    #[arg(long, value_name = "N", value_parser = count(), help_heading = "Duration")]
+    app_rounds: Option<usize>,
+
+    /// Length of each built-in measurement [default: 0.3, or 0.1 with --quick]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, help_heading = "Duration")]
+    seconds: Option<f64>,
+
+    /// A job that takes longer is stopped, and counts as failed
+    #[arg(long, value_name = "SECONDS", default_value_t = 600, help_heading = "Duration")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    pub timeout: u32,
+}
+
+impl Options {
+    pub(crate) fn rounds(&self) -> usize {
+        self.rounds.unwrap_or(if self.quick { 1 } else { 5 })
+    }
+
+    pub(crate) fn app_rounds(&self) -> usize {
+        self.app_rounds.unwrap_or(self.rounds().min(3))
+    }
+
+    pub(crate) fn seconds(&self) -> f64 {
+        self.seconds.unwrap_or(if self.quick { 0.1 } else { 0.3 })
+    }
+}
+
+fn count() -> RangedU64ValueParser<usize> {
+    (1..=1000).into()
+}
+
+fn seconds(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|s| (0.001..=3600.0).contains(s)).ok_or("give a number from 0.001 to 3600")
+}
+
+fn pair<T: std::str::FromStr>(text: &str) -> Result<[T; 2], &'static str> {
+    // A leading dash would reach ssh as an option.
+    let item = |part: &str| part.parse().ok().filter(|_| !part.is_empty() && !part.starts_with('-'));
+    let items: Option<Vec<T>> = text.split(',').map(str::trim).map(item).collect();
+    items.and_then(|items| items.try_into().ok()).ok_or("give exactly two, separated by a comma")
+}
