@@ -89,7 +89,8 @@ static double time_steps(const struct pattern *p, const struct exchange *x, long
 /* Warms the path up, and returns the number of steps that fill `seconds` on this link. */
 static long calibrate(const struct pattern *p, const struct exchange *x, double seconds)
 {
-    p->step(x);
+    if (combine(time_steps(p, x, 1), MPI_MAX) >= 0.25 + seconds)
+        return 1;
     for (long steps = 1;; steps *= 2) {
         double taken = combine(time_steps(p, x, steps), MPI_MAX);
         if (taken >= seconds / 10)

@@ -46,7 +46,7 @@ openvpn_up() {
     await grep -q 'link local' "$files.log"
     echo ready
     await grep -q 'Initialization Sequence Completed' "$files.log"
-    offload=$(grep -q 'DCO device' "$files.log" && echo ', kernel offload' || true)
+    if grep -q 'DCO device' "$files.log"; then offload=', kernel offload'; else offload=; fi
     echo "ready $(openvpn --version | head -n 1 | cut -d' ' -f1,2), UDP, $cipher$offload $options"
     cat >/dev/null
 }

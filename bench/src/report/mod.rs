@@ -103,7 +103,7 @@ impl Setup {
             open_mpi: testbed.stack.version.clone(),
             ucx: testbed.stack.ucx_version(nodes),
             nodes: if nodes.is_local() { "two namespaces on one veth".into() } else { nodes.hosts.join(" and ") },
-            processor: ask("echo \"$(nproc) x $(LC_ALL=C lscpu | sed -n 's/^Model name: *//p' | head -n 1)\"")?,
+            processor: ask("echo \"$(LC_ALL=C lscpu | sed -n 's/^Model name: *//p' | head -n 1), $(nproc) CPUs\"")?,
             kernel: ask("uname -sr")?,
             mtu: ask(&format!("cat /sys/class/net/{}/mtu", nodes.devices[0])).ok().and_then(|mtu| mtu.parse().ok()),
             cores: testbed.cores,
@@ -170,7 +170,10 @@ impl Report {
         write("bench.json", serde_json::to_string_pretty(self)? + "\n")?;
         for (group, file, title) in GROUPS {
             let measures = self.measures(group);
-            if !measures.is_empty() {
+            if measures.is_empty() {
+                // An earlier run's plot would pass for this run's.
+                let _ = std::fs::remove_file(dir.join(file));
+            } else {
                 write(file, plot::render(self, title, &measures))?;
             }
         }

@@ -69,7 +69,7 @@ fn cell(report: &Report, series: &Series) -> String {
 }
 
 fn verdict(target: &Target) -> Vec<String> {
-    let unit = target.unit;
+    let unit = if target.unit == "x" { "x".into() } else { format!(" {}", target.unit) };
     let wanted = match target.bound {
         Bound::AtMost(limit) => format!("at most {limit}{unit}"),
         Bound::AtLeast(limit) => format!("at least {limit}{unit}"),

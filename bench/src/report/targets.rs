@@ -93,9 +93,9 @@ fn overheads(report: &Report) -> Vec<Target> {
     let count = report.idle.first().map(|idle| format!("{} ", idle.idle_connections)).unwrap_or_default();
     vec![
         target("memory at 10x messages / before", Bound::AtMost(1.05), "x", growth),
-        target("memory of an idle connection", Bound::AtMost(16.0), " KiB", idle_kib),
+        target("memory of an idle connection", Bound::AtMost(16.0), "KiB", idle_kib),
         target(format!("latency with {count}idle connections / none"), Bound::AtMost(1.1), "x", idle_cost),
-        target("start-up beyond mpirun's", Bound::AtMost(1.0), " s", delay),
+        target("start-up beyond mpirun's", Bound::AtMost(1.0), "s", delay),
     ]
 }
 

@@ -17,26 +17,18 @@ struct Spec {
     /// The sizes that are reported, in rising order.
     sizes: &'static [u64],
     options: &'static str,
-    /// For the run that checks the data.
-    check_options: &'static str,
     column: usize,
     unit: &'static str,
 }
 
 const SPECS: [Spec; 6] = [
-    Spec { program: "osu_latency", sizes: &[8], options: "-i 20000 -x 1000", check_options: "", column: 1, unit: "us" },
-    Spec { program: "osu_mbw_mr", sizes: &[8], options: "-i 1000 -x 50", check_options: "", column: 2, unit: "msg/s" },
-    Spec { program: "osu_bw", sizes: &[1 << 16], options: "-i 150 -x 10", check_options: "", column: 1, unit: "MB/s" },
-    Spec {
-        program: "osu_bw",
-        sizes: &[1 << 20, 1 << 22],
-        options: "-i 5 -x 1",
-        check_options: "-W 2",
-        column: 1,
-        unit: "MB/s",
-    },
-    Spec { program: "osu_allreduce", sizes: &[1 << 16], options: "-i 2000", check_options: "", column: 1, unit: "us" },
-    Spec { program: "osu_alltoall", sizes: &[1 << 16], options: "-i 2000", check_options: "", column: 1, unit: "us" },
+    Spec { program: "osu_latency", sizes: &[8], options: "-i 20000 -x 1000", column: 1, unit: "us" },
+    Spec { program: "osu_mbw_mr", sizes: &[8], options: "-i 1000 -x 50", column: 2, unit: "msg/s" },
+    Spec { program: "osu_bw", sizes: &[1 << 16], options: "-i 150 -x 10", column: 1, unit: "MB/s" },
+    Spec { program: "osu_bw", sizes: &[1 << 20, 1 << 22], options: "-i 5 -x 1", column: 1, unit: "MB/s" },
+    // Its default sums MPI_CHAR, which fails its own validation over plain tcp.
+    Spec { program: "osu_allreduce", sizes: &[1 << 16], options: "-i 2000 -T mpi_int", column: 1, unit: "us" },
+    Spec { program: "osu_alltoall", sizes: &[1 << 16], options: "-i 2000", column: 1, unit: "us" },
 ];
 
 struct Osu {
@@ -99,7 +91,9 @@ impl Workload for Osu {
     }
 
     fn validate(&self, testbed: &Testbed, link: &Link) -> Result<()> {
-        let output = self.output(testbed, link, &format!("-c -i 1 -x 0 -u 0 {}", self.spec.check_options))?;
+        // Validation gives each message of a window its own buffer.
+        let window = if self.spec.program == "osu_bw" { "-W 4" } else { "" };
+        let output = self.output(testbed, link, &format!("{} -c -i 1 -x 0 -u 0 {window}", self.spec.options))?;
         check_validation(&output, self.spec.sizes)
     }
 
