@@ -1,0 +1,83 @@
+//! Hosts of a test's own, on which secmpi runs as it would on a cluster.
+
+use std::ffi::OsStr;
+use std::process::Command;
+
+use secmpi_local::{Cluster, Options};
+
+use crate::{Outcome, Run, Sandbox, built};
+
+/// Hosts named node0, node1 and so on, without TPMs, on a network that nothing else can reach.
+pub struct Lab {
+    cluster: Cluster,
+    pub sandbox: Sandbox,
+}
+
+impl Lab {
+    pub fn new(sandbox: Sandbox, nodes: usize) -> Self {
+        Self::start(sandbox, nodes, false)
+    }
+
+    /// A lab that keeps its packets for [`Lab::into_capture`].
+    pub fn captured(sandbox: Sandbox, nodes: usize) -> Self {
+        Self::start(sandbox, nodes, true)
+    }
+
+    fn start(sandbox: Sandbox, nodes: usize, capture: bool) -> Self {
+        let options = Options { nodes, tpm: false, capture: capture.then(|| sandbox.path("lab.pcap")) };
+        let cluster = Cluster::start(&built("libexec/secmpi/secmpi-local"), &options).unwrap();
+        let mut cases = String::new();
+        for (index, node) in cluster.nodes().iter().enumerate() {
+            let shell = node.command("sh");
+            let words = [shell.get_program()].into_iter().chain(shell.get_args());
+            let shell: String = words.map(|word| format!("'{}' ", word.display())).collect();
+            cases += &format!("{} | *.site{index}) exec {shell}-c \"$2\" ;;\n", node.name());
+        }
+        sandbox.script("rsh", &format!("case $1 in\n{cases}esac\necho \"rsh: no host $1\" >&2; exit 255"));
+        Self { cluster, sandbox }
+    }
+
+    /// `secmpi VERB` for `hosts`, through a remote shell that also knows node N as `ANYTHING.siteN`.
+    pub fn secmpi(&self, verb: &str, hosts: &str) -> Command {
+        let mut command = self.sandbox.secmpi(&format!("{verb} --host {hosts} --rsh ./rsh --policy"));
+        command.arg(self.sandbox.installed("share/secmpi/policies/unattested.toml"));
+        command
+    }
+
+    /// A command in one host.
+    pub fn command(&self, node: usize, program: impl AsRef<OsStr>) -> Command {
+        self.sandbox.adopt(self.cluster.nodes()[node].command(program))
+    }
+
+    /// Runs a script, which must succeed, as a host's administrator.
+    #[track_caller]
+    pub fn admin(&self, node: usize, script: &str) -> Outcome {
+        let outcome = self.sandbox.adopt(self.cluster.nodes()[node].admin_command("bash")).args(["-ec", script]).run();
+        outcome.succeeds();
+        outcome
+    }
+
+    /// Takes a host off the bridge. Its own link stays up, so packets vanish without a sign.
+    pub fn cut_link(&self, node: usize) {
+        self.sandbox
+            .adopt(self.cluster.switch_command("ip"))
+            .words(&format!("link set node{node} nomaster"))
+            .run()
+            .succeeds();
+    }
+
+    /// Checks that no job left a process or a file in any host.
+    #[track_caller]
+    pub fn assert_nothing_left(&self) {
+        self.sandbox.assert_nothing_left();
+        for node in 0..self.cluster.nodes().len() {
+            assert_eq!(self.admin(node, "ls /dev/shm").stdout, "", "in node{node}");
+        }
+    }
+
+    /// Stops the hosts, and returns every packet that passed between them.
+    pub fn into_capture(self) -> Vec<u8> {
+        assert_eq!(self.cluster.stop().unwrap().unwrap().dropped, 0);
+        std::fs::read(self.sandbox.path("lab.pcap")).unwrap()
+    }
+}

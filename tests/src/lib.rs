@@ -1,0 +1,62 @@
+//! The harness of the end-to-end tests. They drive the tree that `make` builds, so run them with `make test`.
+//!
+//! A [`Sandbox`] is one user's home and working directory. A [`Lab`] adds hosts whose network a test may change.
+//! [`Run`] starts a command as a [`Job`], which ends in an [`Outcome`].
+
+mod job;
+mod lab;
+mod programs;
+mod sandbox;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+pub use job::{Job, Outcome, Run};
+pub use lab::Lab;
+pub use programs::Mpi;
+pub use sandbox::Sandbox;
+
+/// How long a test waits for what should take a moment. It only turns a hang into a failure, so it is generous.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// A path in the checkout.
+pub fn repository(relative: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(relative)
+}
+
+/// A path in the built tree, which must exist.
+pub fn built(relative: &str) -> PathBuf {
+    let path = repository("build").join(relative);
+    assert!(path.exists(), "{} is missing: run the tests with `make test`", path.display());
+    path
+}
+
+/// Where a program is, looking also where Debian keeps daemons.
+pub fn which(program: &str) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    std::env::split_paths(&path).chain(["/usr/sbin".into()]).map(|dir| dir.join(program)).find(|path| path.exists())
+}
+
+/// Says that the calling test is about to return without having run. Under `SECMPI_TEST_ALL=1` that is a failure.
+pub fn skip(reason: &str) {
+    assert!(std::env::var_os("SECMPI_TEST_ALL").is_none(), "this test cannot run: {reason}");
+    // Not `eprintln!`, whose output is hidden when a test passes.
+    let _ = writeln!(std::io::stderr(), "SKIPPED {}: {reason}", std::thread::current().name().unwrap_or("a test"));
+}
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+/// Whether `condition` comes to hold within `limit`.
+pub fn eventually(limit: Duration, mut condition: impl FnMut() -> bool) -> bool {
+    let deadline = Instant::now() + limit;
+    while !condition() {
+        if Instant::now() > deadline {
+            return false;
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    true
+}

@@ -1,0 +1,52 @@
+//! An installation of Open MPI, and the programs of `tests/mpi/` compiled with it.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::Mutex;
+
+use crate::{Run, built, repository, skip};
+
+pub struct Mpi {
+    name: &'static str,
+    bin: PathBuf,
+}
+
+impl Mpi {
+    /// The one on `PATH`.
+    pub fn system() -> Self {
+        Self { name: "system", bin: PathBuf::new() }
+    }
+
+    /// The one under the prefix `SECMPI_TEST_OMPI5`. Without it, the calling test is skipped.
+    pub fn version_5() -> Option<Self> {
+        let prefix = std::env::var_os("SECMPI_TEST_OMPI5");
+        if prefix.is_none() {
+            skip("set SECMPI_TEST_OMPI5 to the prefix of an Open MPI 5 with UCX and mpi4py");
+        }
+        prefix.map(|prefix| Self { name: "ompi5", bin: PathBuf::from(prefix).join("bin") })
+    }
+
+    /// One of its commands, such as `mpirun`.
+    pub fn tool(&self, name: &str) -> PathBuf {
+        self.bin.join(name)
+    }
+
+    /// Compiles a C or Fortran source, unless that has been done since it changed.
+    pub fn compile(&self, source: &str) -> PathBuf {
+        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+        let _turn = ONE_AT_A_TIME.lock();
+        let (name, language) = source.split_once('.').unwrap();
+        let (source, directory) = (repository("tests/mpi").join(source), built("").join("tests").join(self.name));
+        let program = directory.join(name);
+        let changed = |path: &PathBuf| fs::metadata(path).and_then(|metadata| metadata.modified()).ok();
+        if changed(&program) < changed(&source).max(changed(&source.with_file_name("common.h"))) {
+            fs::create_dir_all(&directory).unwrap();
+            let mut compiler = Command::new(self.tool(if language == "c" { "mpicc" } else { "mpifort" }));
+            // conda-forge's wrappers name conda-forge's compilers, which need not be installed.
+            compiler.env("OMPI_CC", "gcc").env("OMPI_FC", "gfortran").words("-O2 -pthread");
+            compiler.arg(source).arg("-o").arg(&program).run().succeeds();
+        }
+        program
+    }
+}

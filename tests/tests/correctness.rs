@@ -1,0 +1,36 @@
+//! MPI programs get the right data across nodes.
+
+use secmpi_tests::{Run, Sandbox};
+
+fn check(nodes: usize, ranks: usize, options: &str) -> String {
+    let sandbox = Sandbox::new().with_program("correctness.c");
+    let words = format!("run --local {nodes} {options} -np {ranks} --map-by node --oversubscribe ./correctness");
+    let outcome = sandbox.secmpi(&words).run();
+    outcome.succeeds().prints(&format!("correctness ok: {ranks} ranks on {nodes} hosts"));
+    outcome.stderr.to_lowercase()
+}
+
+#[test]
+fn two_ranks_with_the_default_suite() {
+    assert!(check(2, 2, "").contains("aegis-128x2"));
+}
+
+#[test]
+fn two_ranks_with_aes() {
+    assert!(check(2, 2, "--suite aes-256-gcm").contains("aes-256-gcm"));
+}
+
+#[test]
+fn two_ranks_with_chacha() {
+    assert!(check(2, 2, "--suite chacha20-poly1305").contains("chacha20-poly1305"));
+}
+
+#[test]
+fn four_ranks_that_mix_shared_memory_and_the_link() {
+    check(2, 4, "");
+}
+
+#[test]
+fn four_ranks_on_four_nodes() {
+    check(4, 4, "");
+}
