@@ -3,7 +3,10 @@
 
 #[allow(unsafe_code)]
 mod crypto;
+pub mod handshake;
 mod identity;
+mod keys;
+pub mod record;
 mod roster;
 mod suite;
 pub mod tls;

@@ -1,8 +1,13 @@
 //! Bindings to the cryptographic libraries: the only unsafe code of this crate.
 
+mod aead;
+mod gcm;
+mod known_answers;
 mod locked;
 pub(crate) mod sodium;
 
+pub(crate) use aead::{Aead, NONCE, TAG};
+pub(crate) use known_answers::self_test;
 pub use locked::KeyMemoryError;
 pub(crate) use locked::Locked;
 pub use sodium::random;

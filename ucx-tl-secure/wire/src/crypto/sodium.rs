@@ -1,4 +1,4 @@
-//! The parts of libsodium that we use: entropy, guarded memory and Ed25519.
+//! The parts of libsodium that we use: entropy, guarded memory, Ed25519 and ChaCha20-Poly1305.
 
 use std::ffi::{c_int, c_void};
 use std::sync::Once;
@@ -14,6 +14,29 @@ unsafe extern "C" {
     fn crypto_sign_seed_keypair(public: *mut u8, secret: *mut u8, seed: *const u8) -> c_int;
     fn crypto_sign_detached(sig: *mut u8, sig_len: *mut u64, text: *const u8, len: u64, secret: *const u8) -> c_int;
     fn crypto_sign_verify_detached(sig: *const u8, text: *const u8, len: u64, public: *const u8) -> c_int;
+    pub(super) fn crypto_aead_chacha20poly1305_ietf_encrypt_detached(
+        out: *mut u8,
+        tag: *mut u8,
+        tag_len: *mut u64,
+        text: *const u8,
+        len: u64,
+        ad: *const u8,
+        ad_len: u64,
+        unused: *const u8,
+        nonce: *const u8,
+        key: *const u8,
+    ) -> c_int;
+    pub(super) fn crypto_aead_chacha20poly1305_ietf_decrypt_detached(
+        out: *mut u8,
+        unused: *mut u8,
+        text: *const u8,
+        len: u64,
+        tag: *const u8,
+        ad: *const u8,
+        ad_len: u64,
+        nonce: *const u8,
+        key: *const u8,
+    ) -> c_int;
 }
 
 pub(super) fn init() {

@@ -1,0 +1,158 @@
+//! The three ciphers behind one interface: detached tags, in place or from one buffer to another.
+
+use super::gcm::Gcm;
+use super::{KeyMemoryError, Locked, sodium};
+use crate::Suite;
+use std::ffi::c_int;
+use std::ptr::{null, null_mut};
+use std::sync::Once;
+
+// The crate builds and links libaegis, but its Rust interface copies the key and works in place only.
+use aegis as _;
+
+unsafe extern "C" {
+    safe fn aegis_init() -> c_int;
+    fn aegis128x2_encrypt_detached(
+        out: *mut u8,
+        tag: *mut u8,
+        tag_len: usize,
+        text: *const u8,
+        len: usize,
+        ad: *const u8,
+        ad_len: usize,
+        nonce: *const u8,
+        key: *const u8,
+    ) -> c_int;
+    fn aegis128x2_decrypt_detached(
+        out: *mut u8,
+        text: *const u8,
+        len: usize,
+        tag: *const u8,
+        tag_len: usize,
+        ad: *const u8,
+        ad_len: usize,
+        nonce: *const u8,
+        key: *const u8,
+    ) -> c_int;
+}
+
+pub(crate) const TAG: usize = 16;
+/// AEGIS uses all of these bytes, the other ciphers the first twelve.
+pub(crate) const NONCE: usize = 16;
+
+/// A keyed cipher. In a forked child it neither seals nor opens.
+pub(crate) enum Aead {
+    /// The first 16 bytes are the key.
+    Aegis(Locked<32>),
+    Gcm(Gcm),
+    ChaCha(Locked<32>),
+}
+
+impl Aead {
+    pub(crate) fn new(suite: Suite, key: &[u8; 32]) -> Result<Self, KeyMemoryError> {
+        static CHOOSE_INSTRUCTIONS: Once = Once::new();
+        CHOOSE_INSTRUCTIONS.call_once(|| assert_eq!(aegis_init(), 0, "libaegis did not start"));
+        let mut aead = match suite {
+            Suite::Aegis128X2 => Self::Aegis(Locked::new()?),
+            Suite::Aes256Gcm => Self::Gcm(Gcm::new()?),
+            Suite::ChaCha20Poly1305 => Self::ChaCha(Locked::new()?),
+        };
+        aead.set_key(key);
+        Ok(aead)
+    }
+
+    pub(crate) fn set_key(&mut self, key: &[u8; 32]) {
+        match self {
+            Self::Aegis(stored) | Self::ChaCha(stored) => stored.get_mut().copy_from_slice(key),
+            Self::Gcm(gcm) => gcm.set_key(key),
+        }
+    }
+
+    /// Encrypts `from`, or `out` itself, into `out` and returns the tag.
+    #[inline]
+    pub(crate) fn seal(
+        &self,
+        nonce: &[u8; NONCE],
+        ad: &[u8],
+        from: Option<&[u8]>,
+        out: &mut [u8],
+    ) -> Option<[u8; TAG]> {
+        let (text, out, len) = buffers(from, out);
+        let mut tag = [0; TAG];
+        // SAFETY: `text` and `out` are `len` bytes long, and the same or apart; the rest are arrays of enough bytes.
+        let sealed = unsafe {
+            match self {
+                Self::Aegis(key) => {
+                    let (key, tag) = (key.get()?.as_ptr(), tag.as_mut_ptr());
+                    aegis128x2_encrypt_detached(out, tag, TAG, text, len, ad.as_ptr(), ad.len(), nonce.as_ptr(), key)
+                        == 0
+                }
+                Self::Gcm(gcm) => gcm.seal(nonce, ad, text, out, len, &mut tag),
+                Self::ChaCha(key) => {
+                    sodium::crypto_aead_chacha20poly1305_ietf_encrypt_detached(
+                        out,
+                        tag.as_mut_ptr(),
+                        null_mut(),
+                        text,
+                        len as u64,
+                        ad.as_ptr(),
+                        ad.len() as u64,
+                        null(),
+                        nonce.as_ptr(),
+                        key.get()?.as_ptr(),
+                    ) == 0
+                }
+            }
+        };
+        sealed.then_some(tag)
+    }
+
+    /// Decrypts `from`, or `out` itself, into `out`. If the tag is wrong, `out` is all zero afterwards.
+    #[inline]
+    #[must_use]
+    pub(crate) fn open(
+        &self,
+        nonce: &[u8; NONCE],
+        ad: &[u8],
+        from: Option<&[u8]>,
+        out: &mut [u8],
+        tag: &[u8; TAG],
+    ) -> bool {
+        let (text, plain, len) = buffers(from, out);
+        // SAFETY: as in `seal`.
+        let genuine = unsafe {
+            match self {
+                Self::Aegis(key) => key.get().is_some_and(|key| {
+                    let (key, tag) = (key.as_ptr(), tag.as_ptr());
+                    aegis128x2_decrypt_detached(plain, text, len, tag, TAG, ad.as_ptr(), ad.len(), nonce.as_ptr(), key)
+                        == 0
+                }),
+                Self::Gcm(gcm) => gcm.open(nonce, ad, text, plain, len, tag),
+                Self::ChaCha(key) => key.get().is_some_and(|key| {
+                    sodium::crypto_aead_chacha20poly1305_ietf_decrypt_detached(
+                        plain,
+                        null_mut(),
+                        text,
+                        len as u64,
+                        tag.as_ptr(),
+                        ad.as_ptr(),
+                        ad.len() as u64,
+                        nonce.as_ptr(),
+                        key.as_ptr(),
+                    ) == 0
+                }),
+            }
+        };
+        if !genuine {
+            out.fill(0);
+        }
+        genuine
+    }
+}
+
+#[inline]
+fn buffers(from: Option<&[u8]>, out: &mut [u8]) -> (*const u8, *mut u8, usize) {
+    let (len, out) = (out.len(), out.as_mut_ptr());
+    assert!(from.is_none_or(|from| from.len() == len));
+    (from.map_or(out.cast_const(), <[u8]>::as_ptr), out, len)
+}
