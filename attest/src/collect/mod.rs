@@ -1,0 +1,90 @@
+//! The agent's side: finds the node's sources of evidence and answers the verifier.
+
+mod snp;
+#[cfg(feature = "tpm")]
+mod tpm;
+
+use crate::bytes::Bytes;
+use crate::evidence::{Answer, Credential, Evidence, Question, SnpEvidence, TpmEvidence, Wanted};
+use crate::{Error, Request, Response, Result, Session, Start, owners_digest};
+use secmpi_wire::PublicKey;
+use std::sync::{Mutex, PoisonError};
+
+/// A failure in a device, in the user's words.
+type Collected<T> = Result<T, String>;
+
+/// A source of SNP reports.
+pub(crate) trait SnpDevice: Send + Sync {
+    fn report(&self, data: &[u8; 64]) -> Collected<SnpEvidence>;
+}
+
+trait TpmDevice: Send + Sync {
+    /// Extends the owners' PCR unless that has happened since boot.
+    fn measure_owners(&self, digest: &[u8; 32]) -> Collected<()>;
+    /// A quote, and the report of the paravisor that holds this TPM if there is one.
+    fn quote(&self, nonce: &[u8], wanted: Wanted) -> Collected<(TpmEvidence, Option<SnpEvidence>)>;
+    fn activate(&self, credential: &Credential) -> Collected<Bytes>;
+}
+
+/// Collects the evidence of this node.
+pub struct Attester {
+    owners: Vec<PublicKey>,
+    start: Start,
+    snp: Option<Box<dyn SnpDevice>>,
+    /// Without a resource manager, a TPM has room for the keys of one request only.
+    tpm: Option<Mutex<Box<dyn TpmDevice>>>,
+}
+
+impl Attester {
+    /// Finds the devices of an agent that obeys `owners`. `tcti` names a TPM other than the kernel's.
+    ///
+    /// At boot this measures the owners, so it must come before anyone is served. An agent that starts later leaves
+    /// the TPM alone until a verifier asks for a quote.
+    pub fn new(owners: &[PublicKey], start: Start, tcti: Option<&str>) -> Result<Self> {
+        let tpm = find_tpm(tcti).map_err(Error::Collect)?;
+        if let (Some(tpm), Start::AtBoot) = (&tpm, start) {
+            tpm.measure_owners(&owners_digest(owners)).map_err(Error::Collect)?;
+        }
+        Ok(Self { owners: owners.to_vec(), start, snp: snp::find(), tpm: tpm.map(Mutex::new) })
+    }
+
+    /// Answers a request that arrived on `session`. A failure travels to the verifier in the response.
+    pub fn answer(&self, session: &Session, request: &Request) -> Response {
+        let answer = match &request.0 {
+            _ if !self.owners.contains(&session.owner) => Err(format!("{} is not an owner of it", session.owner)),
+            Question::Evidence { nonce, wanted } => {
+                let binding = session.binding(&nonce.0, &self.owners, self.start);
+                self.collect(&binding, *wanted).map(|evidence| Answer::Evidence(Box::new(evidence)))
+            }
+            Question::Activate(credential) => self
+                .with_tpm(|tpm| tpm.activate(credential))
+                .and_then(|secret| secret.map(Answer::Activated).ok_or_else(|| "it has no TPM".into())),
+        };
+        Response(answer.unwrap_or_else(Answer::Failed))
+    }
+
+    fn collect(&self, binding: &[u8; 64], wanted: Wanted) -> Collected<Evidence> {
+        let quote = |tpm: &dyn TpmDevice| {
+            tpm.measure_owners(&owners_digest(&self.owners))?;
+            tpm.quote(&binding[..32], wanted)
+        };
+        let (tpm, paravisor) = if wanted.tpm { self.with_tpm(quote)?.unzip() } else { (None, None) };
+        let snp = match (paravisor.flatten(), &self.snp) {
+            (None, Some(device)) if wanted.snp => Some(device.report(binding)?),
+            (report, _) => report,
+        };
+        Ok(Evidence { owners: self.owners.clone(), start: self.start, snp, tpm })
+    }
+
+    fn with_tpm<T>(&self, work: impl FnOnce(&dyn TpmDevice) -> Collected<T>) -> Collected<Option<T>> {
+        self.tpm.as_ref().map(|tpm| work(&**tpm.lock().unwrap_or_else(PoisonError::into_inner))).transpose()
+    }
+}
+
+#[cfg(feature = "tpm")]
+use tpm::find as find_tpm;
+
+#[cfg(not(feature = "tpm"))]
+fn find_tpm(tcti: Option<&str>) -> Collected<Option<Box<dyn TpmDevice>>> {
+    tcti.map_or(Ok(None), |_| Err("this agent was built without the feature `tpm`".into()))
+}

@@ -1,0 +1,52 @@
+//! Reading users' files, and the places where secmpi keeps its own.
+
+use crate::{Error, Result};
+use std::fs::{DirBuilder, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use tempfile::NamedTempFile;
+
+/// Room for a bundle of 30,000 chips' certificates.
+const MAX_FILE: u64 = 64 << 20;
+
+pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut bytes));
+    match read.map_err(|cause| Error::file(path, cause))? as u64 {
+        ..=MAX_FILE => Ok(bytes),
+        _ => Err(Error::file(path, format_args!("the file is larger than the limit of {} MiB", MAX_FILE >> 20))),
+    }
+}
+
+/// The text of a file in UTF-8, or in UTF-16 with a byte-order mark, as Windows writes it.
+pub(crate) fn text(bytes: &[u8]) -> Option<String> {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| match bytes.as_chunks() {
+        (units, []) => char::decode_utf16(units.iter().copied().map(unit)).collect::<Result<_, _>>().ok(),
+        _ => None,
+    };
+    match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
+    }
+}
+
+/// A file of mode 0600 beside `path` that holds `bytes`, ready to be renamed so that `path` is never half written.
+pub(crate) fn stage(path: &Path, bytes: &[u8]) -> io::Result<NamedTempFile> {
+    let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+    let mut file = NamedTempFile::new_in(directory)?;
+    file.write_all(bytes)?;
+    file.as_file().sync_all()?;
+    Ok(file)
+}
+
+/// Where the owner's key and the certificate cache are.
+pub(crate) fn home() -> Result<PathBuf> {
+    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    variable("SECMPI_HOME")
+        .or_else(|| Some(variable("XDG_CONFIG_HOME")?.join("secmpi")))
+        .or_else(|| Some(std::env::home_dir()?.join(".config/secmpi")))
+        .ok_or_else(|| Error::Input("there is no home directory for the owner's key: set SECMPI_HOME".into()))
+}

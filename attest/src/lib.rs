@@ -1,0 +1,37 @@
+//! Attestation: an [`Attester`] collects a node's evidence, and a `Verifier` appraises it against a [`Policy`].
+//!
+//! The two exchange opaque messages, which the caller carries. Appraisal does no I/O and is given the time, so the
+//! [`Record`] of one can be checked again offline.
+#![forbid(unsafe_code)]
+#![cfg_attr(not(all(feature = "service", feature = "tpm")), allow(dead_code, unused_imports))]
+
+mod appraise;
+mod bytes;
+mod collect;
+mod error;
+mod evidence;
+mod files;
+mod keys;
+mod policy;
+mod record;
+#[cfg(feature = "service")]
+mod service;
+mod session;
+mod snp;
+mod time;
+mod tpm;
+#[cfg(feature = "service")]
+mod vendor;
+mod x509;
+
+pub use collect::Attester;
+pub use error::{Check, Error, Refusal, Result};
+pub use evidence::{MAX_MESSAGE, Request, Response};
+pub use keys::owner_key;
+pub use policy::{Covers, Draft, Image, Policy};
+pub use record::Record;
+#[cfg(feature = "service")]
+pub use service::{Step, Verifier};
+pub use session::{Session, Start, owners_digest};
+pub use snp::{Product, Tcb};
+pub use time::Time;

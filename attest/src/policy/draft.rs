@@ -1,0 +1,117 @@
+//! Writes a commented policy, so that nobody copies hashes by hand.
+
+use super::{Covers, Image, VERSION};
+use crate::snp::{Product, Tcb};
+use secmpi_wire::{Assurance, PublicKey};
+
+/// The contents of a new policy.
+#[derive(Clone, Debug)]
+pub struct Draft {
+    pub minimum: Assurance,
+    pub images: Vec<Image>,
+    pub co_owners: Vec<PublicKey>,
+    /// This and the next two hold PEM, or paths relative to the policy.
+    pub roots: Vec<String>,
+    pub provider_roots: Vec<String>,
+    pub simulated_roots: Vec<String>,
+    pub minimum_tcb: Vec<(Product, Tcb)>,
+    pub vlek_providers: Vec<String>,
+    pub vmpl: u32,
+}
+
+impl Default for Draft {
+    fn default() -> Self {
+        Self {
+            minimum: Assurance::Confidential,
+            images: Vec::new(),
+            co_owners: Vec::new(),
+            roots: Vec::new(),
+            provider_roots: Vec::new(),
+            simulated_roots: Vec::new(),
+            minimum_tcb: Vec::new(),
+            vlek_providers: Vec::new(),
+            vmpl: 0,
+        }
+    }
+}
+
+impl Draft {
+    pub fn to_toml(&self) -> String {
+        let mut text =
+            format!("# A secmpi policy. After editing it, run `secmpi policy check` on it.\nversion = {VERSION}\n");
+        text += "\n# The lowest level accepted: confidential, measured, simulated or unattested.\n";
+        text += &format!("minimum = \"{}\"\n", self.minimum);
+        text += &list("co_owners", "Keys that a node may obey besides that of the job's owner.", &self.co_owners);
+        text += "\n# A node must match one image. Add another to roll out an update.";
+        text.extend(self.images.iter().map(image));
+        if self.images.iter().any(|image| !image.pcrs.is_empty()) {
+            text += "\n[tpm]\n";
+            text += &list("roots", "Makers of hardware TPMs: their endorsement authorities.", &self.roots);
+            text += &list("provider_roots", "Clouds that certify attestation keys.", &self.provider_roots);
+            text += &list("simulated_roots", "Software TPMs, never above `simulated`.", &self.simulated_roots);
+        }
+        if self.images.iter().any(|image| !image.snp_measurements.is_empty()) {
+            text += &self.snp();
+        }
+        text
+    }
+
+    fn snp(&self) -> String {
+        let mut text =
+            format!("\n[snp]\n# The privilege level at which reports are requested.\nvmpl = {}\n", self.vmpl);
+        text += &list("vlek_providers", "Clouds whose own signing keys are accepted.", &self.vlek_providers);
+        text += "# AMD's certificates and revocation list come from the host, from a file that `secmpi attest bundle`\n\
+                 # writes, or from a key service, which is asked only if it is named here.\n\
+                 # bundle = \"amd.pem\"\n# key_service = \"https://kdsintf.amd.com\"\n\n\
+                 # Only products with minimum firmware versions are admitted. Later versions pass.\n";
+        for (product, tcb) in &self.minimum_tcb {
+            text += &format!("[snp.minimum_tcb.{}]\n", product.key());
+            text.extend(tcb.components().map(|(name, version)| format!("{name} = {version}\n")));
+        }
+        if self.minimum_tcb.is_empty() {
+            text += "# Take them from AMD's security bulletins, or from `secmpi attest inspect` on a host that is up to date.\n\
+                     # [snp.minimum_tcb.genoa]\n# bootloader =\n# tee =\n# snp =\n# microcode =\n";
+        }
+        text
+    }
+}
+
+fn image(image: &Image) -> String {
+    let mut text = format!("\n[[image]]\nname = {}\n", quoted(&image.name));
+    text += match image.snp_covers {
+        Some(Covers::Kernel) => "snp_covers = \"kernel\" # with the firmware, initrd and command line\n",
+        Some(Covers::Firmware) => "snp_covers = \"firmware\" # alone, so this image is never confidential\n",
+        Some(Covers::Paravisor) => "snp_covers = \"paravisor\" # which holds the vTPM that measures the rest\n",
+        None => "",
+    };
+    if !image.snp_measurements.is_empty() {
+        let measurements: Vec<String> = image.snp_measurements.iter().map(hex::encode).collect();
+        text += &list("snp_measurements", "One for each number and type of vCPUs.", &measurements);
+    }
+    for (index, value) in &image.pcrs {
+        let holds = match index {
+            0 | 2 => "firmware",
+            4 => "boot loader and kernel",
+            7 => "Secure Boot settings",
+            8 | 12 => "boot parameters",
+            9 => "initrd and command line",
+            11 => "unified kernel image",
+            _ => "platform",
+        };
+        text += &format!("pcrs.{index} = \"{}\" # {holds}\n", hex::encode(value));
+    }
+    text
+}
+
+/// A commented list, itself a comment while it is empty.
+fn list(key: &str, comment: &str, items: &[impl ToString]) -> String {
+    if items.is_empty() {
+        return format!("# {comment}\n# {key} = [\"...\"]\n");
+    }
+    let lines: String = items.iter().map(|item| format!("    {},\n", quoted(&item.to_string()))).collect();
+    format!("# {comment}\n{key} = [\n{lines}]\n")
+}
+
+fn quoted(text: &str) -> String {
+    toml::Value::from(text).to_string()
+}

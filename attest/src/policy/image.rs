@@ -1,0 +1,94 @@
+//! An `[[image]]` of a policy: the measurements of one accepted boot.
+
+use super::sections::listed;
+use crate::bytes::Hex;
+use crate::tpm::OWNER_PCR;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+/// A node matches an image when it has every PCR value and one of the SNP measurements.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "Written", try_from = "Written")]
+pub struct Image {
+    pub name: String,
+    /// Values in the SHA-256 bank.
+    pub pcrs: BTreeMap<u8, [u8; 32]>,
+    /// One for each number and type of vCPUs.
+    pub snp_measurements: Vec<[u8; 48]>,
+    pub snp_covers: Option<Covers>,
+}
+
+/// What an SNP measurement covers. The digest cannot tell, so the policy's author does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Covers {
+    /// Firmware, kernel, initrd and command line.
+    Kernel,
+    /// Firmware alone.
+    Firmware,
+    /// A paravisor that holds the vTPM which measures the rest.
+    Paravisor,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Written {
+    name: String,
+    snp_covers: Option<Covers>,
+    #[serde(default, deserialize_with = "listed", skip_serializing_if = "Vec::is_empty")]
+    snp_measurements: Vec<Hex<48>>,
+    pcrs: Option<BTreeMap<String, Hex<32>>>,
+}
+
+impl Image {
+    /// Whether the PCRs pin what the firmware started (4) and the initrd and command line (9, or 11 for a UKI).
+    pub(crate) fn pins_boot(&self) -> bool {
+        let pins = |index| self.pcrs.contains_key(&index);
+        pins(4) && (pins(9) || pins(11))
+    }
+
+    fn check(&self) -> Result<(), &'static str> {
+        let pins = |index| self.pcrs.contains_key(&index);
+        Err(match self.snp_covers {
+            _ if self.name.is_empty() || self.name.contains(char::is_control) => "needs a name of printable text",
+            None if !self.snp_measurements.is_empty() => "needs snp_covers: \"kernel\", \"firmware\" or \"paravisor\"",
+            Some(_) if self.snp_measurements.is_empty() => "has snp_covers but no snp_measurements",
+            None if self.pcrs.is_empty() => "lists neither pcrs nor snp_measurements, so it would match any node",
+            Some(Covers::Paravisor) if !self.pins_boot() => "has a paravisor, so it needs PCR 4 and PCR 9 or 11",
+            _ if (pins(9) || pins(11)) && !pins(4) => "needs PCR 4: any boot loader could write PCRs 9 and 11",
+            _ => return Ok(()),
+        })
+    }
+}
+
+impl TryFrom<Written> for Image {
+    type Error = String;
+
+    fn try_from(Written { name, snp_covers, snp_measurements, pcrs: written }: Written) -> Result<Self, String> {
+        if written.as_ref().is_some_and(BTreeMap::is_empty) {
+            return Err(format!("image {name:?} has an empty table of pcrs; list some, or remove the key"));
+        }
+        let mut pcrs = BTreeMap::new();
+        for (key, value) in written.unwrap_or_default() {
+            let index = key.parse().ok().filter(|&index| index < OWNER_PCR).ok_or_else(|| {
+                format!(
+                    "image {name:?} lists PCR {key:?}; use 0 to 14 (15 holds the owners, and later ones can be reset)"
+                )
+            })?;
+            if pcrs.insert(index, value.0).is_some() {
+                return Err(format!("image {name:?} lists PCR {index} twice"));
+            }
+        }
+        let image = Self { name, pcrs, snp_covers, snp_measurements: snp_measurements.iter().map(|m| m.0).collect() };
+        image.check().map_err(|fault| format!("image {:?} {fault}", image.name))?;
+        Ok(image)
+    }
+}
+
+impl From<Image> for Written {
+    fn from(Image { name, pcrs, snp_measurements, snp_covers }: Image) -> Self {
+        let pcrs: BTreeMap<_, _> = pcrs.into_iter().map(|(index, value)| (index.to_string(), Hex(value))).collect();
+        let snp_measurements = snp_measurements.into_iter().map(Hex).collect();
+        Self { name, snp_covers, snp_measurements, pcrs: Some(pcrs).filter(|pcrs| !pcrs.is_empty()) }
+    }
+}

@@ -1,0 +1,138 @@
+//! The `[tpm]`, `[snp]` and `[deny]` tables of a policy.
+
+use super::Roots;
+use crate::bytes::Bytes;
+use crate::snp::{Product, Tcb};
+use serde::{Deserialize, Deserializer, Serialize};
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct TpmRules {
+    #[serde(skip_serializing_if = "Roots::is_empty")]
+    pub roots: Roots,
+    #[serde(skip_serializing_if = "Roots::is_empty")]
+    pub provider_roots: Roots,
+    #[serde(skip_serializing_if = "Roots::is_empty")]
+    pub simulated_roots: Roots,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct SnpRules {
+    pub vmpl: u32,
+    pub allow_smt: bool,
+    pub require_crl: bool,
+    #[serde(deserialize_with = "listed", skip_serializing_if = "Vec::is_empty")]
+    pub vlek_providers: Vec<String>,
+    #[serde(deserialize_with = "listed", skip_serializing_if = "Vec::is_empty")]
+    pub chips: Vec<Bytes>,
+    pub bundle: Option<PathBuf>,
+    pub key_service: Option<String>,
+    /// Stands in for AMD's roots. To a release build this is an unknown key.
+    #[cfg(any(test, debug_assertions))]
+    #[serde(skip_serializing_if = "Roots::is_empty")]
+    pub synthetic_roots: Roots,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub minimum_tcb: BTreeMap<Product, MinimumTcb>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct MinimumTcb {
+    pub fmc: Option<u8>,
+    pub bootloader: u8,
+    pub tee: u8,
+    pub snp: u8,
+    pub microcode: u8,
+    /// The bits that both mitigation vectors must have.
+    #[serde(default)]
+    pub mitigations: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Deny {
+    pub chips: Vec<Bytes>,
+    /// SNP measurements and PCR values.
+    pub images: Vec<Bytes>,
+}
+
+/// An allow-list. An empty one is an error, since a reader could take it for "none" or for "all".
+pub(super) fn listed<'de, D: Deserializer<'de>, T: Deserialize<'de>>(input: D) -> Result<Vec<T>, D::Error> {
+    let empty = || serde::de::Error::custom("this list is empty; name what is allowed, or remove the key");
+    Some(Vec::deserialize(input)?).filter(|items| !items.is_empty()).ok_or_else(empty)
+}
+
+fn check_lengths(key: &str, values: &[Bytes], digits: &[usize]) -> Result<(), String> {
+    match values.iter().find(|value| !digits.contains(&(2 * value.len()))) {
+        Some(value) => Err(format!("{key}: \"{value}\" must have {} hex digits", crate::error::one_of(digits))),
+        None => Ok(()),
+    }
+}
+
+impl TpmRules {
+    pub(super) fn resolve(&mut self, directory: Option<&Path>) -> Result<(), String> {
+        self.roots.resolve("tpm.roots", directory)?;
+        self.provider_roots.resolve("tpm.provider_roots", directory)?;
+        self.simulated_roots.resolve("tpm.simulated_roots", directory)
+    }
+}
+
+impl Default for SnpRules {
+    fn default() -> Self {
+        Self {
+            vmpl: 0,
+            allow_smt: true,
+            require_crl: true,
+            vlek_providers: Vec::new(),
+            chips: Vec::new(),
+            bundle: None,
+            key_service: None,
+            #[cfg(any(test, debug_assertions))]
+            synthetic_roots: Roots::default(),
+            minimum_tcb: BTreeMap::new(),
+        }
+    }
+}
+
+impl SnpRules {
+    pub(super) fn resolve(&mut self, directory: Option<&Path>) -> Result<(), String> {
+        if let (Some(bundle), Some(directory)) = (&mut self.bundle, directory) {
+            *bundle = directory.join(&bundle);
+        }
+        #[cfg(any(test, debug_assertions))]
+        self.synthetic_roots.resolve("snp.synthetic_roots", directory)?;
+        Ok(())
+    }
+
+    pub(super) fn check(&self) -> Result<(), String> {
+        if self.vmpl > 3 {
+            return Err(format!("snp.vmpl is {}; use 0 to 3", self.vmpl));
+        }
+        if let Some(url) = &self.key_service {
+            crate::snp::check_key_service(url).map_err(|cause| format!("snp.key_service: {cause}"))?;
+        }
+        for (product, minimum) in &self.minimum_tcb {
+            if minimum.fmc.is_some() != (*product == Product::Turin) {
+                return Err(format!("snp.minimum_tcb.{}: turin needs fmc, and no other product has it", product.key()));
+            }
+        }
+        check_lengths("snp.chips", &self.chips, &[16, 128])
+    }
+}
+
+impl MinimumTcb {
+    pub fn tcb(&self) -> Tcb {
+        let Self { fmc, bootloader, tee, snp, microcode, .. } = *self;
+        Tcb { fmc, bootloader, tee, snp, microcode }
+    }
+}
+
+impl Deny {
+    pub(super) fn check(&self) -> Result<(), String> {
+        check_lengths("deny.chips", &self.chips, &[16, 64, 128])?;
+        check_lengths("deny.images", &self.images, &[64, 96])
+    }
+}

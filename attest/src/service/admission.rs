@@ -1,0 +1,138 @@
+//! The verifier's side of the exchange, for the nodes of one job.
+
+use crate::appraise::Case;
+use crate::bytes::Hex;
+use crate::error::{printable, require};
+use crate::evidence::{Answer, Evidence, Question, TpmEvidence, Voucher};
+use crate::vendor::Vendor;
+use crate::x509::Certificate;
+use crate::{Check, Error, Policy, Record, Request, Response, Result, Session, Start, Time, tpm};
+use aws_lc_rs::constant_time::verify_slices_are_equal;
+use secmpi_wire::{Assurance, JobId, Member, PublicKey, Roster, random};
+use serde::{Deserialize, Serialize};
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+/// How long a node may take over an answer. An emulated guest with an RSA endorsement key needs many seconds.
+const NONCE_LIFETIME: Duration = Duration::from_secs(300);
+
+/// What follows a node's response.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Step {
+    /// Send this to the node, and pass its response to `advance`.
+    Ask(Request),
+    Admitted(Box<Record>),
+}
+
+/// A policy and the certificates that go with it.
+pub(crate) struct Appraiser {
+    pub policy: Policy,
+    pub vendor: Vendor,
+}
+
+pub(crate) struct Admission {
+    job: JobId,
+    owner: PublicKey,
+    nodes: Mutex<HashMap<String, Node>>,
+}
+
+struct Node {
+    key: PublicKey,
+    level: Option<Assurance>,
+    /// The open question and when it was asked. Any answer, right or wrong, uses it up.
+    pending: Option<(Pending, Instant)>,
+}
+
+enum Pending {
+    Evidence { session: Session, start: Start, nonce: Hex<32> },
+    Activation { secret: [u8; 32], record: Box<Record> },
+}
+
+impl Appraiser {
+    pub fn new(policy: Policy, cache: Option<PathBuf>) -> Result<Self> {
+        Ok(Self { vendor: Vendor::new(&policy.0.snp, cache)?, policy })
+    }
+
+    pub fn case(&self, session: Session, start: Start, nonce: Hex<32>, evidence: Evidence) -> Result<Case> {
+        let at = Time::now();
+        let collateral = evidence.snp.as_ref().map(|snp| self.vendor.collateral(snp, &self.policy.0.snp, at));
+        Ok(Case { at, session, nonce, start, collateral: collateral.transpose()?, evidence })
+    }
+}
+
+impl Admission {
+    pub fn new(job: JobId, owner: PublicKey) -> Self {
+        Self { job, owner, nodes: Mutex::default() }
+    }
+
+    /// Starts an appraisal. A node that was admitted before is out until it has passed again.
+    pub fn begin(&self, policy: &Policy, name: &str, session: &Session, start: Start) -> Result<Request> {
+        require!(session.job == self.job, Binding, format_args!("a node of job {}", session.job), self.job);
+        require!(session.owner == self.owner, Owner, format_args!("a connection of {}", session.owner), self.owner);
+        let mut nodes = self.nodes();
+        let node = nodes.entry(name.into()).or_insert(Node { key: session.node, level: None, pending: None });
+        let wanted = format_args!("{}, with which it joined", node.key);
+        require!(node.key == session.node, Binding, format_args!("node key {}", session.node), wanted);
+        let nonce = Hex(random());
+        node.level = None;
+        node.pending = Some((Pending::Evidence { session: *session, start, nonce }, Instant::now()));
+        Ok(Request(Question::Evidence { nonce, wanted: policy.wanted() }))
+    }
+
+    pub fn advance(&self, appraiser: &Appraiser, name: &str, response: Response) -> Result<Step> {
+        let record = match (self.take_pending(name)?, response.0) {
+            (_, Answer::Failed(cause)) => return Err(Error::Collect(printable(&cause))),
+            (Pending::Evidence { session, start, nonce }, Answer::Evidence(evidence)) => {
+                let case = appraiser.case(session, start, nonce, *evidence)?;
+                let record = Box::new(Record::new(name, case, &appraiser.policy)?);
+                if let Some(TpmEvidence { voucher: Voucher::Endorsement { certificate, key, .. }, .. }) =
+                    &record.case.evidence.tpm
+                {
+                    let secret = random();
+                    let credential = tpm::credential::make(&Certificate::parse(certificate)?, key, &secret)?;
+                    self.update(name, |node| {
+                        node.pending = Some((Pending::Activation { secret, record }, Instant::now()))
+                    });
+                    return Ok(Step::Ask(Request(Question::Activate(credential))));
+                }
+                record
+            }
+            (Pending::Activation { secret, record }, Answer::Activated(opened)) => {
+                let same = verify_slices_are_equal(&secret, &opened).is_ok();
+                require!(same, Activation, "a wrong secret", "proof that the quote's key lives in the endorsed TPM");
+                record
+            }
+            _ => return Err(Check::Format.refusal("the answer to another question", "one to the last request").into()),
+        };
+        self.update(name, |node| node.level = Some(record.assurance()));
+        Ok(Step::Admitted(record))
+    }
+
+    pub fn roster(&self, names: &[String]) -> Result<Roster> {
+        let nodes = self.nodes();
+        let member = |name: &String| match nodes.get(name) {
+            Some(&Node { key, level: Some(level), .. }) => Ok(Member { name: name.clone(), key, level }),
+            _ => Err(Error::Service(format!("node {name:?} has not been admitted"))),
+        };
+        Ok(Roster { job: self.job, owner: self.owner, nodes: names.iter().map(member).collect::<Result<_>>()? })
+    }
+
+    fn take_pending(&self, name: &str) -> Result<Pending> {
+        let open = self.nodes().get_mut(name).and_then(|node| node.pending.take());
+        let unasked = || Check::Nonce.refusal("an answer to no open request", "one answer to each nonce");
+        let (pending, asked) = open.ok_or_else(unasked)?;
+        let found = format_args!("an answer after {} s", asked.elapsed().as_secs());
+        require!(asked.elapsed() <= NONCE_LIFETIME, Nonce, found, format_args!("one within {NONCE_LIFETIME:?}"));
+        Ok(pending)
+    }
+
+    fn update(&self, name: &str, change: impl FnOnce(&mut Node)) {
+        self.nodes().get_mut(name).map(change);
+    }
+
+    fn nodes(&self) -> MutexGuard<'_, HashMap<String, Node>> {
+        self.nodes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,83 @@
+//! The launcher's handle on the service that admits its job's nodes.
+
+use super::admission::{Admission, Appraiser, Step};
+use crate::vendor::Vendor;
+use crate::{Policy, Request, Response, Result, Session, Start};
+use secmpi_wire::{JobId, PublicKey, SignedRoster, SigningKey};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Admits the nodes of one job. Its methods may block on the network, and may be called from many threads at once.
+#[derive(Clone)]
+pub struct Verifier(Arc<dyn Backend>);
+
+pub(super) trait Backend: Send + Sync {
+    fn begin(&self, name: &str, session: &Session, start: Start) -> Result<Request>;
+    fn advance(&self, name: &str, response: &Response) -> Result<Step>;
+    fn roster(&self, names: &[String]) -> Result<SignedRoster>;
+    fn signer(&self) -> PublicKey;
+    fn interval(&self) -> Duration;
+}
+
+impl Verifier {
+    /// A service within this process, which signs the roster with the owner's key.
+    pub fn embedded(policy: Policy, owner: Arc<SigningKey>, job: JobId) -> Result<Self> {
+        let appraiser = Appraiser::new(policy, Vendor::user_cache())?;
+        Ok(Self(Arc::new(Embedded { appraiser, admission: Admission::new(job, owner.public()), key: owner })))
+    }
+
+    /// The first request for a node, at the start of its job or to attest it again.
+    ///
+    /// `start` is [`Start::AfterBoot`] if the launcher started this agent, whatever the agent may claim.
+    pub fn begin(&self, name: &str, session: &Session, start: Start) -> Result<Request> {
+        self.0.begin(name, session, start)
+    }
+
+    /// Takes the node's response to the last request.
+    pub fn advance(&self, name: &str, response: &Response) -> Result<Step> {
+        self.0.advance(name, response)
+    }
+
+    /// The roster of these nodes, in this order. Each must have been admitted.
+    pub fn roster(&self, names: &[impl AsRef<str>]) -> Result<SignedRoster> {
+        self.0.roster(&names.iter().map(|name| name.as_ref().to_owned()).collect::<Vec<_>>())
+    }
+
+    /// The key that signs the roster.
+    pub fn signer(&self) -> PublicKey {
+        self.0.signer()
+    }
+
+    /// How often the nodes of a running job must be attested again.
+    pub fn interval(&self) -> Duration {
+        self.0.interval()
+    }
+}
+
+struct Embedded {
+    appraiser: Appraiser,
+    admission: Admission,
+    key: Arc<SigningKey>,
+}
+
+impl Backend for Embedded {
+    fn begin(&self, name: &str, session: &Session, start: Start) -> Result<Request> {
+        self.admission.begin(&self.appraiser.policy, name, session, start)
+    }
+
+    fn advance(&self, name: &str, response: &Response) -> Result<Step> {
+        self.admission.advance(&self.appraiser, name, response.clone())
+    }
+
+    fn roster(&self, names: &[String]) -> Result<SignedRoster> {
+        Ok(self.admission.roster(names)?.sign(&self.key)?)
+    }
+
+    fn signer(&self) -> PublicKey {
+        self.key.public()
+    }
+
+    fn interval(&self) -> Duration {
+        self.appraiser.policy.interval()
+    }
+}

@@ -1,0 +1,74 @@
+//! Appraisal of TPM 2.0 evidence. Section numbers are those of the TPM 2.0 Library specification.
+
+pub(crate) mod credential;
+mod event_log;
+mod quote;
+mod trust;
+
+use crate::bytes::{Bytes, Hex};
+use crate::evidence::{TpmEvidence, Voucher};
+use crate::policy::TpmRules;
+use crate::session::sha256;
+use crate::snp::{Report, azure};
+use crate::x509::Certificate;
+use crate::{Check, Refusal, Time};
+pub(crate) use quote::QuoteKey;
+
+/// The last PCR that cannot be reset. Firmware and kernel leave it alone.
+pub(crate) const OWNER_PCR: u8 = 15;
+pub(crate) const PCR_COUNT: usize = 24;
+
+/// Who could make a TPM lie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Software,
+    /// A chip, or a cloud provider's vTPM.
+    Hardware,
+    /// A vTPM inside the SNP guest.
+    Paravisor,
+}
+
+/// What a verified quote says.
+#[derive(Debug)]
+pub(crate) struct Quoted {
+    pub kind: Kind,
+    /// The SHA-256 of the certified public key, by which a policy can deny this TPM.
+    pub id: Option<Bytes>,
+    pub nonce: Bytes,
+    pub pcrs: [Hex<32>; PCR_COUNT],
+}
+
+/// Checks that a trusted TPM signed the quote, but for credential activation, which takes another round trip.
+pub(crate) fn verify(
+    evidence: &TpmEvidence,
+    rules: &TpmRules,
+    report: Option<&Report>,
+    at: Time,
+) -> Result<Quoted, Refusal> {
+    let id = |certificate: &Certificate| Some(Bytes(sha256(certificate.key()).into()));
+    let (kind, id, key) = match &evidence.voucher {
+        Voucher::Endorsement { certificate, intermediates, key } => {
+            let certificate = Certificate::parse(certificate)?;
+            let kind = trust::endorsement(&certificate, intermediates, rules, at)?;
+            (kind, id(&certificate), QuoteKey::restricted(key)?)
+        }
+        Voucher::Provider { certificate, .. } => {
+            let certificate = Certificate::parse(certificate)?;
+            (trust::provider(&certificate, rules, at)?, id(&certificate), QuoteKey::certified(&certificate))
+        }
+        Voucher::Paravisor { claims } => {
+            let report =
+                report.ok_or_else(|| Check::Chain.refusal("a paravisor's vTPM alone", "its SNP report too"))?;
+            (Kind::Paravisor, None, azure::attestation_key(claims, report)?)
+        }
+    };
+    let (nonce, pcrs) = quote::verify(evidence, &key)?;
+    if let Voucher::Provider { event_log, .. } = &evidence.voucher {
+        event_log::check(event_log, &pcrs)?;
+    }
+    Ok(Quoted { kind, id, nonce, pcrs })
+}
+
+pub(crate) fn extend(pcr: &[u8; 32], digest: &[u8]) -> [u8; 32] {
+    sha256(&[pcr, digest].concat())
+}
