@@ -11,6 +11,7 @@ mod plan;
 use std::ffi::OsStr;
 use std::io::{self, BufRead, BufReader};
 use std::net::Ipv4Addr;
+use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
@@ -50,6 +51,7 @@ pub struct Cluster {
     reports: BufReader<ChildStdout>,
     nodes: Vec<Node>,
     ek_ca: Option<Vec<u8>>,
+    detached: bool,
 }
 
 /// One node of a [`Cluster`].
@@ -72,12 +74,14 @@ impl Cluster {
             .args(&options.capture)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
+            // It reports its failures on standard output, and must not hold a pipe of the caller's open after `detach`.
+            .stderr(Stdio::null())
             // Ctrl-C is the caller's to handle: it may need the nodes while it winds the job down.
             .process_group(0)
             .spawn()
             .map_err(|cause| Error::Helper { path: helper.into(), cause })?;
         let reports = BufReader::new(hub.stdout.take().ok_or(Error::Vanished)?);
-        let mut cluster = Self { helper: helper.into(), hub, reports, nodes: Vec::new(), ek_ca: None };
+        let mut cluster = Self { helper: helper.into(), hub, reports, nodes: Vec::new(), ek_ca: None, detached: false };
         let Report::Ready { inits, ek_ca } = cluster.next_report()? else { return Err(Error::Vanished) };
         let node = |(index, init)| Node {
             helper: helper.into(),
@@ -113,6 +117,12 @@ impl Cluster {
         }
     }
 
+    /// Lets the nodes outlive this value: they run until the returned descriptor and all its copies are closed.
+    pub fn detach(mut self) -> Result<OwnedFd, Error> {
+        self.detached = true;
+        self.hub.stdin.take().map(OwnedFd::from).ok_or(Error::Vanished)
+    }
+
     fn next_report(&mut self) -> Result<Report, Error> {
         let mut line = String::new();
         self.reports.read_line(&mut line).map_err(|_| Error::Vanished)?;
@@ -126,7 +136,9 @@ impl Cluster {
 impl Drop for Cluster {
     fn drop(&mut self) {
         // `wait` closes the helper's standard input first, which is its signal to stop.
-        let _ = self.hub.wait();
+        if !self.detached {
+            let _ = self.hub.wait();
+        }
     }
 }
 

@@ -83,6 +83,16 @@ fn stopping_kills_what_runs_in_the_nodes() {
 }
 
 #[test]
+fn detached_nodes_live_as_long_as_their_descriptor() {
+    let cluster = start(1, false, None).unwrap();
+    let node = cluster.nodes()[0].clone();
+    let lifeline = cluster.detach().unwrap();
+    let mut child = linger(&node);
+    drop(lifeline);
+    assert_eq!(child.wait().unwrap().signal(), Some(libc::SIGKILL));
+}
+
+#[test]
 fn failures_name_their_cause() {
     assert!(matches!(start(0, false, None), Err(Error::Count(0))));
     let error = start(1, false, Some(Path::new("/nonexistent/link.pcap"))).unwrap_err();
