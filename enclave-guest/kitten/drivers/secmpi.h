@@ -1,0 +1,90 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* What the drivers share: the interface to programs, and the calls into Hafnium. */
+#ifndef SECMPI_H
+#define SECMPI_H
+
+#include <lwk/kernel.h>
+#include <lwk/driver.h>
+#include <lwk/errno.h>
+#include <lwk/kfs.h>
+#include <lwk/string.h>
+#include <arch/of.h>
+#include <arch/page.h>
+#include <arch/uaccess.h>
+
+/* The packer looks for this text in a kernel image. Change it whenever a request below changes. */
+#define SECMPI_INTERFACE "secmpi-kitten-interface-1"
+
+/* Requests to the devices. ../stream/src/device.rs holds the same numbers. */
+#define SECMPI_WAIT	0x5301	/* mailbox, net: sleep until a frame or the next tick */
+#define SECMPI_SEAL	0x5302	/* mailbox: mute the debug log until the VM ends */
+#define SECMPI_RUN	0x5303	/* vms: run a secondary; returns an enum secmpi_outcome */
+#define SECMPI_DELIVER	0x5304	/* vms: put a frame in a secondary's mailbox */
+#define SECMPI_MAC	0x5305	/* net: copy out the six bytes of the card's address */
+
+struct secmpi_transfer {
+	u64 buffer;
+	u32 length;
+	u16 vm;
+	u16 vcpu;
+};
+
+enum secmpi_outcome { SECMPI_RUNNABLE, SECMPI_ASLEEP, SECMPI_SENT, SECMPI_DOWN };
+
+/* Arm FF-A 1.0 (DEN0077A): function numbers and error codes. */
+#define FFA_ERROR	0x84000060
+#define FFA_SUCCESS	0x84000061
+#define FFA_RX_RELEASE	0x84000065
+#define FFA_RXTX_MAP	0xc4000066
+#define FFA_MSG_POLL	0x8400006a
+#define FFA_MSG_WAIT	0x8400006b
+#define FFA_RUN		0x8400006d
+#define FFA_MSG_SEND	0x8400006e
+#define FFA_ID_GET	0x84000069
+#define FFA_BUSY	(-4)
+
+/* Hafnium's own calls and results. */
+#define HAFNIUM_WAIT_FOR_INTERRUPT	0xff06
+#define HAFNIUM_DEBUG_LOG		0xbd000000
+
+#define PRIMARY_VM	1
+#define MAILBOX_SIZE	4096
+
+struct hvc_result {
+	u32 function;
+	u64 arg1, arg2, arg3;
+};
+
+static inline struct hvc_result hvc(u64 function, u64 arg1, u64 arg2, u64 arg3)
+{
+	register u64 x0 asm("x0") = function;
+	register u64 x1 asm("x1") = arg1;
+	register u64 x2 asm("x2") = arg2;
+	register u64 x3 asm("x3") = arg3;
+	/* Zeroed, so that no leftover of ours reaches the primary in an unused argument. */
+	register u64 x4 asm("x4") = 0;
+	register u64 x5 asm("x5") = 0;
+	register u64 x6 asm("x6") = 0;
+	register u64 x7 asm("x7") = 0;
+
+	asm volatile("hvc #0"
+		     : "+r"(x0), "+r"(x1), "+r"(x2), "+r"(x3), "+r"(x4), "+r"(x5), "+r"(x6), "+r"(x7)
+		     :
+		     : "memory");
+	return (struct hvc_result){ x0, x1, x2, x3 };
+}
+
+static inline u16 own_vm(void)
+{
+	return hvc(FFA_ID_GET, 0, 0, 0).arg2;
+}
+
+/* This VM's two mailbox pages, which buffers.c registers with Hafnium. */
+extern u8 secmpi_tx[MAILBOX_SIZE], secmpi_rx[MAILBOX_SIZE];
+int secmpi_map_mailbox(void);
+long secmpi_send(u16 receiver, const void __user *frame, size_t length);
+
+void secmpi_seal_log(void);
+void secmpi_halt(void) __attribute__((noreturn));
+
+#endif

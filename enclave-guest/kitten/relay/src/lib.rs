@@ -1,0 +1,101 @@
+//! The primary VM's work: it gives the secondaries turns on the processor and moves their frames. It is not trusted.
+
+use secmpi_stream::Address;
+use secmpi_stream::device::Outcome;
+use secmpi_stream::frame::{self, MAILBOX_SIZE, MAX_ETHERNET, Packet};
+use std::collections::VecDeque;
+use std::io;
+
+/// Frames that wait for one VM's mailbox. More are dropped, and their streams send them again.
+const QUEUE: usize = 256;
+/// Frames taken from the network between two turns of the VMs.
+const BATCH: usize = 64;
+
+/// The hypervisor and the network card.
+pub trait Board {
+    fn run(&mut self, vm: u16, core: u16, frame: &mut [u8; MAILBOX_SIZE]) -> io::Result<Outcome>;
+    /// Tells whether the VM's mailbox had room.
+    fn deliver(&mut self, vm: u16, frame: &[u8]) -> io::Result<bool>;
+    fn send(&mut self, frame: &[u8]) -> io::Result<()>;
+    fn receive(&mut self, frame: &mut [u8]) -> io::Result<Option<usize>>;
+}
+
+struct Vm {
+    cores: u16,
+    queue: VecDeque<Vec<u8>>,
+    down: bool,
+}
+
+pub struct Relay<B> {
+    board: B,
+    node: u16,
+    vms: Vec<Vm>,
+}
+
+impl<B: Board> Relay<B> {
+    /// `cores` has one entry for each secondary.
+    pub fn new(board: B, node: u16, cores: &[u16]) -> Self {
+        let vms = cores.iter().map(|&cores| Vm { cores, queue: VecDeque::new(), down: false }).collect();
+        Self { board, node, vms }
+    }
+
+    /// Gives each VM one turn. Tells whether any has more to do at once.
+    pub fn turn(&mut self) -> io::Result<bool> {
+        let mut frame = [0; MAX_ETHERNET];
+        for _ in 0..BATCH {
+            let Some(length) = self.board.receive(&mut frame)? else { break };
+            if let Some(packet) = Packet::from_ethernet(&frame[..length]).filter(|packet| packet.to.node == self.node) {
+                self.route(packet)?;
+            }
+        }
+        let mut busy = false;
+        let frame = frame.first_chunk_mut().expect("an Ethernet frame is the larger");
+        for vm in 0..self.vms.len() as u16 {
+            for core in 0..self.vms[usize::from(vm)].cores {
+                busy |= self.run(vm, core, frame)?;
+            }
+        }
+        Ok(busy)
+    }
+
+    fn run(&mut self, vm: u16, core: u16, frame: &mut [u8; MAILBOX_SIZE]) -> io::Result<bool> {
+        let (state, from) = (&mut self.vms[usize::from(vm)], Address { node: self.node, vm });
+        if state.down {
+            return Ok(false);
+        }
+        let delivered = state.queue.front().map_or(Ok(false), |next| self.board.deliver(vm, next))?;
+        if delivered {
+            state.queue.pop_front();
+        }
+        match self.board.run(vm, core, frame)? {
+            Outcome::Runnable => return Ok(true),
+            Outcome::Asleep => return Ok(delivered),
+            Outcome::Sent(length) => {
+                if let Some((to, payload)) = frame::from_mailbox(&frame[..length]) {
+                    self.route(Packet { from, to, payload })?;
+                }
+            }
+            // The other cores are off until the VM's kernel starts them.
+            Outcome::Down if core > 0 => return Ok(false),
+            Outcome::Down => {
+                (state.down, state.queue) = (true, VecDeque::new());
+                self.route(Packet { from, to: Address::OWNER, payload: &[] })?;
+            }
+        }
+        Ok(true)
+    }
+
+    fn route(&mut self, packet: Packet) -> io::Result<()> {
+        if packet.to.node != self.node {
+            return self.board.send(&packet.to_ethernet());
+        }
+        match self.vms.get_mut(usize::from(packet.to.vm)).filter(|vm| !vm.down) {
+            Some(vm) if vm.queue.len() < QUEUE => vm.queue.push_back(frame::to_mailbox(packet.from, packet.payload)),
+            None if !packet.payload.is_empty() => {
+                self.route(Packet { from: packet.to, to: packet.from, payload: &[] })?
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}

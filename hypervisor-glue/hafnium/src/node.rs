@@ -1,0 +1,202 @@
+//! The description of a node, and where in memory its VMs land.
+
+use secmpi_boot::board::{BUNDLE, BUNDLE_LIMIT, MIB, RAM};
+use secmpi_boot::bundle::MAX_SECONDARIES;
+use serde::Deserialize;
+
+const VERSION: u32 = 1;
+/// The primary keeps the start of RAM, which holds the loader, Hafnium and the bundle.
+const PRIMARY_MIB: u64 = (BUNDLE + BUNDLE_LIMIT - RAM) / MIB;
+const MIN_VM_MIB: u64 = 64;
+/// Kitten's linear map of memory ends here.
+const MAX_NODE_MIB: u64 = 128 * 1024;
+/// Hafnium's limit on QEMU.
+const MAX_CORES: u16 = 8;
+/// Hafnium's manifest strings hold 31 bytes.
+const MAX_NAME: usize = 31;
+
+#[derive(Debug, thiserror::Error)]
+pub enum NodeError {
+    #[error(transparent)]
+    Syntax(#[from] toml::de::Error),
+    #[error("the description has format version {0}, and this secmpi reads version {VERSION}; upgrade secmpi")]
+    Version(u32),
+    #[error("a node has 1 to {MAX_SECONDARIES} [[vm]] tables, not {0}")]
+    Count(usize),
+    #[error("{0:?} cannot name a VM: use 1 to {MAX_NAME} letters, digits, '-' or '_'")]
+    Name(String),
+    #[error("two VMs are named {0}")]
+    RepeatedName(String),
+    #[error("VM {0} has {1} cores; give it 1 to {MAX_CORES}")]
+    Cores(String, u16),
+    #[error("{what} has memory_mib = {given}; give an even number from {least} to {most}")]
+    Memory { what: String, given: u64, least: u64, most: u64 },
+    #[error(
+        "VM {0} would overlap the primary VM, which keeps the first {PRIMARY_MIB} MiB; \
+         give the node memory_mib = {1} or more"
+    )]
+    Overlap(String, u64),
+}
+
+#[derive(Deserialize)]
+struct Versioned {
+    version: u32,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Description {
+    #[serde(rename = "version")]
+    _version: u32,
+    memory_mib: u64,
+    #[serde(default)]
+    vm: Vec<Vm>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Vm {
+    name: String,
+    cores: Option<u16>,
+    memory_mib: u64,
+}
+
+/// A node whose VMs all fit.
+#[derive(Debug)]
+pub struct Node {
+    pub(crate) memory: u64,
+    partitions: Vec<Partition>,
+}
+
+/// A secondary VM and its memory.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Partition {
+    pub name: String,
+    pub(crate) cores: u16,
+    pub(crate) base: u64,
+    pub(crate) size: u64,
+}
+
+impl Node {
+    pub fn parse(text: &str) -> Result<Self, NodeError> {
+        match toml::from_str::<Versioned>(text)?.version {
+            VERSION => Self::lay_out(toml::from_str(text)?),
+            other => Err(NodeError::Version(other)),
+        }
+    }
+
+    pub fn partitions(&self) -> &[Partition] {
+        &self.partitions
+    }
+
+    /// Predicts what Hafnium does: it cuts each VM, in the manifest's order, from the top of what is left.
+    fn lay_out(description: Description) -> Result<Self, NodeError> {
+        let Description { memory_mib, vm: vms, .. } = description;
+        if !(1..=MAX_SECONDARIES).contains(&vms.len()) {
+            return Err(NodeError::Count(vms.len()));
+        }
+        check_memory("the node".into(), memory_mib, PRIMARY_MIB + MIN_VM_MIB, MAX_NODE_MIB)?;
+        vms.iter().try_for_each(|vm| vm.check(memory_mib))?;
+        let needed = PRIMARY_MIB + vms.iter().map(|vm| vm.memory_mib).sum::<u64>();
+        let (mut partitions, mut left) = (Vec::<Partition>::new(), memory_mib);
+        for Vm { name, cores, memory_mib } in vms {
+            if partitions.iter().any(|other| other.name == name) {
+                return Err(NodeError::RepeatedName(name));
+            }
+            if left < PRIMARY_MIB + memory_mib {
+                return Err(NodeError::Overlap(name, needed));
+            }
+            left -= memory_mib;
+            partitions.push(Partition {
+                name,
+                cores: cores.unwrap_or(1),
+                base: RAM + left * MIB,
+                size: memory_mib * MIB,
+            });
+        }
+        Ok(Self { memory: memory_mib * MIB, partitions })
+    }
+}
+
+impl Vm {
+    fn check(&self, node_mib: u64) -> Result<(), NodeError> {
+        let plain = |letter: char| letter.is_ascii_alphanumeric() || "-_".contains(letter);
+        if !(1..=MAX_NAME).contains(&self.name.len()) || !self.name.chars().all(plain) {
+            return Err(NodeError::Name(self.name.clone()));
+        }
+        if let Some(cores) = self.cores.filter(|cores| !(1..=MAX_CORES).contains(cores)) {
+            return Err(NodeError::Cores(self.name.clone(), cores));
+        }
+        check_memory(format!("VM {}", self.name), self.memory_mib, MIN_VM_MIB, node_mib - PRIMARY_MIB)
+    }
+}
+
+/// Kitten maps itself in blocks of 2 MiB, so every VM must start on one.
+fn check_memory(what: String, given: u64, least: u64, most: u64) -> Result<(), NodeError> {
+    if (least..=most).contains(&given) && given.is_multiple_of(2) {
+        return Ok(());
+    }
+    Err(NodeError::Memory { what, given, least, most })
+}
+
+impl Partition {
+    /// Where the loader leaves this VM's key.
+    pub fn handover(&self) -> u64 {
+        self.base + 15 * MIB
+    }
+
+    pub(crate) fn device_tree(&self) -> u64 {
+        self.base + Self::DEVICE_TREE_OFFSET
+    }
+
+    pub(crate) fn program(&self) -> u64 {
+        self.base + Self::KERNEL_ROOM
+    }
+
+    pub(crate) const DEVICE_TREE_OFFSET: u64 = 14 * MIB;
+    pub(crate) const KERNEL_ROOM: u64 = 16 * MIB;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn node(memory: u64, vms: &[(&str, u64)]) -> Result<Node, String> {
+        let tables = vms.iter().map(|(name, memory)| format!("[[vm]]\nname = {name:?}\nmemory_mib = {memory}\n"));
+        Node::parse(&format!("version = 1\nmemory_mib = {memory}\n{}", tables.collect::<String>()))
+            .map_err(|e| e.to_string())
+    }
+
+    #[test]
+    fn vms_are_cut_from_the_top_in_order() {
+        let node = node(448, &[("a", 128), ("b", 64)]).unwrap();
+        let places: Vec<_> = node.partitions().iter().map(|vm| (vm.base, vm.size)).collect();
+        assert_eq!(places, [(RAM + 320 * MIB, 128 * MIB), (RAM + 256 * MIB, 64 * MIB)]);
+    }
+
+    #[test]
+    fn overlapping_and_oversized_partitions_are_refused() {
+        let overlap = node(446, &[("a", 128), ("b", 64)]).unwrap_err();
+        assert!(overlap.starts_with("VM b would overlap the primary") && overlap.ends_with("448 or more"), "{overlap}");
+        assert_eq!(
+            node(512, &[("a", 258)]).unwrap_err(),
+            "VM a has memory_mib = 258; give an even number from 64 to 256"
+        );
+        assert!(node(1 << 60, &[("a", 64)]).unwrap_err().starts_with("the node has memory_mib"));
+        assert!(node(512, &[("a", 65)]).unwrap_err().contains("even number"));
+    }
+
+    #[test]
+    fn bad_names_counts_cores_keys_and_versions_are_refused() {
+        assert!(node(512, &[("a b", 64)]).unwrap_err().contains("cannot name a VM"));
+        assert_eq!(node(512, &[("a", 64), ("a", 64)]).unwrap_err(), "two VMs are named a");
+        assert!(node(512, &[]).unwrap_err().contains("not 0"));
+        assert!(node(4096, &[("a", 64); 9]).unwrap_err().contains("not 9"));
+        let with = |line: &str| {
+            Node::parse(&format!("version = 1\nmemory_mib = 512\n[[vm]]\nname = 'a'\nmemory_mib = 64\n{line}"))
+        };
+        assert!(matches!(with("cores = 0"), Err(NodeError::Cores(_, 0))));
+        assert!(matches!(with("core = 1"), Err(NodeError::Syntax(_))));
+        assert!(matches!(Node::parse("version = 2\nnew = 1"), Err(NodeError::Version(2))));
+    }
+}

@@ -1,0 +1,70 @@
+//! Lays a node's images out in memory, as one bundle.
+
+use crate::bundle::{Contents, SignedBundle};
+use crate::images::{ImageError, Images, check_room, loaded_size};
+use crate::node::{Node, Partition};
+use crate::{cpio, trees};
+use secmpi_boot::board::{BUNDLE, BUNDLE_LIMIT, MIB, RAM};
+use secmpi_wire::SigningKey;
+
+/// Kitten runs this far into a block of 2 MiB, and builds its first page tables below itself.
+const KERNEL_OFFSET: u64 = 0x8_0000;
+/// Leaves room for the kernel's zeroed data, whose size its image does not state.
+const KERNEL_LIMIT: u64 = 8 * MIB;
+const HAFNIUM: u64 = RAM + 4 * MIB + 0x1000;
+const HAFNIUM_LIMIT: u64 = 2 * MIB;
+const PRIMARY: u64 = RAM + 8 * MIB + KERNEL_OFFSET;
+const BOARD_TREE: u64 = RAM + 32 * MIB;
+const INITRD: u64 = RAM + 34 * MIB;
+const MIN_HEAP: u64 = 16 * MIB;
+/// For Kitten's rounding of each allocation.
+const SLACK: u64 = 4 * MIB;
+
+/// Packs and signs what every node of a cluster boots. Equal inputs give equal bytes.
+pub fn pack(node: &Node, images: Images, owner: &SigningKey) -> Result<SignedBundle, ImageError> {
+    check_room("Hafnium", images.hafnium, HAFNIUM_LIMIT)?;
+    check_room("the primary's kernel", images.primary_kernel, KERNEL_LIMIT)?;
+    check_room("Kitten", images.secondary_kernel, KERNEL_LIMIT)?;
+    check_room("the program", images.program, BUNDLE_LIMIT - 32 * MIB)?;
+    let initrd = cpio::archive(&[
+        ("manifest.dtb", &trees::manifest(node, PRIMARY)),
+        (trees::PRIMARY_KERNEL_FILE, images.primary_kernel),
+        (trees::RELAY_FILE, images.relay),
+        (trees::SECONDARY_KERNEL_FILE, &with_trampoline(images.secondary_kernel)),
+    ]);
+    check_room("Hafnium's initrd", &initrd, BUNDLE - INITRD - HAFNIUM_LIMIT)?;
+    let board = trees::board(node, INITRD..INITRD + initrd.len() as u64);
+    let vm_trees = node.partitions().iter().map(|vm| vm_tree(vm, images.program)).collect::<Result<Vec<_>, _>>()?;
+
+    let mut segments = vec![(HAFNIUM, images.hafnium), (BOARD_TREE, &board), (INITRD, &initrd)];
+    // Hafnium gives a secondary no ramdisk, but leaves alone what the loader has put in its memory.
+    for (vm, tree) in node.partitions().iter().zip(&vm_trees) {
+        segments.extend([(vm.device_tree(), &tree[..]), (vm.program(), images.program)]);
+    }
+    let handovers = node.partitions().iter().map(Partition::handover).collect();
+    Ok(Contents { entry: HAFNIUM, argument: BOARD_TREE, segments, handovers, memory: node.memory }.sign(owner))
+}
+
+/// Kitten fixes a program's heap at start, so it gets all that the rest leaves.
+fn vm_tree(vm: &Partition, program: &[u8]) -> Result<Vec<u8>, ImageError> {
+    let file_size = program.len() as u64;
+    let kernel_memory = (vm.size / 128).next_power_of_two().max(Partition::KERNEL_ROOM);
+    let taken =
+        (kernel_memory + file_size + loaded_size(program)? + trees::STACK_SIZE + SLACK).next_multiple_of(2 * MIB);
+    if vm.size < taken + MIN_HEAP {
+        return Err(ImageError::VmTooSmall(vm.name.clone(), (taken + MIN_HEAP) / MIB));
+    }
+    Ok(trees::secondary(vm, file_size, kernel_memory, vm.size - taken))
+}
+
+/// Hafnium enters a secondary at its first byte. Two instructions there point x0 at the device tree, and go on to
+/// the kernel.
+fn with_trampoline(kernel: &[u8]) -> Vec<u8> {
+    let pages = (Partition::DEVICE_TREE_OFFSET >> 12) as u32;
+    let adrp_x0 = 0x9000_0000 | (pages & 3) << 29 | (pages >> 2) << 5;
+    let branch = 0x1400_0000 | (KERNEL_OFFSET as u32 / 4 - 1);
+    let mut image = [adrp_x0.to_le_bytes(), branch.to_le_bytes()].concat();
+    image.resize(KERNEL_OFFSET as usize, 0);
+    image.extend(kernel);
+    image
+}

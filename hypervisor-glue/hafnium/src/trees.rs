@@ -1,0 +1,134 @@
+//! The device trees: Hafnium's manifest, the board's, and each secondary's.
+
+use crate::node::{Node, Partition};
+use secmpi_boot::board::{MIB, RAM};
+use secmpi_boot::handover;
+use std::ops::Range;
+use vm_fdt::{Error, FdtReserveEntry, FdtWriter};
+
+pub(crate) const PRIMARY_KERNEL_FILE: &str = "primary";
+pub(crate) const RELAY_FILE: &str = "relay";
+pub(crate) const SECONDARY_KERNEL_FILE: &str = "secondary";
+pub(crate) const STACK_SIZE: u64 = 8 * MIB;
+
+const INTERRUPT_CONTROLLER: u32 = 1;
+/// The primary's tick is the longest that one secondary can hold the core. A secondary's bounds its sleeps.
+const TICKS_PER_SECOND: u32 = 100;
+
+type Outcome = Result<(), Error>;
+
+pub(crate) fn manifest(node: &Node, primary_address: u64) -> Vec<u8> {
+    tree(&[], |root| {
+        child(root, "hypervisor", |hypervisor| {
+            hypervisor.property_string("compatible", "hafnium,hafnium")?;
+            child(hypervisor, "vm1", |vm| {
+                vm.property_string("debug_name", "primary")?;
+                vm.property_string("kernel_filename", PRIMARY_KERNEL_FILE)?;
+                vm.property_string("ramdisk_filename", RELAY_FILE)?;
+                vm.property_u64("boot_address", primary_address)
+            })?;
+            (2..).zip(node.partitions()).try_for_each(|(id, partition)| {
+                child(hypervisor, &format!("vm{id}"), |vm| {
+                    vm.property_string("debug_name", &partition.name)?;
+                    vm.property_string("kernel_filename", SECONDARY_KERNEL_FILE)?;
+                    vm.property_u32("vcpu_count", partition.cores.into())?;
+                    vm.property_u64("mem_size", partition.size)
+                })
+            })
+        })
+    })
+}
+
+/// For Hafnium and then the primary. The host's own tree is never used: its word on the size of memory would move
+/// the secondaries away from their keys.
+pub(crate) fn board(node: &Node, initrd: Range<u64>) -> Vec<u8> {
+    let cores: Vec<_> = node.partitions().iter().map(|vm| vm.cores.to_string()).collect();
+    let arguments = format!("kmem_size={} init_heap_size={} init_argv={}", 16 * MIB, 16 * MIB, cores.join(","));
+    tree(&[], |root| {
+        common(root, 1, RAM..RAM + node.memory, &arguments, initrd)?;
+        child(root, "intc@8000000", |gic| {
+            interrupt_controller(gic, "arm,gic-v3", 3)?;
+            gic.property_array_u64("reg", &[0x0800_0000, 0x1_0000, 0x080a_0000, 0xf6_0000])
+        })?;
+        child(root, "timer", |timer| {
+            timer.property_string("compatible", "arm,armv8-timer")?;
+            timer.property_array_u32("interrupts", [13, 14, 11, 10].map(|line| [1, line, 4]).as_flattened())
+        })?;
+        child(root, "virtio@a000000", |card| {
+            card.property_string("compatible", "virtio,mmio")?;
+            card.property_array_u64("reg", &[0x0a00_0000, 0x200])?;
+            card.property_array_u32("interrupts", &[0, 16, 4])
+        })
+    })
+}
+
+pub(crate) fn secondary(vm: &Partition, program_size: u64, kernel_memory: u64, heap: u64) -> Vec<u8> {
+    let arguments = format!("kmem_size={kernel_memory} init_heap_size={heap} init_stack_size={STACK_SIZE}");
+    let reserved = FdtReserveEntry::new(vm.handover(), handover::SIZE as u64).expect("the page lies in the VM");
+    tree(&[reserved], |root| {
+        common(root, vm.cores, vm.base..vm.base + vm.size, &arguments, vm.program()..vm.program() + program_size)?;
+        child(root, "intc", |controller| interrupt_controller(controller, "hafnium,vintc", 1))?;
+        child(root, "timer", |timer| {
+            timer.property_string("compatible", "arm,hafnium-timer")?;
+            timer.property_u32("interrupts", 3)
+        })?;
+        child(root, "handover", |page| {
+            page.property_string("compatible", "secmpi,handover")?;
+            page.property_u64("address", vm.handover())
+        })
+    })
+}
+
+fn common(root: &mut FdtWriter, cores: u16, memory: Range<u64>, arguments: &str, initrd: Range<u64>) -> Outcome {
+    root.property_string("compatible", "linux,dummy-virt")?;
+    root.property_u32("#address-cells", 2)?;
+    root.property_u32("#size-cells", 2)?;
+    root.property_u32("interrupt-parent", INTERRUPT_CONTROLLER)?;
+    child(root, "chosen", |chosen| {
+        chosen.property_string("bootargs", &format!("console=secmpi_log sched_hz={TICKS_PER_SECOND} {arguments}"))?;
+        chosen.property_u64("linux,initrd-start", initrd.start)?;
+        chosen.property_u64("linux,initrd-end", initrd.end)
+    })?;
+    child(root, &format!("memory@{:x}", memory.start), |node| {
+        node.property_string("device_type", "memory")?;
+        node.property_array_u64("reg", &[memory.start, memory.end - memory.start])
+    })?;
+    child(root, "psci", |psci| {
+        psci.property_string("compatible", "arm,psci-0.2")?;
+        psci.property_string("method", "hvc")
+    })?;
+    child(root, "cpus", |cpus| {
+        cpus.property_u32("#address-cells", 1)?;
+        cpus.property_u32("#size-cells", 0)?;
+        (0..cores).try_for_each(|index| {
+            child(cpus, &format!("cpu@{index}"), |cpu| {
+                cpu.property_string("device_type", "cpu")?;
+                cpu.property_string("compatible", "arm,armv8")?;
+                cpu.property_string("enable-method", "psci")?;
+                cpu.property_u32("reg", index.into())
+            })
+        })
+    })
+}
+
+fn interrupt_controller(node: &mut FdtWriter, compatible: &str, cells: u32) -> Outcome {
+    node.property_string("compatible", compatible)?;
+    node.property_null("interrupt-controller")?;
+    node.property_u32("#address-cells", 0)?;
+    node.property_u32("#interrupt-cells", cells)?;
+    node.property_phandle(INTERRUPT_CONTROLLER)
+}
+
+fn tree(reserved: &[FdtReserveEntry], fill: impl FnOnce(&mut FdtWriter) -> Outcome) -> Vec<u8> {
+    let written = FdtWriter::new_with_mem_reserv(reserved).and_then(|mut writer| {
+        child(&mut writer, "", fill)?;
+        writer.finish()
+    });
+    written.expect("the names are ours, or have been checked")
+}
+
+fn child(parent: &mut FdtWriter, name: &str, fill: impl FnOnce(&mut FdtWriter) -> Outcome) -> Outcome {
+    let node = parent.begin_node(name)?;
+    fill(parent)?;
+    parent.end_node(node)
+}

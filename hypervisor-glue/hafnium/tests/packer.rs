@@ -1,0 +1,70 @@
+//! The packer's output, as dtc and cpio read it.
+
+mod common;
+
+use common::{images, node, program};
+use secmpi_boot::bundle::{self, Bundle};
+use secmpi_hafnium::{ImageError, Images, pack};
+use secmpi_wire::SigningKey;
+use std::io::{Seek, Write};
+use std::process::Command;
+
+fn filter(command: &[&str], input: &[u8]) -> Vec<u8> {
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(input).and_then(|()| file.rewind()).unwrap();
+    let output = Command::new(command[0]).args(&command[1..]).stdin(file).output();
+    let output = output.expect("install device-tree-compiler and cpio");
+    assert!(output.status.success() && output.stderr.is_empty(), "{}", String::from_utf8_lossy(&output.stderr));
+    output.stdout
+}
+
+/// The tree's source on one line. Any warning of dtc fails the test.
+fn source(tree: &[u8]) -> String {
+    let text = String::from_utf8(filter(&["dtc", "-I", "dtb", "-O", "dts"], tree)).unwrap();
+    text.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+fn segments() -> Vec<(u64, Vec<u8>)> {
+    let packed = pack(&node(), images(&program(4096)), &SigningKey::generate().unwrap()).unwrap();
+    let bundle = Bundle::parse(bundle::split(&packed.bytes).unwrap().0).unwrap();
+    bundle.segments().map(|(address, data)| (address, data.to_vec())).collect()
+}
+
+#[test]
+fn cpio_and_dtc_read_the_initrd_and_its_manifest() {
+    let initrd = &segments()[2].1;
+    assert_eq!(filter(&["cpio", "--quiet", "-t"], initrd), b"manifest.dtb\nprimary\nrelay\nsecondary\n");
+    let file = |name| filter(&["cpio", "--quiet", "-i", "--to-stdout", name], initrd);
+    assert_eq!(file("relay"), b"odd");
+    assert_eq!(&file("secondary")[0x80000..], b"kitten");
+    let manifest = source(&file("manifest.dtb"));
+    let vm = r#"vm3 { debug_name = "b"; kernel_filename = "secondary"; vcpu_count = <0x02>; mem_size = <0x00 0x4000000>; };"#;
+    assert!(manifest.contains(vm) && manifest.contains(r#"compatible = "hafnium,hafnium""#), "{manifest}");
+}
+
+#[test]
+fn each_tree_describes_its_own_memory_and_cores() {
+    let segments = segments();
+    assert!(source(&segments[1].1).contains("reg = <0x00 0x40000000 0x00 0x20000000>"));
+    let (a, b) = (source(&segments[3].1), source(&segments[5].1));
+    assert!(a.contains("reg = <0x00 0x58000000 0x00 0x8000000>") && !a.contains("cpu@1"), "{a}");
+    assert!(b.contains("reg = <0x00 0x54000000 0x00 0x4000000>") && b.contains("cpu@1"), "{b}");
+    assert!(b.contains("/memreserve/ 0x0000000054f00000 0x0000000000001000"), "{b}");
+    assert_eq!(segments[6], (0x5500_0000, program(4096)));
+}
+
+#[test]
+fn the_digest_depends_on_the_inputs_alone() {
+    let digest = |size| pack(&node(), images(&program(size)), &SigningKey::generate().unwrap()).unwrap().digest;
+    assert_eq!(digest(1), digest(1));
+    assert_ne!(digest(1), digest(2));
+}
+
+#[test]
+fn images_that_do_not_fit_are_refused() {
+    let owner = SigningKey::generate().unwrap();
+    let refusal = |images: Images| pack(&node(), images, &owner).err().unwrap();
+    assert_eq!(refusal(images(&program(40 << 20))), ImageError::VmTooSmall("b".into(), 86));
+    let large = refusal(Images { secondary_kernel: &vec![0; 9 << 20], ..images(&program(1)) });
+    assert_eq!(large.to_string(), "Kitten takes 9 MiB, and there is room for 8 MiB");
+}
