@@ -4,10 +4,11 @@ mod external;
 
 mod hosts;
 mod install;
+mod manual;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// Run unmodified MPI programs across attested nodes, with nothing in clear between them.
 #[derive(Parser)]
@@ -38,6 +39,10 @@ enum Command {
     /// Measure sectcp against plain TCP and VPNs
     #[command(disable_help_flag = true)]
     Bench(external::Args),
+
+    // Installation.
+    #[command(hide = true)]
+    WriteManual(manual::Args),
 }
 
 fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
@@ -56,6 +61,9 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
 
         // Measurement.
         Command::Bench(args) => external::exec("secmpi-bench", args),
+
+        // Installation.
+        Command::WriteManual(args) => manual::write(args, Cli::command()),
     }
 }
 
