@@ -5,7 +5,7 @@ use std::process::Command;
 
 use secmpi_local::{Cluster, Options};
 
-use crate::{Outcome, Run, Sandbox, built};
+use crate::{Job, Outcome, PATIENCE, Run, Sandbox, built, eventually};
 
 /// Hosts named node0, node1 and so on, without TPMs, on a network that nothing else can reach.
 pub struct Lab {
@@ -34,19 +34,33 @@ impl Lab {
             cases += &format!("{} | *.site{index}) exec {shell}-c \"$2\" ;;\n", node.name());
         }
         sandbox.script("rsh", &format!("case $1 in\n{cases}esac\necho \"rsh: no host $1\" >&2; exit 255"));
+        sandbox.write("unattested.toml", std::fs::read(built("share/secmpi/policies/unattested.toml")).unwrap());
         Self { cluster, sandbox }
     }
 
     /// `secmpi VERB` for `hosts`, through a remote shell that also knows node N as `ANYTHING.siteN`.
     pub fn secmpi(&self, verb: &str, hosts: &str) -> Command {
-        let mut command = self.sandbox.secmpi(&format!("{verb} --host {hosts} --rsh ./rsh --policy"));
-        command.arg(self.sandbox.installed("share/secmpi/policies/unattested.toml"));
+        self.sandbox.secmpi(&format!("{verb} --host {hosts} --rsh ./rsh --policy unattested.toml"))
+    }
+
+    /// A command of the sandbox's user in one host.
+    pub fn command(&self, node: usize, program: impl AsRef<OsStr>) -> Command {
+        let mut command = self.sandbox.adopt(self.cluster.nodes()[node].command("setpriv"));
+        if let Some(uid) = self.sandbox.uid {
+            command.words(&format!("--reuid {uid} --regid {uid} --clear-groups"));
+        }
+        command.arg(program);
         command
     }
 
-    /// A command in one host.
-    pub fn command(&self, node: usize, program: impl AsRef<OsStr>) -> Command {
-        self.sandbox.adopt(self.cluster.nodes()[node].command(program))
+    /// Starts a server in one host, and waits until it listens on `port`.
+    #[track_caller]
+    pub fn serve(&self, node: usize, port: u16, words: &str) -> Job {
+        let mut server = self.command(node, "env").words(words).start();
+        let listens = || !self.admin(node, &format!("ss -Hltn sport = :{port}")).stdout.is_empty();
+        eventually(PATIENCE, || listens() || !server.is_running());
+        assert!(listens(), "nothing listens on port {port}\n{}", server.finish());
+        server
     }
 
     /// Runs a script, which must succeed, as a host's administrator.

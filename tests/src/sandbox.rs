@@ -16,7 +16,7 @@ pub struct Sandbox {
     root: TempDir,
     /// The installation under test.
     tree: PathBuf,
-    uid: Option<u32>,
+    pub(crate) uid: Option<u32>,
 }
 
 impl Default for Sandbox {

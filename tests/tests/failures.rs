@@ -1,0 +1,62 @@
+//! A dead rank, agent or link ends the job promptly and names the host. A busy rank does not.
+
+use std::time::Duration;
+
+use secmpi_tests::{Lab, Run, Sandbox};
+
+const PROMISED: Duration = Duration::from_secs(30);
+
+/// Does `harm` to a running job. It gets the process ID of the rank on node1.
+#[track_caller]
+fn assert_ends_and_names(host: &str, harm: impl FnOnce(&Lab, &str)) {
+    let lab = Lab::new(Sandbox::new().with_program("stream.c"), 2);
+    let mut job = lab.secmpi("run", "node0:1,node1:1").words("./stream 1000 stop").start();
+    let line = job.await_line("rank 1 streams on node1");
+    harm(&lab, line.rsplit(' ').next().unwrap());
+    let outcome = job.finish_within(PROMISED);
+    // The line that lists the admitted nodes names every host, so look only at what came after it.
+    let named = outcome.stderr.lines().filter(|line| !line.contains("unattested")).any(|line| line.contains(host));
+    outcome.fails().check(named, &format!("a message about {host}"));
+    lab.assert_nothing_left();
+}
+
+/// A host has its own process IDs, so this finds only the test's agent.
+fn kill_agent(lab: &Lab, node: usize) {
+    lab.admin(node, "kill -KILL $(pgrep --newest -x secmpi-agent)");
+}
+
+#[test]
+fn a_killed_rank() {
+    assert_ends_and_names("node1", |lab, rank| drop(lab.admin(1, &format!("kill -KILL {rank}"))));
+}
+
+#[test]
+fn a_killed_agent() {
+    assert_ends_and_names("node1", |lab, _| kill_agent(lab, 1));
+}
+
+#[test]
+fn a_killed_agent_on_the_first_node() {
+    assert_ends_and_names("node0", |lab, _| kill_agent(lab, 0));
+}
+
+#[test]
+fn a_cut_link() {
+    assert_ends_and_names("node1", |lab, _| lab.cut_link(1));
+}
+
+#[test]
+fn an_unreachable_host_is_named_and_the_others_are_released() {
+    let lab = Lab::new(Sandbox::new(), 1);
+    lab.secmpi("run", "node0,absent").arg("true").run().fails().says("no host absent");
+    lab.assert_nothing_left();
+}
+
+/// The pause outlasts every time limit of the transport and the agents. `SECMPI_TEST_PAUSE` sets another.
+#[test]
+fn a_rank_that_stays_away_from_mpi_is_not_a_dead_peer() {
+    let pause: u64 = std::env::var("SECMPI_TEST_PAUSE").map_or(35, |seconds| seconds.parse().unwrap());
+    let lab = Lab::new(Sandbox::new().with_program("alltoall.c"), 2);
+    let mut job = lab.secmpi("run", "node0:1,node1:1").words(&format!("nice ./alltoall compute {pause}")).start();
+    job.finish_within(Duration::from_secs(2 * pause + 120)).succeeds().prints("alltoall ok: 2 ranks on 2 hosts");
+}
