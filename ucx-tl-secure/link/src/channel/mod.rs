@@ -1,0 +1,122 @@
+//! One connection whose handshake is complete.
+
+mod receive;
+mod requests;
+mod send;
+
+pub(crate) use receive::Received;
+
+use crate::buffer::Buffer;
+use crate::state::Shared;
+use crate::{Cause, PeerId, Span};
+use secmpi_wire::handshake::Session;
+use secmpi_wire::record::{Opener, Sealer};
+use std::collections::VecDeque;
+
+pub(crate) struct Channel<S, T> {
+    peer: PeerId,
+    pub(crate) stream: S,
+    sealer: Sealer,
+    opener: Opener,
+    /// Bytes that arrived and are not yet a whole record.
+    pub(crate) inbox: Buffer,
+    /// Sealed bytes that the stream has not taken.
+    outbox: Buffer,
+    /// `Some` while the stream is full, with the bytes that have joined the outbox since it filled.
+    blocked: Option<usize>,
+    /// The stream takes no more. What is left to read tells whether that was a clean close.
+    unwritable: bool,
+    /// Found while sending, and reported by the next poll.
+    fault: Option<Cause>,
+    /// The put that is partly sealed. Later operations wait for it.
+    put: Option<Put<T>>,
+    /// What we owe the peer, and what it owes us, in order.
+    answers: VecDeque<Answer>,
+    awaited: VecDeque<Awaited<T>>,
+    /// Whether a put has gone out since the last flush.
+    unflushed: bool,
+    /// Later operations wait until nothing is awaited.
+    fenced: bool,
+    /// The poll after which short operations last went out, and how many.
+    burst: (u64, u32),
+    /// An operation was refused as busy.
+    wanted: bool,
+    /// Whether the channel is in the list of active ones.
+    listed: bool,
+    /// Whether the network reports the stream when it is writable.
+    pub(crate) watches_write: bool,
+}
+
+struct Put<T> {
+    from: Span,
+    to: u64,
+    ticket: Option<T>,
+}
+
+enum Answer {
+    Data(Span),
+    Flushed,
+}
+
+struct Awaited<T> {
+    /// What is still to come of a get; `None` for a flush.
+    data: Option<Span>,
+    /// `None` if nobody waits: a get's data is then verified and dropped.
+    ticket: Option<T>,
+}
+
+impl<S, T> Channel<S, T> {
+    /// `unsent` is the end of the handshake, and `wanted` says whether operations wait for the connection.
+    pub(crate) fn new<M>(
+        peer: PeerId,
+        stream: S,
+        unsent: &[u8],
+        session: Session,
+        wanted: bool,
+        shared: &mut Shared<M, T>,
+    ) -> Self {
+        let Session { mut sealer, opener, .. } = session;
+        sealer.ratchet_every(shared.settings.ratchet_bytes);
+        let mut outbox = Buffer::default();
+        shared.pool.lend(&mut outbox);
+        outbox.bytes()[..unsent.len()].copy_from_slice(unsent);
+        outbox.end = unsent.len();
+        shared.active.push(peer);
+        Self {
+            peer,
+            stream,
+            sealer,
+            opener,
+            inbox: Buffer::default(),
+            outbox,
+            blocked: None,
+            unwritable: false,
+            fault: None,
+            put: None,
+            answers: VecDeque::new(),
+            awaited: VecDeque::new(),
+            unflushed: false,
+            fenced: false,
+            burst: (0, 0),
+            wanted,
+            listed: true,
+            watches_write: false,
+        }
+    }
+
+    /// Has the next poll, or the rest of this one, look at the channel.
+    #[inline]
+    fn activate<M>(&mut self, shared: &mut Shared<M, T>) {
+        if !std::mem::replace(&mut self.listed, true) {
+            shared.active.push(self.peer);
+        }
+    }
+
+    /// Gives up the operations whose tickets `matches` picks, and never touches their memory again.
+    pub(crate) fn cancel(&mut self, mut matches: impl FnMut(&T) -> bool) -> Vec<T> {
+        let mut tickets: Vec<T> =
+            self.awaited.iter_mut().filter_map(|awaited| awaited.ticket.take_if(|ticket| matches(ticket))).collect();
+        tickets.extend(self.put.take_if(|put| put.ticket.as_ref().is_some_and(matches)).and_then(|put| put.ticket));
+        tickets
+    }
+}

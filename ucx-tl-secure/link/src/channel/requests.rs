@@ -1,0 +1,195 @@
+//! The operations that a channel's owner starts.
+
+use super::{Awaited, Channel, Put};
+use crate::buffer::CAPACITY;
+use crate::settings::MAX_UNANSWERED;
+use crate::state::Shared;
+use crate::{Memory, Refusal, Span, Started, Stream};
+use secmpi_wire::record::{Body, HEAD, Kind, MAX_BODY, MAX_INLINE, MAX_INLINE_WITH_BODY};
+
+/// Up to this length a record costs less than its system call.
+const SHORT: usize = 2048;
+
+impl<S: Stream, T> Channel<S, T> {
+    #[inline]
+    pub(crate) fn message<M>(
+        &mut self,
+        shared: &mut Shared<M, T>,
+        id: u8,
+        header: &[u8],
+        payload: &[u8],
+    ) -> Result<(), Refusal> {
+        let length = header.len() + payload.len();
+        if length <= MAX_INLINE || header.len() > MAX_INLINE_WITH_BODY {
+            let gather = |out: &mut [u8]| {
+                out[..header.len()].copy_from_slice(header);
+                out[header.len()..length].copy_from_slice(payload);
+                length
+            };
+            return self.packed(shared, id, None, length, gather).map(drop);
+        }
+        self.admit(shared, payload.len())?;
+        self.send(shared, Kind::Message, id, header, Body::From(payload))
+    }
+
+    /// A message, or with an `address` a put, of at most `room` bytes that `pack` writes where they are sealed.
+    #[inline]
+    pub(crate) fn packed<M>(
+        &mut self,
+        shared: &mut Shared<M, T>,
+        id: u8,
+        address: Option<u64>,
+        room: usize,
+        pack: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<usize, Refusal> {
+        self.admit_unsized(shared, room)?;
+        shared.pool.lend(&mut self.outbox);
+        let at = self.outbox.end + HEAD;
+        let out = &mut self.outbox.bytes()[at..at + room];
+        let length = pack(out);
+        let mut inline = [0; MAX_INLINE];
+        let (kind, inline, body) = match address {
+            Some(address) => {
+                self.unflushed = true;
+                (Kind::Put, &address.to_le_bytes()[..], length)
+            }
+            None if length <= MAX_INLINE => {
+                inline[..length].copy_from_slice(&out[..length]);
+                (Kind::Message, &inline[..length], 0)
+            }
+            None => (Kind::Message, &[][..], length),
+        };
+        self.send(shared, kind, id, inline, Body::InPlace(body)).map(|()| length)
+    }
+
+    pub(crate) fn put<M: Memory>(
+        &mut self,
+        shared: &mut Shared<M, T>,
+        from: Span,
+        to: u64,
+        ticket: impl FnOnce() -> T,
+    ) -> Result<Started, Refusal> {
+        self.admit(shared, from.len.min(shared.settings.record_size))?;
+        self.put = Some(Put { from, to, ticket: None });
+        self.unflushed = true;
+        self.stream_out(shared);
+        self.dispatch(shared, from.len <= SHORT);
+        let Some(put) = &mut self.put else { return Ok(Started::Done) };
+        put.ticket = Some(ticket());
+        Ok(Started::Pending)
+    }
+
+    pub(crate) fn get<M>(
+        &mut self,
+        shared: &mut Shared<M, T>,
+        into: Span,
+        from: u64,
+        ticket: impl FnOnce() -> T,
+    ) -> Result<Started, Refusal> {
+        if into.len == 0 {
+            return Ok(Started::Done);
+        }
+        let request = u128::from(from) | (into.len as u128) << 64;
+        self.ask(shared, Kind::Get, &request.to_le_bytes())?;
+        self.awaited.push_back(Awaited { data: Some(into), ticket: Some(ticket()) });
+        Ok(Started::Pending)
+    }
+
+    /// Done once messages are with the stream, puts are in the peer's memory, and gets are in ours.
+    pub(crate) fn flush<M>(
+        &mut self,
+        shared: &mut Shared<M, T>,
+        ticket: Option<impl FnOnce() -> T>,
+    ) -> Result<Started, Refusal> {
+        let remote = self.unflushed || !self.awaited.is_empty();
+        if !remote {
+            self.write(shared);
+            // Messages need no answer, which a peer that computes would not give.
+            return if self.outbox.is_empty() { Ok(Started::Done) } else { Err(self.busy()) };
+        }
+        if self.unflushed || ticket.is_some() {
+            self.ask(shared, Kind::Flush, &[])?;
+            self.unflushed = false;
+            self.awaited.push_back(Awaited { data: None, ticket: ticket.map(|ticket| ticket()) });
+        }
+        Ok(Started::Pending)
+    }
+
+    /// The stream keeps the order of everything but gets, whose data the peer reads only when it has room to send.
+    pub(crate) fn fence(&mut self) {
+        self.fenced = self.awaited.iter().any(|awaited| awaited.data.is_some());
+    }
+
+    pub(crate) fn want<M>(&mut self, shared: &mut Shared<M, T>) {
+        self.wanted = true;
+        self.activate(shared);
+    }
+
+    fn ask<M>(&mut self, shared: &mut Shared<M, T>, kind: Kind, inline: &[u8]) -> Result<(), Refusal> {
+        if self.awaited.len() >= MAX_UNANSWERED {
+            return Err(self.busy());
+        }
+        self.admit(shared, 0)?;
+        self.send(shared, kind, 0, inline, Body::NONE)
+    }
+
+    #[inline]
+    fn admit<M>(&mut self, shared: &mut Shared<M, T>, body: usize) -> Result<(), Refusal> {
+        if body > SHORT {
+            self.burst.1 = 0;
+        }
+        self.admit_unsized(shared, body)
+    }
+
+    /// Whether a record with at most this `body` may be sealed now.
+    #[inline]
+    fn admit_unsized<M>(&mut self, shared: &mut Shared<M, T>, body: usize) -> Result<(), Refusal> {
+        assert!(body <= MAX_BODY);
+        let full = self.outbox.end + HEAD + body > CAPACITY
+            || self.blocked.is_some_and(|joined| joined > 0 && joined + body > MAX_BODY / 2);
+        if full || self.put.is_some() || self.fenced || self.unwritable {
+            return Err(self.busy());
+        }
+        if !shared.corked && self.burst == (shared.polls, shared.settings.burst) {
+            self.want(shared);
+            return Err(Refusal::Busy);
+        }
+        Ok(())
+    }
+
+    fn busy(&mut self) -> Refusal {
+        self.wanted = true;
+        Refusal::Busy
+    }
+
+    #[inline]
+    fn send<M>(
+        &mut self,
+        shared: &mut Shared<M, T>,
+        kind: Kind,
+        id: u8,
+        inline: &[u8],
+        body: Body<'_>,
+    ) -> Result<(), Refusal> {
+        let length = self.seal(shared, kind, id, inline, body).ok_or(Refusal::Down)?;
+        self.dispatch(shared, length <= HEAD + SHORT);
+        Ok(())
+    }
+
+    /// Writes what was just sealed, or leaves it to the end of the current poll.
+    #[inline]
+    fn dispatch<M>(&mut self, shared: &mut Shared<M, T>, short: bool) {
+        if !shared.corked {
+            let earlier = if self.burst.0 == shared.polls { self.burst.1 } else { 0 };
+            self.burst = (shared.polls, if short { earlier.saturating_add(1) } else { 0 });
+        }
+        if self.blocked.is_none() && (!shared.corked || self.has_batch()) {
+            self.write(shared);
+        }
+        // A full stream that is being watched will announce itself.
+        let announced = self.blocked.is_some() && self.watches_write;
+        if !announced && (!self.outbox.is_empty() || self.put.is_some()) {
+            self.activate(shared);
+        }
+    }
+}

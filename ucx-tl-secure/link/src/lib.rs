@@ -1,0 +1,26 @@
+//! Non-blocking sectcp connections over any byte stream: dialling, queues, put, get and progress. It knows no UCX.
+//!
+//! A [`Link`] is one interface with all of its peers. Its owner supplies a [`Network`] and a [`Memory`], starts
+//! operations, and calls [`Link::progress`] with a [`Handler`].
+#![deny(unsafe_code)]
+
+mod buffer;
+mod channel;
+mod connect;
+mod dial;
+mod failure;
+mod host;
+mod link;
+mod progress;
+mod settings;
+mod setup;
+mod state;
+#[cfg(feature = "tcp")]
+#[allow(unsafe_code)]
+pub mod tcp;
+
+pub use failure::{Cause, Failure};
+pub use host::{Handler, Memory, Network, Span, Stream, Token};
+pub use link::{Link, PeerId, Refusal, Started, Stats};
+pub use secmpi_wire as wire;
+pub use settings::Settings;

@@ -1,0 +1,160 @@
+//! One poll. The state is borrowed only between calls of the handler, which may call the link again.
+
+use crate::channel::Received;
+use crate::settings::{LONGEST_GAP, TURN};
+use crate::state::{Event, Phase, State, Watched};
+use crate::{Cause, Handler, Link, Memory, Network, PeerId, Stream};
+use std::mem::take;
+use std::time::Duration;
+
+/// How often the time limits of handshakes are looked at, and how often those of connections.
+pub(crate) const TICK: Duration = Duration::from_millis(10);
+const SWEEP: Duration = Duration::from_secs(2);
+/// Rounds of sending and handler calls in one poll: a handler's sends go out in the round after its call.
+const ROUNDS: usize = 3;
+
+impl<N: Network, M: Memory, T> Link<N, M, T> {
+    /// Does what can be done without waiting, and returns how many things that was. Inside a handler it does nothing.
+    pub fn progress(&self, handler: &mut impl Handler<T>) -> usize {
+        let Ok(mut scratch) = self.scratch.try_borrow_mut() else { return 0 };
+        let (tokens, peers) = &mut *scratch;
+        {
+            let state = &mut *self.state.borrow_mut();
+            state.begin_poll();
+            state.network.ready(tokens);
+        }
+        let mut count = 0;
+        for token in tokens.drain(..) {
+            match token.into() {
+                Watched::Listener => self.state.borrow_mut().accept_strangers(),
+                Watched::Stranger(number) => self.state.borrow_mut().advance_stranger(number),
+                Watched::Peer(peer) => count += self.receive(peer, handler),
+            }
+        }
+        for round in 1..=ROUNDS {
+            let mut state = self.state.borrow_mut();
+            if !state.has_work() {
+                break;
+            }
+            let before = state.shared.stats.sealed;
+            std::mem::swap(&mut state.shared.active, peers);
+            peers.drain(..).for_each(|peer| state.pump(peer));
+            count += usize::from(state.shared.stats.sealed > before);
+            // No later round would send what the last one's handlers seal.
+            state.shared.corked = round < ROUNDS;
+            drop(state);
+            count += self.report(handler);
+        }
+        self.state.borrow_mut().shared.corked = false;
+        count
+    }
+
+    fn receive(&self, peer: PeerId, handler: &mut impl Handler<T>) -> usize {
+        let mut guard = self.state.borrow_mut();
+        let state = &mut *guard;
+        let Some(Phase::Up(channel)) = state.peers.get_mut(peer.0).map(|peer| &mut peer.phase) else {
+            state.advance_dial(peer);
+            return 0;
+        };
+        let mut inbox = take(&mut channel.inbox);
+        state.shared.pool.lend(&mut inbox);
+        let (mut count, mut read, mut more) = (0, 0, true);
+        loop {
+            let state = &mut *guard;
+            // A handler may have closed the link.
+            let Phase::Up(channel) = &mut state.peers[peer.0].phase else { return count };
+            let step = match channel.next(&mut state.shared, &mut inbox) {
+                Ok(Received::Nothing) if more && read < TURN => channel.fill(&mut inbox).map(|fill| {
+                    (read, more) = (read + fill.count, fill.more);
+                    count += usize::from(fill.count > 0);
+                    Received::Handled
+                }),
+                step => step,
+            };
+            match step {
+                Ok(Received::Nothing) => {
+                    state.shared.pool.reclaim(&mut inbox);
+                    channel.inbox = inbox;
+                    channel.wake(&mut state.shared);
+                    return count;
+                }
+                Ok(Received::Handled) if state.shared.events.is_empty() => continue,
+                Ok(Received::Handled) => {
+                    drop(guard);
+                    count += self.report(handler);
+                }
+                Ok(Received::Message(id, range)) => {
+                    drop(guard);
+                    handler.message(id, &mut inbox.bytes()[range]);
+                }
+                Err(cause) => {
+                    state.fail(peer, cause);
+                    return count;
+                }
+            }
+            guard = self.state.borrow_mut();
+        }
+    }
+
+    fn report(&self, handler: &mut impl Handler<T>) -> usize {
+        let mut count = 0;
+        while let Some(event) = { self.state.borrow_mut().shared.events.pop_front() } {
+            match event {
+                Event::Completed(ticket, succeeded) => handler.completed(ticket, succeeded),
+                Event::Writable(peer) => handler.writable(peer),
+                Event::Failed(peer, failure) => handler.failed(peer, &failure),
+                Event::Exhausted(error) => handler.exhausted(&error),
+            }
+            count += 1;
+        }
+        count
+    }
+}
+
+impl<N: Network, M: Memory, T> State<N, M, T> {
+    #[inline]
+    pub(crate) fn has_work(&self) -> bool {
+        !self.shared.active.is_empty() || !self.shared.events.is_empty()
+    }
+
+    #[inline]
+    fn begin_poll(&mut self) {
+        self.shared.polls += 1;
+        self.shared.corked = true;
+        let (now, clock) = (self.network.now(), &mut self.clock);
+        clock.polled += now.saturating_sub(clock.last_poll).min(LONGEST_GAP);
+        clock.last_poll = now;
+        if clock.polled >= clock.next_tick {
+            clock.next_tick = clock.polled + TICK;
+            self.check_setups();
+            if now >= self.clock.next_sweep {
+                self.clock.next_sweep = now + SWEEP;
+                self.sweep();
+            }
+        }
+    }
+
+    /// Fails the peers whose machines acknowledge nothing. A rank that computes still has a kernel that does.
+    fn sweep(&mut self) {
+        for index in 0..self.peers.len() {
+            let timeout = self.shared.settings.timeout;
+            if matches!(&self.peers[index].phase, Phase::Up(channel) if channel.stream.is_silent_for(timeout)) {
+                self.fail(PeerId(index), Cause::Silent);
+            }
+        }
+    }
+
+    fn pump(&mut self, peer: PeerId) {
+        let Phase::Up(channel) = &mut self.peers[peer.0].phase else { return };
+        let outcome = channel.pump(&mut self.shared).and_then(|write| {
+            if write == std::mem::replace(&mut channel.watches_write, write) {
+                return Ok(());
+            }
+            let watched = self.network.watch(&channel.stream, Watched::Peer(peer).into(), write);
+            watched.map_err(|error| Cause::Unreachable(error.to_string()))
+        });
+        if let Err(cause) = outcome {
+            self.fail(peer, cause);
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! The settings and fixed limits of a link.
+
+use secmpi_wire::record::{MAX_BODY, MAX_EPOCH};
+use std::time::Duration;
+
+/// Gets and flushes that one side may have unanswered. Part of the protocol.
+pub(crate) const MAX_UNANSWERED: usize = 256;
+/// Connections that have not yet proved a key.
+pub(crate) const MAX_STRANGERS: usize = 128;
+/// The polling time that a stranger gets in all, and the least that it gets while others wait for its place.
+pub(crate) const STRANGER_TIME: Duration = Duration::from_secs(10);
+pub(crate) const STRANGER_TIME_IN_A_CROWD: Duration = Duration::from_millis(100);
+/// The most that one gap between two polls counts: a rank that computes has not been waiting.
+pub(crate) const LONGEST_GAP: Duration = Duration::from_millis(100);
+/// Bytes that one connection may move each way in one poll, before the others have their turn.
+pub(crate) const TURN: usize = 1 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// The body of the records that carry puts and gets, at most [`MAX_BODY`].
+    pub record_size: usize,
+    /// Bytes under one key.
+    pub ratchet_bytes: u64,
+    /// Short operations that go out one by one between two polls. Later ones are busy until the next poll, which
+    /// sends them together.
+    pub burst: u32,
+    /// The polling time after which a peer whose machine does not answer has failed.
+    pub timeout: Duration,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { record_size: MAX_BODY / 2, ratchet_bytes: MAX_EPOCH / 4, burst: 16, timeout: Duration::from_secs(20) }
+    }
+}

@@ -1,0 +1,141 @@
+//! What a link holds.
+
+use crate::buffer::Pool;
+use crate::channel::Channel;
+use crate::dial::Dial;
+use crate::setup::Setup;
+use crate::{Cause, Failure, Network, PeerId, Settings, Stats, Token};
+use secmpi_wire::handshake::{Credentials, Interface};
+use secmpi_wire::{InterfaceId, PublicKey};
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) struct State<N: Network, M, T> {
+    pub(crate) network: N,
+    pub(crate) credentials: Arc<Credentials>,
+    pub(crate) own: Interface,
+    pub(crate) peers: Vec<Peer<N, T>>,
+    pub(crate) index: HashMap<(PublicKey, InterfaceId), PeerId>,
+    /// The peers that were dialling when last looked at.
+    pub(crate) dialling: Vec<PeerId>,
+    /// By their number, which only grows, so the oldest comes first.
+    pub(crate) strangers: VecDeque<Stranger<N::Stream>>,
+    pub(crate) next_stranger: u64,
+    pub(crate) clock: Clock,
+    pub(crate) shared: Shared<M, T>,
+}
+
+pub(crate) struct Peer<N: Network, T> {
+    pub(crate) interface: Interface,
+    /// Empty for a peer that only ever dialled us.
+    pub(crate) addresses: Vec<N::Address>,
+    pub(crate) phase: Phase<N::Stream, T>,
+}
+
+pub(crate) enum Phase<S, T> {
+    /// Nothing has been sent or received yet.
+    Idle,
+    /// Operations are busy until one of our calls, or one of the peer's, has completed its handshake.
+    Dialling(Box<Dial<S>>),
+    Up(Box<Channel<S, T>>),
+    /// Closed or failed, for good: records may have been lost, so there is no second connection.
+    Down,
+}
+
+/// An incoming stream whose handshake is not complete.
+pub(crate) struct Stranger<S> {
+    pub(crate) number: u64,
+    pub(crate) since: Duration,
+    pub(crate) setup: Setup<S>,
+}
+
+#[derive(Default)]
+pub(crate) struct Clock {
+    /// The network's time at the last poll.
+    pub(crate) last_poll: Duration,
+    /// Time spent polling, which all time limits count in.
+    pub(crate) polled: Duration,
+    pub(crate) next_tick: Duration,
+    pub(crate) next_sweep: Duration,
+}
+
+/// The part that every channel works with.
+pub(crate) struct Shared<M, T> {
+    pub(crate) memory: M,
+    pub(crate) settings: Settings,
+    pub(crate) pool: Pool,
+    pub(crate) events: VecDeque<Event<T>>,
+    /// Channels that have work which no readiness will announce.
+    pub(crate) active: Vec<PeerId>,
+    /// Counts polls, so that a channel can tell a burst.
+    pub(crate) polls: u64,
+    /// True during a poll: short records then wait for its end, and share a system call.
+    pub(crate) corked: bool,
+    pub(crate) stats: Stats,
+}
+
+/// A call of the handler that is due.
+pub(crate) enum Event<T> {
+    Completed(T, bool),
+    Writable(PeerId),
+    Failed(PeerId, Failure),
+    Exhausted(io::Error),
+}
+
+/// What a token stands for.
+pub(crate) enum Watched {
+    Listener,
+    Peer(PeerId),
+    Stranger(u64),
+}
+
+impl From<Watched> for Token {
+    fn from(watched: Watched) -> Self {
+        match watched {
+            Watched::Listener => Self::LISTENER,
+            Watched::Peer(peer) => Self(2 * peer.0 as u64),
+            Watched::Stranger(number) => Self(2 * number + 1),
+        }
+    }
+}
+
+impl From<Token> for Watched {
+    fn from(token: Token) -> Self {
+        match token {
+            Token::LISTENER => Self::Listener,
+            Token(even) if even % 2 == 0 => Self::Peer(PeerId(even as usize / 2)),
+            Token(odd) => Self::Stranger(odd / 2),
+        }
+    }
+}
+
+impl<N: Network, M, T> State<N, M, T> {
+    pub(crate) fn find_or_add(&mut self, interface: Interface) -> PeerId {
+        let key = (interface.node, interface.id);
+        self.index.get(&key).copied().unwrap_or_else(|| {
+            let peer = self.add(interface);
+            self.index.insert(key, peer);
+            peer
+        })
+    }
+
+    pub(crate) fn add(&mut self, interface: Interface) -> PeerId {
+        self.peers.push(Peer { interface, addresses: Vec::new(), phase: Phase::Idle });
+        PeerId(self.peers.len() - 1)
+    }
+
+    #[cold]
+    pub(crate) fn fail(&mut self, peer: PeerId, cause: Cause) {
+        let Peer { interface, phase, .. } = &mut self.peers[peer.0];
+        let failure =
+            Failure { cause, own: self.credentials.describe(&self.own), peer: self.credentials.describe(interface) };
+        self.shared.events.push_back(Event::Failed(peer, failure));
+        if let Phase::Up(mut channel) = std::mem::replace(phase, Phase::Down) {
+            self.shared
+                .events
+                .extend(channel.cancel(|_| true).into_iter().map(|ticket| Event::Completed(ticket, false)));
+        }
+    }
+}

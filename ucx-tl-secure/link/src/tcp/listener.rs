@@ -1,0 +1,108 @@
+//! The listening socket.
+
+use super::SocketOptions;
+use super::stream::{new_socket, tcp_info};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use socket2::{Domain, Socket};
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+const STALL: Duration = Duration::from_millis(500);
+
+pub(super) struct Listener {
+    shared: Arc<Shared>,
+    port: u16,
+}
+
+struct Shared {
+    socket: Socket,
+    /// How often the owner has tried to accept.
+    accepts: AtomicU64,
+}
+
+impl Listener {
+    pub(super) fn bind(ports: RangeInclusive<u16>, options: SocketOptions) -> io::Result<Self> {
+        let mut outcome = Err(ErrorKind::AddrInUse.into());
+        for port in ports {
+            outcome = listen(Ipv6Addr::UNSPECIFIED.into(), port, options).or_else(|error| match error.kind() {
+                ErrorKind::AddrInUse => Err(error),
+                _ => listen(Ipv4Addr::UNSPECIFIED.into(), port, options),
+            });
+            if !matches!(&outcome, Err(error) if error.kind() == ErrorKind::AddrInUse) {
+                break;
+            }
+        }
+        let socket = outcome?;
+        let port = socket.local_addr()?.as_socket().map_or(0, |address| address.port());
+        let shared = Arc::new(Shared { socket, accepts: AtomicU64::new(0) });
+        spawn_without_signals(Arc::downgrade(&shared))?;
+        Ok(Self { shared, port })
+    }
+
+    pub(super) fn socket(&self) -> &Socket {
+        &self.shared.socket
+    }
+
+    pub(super) fn port(&self) -> u16 {
+        self.port
+    }
+
+    pub(super) fn accept(&self) -> io::Result<Socket> {
+        self.shared.accepts.fetch_add(1, Relaxed);
+        Ok(self.shared.socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?.0)
+    }
+}
+
+fn listen(ip: IpAddr, port: u16, options: SocketOptions) -> io::Result<Socket> {
+    let address = SocketAddr::new(ip, port);
+    let socket = new_socket(Domain::for_address(address), options)?;
+    if ip.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.bind(&address.into())?;
+    // The kernel lowers this to net.core.somaxconn.
+    socket.listen(i32::MAX)?;
+    Ok(socket)
+}
+
+/// The program's signals are for the program's own threads.
+fn spawn_without_signals(listener: Weak<Shared>) -> io::Result<()> {
+    let thread = std::thread::Builder::new().name("sectcp-backlog".into()).stack_size(128 << 10);
+    // SAFETY: both sets are plain memory, and this thread's mask is restored.
+    unsafe {
+        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let spawned = thread.spawn(move || shed_backlog(&listener));
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        spawned.map(drop)
+    }
+}
+
+/// Hangs up on callers while the backlog is full and the owner computes.
+///
+/// The kernel would drop their SYNs, which they could not tell from a cut link. A hang-up tells them to keep trying.
+fn shed_backlog(listener: &Weak<Shared>) {
+    let mut seen = u64::MAX;
+    while let Some(shared) = listener.upgrade() {
+        let accepts = shared.accepts.load(Relaxed);
+        let info = tcp_info(&shared.socket);
+        // For a listener, these fields are the backlog's length and its limit.
+        if accepts == seen && info.tcpi_unacked > info.tcpi_sacked {
+            let patience = Timespec::try_from(4 * STALL).expect("a short time");
+            let mut readable = [PollFd::new(&shared.socket, PollFlags::IN)];
+            while rustix::event::poll(&mut readable, Some(&patience)) == Ok(1)
+                && shared.accepts.load(Relaxed) == seen
+                && Arc::strong_count(&shared) > 1
+                && shared.socket.accept().is_ok()
+            {}
+        }
+        seen = accepts;
+        drop(shared);
+        std::thread::sleep(STALL);
+    }
+}

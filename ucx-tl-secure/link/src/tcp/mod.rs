@@ -1,0 +1,123 @@
+//! The [`Network`] of Linux: TCP sockets under one epoll descriptor.
+
+mod listener;
+mod stream;
+
+pub use stream::TcpStream;
+
+use crate::{Network, Token};
+use listener::Listener;
+use rustix::event::{Timespec, epoll};
+use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime};
+use std::fs::File;
+use std::io;
+use std::mem::MaybeUninit;
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+const TIMER: u64 = u64::MAX - 1;
+const NO_TIME: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SocketOptions {
+    /// The kernel's buffer sizes, in bytes. `None` lets it choose.
+    pub send_buffer: Option<usize>,
+    pub receive_buffer: Option<usize>,
+}
+
+pub struct Tcp {
+    listener: Listener,
+    epoll: OwnedFd,
+    /// Wakes an owner that sleeps on the epoll descriptor.
+    timer: OwnedFd,
+    /// Given up when descriptors run out, so that a caller can still be heard, and the shortage reported.
+    spare: Option<File>,
+    options: SocketOptions,
+    started: Instant,
+}
+
+impl Tcp {
+    /// Listens on a free one of `ports`, on all addresses. Port 0 leaves the choice to the kernel.
+    pub fn listen(ports: RangeInclusive<u16>, options: SocketOptions) -> io::Result<Self> {
+        let listener = Listener::bind(ports, options)?;
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?;
+        epoll::add(&epoll, listener.socket(), epoll::EventData::new_u64(Token::LISTENER.0), epoll::EventFlags::IN)?;
+        epoll::add(&epoll, &timer, epoll::EventData::new_u64(TIMER), epoll::EventFlags::IN)?;
+        let mut tcp = Self { listener, epoll, timer, spare: None, options, started: Instant::now() };
+        tcp.keep_spare()?;
+        Ok(tcp)
+    }
+
+    pub fn port(&self) -> u16 {
+        self.listener.port()
+    }
+
+    /// Makes this network's descriptor readable after `time` at the latest.
+    pub fn wake_after(&self, time: Duration) -> io::Result<()> {
+        let it_value = time.max(Duration::from_nanos(1)).try_into().map_err(io::Error::other)?;
+        timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &Itimerspec { it_interval: NO_TIME, it_value })?;
+        Ok(())
+    }
+}
+
+/// Readable while a poll would find work.
+impl AsFd for Tcp {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}
+
+impl Network for Tcp {
+    type Stream = TcpStream;
+    type Address = SocketAddr;
+
+    fn dial(&mut self, address: &SocketAddr) -> io::Result<TcpStream> {
+        TcpStream::dial(*address, self.options)
+    }
+
+    fn accept(&mut self) -> io::Result<TcpStream> {
+        match self.listener.accept() {
+            Err(error) if crate::setup::is_out_of_files(&error) && self.spare.take().is_some() => {
+                self.listener.accept()
+            }
+            accepted => accepted,
+        }
+        .and_then(TcpStream::accepted)
+    }
+
+    fn watch(&mut self, stream: &TcpStream, token: Token, write: bool) -> io::Result<()> {
+        let flags = if write { epoll::EventFlags::IN | epoll::EventFlags::OUT } else { epoll::EventFlags::IN };
+        let data = epoll::EventData::new_u64(token.0);
+        match epoll::modify(&self.epoll, stream, data, flags) {
+            Err(rustix::io::Errno::NOENT) => Ok(epoll::add(&self.epoll, stream, data, flags)?),
+            modified => Ok(modified?),
+        }
+    }
+
+    #[inline]
+    fn ready(&mut self, tokens: &mut Vec<Token>) {
+        let mut events = [MaybeUninit::uninit(); 32];
+        let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, Some(&NO_TIME)) else { return };
+        for event in events {
+            match event.data.u64() {
+                TIMER => drop(rustix::io::read(&self.timer, &mut [0; 8])),
+                token => tokens.push(Token(token)),
+            }
+        }
+    }
+
+    #[inline]
+    fn now(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    fn keep_spare(&mut self) -> io::Result<()> {
+        if self.spare.is_none() {
+            self.spare = Some(File::open("/")?);
+        }
+        Ok(())
+    }
+}
