@@ -5,6 +5,7 @@ mod external;
 mod hosts;
 mod install;
 mod manual;
+mod vm;
 
 use std::process::ExitCode;
 
@@ -32,6 +33,8 @@ enum Command {
     /// Build and inspect guest images
     #[command(disable_help_flag = true)]
     Image(external::Args),
+    /// Start, list, reset and end enclave VMs on this host
+    Vm(vm::Args),
 
     // Arm.
 
@@ -56,6 +59,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
 
         // Virtual machines.
         Command::Image(args) => external::exec("secmpi-image", args),
+        Command::Vm(args) => vm::run(args),
 
         // Arm.
 

@@ -1,0 +1,166 @@
+//! `secmpi image build`: from Debian packages to a unified kernel image and a disk.
+
+mod added;
+mod cpio;
+mod disk;
+mod libraries;
+mod modules;
+mod packages;
+mod root;
+mod tool;
+mod tree;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use secmpi_wire::PublicKey;
+
+use crate::manifest::{self, Manifest};
+use crate::pe::Pe;
+use crate::sha256;
+use packages::{Apt, Lock};
+use tree::Tree;
+
+/// The kernel's command line, a concern a line.
+const CMDLINE: &[&str] = &[
+    // Errors show until init takes the console away from the kernel.
+    "console=ttyS0 quiet",
+    "panic=-1 oops=panic",
+    "random.trust_cpu=on random.trust_bootloader=off rng_core.default_quality=0",
+    // Not even root reaches raw memory, I/O ports or the firmware's variables.
+    "lockdown=confidentiality efi=noruntime",
+    // On a busy host the kernel would take late timer interrupts for broken hardware.
+    "no_timer_check tsc=nowatchdog",
+    "cryptomgr.notests",
+];
+
+const STUB: &str = "/usr/lib/systemd/boot/efi/linuxx64.efi.stub";
+const OS_RELEASE: &str = "ID=secmpi\nNAME=\"secmpi guest\"\n";
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Write the image to this directory
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    /// Add a Debian package and what it depends on
+    #[arg(long, value_name = "NAME")]
+    package: Vec<String>,
+    /// Add a file (to /usr/local/bin) or a directory (to /opt), or put it at /DESTINATION
+    #[arg(long, value_name = "PATH[=/DESTINATION]")]
+    add: Vec<String>,
+    /// Load this kernel module at boot
+    #[arg(long, value_name = "NAME")]
+    module: Vec<String>,
+    /// Build an owner's public key in, as clouds need; without one, `secmpi vm up` names the owner
+    #[arg(long, value_name = "HEX")]
+    owner: Vec<PublicKey>,
+    /// Run jobs as root in the guest
+    #[arg(long)]
+    root_jobs: bool,
+    /// Use exactly the packages in an earlier image's packages.lock
+    #[arg(long, value_name = "FILE", conflicts_with = "package")]
+    lock: Option<PathBuf>,
+}
+
+impl Args {
+    /// In one order, so that the order of the options does not change the image.
+    fn owners(&self) -> Vec<PublicKey> {
+        self.owner.iter().map(|key| (key.to_string(), *key)).collect::<BTreeMap<_, _>>().into_values().collect()
+    }
+}
+
+pub(crate) fn run(args: &Args) -> Result<()> {
+    prepare_output(&args.out)?;
+    let program = env::current_exe()?;
+    let prefix = program.ancestors().nth(3).context("secmpi-image must be in libexec/secmpi")?;
+    let mut files = added::read(&args.add)?;
+    for (path, entry) in root::own_files(prefix, args)?.0 {
+        let clash = files.0.insert(path.clone(), entry).is_some();
+        ensure!(!clash, "{} belongs to the guest itself: add your file under another name", path.display());
+    }
+
+    eprintln!("secmpi: choosing packages");
+    let apt = Apt::new(cache_directory()?)?;
+    let lock = args.lock.as_deref().map_or_else(|| apt.resolve(&args.package), Lock::read)?;
+    let pool = unpack(&lock, &apt.fetch(&lock)?)?;
+    let archive = cpio::pack(&root::assemble(&pool, &lock, files, &args.module)?)?;
+
+    eprintln!("secmpi: compressing {} MiB", archive.len() >> 20);
+    let initrd = tool::filter(Command::new("zstd").args(["-9", "--single-thread", "--check", "-c"]), &archive)?;
+    let kernel = pool.0.keys().find(|path| path.to_string_lossy().starts_with("/boot/vmlinuz-"));
+    let kernel = kernel.and_then(|path| pool.read(path)).context("the packages include no kernel")?;
+    let cmdline = CMDLINE.join(" ");
+    let uki = stub(&pool)?.with_sections(&[
+        (".osrel", OS_RELEASE.as_bytes()),
+        (".cmdline", cmdline.as_bytes()),
+        (".initrd", &initrd),
+        (".linux", kernel),
+    ])?;
+    write_output(
+        args,
+        &[
+            (manifest::UKI, &uki),
+            (manifest::DISK, &disk::build(&uki)?),
+            (manifest::KERNEL, kernel),
+            (manifest::INITRD, &initrd),
+            (manifest::CMDLINE, cmdline.as_bytes()),
+            (manifest::LOCK, lock.to_toml()?.as_bytes()),
+        ],
+    )?;
+    eprintln!("secmpi: built {} ({} MiB to boot)", args.out.display(), uki.len() >> 20);
+    Ok(())
+}
+
+fn cache_directory() -> Result<PathBuf> {
+    let chosen = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let base = chosen.or_else(|| Some(env::home_dir()?.join(".cache"))).context("set HOME or XDG_CACHE_HOME")?;
+    Ok(base.join("secmpi/packages"))
+}
+
+fn unpack(lock: &Lock, files: &[PathBuf]) -> Result<Tree> {
+    eprintln!("secmpi: unpacking {} packages", files.len());
+    let mut pool = Tree::default();
+    for (package, file) in lock.packages.iter().zip(files) {
+        tool::output(Command::new("dpkg-deb").arg("--fsys-tarfile").arg(file))
+            .and_then(|archive| pool.unpack(&package.name, &archive))
+            .with_context(|| format!("cannot unpack {}", package.name))?;
+    }
+    Ok(pool)
+}
+
+fn stub(pool: &Tree) -> Result<Pe<'_>> {
+    let stub = Pe::parse(pool.read(Path::new(STUB)).context("the packages include no EFI stub")?)?;
+    // Other versions measure other things, and `measure` would predict wrongly.
+    let known = String::from_utf8_lossy(stub.section(".sdmagic")?).contains("systemd-stub 252");
+    ensure!(known, "images need systemd-boot-efi 252: build from Debian 12's sources");
+    Ok(stub)
+}
+
+fn prepare_output(out: &Path) -> Result<()> {
+    fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
+    ensure!(
+        out.join(manifest::MANIFEST).exists() || fs::read_dir(out)?.next().is_none(),
+        "{} holds other files than an image: name a new or empty directory",
+        out.display()
+    );
+    Ok(())
+}
+
+/// Replaces files only once all are written, and by renaming, so that a running guest keeps its old disk.
+fn write_output(args: &Args, files: &[(&str, &[u8])]) -> Result<()> {
+    let digests: BTreeMap<_, _> =
+        files.iter().map(|(name, data)| (name.to_string(), hex::encode(sha256(data)))).collect();
+    let manifest =
+        Manifest { version: manifest::VERSION, root_jobs: args.root_jobs, owners: args.owners(), files: digests };
+    let manifest = toml::to_string(&manifest)?;
+    let files = [&[(manifest::MANIFEST, manifest.as_bytes())], files].concat();
+    let write = || -> std::io::Result<()> {
+        let staging = tempfile::tempdir_in(&args.out)?;
+        files.iter().try_for_each(|(name, data)| fs::write(staging.path().join(name), data))?;
+        files.iter().try_for_each(|(name, _)| fs::rename(staging.path().join(name), args.out.join(name)))
+    };
+    write().with_context(|| format!("cannot write to {}", args.out.display()))
+}

@@ -1,0 +1,87 @@
+//! The guest's first process: it locks the system down, starts the agent, and watches it.
+
+mod agent;
+mod entropy;
+mod host;
+#[path = "../layout.rs"]
+mod layout;
+mod network;
+mod system;
+
+use std::convert::Infallible;
+use std::fs;
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use rustix::system::{RebootCommand, reboot};
+
+use agent::Agent;
+use host::Host;
+
+fn main() -> ExitCode {
+    if std::process::id() != 1 {
+        eprintln!("secmpi-init is the first process of the guest image, and does nothing elsewhere");
+        return ExitCode::FAILURE;
+    }
+    let Err(error) = boot();
+    say(&format!("cannot start: {error:#}"));
+    let _ = rustix::termios::tcdrain(std::io::stdout());
+    let _ = reboot(RebootCommand::PowerOff);
+    ExitCode::FAILURE
+}
+
+/// Writes to the console, which the host reads. Nothing of a job may pass through here.
+fn say(text: &str) {
+    use std::io::Write;
+    let _ = writeln!(std::io::stdout(), "secmpi-init: {text}");
+}
+
+fn boot() -> Result<Infallible> {
+    ensure!(Path::new(layout::END_MARK).exists(), "the image does not fit in half of the memory: give the guest more");
+    system::mount_all()?;
+    system::link_tools()?;
+    system::load_modules(layout::MODULES_ALWAYS)?;
+    let mut host = Host::find()?;
+    let snp = Path::new("/sys/devices/platform/sev-guest").exists();
+    if snp {
+        system::load_modules(layout::MODULES_SNP)?;
+    }
+    if !host.is_secmpi() {
+        system::load_modules(layout::MODULES_CLOUD)?;
+    }
+    system::mount_configfs()?;
+    system::lock_down()?;
+    network::start(&host)?;
+    let owners = owners(&host)?;
+
+    // No key exists yet, so unless SEV-SNP prevents it the host may save the guest here, and resume it many times.
+    if host.checkpoint()? {
+        // The clock stood still in the copy. It decides nothing, so failure is harmless.
+        let _ = system::run("hwclock", &["--hctosys", "--utc"]);
+    }
+    entropy::refresh()?;
+    system::silence_kernel()?;
+    let agent = Agent::start(&owners)?;
+    say("ready");
+    host.report("ready");
+
+    let cause = agent.watch(|| host.report("alive"));
+    say(&format!("stopping: {cause}"));
+    host.report(cause);
+    host.flush();
+    // A restart is the way back to the measured state.
+    reboot(RebootCommand::Restart)?;
+    anyhow::bail!("the restart did not happen")
+}
+
+/// The agent proves its owners in its evidence, so a host that names others gains nothing.
+fn owners(host: &Host) -> Result<Vec<String>> {
+    let built_in = fs::read_to_string(layout::OWNERS)?;
+    let owners = Some(built_in).filter(|keys| !keys.is_empty()).or_else(|| host.setting("owner"));
+    let owners =
+        owners.context("this guest has no owner: build the image with --owner, or start it with `secmpi vm up`")?;
+    let is_key = |key: &str| key.len() == 64 && key.bytes().all(|byte| byte.is_ascii_hexdigit());
+    ensure!(owners.lines().all(is_key), "an owner's key must be 64 hex digits");
+    Ok(owners.lines().map(str::to_owned).collect())
+}

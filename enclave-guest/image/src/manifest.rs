@@ -1,0 +1,63 @@
+//! The files of an image directory, and `image.toml`, which describes them.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use secmpi_wire::PublicKey;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::sha256;
+
+pub(crate) const VERSION: u32 = 1;
+
+pub(crate) const MANIFEST: &str = "image.toml";
+pub(crate) const LOCK: &str = "packages.lock";
+pub(crate) const UKI: &str = "uki.efi";
+pub(crate) const DISK: &str = "disk.img";
+pub(crate) const KERNEL: &str = "vmlinuz";
+pub(crate) const INITRD: &str = "initrd";
+pub(crate) const CMDLINE: &str = "cmdline";
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Manifest {
+    pub(crate) version: u32,
+    pub(crate) root_jobs: bool,
+    /// The keys that are built in.
+    pub(crate) owners: Vec<PublicKey>,
+    /// The SHA-256 of every other file, in hex.
+    pub(crate) files: BTreeMap<String, String>,
+}
+
+impl Manifest {
+    /// Reads the manifest of `image`, and checks the files against it.
+    pub(crate) fn load(image: &Path) -> Result<Self> {
+        let manifest: Self = read_versioned(&image.join(MANIFEST))
+            .with_context(|| format!("{} is not an image from `secmpi image build`", image.display()))?;
+        for name in [UKI, DISK, KERNEL, INITRD, CMDLINE] {
+            let path = image.join(name);
+            let content = fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+            ensure!(
+                manifest.files.get(name) == Some(&hex::encode(sha256(&content))),
+                "{} has changed since it was built: build the image again",
+                path.display()
+            );
+        }
+        Ok(manifest)
+    }
+}
+
+/// Reads a TOML file whose `version` this program knows.
+pub(crate) fn read_versioned<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    #[derive(Deserialize)]
+    struct Header {
+        version: u32,
+    }
+    let text = fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let invalid = || format!("{} is not valid", path.display());
+    let Header { version } = toml::from_str(&text).with_context(invalid)?;
+    ensure!(version == VERSION, "{} has format {version}, and this secmpi reads {VERSION}: upgrade it", path.display());
+    toml::from_str(&text).with_context(invalid)
+}

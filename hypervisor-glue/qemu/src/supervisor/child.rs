@@ -1,0 +1,42 @@
+//! Child processes that cannot outlive the supervisor.
+
+use std::fs::File;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{self, Command, Stdio};
+
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::process::{Signal, set_parent_process_death_signal};
+
+use crate::files;
+
+/// Killed when dropped, and when the thread that started it ends.
+pub(super) struct Child(pub(super) process::Child);
+
+impl Child {
+    /// Runs `command` in a node's directory, with its messages in the log there, and passes it `sockets`.
+    pub(super) fn spawn(command: &mut Command, node: &Path, sockets: &[&UnixStream]) -> std::io::Result<Self> {
+        let log = File::options().create(true).append(true).open(node.join(files::QEMU_LOG))?;
+        let inherited: Vec<RawFd> = sockets.iter().map(|socket| socket.as_raw_fd()).collect();
+        let prepare = move || {
+            set_parent_process_death_signal(Some(Signal::KILL))?;
+            for &fd in &inherited {
+                // SAFETY: `sockets` stays open until `spawn` below has returned.
+                fcntl_setfd(unsafe { BorrowedFd::borrow_raw(fd) }, FdFlags::empty())?;
+            }
+            Ok(())
+        };
+        // SAFETY: between fork and exec, `prepare` makes only system calls.
+        unsafe { command.pre_exec(prepare) };
+        command.current_dir(node).stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn().map(Self)
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}

@@ -1,0 +1,120 @@
+//! QEMU's arguments. Files are named relative to the node's directory, so none of the user's text needs quoting.
+
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+
+use crate::files::{DISK, FIRMWARE, INITRD, KERNEL, SNAPSHOT};
+use crate::spec::{self, Accelerator, Security, Spec};
+
+/// Bit 16 allows SMT and bit 17 must be set; debugging and migration agents are off (SEV-SNP firmware ABI, 4.3).
+const SNP_POLICY: u32 = 0x3_0000;
+const AGENT_PORT: u16 = 7420;
+
+pub(super) struct Launch<'a> {
+    pub(super) spec: &'a Spec,
+    pub(super) index: u8,
+    pub(super) agent: SocketAddr,
+    /// Used under SEV-SNP, which boots the kernel directly.
+    pub(super) cmdline: &'a str,
+    pub(super) restore: bool,
+    pub(super) monitor: RawFd,
+    pub(super) console: RawFd,
+    pub(super) reports: RawFd,
+    pub(super) link: RawFd,
+    pub(super) tpm: Option<RawFd>,
+}
+
+#[derive(Default)]
+struct Arguments(Vec<String>);
+
+impl Arguments {
+    fn add(&mut self, option: &str, value: impl ToString) {
+        self.0.extend([option.to_owned(), value.to_string()]);
+    }
+}
+
+impl Launch<'_> {
+    pub(super) fn arguments(&self) -> Vec<String> {
+        let mut args = Arguments(vec!["-nodefaults".into(), "-no-user-config".into(), "-no-reboot".into()]);
+        args.add("-name", spec::name(self.index));
+        args.add("-display", "none");
+        args.add("-accel", if self.spec.accelerator == Accelerator::Kvm { "kvm" } else { "tcg" });
+        args.add("-smp", self.spec.vcpus);
+        args.add("-m", format!("{}M", self.spec.memory_mib));
+        // As ROM, and not as flash: the guest has nowhere to store code or variables.
+        args.add("-bios", format!("../{FIRMWARE}"));
+        // A guest that breaks into QEMU gains no privilege. Saving and restoring run `cat`, so spawning stays.
+        args.add("-sandbox", "on,obsolete=deny,elevateprivileges=children,resourcecontrol=deny");
+        match self.spec.security {
+            Security::Tpm => self.measured_boot(&mut args),
+            Security::Snp { host_data } => self.confidential_boot(&mut args, &host_data),
+        }
+        self.channels(&mut args);
+        self.network(&mut args);
+        if self.restore {
+            args.add("-incoming", format!("exec:cat {SNAPSHOT}"));
+        }
+        args.0
+    }
+
+    fn measured_boot(&self, args: &mut Arguments) {
+        args.add("-machine", "q35,vmport=off,smm=off,sata=off,smbus=off,i8042=off");
+        // QEMU 7.2 emulates 256-bit VAES wrongly, and five levels of page tables slowly.
+        args.add("-cpu", if self.spec.accelerator == Accelerator::Kvm { "host" } else { "max,vaes=off,la57=off" });
+        args.add("-drive", format!("if=none,id=image,format=raw,readonly=on,file=../{DISK}"));
+        args.add("-device", "virtio-blk-pci,drive=image,bootindex=0");
+        args.add("-boot", "menu=on,splash-time=0,strict=on");
+        if let Some(fd) = self.tpm {
+            args.add("-chardev", format!("socket,id=swtpm,fd={fd}"));
+            args.add("-tpmdev", "emulator,id=tpm,chardev=swtpm");
+            args.add("-device", "tpm-tis,tpmdev=tpm");
+        }
+    }
+
+    fn confidential_boot(&self, args: &mut Arguments, host_data: &[u8; 32]) {
+        args.add("-machine", "q35,vmport=off,memory-backend=ram,confidential-guest-support=snp");
+        // The launch digest depends on the model, and `secmpi image measure` assumes this one.
+        args.add("-cpu", "EPYC-Milan-v2");
+        args.add("-object", format!("memory-backend-memfd,id=ram,size={}M,share=on", self.spec.memory_mib));
+        let launch = format!("policy={SNP_POLICY:#x},kernel-hashes=on,host-data={}", STANDARD.encode(host_data));
+        args.add("-object", format!("sev-snp-guest,id=snp,cbitpos=51,reduced-phys-bits=1,{launch}"));
+        args.add("-kernel", format!("../{KERNEL}"));
+        args.add("-initrd", format!("../{INITRD}"));
+        args.add("-append", self.cmdline);
+    }
+
+    /// What the guest's init reads and writes.
+    fn channels(&self, args: &mut Arguments) {
+        for (id, fd) in [("monitor", self.monitor), ("console", self.console), ("reports", self.reports)] {
+            args.add("-chardev", format!("socket,id={id},fd={fd}"));
+        }
+        args.add("-mon", "chardev=monitor,mode=control");
+        args.add("-serial", "chardev:console");
+        args.add("-serial", "chardev:reports");
+        args.add("-device", "pvpanic");
+        for (name, value) in [
+            ("name", spec::name(self.index)),
+            ("address", spec::address(self.index).to_string()),
+            ("owner", self.spec.owners.join("\n")),
+        ] {
+            args.add("-fw_cfg", format!("name=opt/secmpi/{name},string={value}"));
+        }
+    }
+
+    fn network(&self, args: &mut Arguments) {
+        let mut device = "virtio-net-pci,romfile=,disable-legacy=on".to_owned();
+        if self.spec.security != Security::Tpm {
+            // The guest then moves packets through memory that it shares on purpose.
+            device += ",iommu_platform=on";
+        }
+        // With `restrict` the guest reaches nothing, not even the host; only the owner's connections come in.
+        args.add("-netdev", format!("user,id=owner,restrict=on,ipv6=off,hostfwd=tcp:{}-:{AGENT_PORT}", self.agent));
+        args.add("-device", format!("{device},netdev=owner"));
+        let mac = spec::mac(self.index).map(|byte| format!("{byte:02x}")).join(":");
+        args.add("-netdev", format!("socket,id=link,fd={}", self.link));
+        args.add("-device", format!("{device},netdev=link,mac={mac},host_mtu=9000"));
+    }
+}

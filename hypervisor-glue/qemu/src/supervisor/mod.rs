@@ -1,0 +1,97 @@
+//! The supervisor: a thread for each node, and the control socket. It runs in the cluster's state directory.
+
+mod child;
+mod command_line;
+mod machine;
+mod node;
+mod qmp;
+mod switch;
+mod tpm;
+mod watchdog;
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::TcpListener;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fs, process, thread};
+
+use anyhow::{Context, Result};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use secmpi_local::Authority;
+
+use crate::control::Request;
+use crate::files;
+use crate::spec::{self, Security, Spec};
+use node::{Order, Supervised};
+use switch::Switch;
+
+/// Prints a line once it takes requests, and returns when it has been told to end the guests.
+pub fn supervise() -> Result<()> {
+    let spec = fs::read(files::SPEC).context("secmpi-qemu is started by `secmpi vm up`")?;
+    let spec: Spec = serde_json::from_slice(&spec)?;
+    rustix::process::setsid()?;
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
+    thread::spawn(end_unless_kept);
+
+    prepare_directories(&spec)?;
+    let switch = Arc::new(Switch::new(spec.nodes, spec.capture.as_deref())?);
+    // All are held at once, so that they differ.
+    let ports = (0..spec.nodes).map(|_| TcpListener::bind((spec.listen, 0))).collect::<io::Result<Vec<_>>>();
+    let ports =
+        ports.with_context(|| format!("cannot listen on {}: --listen takes an address of this host", spec.listen))?;
+    let agents = ports.into_iter().map(|port| port.local_addr()).collect::<io::Result<Vec<_>>>()?;
+    let nodes: Vec<_> =
+        (0..spec.nodes).zip(agents).map(|(index, agent)| Supervised::new(&spec, index, agent, &switch)).collect();
+
+    let control = UnixListener::bind(files::CONTROL).context("cannot make the control socket")?;
+    println!("listening");
+    let last = thread::scope(|scope| {
+        for node in &nodes {
+            scope.spawn(|| node.run());
+        }
+        let down = control.incoming().flatten().find(|client| serve(client, &nodes).unwrap_or(false));
+        nodes.iter().for_each(|node| node.order(Order::Stop));
+        down
+    });
+    last.map_or(Ok(()), |client| answer(&client, &nodes))
+}
+
+/// The caller writes a byte when the cluster is up. If it dies first, the guests die with this process.
+fn end_unless_kept() {
+    if io::stdin().read_exact(&mut [0]).is_err() {
+        process::exit(1);
+    }
+}
+
+fn prepare_directories(spec: &Spec) -> Result<()> {
+    let authority = Authority::new()?;
+    for name in (0..spec.nodes).map(spec::name) {
+        fs::create_dir(&name)?;
+        if spec.security == Security::Tpm {
+            tpm::manufacture(&name, &authority).with_context(|| format!("cannot make the TPM of {name}"))?;
+        }
+    }
+    Ok(fs::write(files::TPM_AUTHORITY, authority.certificate())?)
+}
+
+/// Returns true for a request to end, which is answered when that is done.
+fn serve(client: &UnixStream, nodes: &[Supervised]) -> Result<bool> {
+    client.set_read_timeout(Some(Duration::from_secs(30)))?;
+    let mut line = String::new();
+    BufReader::new(client).read_line(&mut line)?;
+    match serde_json::from_str(&line)? {
+        Request::Down => return Ok(true),
+        Request::List => {}
+        Request::Reset(names) => {
+            nodes.iter().filter(|node| names.contains(&node.describe().name)).for_each(|node| node.order(Order::Start));
+        }
+    }
+    answer(client, nodes).map(|()| false)
+}
+
+fn answer(mut client: &UnixStream, nodes: &[Supervised]) -> Result<()> {
+    let nodes: Vec<_> = nodes.iter().map(Supervised::describe).collect();
+    Ok(client.write_all(&serde_json::to_vec(&nodes)?)?)
+}

@@ -1,0 +1,151 @@
+//! A node's life: start, watch, stop, and start again when told.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+
+use super::machine::{Machine, POLL};
+use super::switch::Switch;
+use super::watchdog::{processor_time, verdict};
+use crate::control::{Node, State};
+use crate::spec::{self, Security, Spec};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Order {
+    Start,
+    Stop,
+}
+
+pub(super) struct Supervised<'a> {
+    spec: &'a Spec,
+    index: u8,
+    agent: SocketAddr,
+    switch: &'a Arc<Switch>,
+    shared: Mutex<Shared>,
+}
+
+struct Shared {
+    state: State,
+    order: Option<Order>,
+}
+
+impl<'a> Supervised<'a> {
+    pub(super) fn new(spec: &'a Spec, index: u8, agent: SocketAddr, switch: &'a Arc<Switch>) -> Self {
+        let shared = Mutex::new(Shared { state: State::starting("launching"), order: Some(Order::Start) });
+        Self { spec, index, agent, switch, shared }
+    }
+
+    fn shared(&self) -> MutexGuard<'_, Shared> {
+        self.shared.lock().expect("nothing panics while it holds the lock")
+    }
+
+    pub(super) fn describe(&self) -> Node {
+        let state = self.shared().state.clone();
+        Node { name: spec::name(self.index), agent: self.agent, address: spec::address(self.index), state }
+    }
+
+    pub(super) fn order(&self, order: Order) {
+        *self.shared() = Shared { state: State::starting("launching"), order: Some(order) };
+    }
+
+    /// News of a run that has been ordered to end is dropped.
+    fn publish(&self, state: State) {
+        let mut shared = self.shared();
+        if shared.order.is_none() {
+            shared.state = state;
+        }
+    }
+
+    fn check_orders(&self) -> Result<()> {
+        ensure!(self.shared().order.is_none(), "it was told to stop");
+        Ok(())
+    }
+
+    /// Returns when it has been ordered to stop.
+    pub(super) fn run(&self) {
+        let mut saved = false;
+        loop {
+            let order = self.shared().order.take();
+            match order {
+                None => sleep(POLL),
+                Some(Order::Stop) => return,
+                Some(Order::Start) => {
+                    let Err(cause) = self.start(&mut saved).and_then(|machine| self.watch(machine));
+                    self.publish(State::Stopped { cause: format!("{cause:#}") });
+                }
+            }
+        }
+    }
+
+    fn start(&self, saved: &mut bool) -> Result<Machine> {
+        let began = Instant::now();
+        let go_on = || {
+            let limit = self.spec.boot_timeout;
+            ensure!(began.elapsed() < limit, "it was not ready after {} s (see --boot-timeout)", limit.as_secs());
+            self.check_orders()
+        };
+        let restored = *saved;
+        let mut machine = Machine::launch(self.spec, self.index, self.agent, self.switch, restored)?;
+        if restored {
+            self.publish(State::starting("restoring its saved state"));
+            // If that state is damaged, the next start is a boot.
+            *saved = false;
+            while !machine.is_running()? {
+                go_on()?;
+                sleep(POLL);
+            }
+            *saved = true;
+        } else {
+            self.publish(State::starting("booting"));
+            while machine.report()?.as_deref() != Some("checkpoint") {
+                go_on()?;
+                ensure!(!machine.firmware_gave_up(), "the firmware cannot boot the image");
+            }
+            *saved = self.save(&mut machine);
+        }
+        self.publish(State::starting("starting its agent"));
+        machine.resume()?;
+        while machine.report()?.as_deref() != Some("ready") {
+            go_on()?;
+        }
+        self.publish(State::Ready { pid: machine.pid(), start_seconds: began.elapsed().as_secs_f64(), restored });
+        Ok(machine)
+    }
+
+    /// Only here, before any job: what a guest asks for later is never saved. SEV-SNP lets no host read its guest.
+    fn save(&self, machine: &mut Machine) -> bool {
+        if self.spec.security != Security::Tpm {
+            return false;
+        }
+        self.publish(State::starting("saving its measured state"));
+        machine
+            .save()
+            .inspect_err(|error| eprintln!("{}: {error:#}; a reset will boot it", spec::name(self.index)))
+            .is_ok()
+    }
+
+    /// Returns why the guest is gone.
+    fn watch(&self, mut machine: Machine) -> Result<std::convert::Infallible> {
+        let mut silence = Duration::ZERO;
+        let mut used = processor_time(machine.pid());
+        loop {
+            self.check_orders()?;
+            match machine.report()?.as_deref() {
+                Some("alive") => (silence, used) = (Duration::ZERO, processor_time(machine.pid())),
+                Some("out-of-memory") => bail!("it ran out of its {} MiB of memory", self.spec.memory_mib),
+                Some("agent-ended") => bail!("its agent ended"),
+                // Counted in polls, so that time in which the whole host stood still is left out.
+                _ => silence += POLL,
+            }
+            let limit = self.spec.watchdog;
+            if silence >= limit
+                && let Some(cause) = verdict(limit, silence, processor_time(machine.pid()).saturating_sub(used))
+            {
+                bail!(cause);
+            }
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! `secmpi vm up`: chooses how to launch, boots the guests, and writes the policy that admits them.
+
+use std::ffi::OsString;
+use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf, absolute};
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::{ValueEnum, value_parser};
+use secmpi_qemu::{Accelerator, MAX_NODES, Security, Spec, host_has_snp};
+use secmpi_wire::PublicKey;
+
+use super::directory::Directory;
+use crate::install;
+
+const TPM_FIRMWARE: (&str, &str) = ("/usr/share/ovmf/OVMF.fd", "ovmf");
+const SNP_FIRMWARE: (&str, &str) = ("/usr/share/ovmf/OVMF.amdsev.fd", "ovmf-amdsev");
+
+#[derive(clap::Args)]
+pub(super) struct Options {
+    /// How many guests
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=i64::from(MAX_NODES)))]
+    nodes: u8,
+    /// The directory that `secmpi image build` wrote
+    #[arg(long, value_name = "DIR")]
+    image: PathBuf,
+    /// vCPUs, and so slots, of each guest
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u8).range(1..))]
+    vcpus: u8,
+    /// Memory of each guest: MiB, or with the suffix M or G
+    #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = mebibytes)]
+    memory: u32,
+    /// What protects and measures the guests
+    #[arg(long, value_enum, default_value_t = Platform::Auto)]
+    platform: Platform,
+    /// What runs them
+    #[arg(long, value_enum, default_value_t = Accel::Auto, env = "SECMPI_VM_ACCEL")]
+    accel: Accel,
+    /// The public key that the guests obey [default: the image's, or else yours]
+    #[arg(long, value_name = "HEX")]
+    owner: Option<PublicKey>,
+    /// The address of this host at which the owner reaches the agents
+    #[arg(long, value_name = "ADDRESS", default_value_t = Ipv4Addr::LOCALHOST)]
+    listen: Ipv4Addr,
+    /// Save the packets between the guests, as pcap
+    #[arg(long, value_name = "FILE")]
+    capture: Option<PathBuf>,
+    /// The QEMU to run
+    #[arg(long, value_name = "PROGRAM", default_value = "qemu-system-x86_64")]
+    qemu: PathBuf,
+    /// The UEFI firmware, as one file [default: Debian's OVMF.fd, or OVMF.amdsev.fd for SEV-SNP]
+    #[arg(long, value_name = "FILE")]
+    firmware: Option<PathBuf>,
+    /// Give up on a guest that is not ready after this long
+    #[arg(long, value_name = "SECONDS", default_value_t = 600, value_parser = value_parser!(u32).range(1..))]
+    boot_timeout: u32,
+    /// Stop a guest that runs this long without a heartbeat
+    #[arg(long, value_name = "SECONDS", default_value_t = 20, value_parser = value_parser!(u32).range(3..))]
+    watchdog: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Platform {
+    /// SEV-SNP where the host has it, and otherwise a software TPM
+    Auto,
+    /// AMD SEV-SNP: confidential
+    Snp,
+    /// UEFI measured boot with a software TPM: simulated
+    Tpm,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Accel {
+    /// KVM if you may use it
+    Auto,
+    Kvm,
+    /// Software emulation
+    Tcg,
+}
+
+fn mebibytes(text: &str) -> Result<u32, &'static str> {
+    let text = text.to_ascii_uppercase();
+    let (number, unit) = text.strip_suffix('G').map_or((text.trim_end_matches('M'), 1), |number| (number, 1024));
+    let size = number.parse::<u32>().ok().and_then(|number| number.checked_mul(unit));
+    size.filter(|&size| size >= 256).ok_or("give at least 256M, as in 512M or 4G")
+}
+
+pub(super) fn run(directory: &Directory, options: &Options) -> Result<()> {
+    let spec = options.spec()?;
+    // Before the boot, so that unsuitable firmware is refused at once.
+    let snp_policy = (spec.security != Security::Tpm).then(|| snp_policy(&spec)).transpose()?;
+    let _claim = directory.claim()?;
+    let speed = if spec.accelerator == Accelerator::Tcg { "software emulation, which is slow" } else { "KVM" };
+    eprintln!("secmpi: starting {} x {} vCPU, {} MiB, under {speed}", spec.nodes, spec.vcpus, spec.memory_mib);
+
+    let guests = &directory.guests;
+    let starting = guests.start(&install::find("libexec/secmpi/secmpi-qemu")?, &spec)?;
+    let nodes = guests.nodes()?;
+    let policy = snp_policy.map_or_else(|| tpm_policy(&spec, directory), Ok)?;
+    guests.wait(&Vec::from_iter(nodes.iter().map(|node| node.name.clone())), super::show_progress)?;
+    directory.write(&nodes, spec.vcpus, &policy)?;
+    starting.keep()?;
+
+    match spec.security {
+        Security::Tpm => {
+            eprintln!("secmpi: the guests are simulated: they are not confidential, as this host can read them")
+        }
+        Security::Snp { .. } => eprintln!("secmpi: the guests run under SEV-SNP, so a reset boots them anew"),
+    }
+    eprintln!(
+        "secmpi: use them with `secmpi run --cluster {0}`; end them with `secmpi vm down --cluster {0}`",
+        directory.path.display()
+    );
+    Ok(())
+}
+
+impl Options {
+    fn spec(&self) -> Result<Spec> {
+        ensure!(!self.listen.is_unspecified(), "--listen takes the one address at which the owner reaches this host");
+        let accelerator = match self.accel {
+            Accel::Auto => Accelerator::best(),
+            Accel::Kvm => Accelerator::Kvm,
+            Accel::Tcg => Accelerator::Tcg,
+        };
+        let snp = match self.platform {
+            Platform::Auto => host_has_snp() && accelerator == Accelerator::Kvm,
+            Platform::Snp => true,
+            Platform::Tpm => false,
+        };
+        ensure!(!snp || host_has_snp(), "this host's KVM does not offer SEV-SNP; --platform tpm simulates an enclave");
+        ensure!(
+            !snp || accelerator == Accelerator::Kvm,
+            "SEV-SNP needs KVM, and the right to open /dev/kvm and /dev/sev"
+        );
+
+        let (default_firmware, package) = if snp { SNP_FIRMWARE } else { TPM_FIRMWARE };
+        let firmware = absolute(self.firmware.as_deref().unwrap_or(Path::new(default_firmware)))?;
+        ensure!(
+            firmware.is_file(),
+            "{} is missing: install the package {package}, or give --firmware",
+            firmware.display()
+        );
+        let owners = self.owners()?;
+        Ok(Spec {
+            nodes: self.nodes,
+            vcpus: self.vcpus,
+            memory_mib: self.memory,
+            image: absolute(&self.image)?,
+            firmware,
+            qemu: if self.qemu.components().count() > 1 { absolute(&self.qemu)? } else { self.qemu.clone() },
+            accelerator,
+            security: if snp {
+                Security::Snp { host_data: secmpi_attest::owners_digest(&owners) }
+            } else {
+                Security::Tpm
+            },
+            owners: owners.iter().map(PublicKey::to_string).collect(),
+            listen: self.listen,
+            capture: self.capture.as_deref().map(absolute).transpose()?,
+            boot_timeout: Duration::from_secs(self.boot_timeout.into()),
+            watchdog: Duration::from_secs(self.watchdog.into()),
+        })
+    }
+
+    fn owners(&self) -> Result<Vec<PublicKey>> {
+        #[derive(serde::Deserialize)]
+        struct Image {
+            owners: Vec<PublicKey>,
+        }
+        let Image { owners } = serde_json::from_slice(&measure(&self.image, &["--json".into()])?)?;
+        match self.owner {
+            _ if !owners.is_empty() => {
+                ensure!(self.owner.is_none(), "the image has its owners built in: leave out --owner");
+                Ok(owners)
+            }
+            Some(owner) => Ok(vec![owner]),
+            None => Ok(vec![secmpi_attest::owner_key()?.public()]),
+        }
+    }
+}
+
+fn snp_policy(spec: &Spec) -> Result<Vec<u8>> {
+    let vcpus = format!("--vcpus={}", spec.vcpus);
+    measure(&spec.image, &["--snp-firmware".into(), spec.firmware.clone().into(), vcpus.into()])
+}
+
+/// The values are predicted from the image, and never read from the guests.
+fn tpm_policy(spec: &Spec, directory: &Directory) -> Result<Vec<u8>> {
+    measure(&spec.image, &["--simulated-root".into(), absolute(directory.guests.tpm_authority())?.into()])
+}
+
+fn measure(image: &Path, options: &[OsString]) -> Result<Vec<u8>> {
+    let program = install::find("libexec/secmpi/secmpi-image")?;
+    let output = Command::new(program).args(["measure", "--image"]).arg(absolute(image)?).args(options).output();
+    let output = output.context("cannot run secmpi-image")?;
+    let message = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{}", message.trim().trim_start_matches("secmpi: "));
+    eprint!("{message}");
+    Ok(output.stdout)
+}
