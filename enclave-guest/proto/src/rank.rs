@@ -38,7 +38,7 @@ pub enum Report {
         version: u32,
     },
     /// A link failed, and the job must end. The message is a whole sentence that names both peers.
-    /// The rank does not print it, and waits up to two seconds to be ended before it fails the MPI call.
+    /// The rank waits two seconds to be ended, and only then prints it and exits by itself.
     Fault {
         message: String,
     },

@@ -1,0 +1,257 @@
+//! The UCT interface: one listening socket and all connections of one worker.
+
+use crate::address::IfaceAddress;
+use crate::config::Config;
+use crate::ep::{self, Peer};
+use crate::events::{self, Ticket};
+use crate::job::Job;
+use crate::ucx::abi::{
+    BaseIface, ERR_BUSY, ERR_IO_ERROR, ERR_NO_DEVICE, ERR_UNSUPPORTED, Function, Handle, IfaceOps, IfaceParams, OK,
+    Status,
+};
+use crate::ucx::{InternalOps, Ucx, unsupported};
+use crate::{complain, devices, operations, pending, query};
+use secmpi_link::tcp::Tcp;
+use secmpi_link::{Link, Memory, Span};
+use std::cell::{RefCell, UnsafeCell};
+use std::ffi::{CStr, c_int, c_uint, c_void};
+use std::io::ErrorKind;
+use std::os::fd::{AsFd, AsRawFd};
+use std::rc::Rc;
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+/// How long closing waits for peers to take what was sent.
+const LINGER: Duration = Duration::from_secs(5);
+const PROGRESS_SEND_AND_RECV: c_uint = 0b11;
+const CALLBACK_IS_SYNC: u32 = 0;
+
+#[repr(C)]
+pub(crate) struct Iface {
+    pub(crate) base: UnsafeCell<BaseIface>,
+    pub(crate) ucx: &'static Ucx,
+    pub(crate) config: Config,
+    /// `None` outside a job, where the interface can be queried but has no address.
+    pub(crate) live: Option<Live>,
+}
+
+pub(crate) struct Live {
+    pub(crate) job: &'static Job,
+    pub(crate) address: IfaceAddress,
+    pub(crate) link: Link<Tcp, AnyMemory, Ticket>,
+    /// By the link's peer IDs, for those that ever had an endpoint or failed.
+    pub(crate) peers: RefCell<Vec<Option<Rc<Peer>>>>,
+    /// Peers that are gone, and have endpoints that must be told in the next progress call.
+    pub(crate) to_notify: RefCell<Vec<Rc<Peer>>>,
+}
+
+/// The ranks of one job trust each other, so an authenticated address is a valid one, as with UCX's own transports.
+pub(crate) struct AnyMemory;
+
+impl Memory for AnyMemory {
+    fn source(&self, span: Span) -> Option<&[u8]> {
+        // SAFETY: UCT's caller keeps the memory of a put or get valid until it has completed.
+        (span.address != 0).then(|| unsafe { std::slice::from_raw_parts(span.address as *const u8, span.len) })
+    }
+
+    fn target(&mut self, span: Span) -> Option<&mut [u8]> {
+        // SAFETY: as above.
+        (span.address != 0).then(|| unsafe { std::slice::from_raw_parts_mut(span.address as *mut u8, span.len) })
+    }
+}
+
+pub(crate) struct Tables {
+    ops: IfaceOps,
+    internal: InternalOps,
+}
+
+// SAFETY: the tables hold addresses of functions, and never change.
+unsafe impl Send for Tables {}
+// SAFETY: as above.
+unsafe impl Sync for Tables {}
+
+impl Tables {
+    pub(crate) fn get() -> Result<&'static Self, &'static str> {
+        static TABLES: OnceLock<Result<Tables, String>> = OnceLock::new();
+        TABLES.get_or_init(|| Self::new(Ucx::get()?)).as_ref().map_err(String::as_str)
+    }
+
+    fn new(ucx: &Ucx) -> Result<Self, String> {
+        let none = unsupported as Function;
+        let ops = IfaceOps {
+            ep_put_short: operations::put_short as Function,
+            ep_put_bcopy: operations::put_bcopy as Function,
+            ep_put_zcopy: operations::put_zcopy as Function,
+            ep_get_short: none,
+            ep_get_bcopy: operations::get_bcopy as Function,
+            ep_get_zcopy: operations::get_zcopy as Function,
+            ep_am_short: operations::am_short as Function,
+            ep_am_short_iov: operations::am_short_iov as Function,
+            ep_am_bcopy: operations::am_bcopy as Function,
+            ep_am_zcopy: operations::am_zcopy as Function,
+            atomics_and_tags: [none; _],
+            ep_pending_add: pending::add as Function,
+            ep_pending_purge: pending::purge as Function,
+            ep_flush: operations::ep_flush as Function,
+            ep_fence: operations::ep_fence as Function,
+            ep_check: ep::check as Function,
+            ep_create: ep::create as Function,
+            sockaddr_connections: [none; _],
+            ep_destroy: ep::destroy as Function,
+            ep_to_ep_and_accept: [none; _],
+            iface_flush: operations::iface_flush as Function,
+            iface_fence: operations::iface_fence as Function,
+            iface_progress_enable: ucx.progress_enable,
+            iface_progress_disable: ucx.progress_disable as Function,
+            iface_progress: events::progress as Function,
+            iface_event_fd_get: event_fd as Function,
+            iface_event_arm: event_arm as Function,
+            iface_close: close as Function,
+            iface_query: query::attributes as Function,
+            iface_get_device_address: query::device_address as Function,
+            iface_get_address: query::iface_address as Function,
+            iface_is_reachable: query::is_reachable as Function,
+        };
+        Ok(Self {
+            ops,
+            internal: InternalOps::new(ucx, query::is_reachable_v2 as Function, ep::is_connected as Function)?,
+        })
+    }
+}
+
+pub(crate) unsafe extern "C" fn open(
+    md: Handle,
+    worker: Handle,
+    params: *const IfaceParams,
+    config: &Config,
+    out: &mut *mut Iface,
+) -> Status {
+    let (Ok(ucx), Ok(tables)) = (Ucx::get(), Tables::get()) else { return ERR_UNSUPPORTED };
+    // SAFETY: UCX opens a transport on a device only, and names it.
+    let device = unsafe { CStr::from_ptr((*params).dev_name) }.to_string_lossy();
+    let live = config.check().and_then(|()| Job::get().ok().map(|job| Live::new(job, &device, config)).transpose());
+    let Ok(live) = live.inspect_err(|error| complain(error)) else { return ERR_IO_ERROR };
+    // SAFETY: all zero is a valid base. It is set up as UCX's class macros would, and has more room than UCX uses.
+    unsafe {
+        let iface =
+            Box::into_raw(Box::new(Iface { base: UnsafeCell::new(std::mem::zeroed()), ucx, config: *config, live }));
+        let status = (ucx.base_init)(
+            iface.cast(),
+            ucx.base_class,
+            &mut 1,
+            &tables.ops,
+            tables.internal.0.as_ptr(),
+            md,
+            worker,
+            params,
+            std::ptr::from_ref(config).cast(),
+            std::ptr::null_mut(),
+            c"sectcp".as_ptr().cast(),
+        );
+        if status != OK {
+            drop(Box::from_raw(iface));
+            return status;
+        }
+        if !(*iface).handlers_are_where_expected() {
+            complain(format_args!("cannot confirm where UCX 1.{} keeps its message handlers", ucx.minor));
+            close(iface);
+            return ERR_UNSUPPORTED;
+        }
+        *out = iface;
+    }
+    OK
+}
+
+impl Live {
+    fn new(job: &'static Job, device: &str, config: &Config) -> Result<Self, String> {
+        let device = devices::list()?
+            .into_iter()
+            .find(|known| known.name == device)
+            .ok_or(format!("there is no device {device}"))?;
+        let ports = job.ports.map_or(config.ports(), |(first, last)| first..=last);
+        let interface = job.credentials.new_interface(job.rank);
+        raise_file_limit();
+        let tcp = Tcp::listen(ports.clone(), config.socket_options()).map_err(|error| {
+            let (who, (first, last)) = (job.credentials.describe(&interface), ports.into_inner());
+            match (error.kind(), error.raw_os_error()) {
+                (ErrorKind::AddrInUse, _) => format!("{who} finds no free port in the range {first}-{last}; widen the port range to at least two ports for each rank of a node"),
+                (_, Some(libc::EMFILE)) => format!("{who} cannot listen: {error}; raise `ulimit -n`"),
+                _ => format!("{who} cannot listen on a port in {first}-{last}: {error}"),
+            }
+        })?;
+        let address = IfaceAddress { interface, port: tcp.port(), addresses: device.addresses };
+        let link = Link::new(tcp, AnyMemory, job.credentials.clone(), interface, config.settings());
+        Ok(Self { job, address, link, peers: RefCell::default(), to_notify: RefCell::default() })
+    }
+}
+
+/// A rank needs a descriptor for each peer, and the usual soft limit is 1,024.
+fn raise_file_limit() {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: both calls only use `limit`.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
+            limit.rlim_cur = limit.rlim_cur.max(limit.rlim_max.min(1 << 17));
+            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
+        }
+    }
+}
+
+impl Iface {
+    /// Sets the last handler through UCX, and looks for it where our declaration of the base has it.
+    fn handlers_are_where_expected(&self) -> bool {
+        unsafe extern "C" fn ignore(_: Handle, _: *mut c_void, _: usize, _: c_uint) -> Status {
+            OK
+        }
+        let (base, mark) = (self.base.get(), std::ptr::from_ref(&self.config).cast_mut().cast());
+        // SAFETY: the base is set up, and no message can arrive before the handler is removed again.
+        unsafe {
+            let last = (*base).am.len() - 1;
+            (self.ucx.set_am_handler)(base, last as u8, Some(ignore), mark, CALLBACK_IS_SYNC);
+            let found = (*base).am[last].arg == mark;
+            (self.ucx.set_am_handler)(base, last as u8, None, std::ptr::null_mut(), CALLBACK_IS_SYNC);
+            found
+        }
+    }
+}
+
+unsafe extern "C" fn close(iface: *mut Iface) {
+    // SAFETY: `open` made the box, and UCX never uses a closed interface.
+    let iface = unsafe {
+        let ucx = (*iface).ucx;
+        (ucx.progress_disable)(iface.cast(), PROGRESS_SEND_AND_RECV);
+        (ucx.class_cleanup)(ucx.base_class, iface.cast(), -1);
+        Box::from_raw(iface)
+    };
+    let Some(live) = &iface.live else { return };
+    let started = Instant::now();
+    live.link.close(|| {
+        std::thread::sleep(Duration::from_micros(200));
+        started.elapsed() < LINGER
+    });
+    live.job.count(live.link.stats());
+}
+
+extern "C" fn event_fd(iface: &Iface, fd: &mut c_int) -> Status {
+    let Some(live) = iface.live_or_complain() else { return ERR_NO_DEVICE };
+    *fd = live.link.with_network(|tcp| tcp.as_fd().as_raw_fd());
+    OK
+}
+
+extern "C" fn event_arm(iface: &Iface, _events: c_uint) -> Status {
+    let Some(live) = &iface.live else { return ERR_NO_DEVICE };
+    let idle = live.link.idle_time();
+    if idle.is_zero() || !live.to_notify.borrow().is_empty() {
+        return ERR_BUSY;
+    }
+    live.link.with_network(|tcp| tcp.wake_after(idle)).map_or(ERR_IO_ERROR, |()| OK)
+}
+
+impl Iface {
+    pub(crate) fn live_or_complain(&self) -> Option<&Live> {
+        if let Err(why) = Job::get() {
+            complain(why);
+        }
+        self.live.as_ref()
+    }
+}

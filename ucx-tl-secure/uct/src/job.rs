@@ -1,0 +1,97 @@
+//! This rank's place in its job, as its node's agent tells it.
+
+use crate::complain;
+use secmpi_link::Stats;
+use secmpi_link::wire::handshake::Credentials;
+use secmpi_link::wire::{JobId, PublicKey, SigningKey};
+use secmpi_proto::rank::{self, Grant, Report};
+use secmpi_proto::routes::Address;
+use std::error::Error;
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::time::Duration;
+use zeroize::Zeroizing;
+
+const AGENT_TIME: Duration = Duration::from_secs(60);
+/// How long the agent gets to end this rank, after which the rank ends itself.
+const END_TIME: Duration = Duration::from_secs(2);
+const RANK_VARIABLES: [&str; 3] = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"];
+
+pub(crate) struct Job {
+    pub(crate) credentials: Arc<Credentials>,
+    pub(crate) rank: Option<u32>,
+    pub(crate) ports: Option<(u16, u16)>,
+    node: usize,
+    addresses: Vec<Vec<Address>>,
+    agent: Mutex<UnixStream>,
+}
+
+impl Job {
+    /// The job, joined on first use, or why this process is in none.
+    pub(crate) fn get() -> Result<&'static Self, &'static str> {
+        static JOB: OnceLock<Result<Job, String>> = OnceLock::new();
+        let join = || {
+            let path = std::env::var_os(rank::SOCKET_VARIABLE)
+                .ok_or("this process has no roster; start it with `secmpi run`, or inside `secmpi shell`")?;
+            Self::join(path.as_ref())
+                .map_err(|error| format!("no roster from the agent at {}: {error}", path.display()))
+        };
+        JOB.get_or_init(join).as_ref().map_err(String::as_str)
+    }
+
+    fn join(path: &Path) -> Result<Self, Box<dyn Error>> {
+        let mut agent = UnixStream::connect(path)?;
+        agent.set_read_timeout(Some(AGENT_TIME))?;
+        agent.set_write_timeout(Some(END_TIME))?;
+        agent.write_all(&rank::frame(&Report::Hello { version: rank::VERSION }))?;
+        let Grant { roster, node, suite, addresses, ports } = rank::read_frame(&mut agent, rank::MAX_GRANT)?;
+        let mut seed = Zeroizing::new([0; 32]);
+        agent.read_exact(&mut seed[..])?;
+        let key = SigningKey::from_seed(&seed)?;
+        if roster.position(&key.public()) != Some(node) || addresses.len() != roster.nodes.len() {
+            return Err("its key, roster and addresses do not agree".into());
+        }
+        let rank = RANK_VARIABLES.iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
+        let credentials = Arc::new(Credentials::new(key, roster, suite)?);
+        Ok(Self { credentials, rank, ports, node, addresses, agent: Mutex::new(agent) })
+    }
+
+    pub(crate) fn id(&self) -> JobId {
+        self.credentials.roster().job
+    }
+
+    pub(crate) fn node_key(&self) -> PublicKey {
+        self.credentials.roster().nodes[self.node].key
+    }
+
+    pub(crate) fn own_addresses(&self) -> &[Address] {
+        &self.addresses[self.node]
+    }
+
+    /// `None` for a node that is not in the roster.
+    pub(crate) fn addresses_of(&self, node: &PublicKey) -> Option<&[Address]> {
+        self.credentials.node_of(node).map(|index| self.addresses[index].as_slice())
+    }
+
+    pub(crate) fn count(&self, Stats { sealed, opened }: Stats) {
+        if sealed > 0 || opened > 0 {
+            self.report(&Report::Stats { sealed, opened });
+        }
+    }
+
+    /// Has the agent end the job with `message`. The program never runs on.
+    pub(crate) fn end(&self, message: String) -> ! {
+        if self.report(&Report::Fault { message: message.clone() }) {
+            std::thread::sleep(END_TIME);
+        }
+        complain(message);
+        // SAFETY: ending the process is always sound. Exit handlers would call MPI again.
+        unsafe { libc::_exit(libc::EXIT_FAILURE) }
+    }
+
+    fn report(&self, report: &Report) -> bool {
+        self.agent.lock().unwrap_or_else(PoisonError::into_inner).write_all(&rank::frame(report)).is_ok()
+    }
+}

@@ -1,0 +1,24 @@
+//! `libuct_sectcp.so`: sectcp as a transport of an unmodified UCX. This is the only code that knows UCX.
+//!
+//! UCX calls an interface from one thread at a time, and its callbacks call the interface again. So an interface is
+//! only ever borrowed shared, and no cell stays borrowed across a callback.
+
+mod address;
+mod config;
+mod devices;
+mod entry;
+mod ep;
+mod events;
+mod iface;
+mod job;
+mod operations;
+mod pending;
+mod query;
+mod register;
+mod ucx;
+
+/// Tells the user why sectcp cannot go on. UCX's own log may be silenced, and would lose the cause.
+fn complain(message: impl std::fmt::Display) {
+    use std::io::Write;
+    let _ = std::io::stderr().write_all(format!("sectcp: {message}\n").as_bytes());
+}
