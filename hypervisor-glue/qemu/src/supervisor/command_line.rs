@@ -118,3 +118,7 @@ impl Launch<'_> {
         args.add("-device", format!("{device},netdev=link,mac={mac},host_mtu=9000"));
     }
 }
+
+#[cfg(test)]
+#[path = "command_line_tests.rs"]
+mod tests;
