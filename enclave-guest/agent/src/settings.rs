@@ -1,0 +1,149 @@
+//! The agent's settings, from its flags and its configuration file.
+
+use std::net::{Ipv6Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use secmpi_proto::control::{AGENT_PORT, PortRange};
+use secmpi_wire::PublicKey;
+use serde::Deserialize;
+
+use crate::user::User;
+
+const DEFAULT_FILE: &str = "/etc/secmpi/agent.toml";
+const VERSION: i64 = 1;
+const STANDING_PORTS: PortRange = PortRange { first: AGENT_PORT + 1, last: AGENT_PORT + 256 };
+
+#[derive(clap::Args)]
+pub(crate) struct ServeArgs {
+    /// Read settings from this file; flags override it [default: /etc/secmpi/agent.toml, if it exists]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    flags: Standing,
+}
+
+/// Each flag is also a key of the configuration file.
+#[derive(clap::Args, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Standing {
+    /// Obey this public key; repeat it for more owners
+    #[arg(long = "owner", value_name = "KEY")]
+    owners: Vec<PublicKey>,
+    /// Listen here for owners and for the other nodes of a job [default: [::]:7420]
+    #[arg(long, value_name = "ADDRESS:PORT")]
+    listen: Option<SocketAddr>,
+    /// Run jobs as this user; an agent that is root needs it
+    #[arg(long, value_name = "NAME")]
+    user: Option<String>,
+    /// Let ranks listen on these ports [default: 7421-7676]
+    #[arg(long, value_name = "FIRST-LAST")]
+    ports: Option<String>,
+    /// Use this TPM, such as swtpm:path=SOCKET [default: /dev/tpmrm0, if it exists]
+    #[arg(long, value_name = "TCTI")]
+    tpm: Option<String>,
+    /// Use this mpirun unless a job names another [default: the one in PATH]
+    #[arg(long, value_name = "PATH")]
+    mpirun: Option<PathBuf>,
+    /// Make each job's private directory here [default: /dev/shm]
+    #[arg(long, value_name = "DIR")]
+    runtime_dir: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct SessionArgs {
+    /// Obey this public key
+    #[arg(long, value_name = "KEY")]
+    owner: PublicKey,
+    /// Use this TPM [default: /dev/tpmrm0, if it exists]
+    #[arg(long, value_name = "TCTI", env = "SECMPI_TPM")]
+    tpm: Option<String>,
+    /// Listen within these ports if port 7420 is taken, and let ranks listen there
+    #[arg(long, value_name = "FIRST-LAST")]
+    ports: Option<PortRange>,
+    /// Let the login end once the job is detached
+    #[arg(long)]
+    pub background: bool,
+}
+
+pub(crate) struct Settings {
+    pub owners: Vec<PublicKey>,
+    /// Where a standing agent listens. An agent that serves one session has none.
+    pub listen: Option<SocketAddr>,
+    pub user: User,
+    pub ports: Option<PortRange>,
+    pub tpm: Option<String>,
+    pub mpirun: Option<PathBuf>,
+    pub runtime_dir: Option<PathBuf>,
+}
+
+impl ServeArgs {
+    pub fn settings(self) -> Result<Settings> {
+        let path = self.config.or_else(|| Some(PathBuf::from(DEFAULT_FILE)).filter(|path| path.exists()));
+        let (flags, file) = (self.flags, path.as_deref().map(read_file).transpose()?.unwrap_or_default());
+        let owners = if flags.owners.is_empty() { file.owners } else { flags.owners };
+        ensure!(!owners.is_empty(), "this agent has no owner: give --owner KEY, or list `owners` in {DEFAULT_FILE}");
+        let user = flags.user.or(file.user);
+        ensure!(
+            user.is_some() || !rustix::process::geteuid().is_root(),
+            "jobs would run as root: name their user with --user NAME, or `user` in {DEFAULT_FILE}"
+        );
+        let ports = flags.ports.or(file.ports).map_or(Ok(STANDING_PORTS), |text| text.parse());
+        Ok(Settings {
+            owners,
+            listen: flags.listen.or(file.listen).or(Some((Ipv6Addr::UNSPECIFIED, AGENT_PORT).into())),
+            user: user.map_or_else(|| Ok(User::current()), |name| User::named(&name))?,
+            ports: Some(ports.map_err(|error| anyhow!(error))?),
+            tpm: flags.tpm.or(file.tpm),
+            mpirun: flags.mpirun.or(file.mpirun),
+            runtime_dir: flags.runtime_dir.or(file.runtime_dir),
+        })
+    }
+}
+
+impl SessionArgs {
+    pub fn settings(self) -> Settings {
+        let Self { owner, tpm, ports, .. } = self;
+        Settings {
+            owners: vec![owner],
+            listen: None,
+            user: User::current(),
+            ports,
+            tpm,
+            mpirun: None,
+            runtime_dir: None,
+        }
+    }
+}
+
+fn read_file(path: &Path) -> Result<Standing> {
+    let text = std::fs::read_to_string(path).map_err(anyhow::Error::from);
+    text.and_then(|text| parse(&text)).with_context(|| format!("cannot use {}", path.display()))
+}
+
+fn parse(text: &str) -> Result<Standing> {
+    let mut table: toml::Table = text.parse()?;
+    let version =
+        table.remove("version").and_then(|value| value.as_integer()).context("it must begin with `version = 1`")?;
+    ensure!(
+        version == VERSION,
+        "it has format version {version}, and this agent reads version {VERSION}; upgrade secmpi"
+    );
+    Ok(table.try_into()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_needs_its_version_and_known_keys() {
+        let owner = PublicKey([7; 32]);
+        assert_eq!(parse(&format!("version = 1\nowners = ['{owner}']")).unwrap().owners, [owner]);
+        let refusal = |text| parse(text).err().unwrap().to_string();
+        assert!(refusal("user = 'job'").contains("version = 1"));
+        assert!(refusal("version = 2\nnew = 1").contains("upgrade secmpi"));
+        assert!(refusal("version = 1\nowner = 'x'").contains("unknown field"));
+        assert!(refusal("version = 1\nowners = ['x']").contains("64 hexadecimal digits"));
+    }
+}
