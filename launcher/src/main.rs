@@ -1,10 +1,14 @@
 //! The `secmpi` command: its table of subcommands.
 
+mod console;
 mod external;
-
 mod hosts;
 mod install;
+mod job;
+mod json_file;
 mod manual;
+mod nodes;
+mod receipt;
 mod vm;
 
 use std::process::ExitCode;
@@ -22,6 +26,19 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     // Jobs.
+    /// Attest nodes and run an MPI program across them
+    Run(job::RunArgs),
+    /// Attest nodes and open a shell in the first, where a plain mpirun is protected
+    Shell(job::ShellArgs),
+    /// Show a detached job's output, wait for its end and fetch its results
+    Attach(job::detached::AttachArgs),
+    /// Show what detached jobs are doing
+    Status(job::detached::StatusArgs),
+    /// End a detached job and fetch its results
+    Stop(job::detached::StopArgs),
+    /// Check the receipts of jobs
+    #[command(subcommand)]
+    Receipt(receipt::verify::Command),
 
     // Nodes.
     /// Show the hosts and slots of a list, a hostfile or the Slurm allocation
@@ -51,6 +68,12 @@ enum Command {
 fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         // Jobs.
+        Command::Run(args) => job::run(args),
+        Command::Shell(args) => job::shell(args),
+        Command::Attach(args) => job::detached::attach(args),
+        Command::Status(args) => job::detached::status(args),
+        Command::Stop(args) => job::detached::stop(args),
+        Command::Receipt(command) => receipt::verify::run(command),
 
         // Nodes.
         Command::Hosts(args) => hosts::run(args),
@@ -73,7 +96,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
 
 fn main() -> ExitCode {
     dispatch(Cli::parse().command).unwrap_or_else(|error| {
-        eprintln!("secmpi: {error:#}");
+        console::note(format_args!("{error:#}"));
         ExitCode::FAILURE
     })
 }

@@ -72,7 +72,6 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
 }
 
 /// Why guests of this cluster have stopped, a line each, as their host tells it. Empty for other kinds of cluster.
-#[allow(dead_code)]
 pub(crate) fn stopped_nodes(cluster: &Path) -> Vec<String> {
     let guests = Directory::at(cluster).guests;
     if !guests.is_running() {

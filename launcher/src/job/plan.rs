@@ -1,0 +1,79 @@
+//! What admitted nodes are told: where the ranks go, and the environment that they run in.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::net::IpAddr;
+
+use anyhow::Result;
+use secmpi_proto::control::{Facts, Placement, Plan};
+use secmpi_proto::routes::Address;
+
+use super::Options;
+use crate::nodes::{Nodes, Target};
+use crate::receipt::Admission;
+
+/// Variables that describe the owner's machine or login, or hold its credentials for a service there.
+const LOCAL_NAMES: [&str; 10] =
+    ["HOME", "USER", "LOGNAME", "HOSTNAME", "PWD", "OLDPWD", "DISPLAY", "MAIL", "SECMPI_HOME", "SLURM_JWT"];
+const LOCAL_PREFIXES: [&str; 4] = ["SSH_", "XDG_", "DBUS_", "KRB5"];
+
+pub(super) fn make(options: &Options, nodes: &Nodes, facts: &[Facts], admission: &Admission) -> Result<Plan> {
+    // As under mpirun, a host of a list has one slot unless it says more.
+    let default_slots = (nodes.spread || options.nodes.host.is_some()).then_some(1);
+    let place = |(target, facts): (&Target, &Facts)| Placement {
+        addresses: addresses(target, facts),
+        slots: target.slots.or(default_slots),
+        max_slots: target.max_slots,
+    };
+    let is_local = |name: &OsString| {
+        let name = name.to_string_lossy();
+        LOCAL_NAMES.contains(&&*name) || LOCAL_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+    };
+    // The owner's own settings come later, and so win.
+    let defaults = defaults(nodes.spread, facts).into_iter().map(|(name, value)| (name.into(), value.into()));
+    let environment = defaults.chain(std::env::vars_os().filter(|(name, _)| !is_local(name))).collect();
+    let stages = !options.stage_in.is_empty() || !options.stage_out.is_empty();
+    let mpirun = options.mpirun.as_ref().map(|path| match path.components().count() {
+        1 => Ok(path.clone()),
+        _ => std::path::absolute(path),
+    });
+    Ok(Plan {
+        roster: admission.roster.clone(),
+        signer: admission.roster_signer,
+        suite: admission.suite,
+        nodes: nodes.targets.iter().zip(facts).map(place).collect(),
+        first: facts[0].clone(),
+        ports: options.ports,
+        environment,
+        directory: if stages { None } else { Some(std::env::current_dir()?) },
+        mpirun: mpirun.transpose()?,
+    })
+}
+
+fn addresses(target: &Target, facts: &Facts) -> Vec<Address> {
+    let stated = |&ip: &IpAddr| {
+        let foreign = Address { device: String::new(), ip, prefix: if ip.is_ipv4() { 32 } else { 128 } };
+        facts.addresses.iter().find(|found| found.ip == ip).cloned().unwrap_or(foreign)
+    };
+    if target.addresses.is_empty() { facts.addresses.clone() } else { target.addresses.iter().map(stated).collect() }
+}
+
+/// Settings for Open MPI 4.1 and 5.0 that its flags can override.
+fn defaults(spread: bool, facts: &[Facts]) -> Vec<(&'static str, &'static str)> {
+    let mut sharing: HashMap<&str, usize> = HashMap::new();
+    facts.iter().for_each(|node| *sharing.entry(&node.boot_id).or_default() += 1);
+    let mut settings = Vec::new();
+    if spread {
+        settings.push(("OMPI_MCA_rmaps_base_oversubscribe", "1"));
+        settings.push(("PRTE_MCA_rmaps_default_mapping_policy", "slot:oversubscribe"));
+    }
+    // Nodes on one kernel would each bind their first rank to the same core.
+    if sharing.len() < facts.len() {
+        settings.push(("OMPI_MCA_hwloc_base_binding_policy", "none"));
+        settings.push(("PRTE_MCA_hwloc_default_binding_policy", "none"));
+    }
+    if facts.iter().any(|node| sharing[&*node.boot_id] > node.processors) {
+        settings.push(("OMPI_MCA_mpi_yield_when_idle", "1"));
+    }
+    settings
+}

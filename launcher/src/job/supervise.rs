@@ -1,0 +1,214 @@
+//! While the program runs: its streams, the owner's signals, the nodes' health and their fresh evidence.
+
+use std::cell::Cell;
+use std::future::pending;
+use std::io;
+use std::pin::pin;
+use std::time::Duration;
+
+use anyhow::Result;
+use futures_util::future::{select_all, try_join_all};
+use secmpi_attest::Verifier;
+use secmpi_channel::{Stream, receive};
+use secmpi_proto::control::{Output, Program, Request, Status};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::time::{sleep, timeout};
+
+use super::Job;
+use crate::console::{self, RawMode, note};
+
+const ENDING_SIGNALS: [i32; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
+const OTHER_SIGNALS: [i32; 3] = [libc::SIGUSR1, libc::SIGUSR2, libc::SIGWINCH];
+/// How long the program gets to end by itself, after a signal or a rank's fault.
+const WIND_DOWN: Duration = Duration::from_secs(10);
+/// How long its last output is awaited once the job has failed.
+const LAST_OUTPUT: Duration = Duration::from_secs(1);
+
+pub(super) struct Signals(Vec<(i32, Signal)>);
+
+impl Signals {
+    pub fn new() -> io::Result<Self> {
+        // Under nohup, a hang-up is not meant to end the job.
+        // SAFETY: the first call only reads an action into zeroed memory, and ignoring a signal installs no code.
+        let ignores_hang_up = unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(libc::SIGHUP, std::ptr::null(), &mut action);
+            // In the background, reading the terminal then fails, instead of stopping this process and its heartbeat.
+            libc::signal(libc::SIGTTIN, libc::SIG_IGN);
+            action.sa_sigaction == libc::SIG_IGN
+        };
+        let numbers = ENDING_SIGNALS
+            .into_iter()
+            .chain(OTHER_SIGNALS)
+            .filter(|&number| number != libc::SIGHUP || !ignores_hang_up);
+        numbers.map(|number| Ok((number, signal(SignalKind::from_raw(number))?))).collect::<Result<_, _>>().map(Self)
+    }
+
+    async fn next(&mut self) -> i32 {
+        let (_, index, _) = select_all(self.0.iter_mut().map(|(_, signal)| Box::pin(signal.recv()))).await;
+        self.0[index].0
+    }
+
+    /// Waits for a signal that ends a command, and returns the exit status that stands for it.
+    pub async fn interruption(&mut self) -> u8 {
+        loop {
+            let number = self.next().await;
+            if ENDING_SIGNALS.contains(&number) {
+                return 128 + number as u8;
+            }
+        }
+    }
+}
+
+/// How the program ended, as far as the owner saw.
+pub(super) struct Watched {
+    pub code: u8,
+    pub failure: Option<String>,
+    /// For each node, the number of its faults that were shown.
+    pub shown_faults: Vec<Cell<usize>>,
+}
+
+impl Watched {
+    pub fn new(job: &Job, code: u8) -> Self {
+        Self { code, failure: None, shown_faults: vec![Cell::new(0); job.links.len()] }
+    }
+}
+
+/// Starts the program and stays with it to its end.
+pub(super) async fn run(job: &Job, program: Program, verifier: &Verifier, signals: &mut Signals) -> Result<Watched> {
+    let terminal = console::window_size().filter(|_| matches!(program, Program::Shell(None)));
+    let ((), stream) = job.call_first(&Request::Run { program, terminal }).await?;
+    let _raw = terminal.map(|_| RawMode::enter()).transpose()?;
+    let (output, mut input) = tokio::io::split(stream);
+    let feed = async {
+        let _ = tokio::io::copy(&mut tokio::io::stdin(), &mut input).await;
+        let _ = input.shutdown().await;
+        pending().await
+    };
+    Ok(tokio::select! {
+        watched = watch(job, output, attest_again(job, verifier)) => watched,
+        code = forward_signals(job, signals) => Watched::new(job, code),
+        never = feed => never,
+    })
+}
+
+/// Shows a detached job's output from its beginning, to its end.
+pub(super) async fn follow(job: &Job) -> Result<Watched> {
+    let ((), stream): ((), Stream) = job.call_first(&Request::Follow).await?;
+    Ok(watch(job, stream, pending()).await)
+}
+
+async fn watch(job: &Job, output: impl AsyncRead + Unpin, other_failure: impl Future<Output = String>) -> Watched {
+    let mut watched = Watched::new(job, 1);
+    let shown = watched.shown_faults.clone();
+    let mut shows = pin!(show_output(output));
+    let nodes = (0..job.links.len()).map(|node| Box::pin(watch_node(job, node, &shown[node])));
+    let failure = tokio::select! {
+        code = &mut shows => {
+            watched.code = code;
+            None
+        }
+        (failure, ..) = select_all(nodes) => Some(failure),
+        failure = other_failure => Some(failure),
+    };
+    // A detached job's output is complete, and is all shown however long that takes.
+    if failure.is_some() {
+        let _ = timeout(if job.state.is_detached { Duration::MAX } else { LAST_OUTPUT }, shows).await;
+    }
+    Watched { failure, shown_faults: shown, ..watched }
+}
+
+/// Returns the program's exit status. If the stream ends without one, concluding the job finds out why.
+async fn show_output(mut output: impl AsyncRead + Unpin) -> u8 {
+    async fn write(mut to: impl AsyncWrite + Unpin, data: &[u8]) -> io::Result<()> {
+        to.write_all(data).await?;
+        to.flush().await
+    }
+    loop {
+        let written = match receive(&mut output).await {
+            Ok(Output::Stdout(data)) => write(tokio::io::stdout(), &data.0).await,
+            Ok(Output::Stderr(data)) => write(tokio::io::stderr(), &data.0).await,
+            Ok(Output::Exit(code)) => return code,
+            Err(_) => return 1,
+        };
+        match written {
+            Ok(()) => {}
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return 128 + libc::SIGPIPE as u8,
+            Err(error) => {
+                note(format_args!("cannot write the program's output: {error}"));
+                return 1;
+            }
+        }
+    }
+}
+
+/// Shows the faults of `status` beyond those already `shown`.
+pub(super) fn show_faults(status: &Status, shown: &Cell<usize>) {
+    let new = status.fault_count.saturating_sub(shown.replace(status.fault_count));
+    status.faults[status.faults.len().saturating_sub(new)..].iter().for_each(note);
+}
+
+/// Returns why the job cannot go on.
+async fn watch_node(job: &Job, node: usize, shown: &Cell<usize>) -> String {
+    let lost = |why: &dyn std::fmt::Display| format!("lost {}: {why}", job.name(node));
+    let mut stream = match job.call::<()>(node, &Request::Watch).await {
+        Ok(((), stream)) => stream,
+        Err(error) => return lost(&error),
+    };
+    loop {
+        let patience =
+            if job.state.is_mpirun && !job.state.is_detached && shown.get() > 0 { WIND_DOWN } else { Duration::MAX };
+        match (timeout(patience, receive::<Status>(&mut stream)).await, job.link(node)) {
+            (Ok(Ok(status)), _) => {
+                show_faults(&status, shown);
+                if let Some(failure) = status.failure {
+                    return failure;
+                }
+            }
+            (Ok(Err(_)), Ok(link)) => {
+                return lost(&timeout(LAST_OUTPUT, link.connection.closed()).await.unwrap_or_default());
+            }
+            _ => return format!("mpirun did not end after the fault on {}", job.name(node)),
+        }
+    }
+}
+
+/// Returns why a node is no longer admitted.
+async fn attest_again(job: &Job, verifier: &Verifier) -> String {
+    loop {
+        sleep(verifier.interval()).await;
+        let each = job.state.nodes.iter().enumerate().map(async |(index, node)| {
+            let record = async {
+                job.link(index)?.attest(verifier, &node.name, job.state.admission.job, node.route.start()).await
+            };
+            record.await.map_err(|error| format!("{} failed to attest again: {error:#}", node.name))
+        });
+        if let Err(failure) = try_join_all(each).await {
+            return failure;
+        }
+    }
+}
+
+/// Passes signals on. Returns an exit status only if the program outlasts one that should end it.
+async fn forward_signals(job: &Job, signals: &mut Signals) -> u8 {
+    let ended = Cell::new(None);
+    let mut deadline = pin!(sleep(Duration::MAX));
+    loop {
+        let number = tokio::select! {
+            number = signals.next() => number,
+            () = &mut deadline => return ended.get().unwrap_or(1),
+        };
+        if ENDING_SIGNALS.contains(&number) && ended.get().is_none() {
+            ended.set(Some(128 + number as u8));
+            deadline.set(sleep(WIND_DOWN));
+        }
+        let request = match number {
+            libc::SIGWINCH => console::window_size().map(Request::Resize),
+            _ => Some(Request::Signal(number)),
+        };
+        if let Some(request) = request {
+            let _ = job.call::<()>(0, &request).await;
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! `cluster.toml`: the standing agents of one cluster.
+
+use std::net::IpAddr;
+use std::num::NonZeroU32;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+
+use super::{Route, Target};
+
+const VERSION: i64 = 1;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    #[serde(default)]
+    node: Vec<Node>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Node {
+    name: String,
+    /// Where the owner reaches the agent [default: the name, at the agent's usual port].
+    agent: Option<String>,
+    slots: Option<NonZeroU32>,
+    #[serde(default)]
+    addresses: Vec<IpAddr>,
+}
+
+pub(super) fn read(directory: &Path) -> Result<Vec<Target>> {
+    let path = directory.join("cluster.toml");
+    let text = std::fs::read_to_string(&path).map_err(anyhow::Error::from);
+    text.and_then(|text| parse(&text)).with_context(|| format!("cannot use {}", path.display()))
+}
+
+fn parse(text: &str) -> Result<Vec<Target>> {
+    let mut table: toml::Table = text.parse()?;
+    let version =
+        table.remove("version").and_then(|value| value.as_integer()).context("it must begin with `version = 1`")?;
+    ensure!(
+        version == VERSION,
+        "it has format version {version}, and this secmpi reads version {VERSION}; upgrade secmpi"
+    );
+    let file: File = table.try_into()?;
+    ensure!(!file.node.is_empty(), "it has no [[node]]");
+    let mut names = std::collections::HashSet::new();
+    let target = |node: Node| {
+        ensure!(names.insert(node.name.clone()), "it lists node {} twice", node.name);
+        let route = Route::standing(node.agent.as_ref().unwrap_or(&node.name));
+        Ok(Target {
+            name: node.name,
+            route,
+            slots: node.slots.map(u32::from),
+            max_slots: None,
+            addresses: node.addresses,
+        })
+    };
+    file.node.into_iter().map(target).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_agent_is_at_the_nodes_name_and_usual_port_unless_stated() {
+        let text = "version = 1\nnode = [{name='a'}, {name='b', agent='fd00::2'}, {name='c', agent='[::1]:9'}, {name='d', agent='x:9'}]";
+        let addresses = parse(text).unwrap().into_iter().map(|target| match target.route {
+            Route::Standing { address } => address,
+            other => panic!("{other:?}"),
+        });
+        assert_eq!(addresses.collect::<Vec<_>>(), ["a:7420", "[fd00::2]:7420", "[::1]:9", "x:9"]);
+    }
+
+    #[test]
+    fn a_bad_file_is_refused_with_its_cause() {
+        for (text, cause) in [
+            ("node = [{name='a'}]", "version = 1"),
+            ("version = 2\nnew = true", "upgrade secmpi"),
+            ("version = 1", "no [[node]]"),
+            ("version = 1\nnode = [{name='a'}, {name='a'}]", "node a twice"),
+            ("version = 1\nnode = [{name='a', slot=2}]", "unknown field `slot`"),
+            ("version = 1\nnode = [{name='a', slots=0}]", "nonzero"),
+        ] {
+            assert!(parse(text).unwrap_err().to_string().contains(cause), "{text}");
+        }
+    }
+}

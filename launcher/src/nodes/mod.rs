@@ -1,0 +1,155 @@
+//! The nodes of a job: which they are, and how each one's agent is reached.
+
+mod cluster_file;
+mod link;
+mod route;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use secmpi_attest::Policy;
+use secmpi_local::Cluster;
+use secmpi_proto::control::MAX_NODES;
+use secmpi_wire::Assurance;
+
+use crate::hosts::{self, Host};
+use crate::{console, install};
+pub(crate) use link::{Link, Links};
+pub(crate) use route::{Purpose, Route};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Nodes (in a Slurm allocation, its hosts by default)")]
+pub(crate) struct NodeArgs {
+    /// Simulate N nodes on this machine; this is not confidential
+    #[arg(long, value_name = "N", group = "nodes")]
+    pub local: Option<usize>,
+    /// Log in to these hosts, each as [USER@]HOST[:SLOTS]
+    #[arg(long, short = 'H', value_name = "LIST", group = "nodes")]
+    pub host: Option<String>,
+    /// Log in to the hosts of this file
+    #[arg(long, visible_alias = "machinefile", value_name = "FILE", group = "nodes")]
+    pub hostfile: Option<PathBuf>,
+    /// Use the standing agents of DIR/cluster.toml, and DIR/policy.toml
+    #[arg(long, value_name = "DIR", group = "nodes")]
+    pub cluster: Option<PathBuf>,
+    /// Log in as `CMD HOST COMMAND` [default: ssh, or srun for a Slurm allocation's hosts]
+    #[arg(long, value_name = "CMD", conflicts_with_all = ["local", "cluster"])]
+    pub rsh: Option<String>,
+    /// The path of secmpi-agent on the hosts [default: its path here]
+    #[arg(long, value_name = "PATH", conflicts_with_all = ["local", "cluster"])]
+    pub agent: Option<String>,
+    /// Admit nodes by this policy [default: only confidential ones; simulated ones with --local]
+    #[arg(long, value_name = "FILE")]
+    pub policy: Option<PathBuf>,
+}
+
+/// One node, before it is reached.
+#[derive(Clone, Debug)]
+pub(crate) struct Target {
+    pub name: String,
+    pub route: Route,
+    pub slots: Option<u32>,
+    pub max_slots: Option<u32>,
+    /// If not empty, the only addresses at which other nodes try to reach it.
+    pub addresses: Vec<std::net::IpAddr>,
+}
+
+pub(crate) struct Nodes {
+    pub targets: Vec<Target>,
+    pub policy: Policy,
+    /// Nobody said how many ranks a node takes: each gets one, or an even share of `-np`.
+    pub spread: bool,
+    /// Dropping it ends the local nodes.
+    pub local: Option<Cluster>,
+}
+
+impl NodeArgs {
+    /// Reads the hosts and the policy, and starts local nodes.
+    pub fn resolve(&self, capture: Option<&Path>) -> Result<Nodes> {
+        let policy = match (&self.policy, &self.cluster) {
+            (Some(path), _) => Policy::load(path)?,
+            (None, Some(directory)) if directory.join("policy.toml").exists() => {
+                Policy::load(&directory.join("policy.toml"))?
+            }
+            _ if self.local.is_some() => Policy::builtin(Assurance::Simulated),
+            _ => Policy::builtin(Assurance::Confidential),
+        };
+        if let Some(count) = self.local {
+            return start_local(count, policy, capture);
+        }
+        ensure!(capture.is_none(), "--capture needs --local; on real nodes, use tcpdump");
+        let targets = match &self.cluster {
+            Some(directory) => cluster_file::read(directory)?,
+            None => self.logins()?,
+        };
+        ensure!(targets.len() <= MAX_NODES, "a job has at most {MAX_NODES} nodes, not {}", targets.len());
+        let spread = self.host.is_some() && targets.iter().all(|target| target.slots.is_none());
+        Ok(Nodes { targets, policy, spread, local: None })
+    }
+
+    fn logins(&self) -> Result<Vec<Target>> {
+        let (hosts, in_slurm) = match (&self.host, &self.hostfile) {
+            (Some(list), _) => (hosts::from_list(list)?, false),
+            (_, Some(path)) => (hosts::from_file(path)?, false),
+            _ => match hosts::from_slurm()? {
+                Some(hosts) => (hosts, true),
+                None => bail!("name the nodes with --local, --host, --hostfile or --cluster, before mpirun's options"),
+            },
+        };
+        let agent = self.agent.clone().map_or_else(installed_agent, Ok)?;
+        let rsh = route::split_command(self.rsh.as_deref().unwrap_or("ssh"))?;
+        let target = |host: Host| {
+            let route = if in_slurm && self.rsh.is_none() {
+                Route::Slurm { host: host.host.clone(), agent: agent.clone() }
+            } else {
+                let login =
+                    host.user.as_ref().map_or_else(|| host.host.clone(), |user| format!("{user}@{}", host.host));
+                Route::Login { command: [&rsh[..], &[login]].concat(), agent: agent.clone() }
+            };
+            Target { name: host.host, route, slots: host.slots, max_slots: host.max_slots, addresses: Vec::new() }
+        };
+        Ok(hosts.into_iter().map(target).collect())
+    }
+}
+
+fn installed_agent() -> Result<String> {
+    install::find("bin/secmpi-agent")?.into_os_string().into_string().ok().context("secmpi's own path must be UTF-8")
+}
+
+fn start_local(count: usize, mut policy: Policy, capture: Option<&Path>) -> Result<Nodes> {
+    let agent = installed_agent()?;
+    let options = secmpi_local::Options { nodes: count, tpm: true, capture: capture.map(Path::to_owned) };
+    let cluster = Cluster::start(&install::find("libexec/secmpi/secmpi-local")?, &options)?;
+    policy.trust_simulated_root(cluster.ek_ca().context("the local nodes have no TPM")?)?;
+    let target = |node: &secmpi_local::Node| {
+        let command = node.command("");
+        let words = [command.get_program()].into_iter().chain(command.get_args()).filter(|word| !word.is_empty());
+        let route =
+            Route::Local { enter: words.map(|word| word.to_string_lossy().into()).collect(), agent: agent.clone() };
+        Target { name: node.name().to_owned(), route, slots: None, max_slots: None, addresses: Vec::new() }
+    };
+    Ok(Nodes { targets: cluster.nodes().iter().map(target).collect(), policy, spread: true, local: Some(cluster) })
+}
+
+/// Ends local nodes, and says what was captured.
+pub(crate) fn stop_local(cluster: Cluster) -> Result<()> {
+    if let Some(captured) = cluster.stop()? {
+        console::note(format_args!("captured {} packets", captured.packets));
+        if captured.dropped > 0 {
+            console::note(format_args!("warning: the capture is incomplete: it missed {} packets", captured.dropped));
+        }
+    }
+    Ok(())
+}
+
+/// Lets local nodes outlive this process, until the job's `directory` on the `first` is gone.
+pub(crate) fn leave_local(cluster: Cluster, directory: &Path) -> Result<()> {
+    use std::os::unix::process::CommandExt;
+    use std::process::Stdio;
+
+    // The nodes live while the holder has its standard output open. The pause lets the agents' last replies out.
+    let mut holder = cluster.nodes()[0].command("/bin/sh");
+    holder.args(["-c", r#"cd /; while [ -d "$0" ]; do sleep 1; done; sleep 2"#]).arg(directory).process_group(0);
+    holder.stdin(Stdio::null()).stdout(cluster.detach()?).stderr(Stdio::null());
+    holder.spawn().map(drop).context("cannot keep the local nodes")
+}

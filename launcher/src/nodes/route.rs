@@ -1,0 +1,146 @@
+//! The way to one node's agent.
+
+use std::net::Ipv6Addr;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use secmpi_attest::Start;
+use secmpi_proto::control::{AGENT_PORT, PortRange};
+use secmpi_wire::PublicKey;
+use serde::{Deserialize, Serialize};
+
+use crate::hosts::{self, Host};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Route {
+    /// An agent that listens at `HOST:PORT`.
+    Standing {
+        address: String,
+    },
+    /// A command such as `ssh HOST`, which hands its further arguments to a shell.
+    Login {
+        command: Vec<String>,
+        agent: String,
+    },
+    Slurm {
+        host: String,
+        agent: String,
+    },
+    Local {
+        enter: Vec<String>,
+        agent: String,
+    },
+}
+
+/// Why an agent is reached.
+#[derive(Clone, Copy)]
+pub(crate) enum Purpose<'a> {
+    NewJob {
+        ports: Option<PortRange>,
+        detach: bool,
+    },
+    /// To return to the job that has this directory and key on the node.
+    Resume {
+        directory: &'a Path,
+        key: PublicKey,
+    },
+}
+
+/// Splits `--rsh` into words as a shell would, unless it is the path of a program.
+pub(super) fn split_command(text: &str) -> Result<Vec<String>> {
+    let words = if Path::new(text).is_file() { Some(vec![text.to_owned()]) } else { shlex::split(text) };
+    let mut words = words.filter(|words| !words.is_empty()).context("--rsh needs a command, with its quotes closed")?;
+    if words[0].contains('/') {
+        // `secmpi attach` may run it from another directory.
+        words[0] = std::path::absolute(&words[0])?.to_string_lossy().into_owned();
+    }
+    Ok(words)
+}
+
+impl Route {
+    /// The route to `HOST` or `HOST:PORT`.
+    pub fn standing(address: &str) -> Self {
+        let address = match address.parse::<Ipv6Addr>() {
+            Ok(ip) => format!("[{ip}]:{AGENT_PORT}"),
+            Err(_) if address.contains(':') && !address.ends_with(']') => address.to_owned(),
+            Err(_) => format!("{address}:{AGENT_PORT}"),
+        };
+        Self::Standing { address }
+    }
+
+    /// A boot measurement cannot cover an agent that a login started.
+    pub fn start(&self) -> Start {
+        if matches!(self, Self::Standing { .. }) { Start::AtBoot } else { Start::AfterBoot }
+    }
+
+    /// The command whose standard streams lead to the agent; a standing agent needs none.
+    pub(super) fn command(&self, owner: PublicKey, purpose: Purpose) -> Result<Option<Command>> {
+        let from_words = |words: &[String]| {
+            let (program, arguments) = words.split_first().context("the route has no command")?;
+            let mut command = Command::new(program);
+            command.args(arguments);
+            anyhow::Ok(command)
+        };
+        let (mut command, agent) = match self {
+            Self::Standing { .. } => return Ok(None),
+            Self::Login { command, agent } | Self::Local { enter: command, agent } => (from_words(command)?, agent),
+            Self::Slurm { host, agent } => (hosts::srun(&Host { host: host.clone(), ..Host::default() }), agent),
+        };
+        for word in [agent.clone()].into_iter().chain(self.agent_arguments(owner, purpose)) {
+            command.arg(if matches!(self, Self::Login { .. }) { shlex::try_quote(&word)?.into_owned() } else { word });
+        }
+        self.shield_from_interrupts(&mut command);
+        Ok(Some(command))
+    }
+
+    fn agent_arguments(&self, owner: PublicKey, purpose: Purpose) -> Vec<String> {
+        let (ports, detach) = match purpose {
+            Purpose::Resume { directory, .. } => return vec!["relay".into(), directory.to_string_lossy().into()],
+            Purpose::NewJob { ports, detach } => (ports, detach),
+        };
+        let mut arguments = vec!["session".into(), "--owner".into(), owner.to_string()];
+        arguments.extend(ports.into_iter().flat_map(|ports| ["--ports".into(), ports.to_string()]));
+        match self {
+            Self::Local { .. } => arguments.extend(["--tpm".into(), secmpi_local::TCTI.into()]),
+            Self::Login { .. } if detach => arguments.push("--background".into()),
+            _ => {}
+        }
+        arguments
+    }
+
+    /// Ctrl-C is for the program: the connection must last while the job winds down.
+    fn shield_from_interrupts(&self, command: &mut Command) {
+        if matches!(self, Self::Login { .. }) && std::fs::File::open("/dev/tty").is_ok() {
+            // ssh can ask for a password only from the terminal's process group. It keeps ignored signals ignored.
+            let ignore = || {
+                for signal in [libc::SIGINT, libc::SIGQUIT, libc::SIGTERM] {
+                    // SAFETY: ignoring a signal installs no code.
+                    unsafe { libc::signal(signal, libc::SIG_IGN) };
+                }
+                Ok(())
+            };
+            // SAFETY: `ignore` only makes system calls.
+            unsafe { command.pre_exec(ignore) };
+        } else {
+            command.process_group(0);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_agents_path_stays_one_word_in_the_remote_shell() {
+        let route =
+            Route::Login { command: split_command("ssh -o 'A b' host").unwrap(), agent: "/my dir/$(id)".into() };
+        let purpose = Purpose::NewJob { ports: None, detach: false };
+        let command = route.command(PublicKey([0; 32]), purpose).unwrap().unwrap();
+        assert_eq!(command.get_args().take(5).collect::<Vec<_>>(), ["-o", "A b", "host", "'/my dir/$(id)'", "session"]);
+        assert!(split_command("ssh 'open").is_err() && split_command(" ").is_err());
+    }
+}

@@ -1,0 +1,128 @@
+//! A job's receipt: who ran it, on what evidence and with what result, signed by its owner.
+
+pub(crate) mod verify;
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use secmpi_attest::{Policy, Record, Time};
+use secmpi_channel::stage::File;
+use secmpi_wire::{Assurance, JobId, PublicKey, SignedRoster, SigningKey, Suite, sha256};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::json_file;
+
+const VERSION: u64 = 1;
+const PURPOSE: &str = "receipt";
+
+/// All of a receipt but its `signature`.
+#[derive(Serialize, Deserialize)]
+struct Receipt {
+    version: u64,
+    #[serde(flatten)]
+    admission: Admission,
+    #[serde(flatten)]
+    outcome: Outcome,
+    staged_in: Vec<File>,
+    staged_out: Vec<File>,
+}
+
+/// What is known before the program starts.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Admission {
+    pub job: JobId,
+    pub owner: PublicKey,
+    pub started: String,
+    pub level: Assurance,
+    pub suite: Suite,
+    pub nodes: Vec<Node>,
+    pub policy: String,
+    pub policy_sha256: String,
+    pub roster: SignedRoster,
+    pub roster_signer: PublicKey,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Node {
+    name: String,
+    key: PublicKey,
+    level: Assurance,
+    /// The evidence and its measurements.
+    attestation: Record,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Outcome {
+    pub exit_status: u8,
+    /// Why the job was ended, if not by its program.
+    pub failure: Option<String>,
+    /// What ranks reported about their links.
+    pub faults: Vec<String>,
+    pub bytes_encrypted: u64,
+    pub ended: String,
+}
+
+pub(crate) fn now() -> String {
+    Time::now().to_string()
+}
+
+fn digest(policy: &str) -> String {
+    hex::encode(sha256(policy.as_bytes()))
+}
+
+impl Admission {
+    pub fn new(
+        policy: &Policy,
+        roster: SignedRoster,
+        signer: PublicKey,
+        records: Vec<Record>,
+        suite: Suite,
+    ) -> Result<Self> {
+        let opened = roster.verify(&signer)?;
+        ensure!(opened.nodes.len() == records.len(), "the roster does not list the nodes that were admitted");
+        let (policy, level) = (policy.to_toml(), opened.level());
+        let nodes = opened.nodes.into_iter().zip(records);
+        Ok(Self {
+            job: opened.job,
+            owner: opened.owner,
+            started: now(),
+            level,
+            suite,
+            nodes: nodes
+                .map(|(node, attestation)| Node { name: node.name, key: node.key, level: node.level, attestation })
+                .collect(),
+            policy_sha256: digest(&policy),
+            policy,
+            roster,
+            roster_signer: signer,
+        })
+    }
+}
+
+/// Finds out before the job, not after it, that its receipt cannot be written.
+pub(crate) fn check_destination(path: &Path) -> Result<()> {
+    if json_file::is_stream(path) { Ok(()) } else { json_file::temporary_for(path).map(drop) }
+}
+
+/// What is signed: the JSON without white space, with the keys of every object sorted.
+fn canonical(mut value: Value) -> Vec<u8> {
+    value.sort_all_objects();
+    value.to_string().into_bytes()
+}
+
+pub(crate) fn write(
+    path: &Path,
+    owner: &SigningKey,
+    admission: &Admission,
+    outcome: &Outcome,
+    staged_in: &[File],
+    staged_out: &[File],
+) -> Result<()> {
+    let (admission, outcome) = (admission.clone(), outcome.clone());
+    let receipt =
+        Receipt { version: VERSION, admission, outcome, staged_in: staged_in.into(), staged_out: staged_out.into() };
+    let mut value = serde_json::to_value(receipt)?;
+    value["signature"] = owner.sign(PURPOSE, &canonical(value.clone())).to_string().into();
+    json_file::write(path, &value)
+}

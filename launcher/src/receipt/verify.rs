@@ -1,0 +1,91 @@
+//! `secmpi receipt verify`: checks a receipt's signature and appraises its evidence again, offline.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use secmpi_attest::Policy;
+use secmpi_wire::{Member, PublicKey, Signature};
+use serde_json::Value;
+
+use super::{Admission, Node, PURPOSE, Receipt, VERSION, canonical, digest};
+use crate::console::counted;
+use crate::json_file;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Check a receipt's signature, and appraise its evidence again without a network
+    Verify {
+        file: PathBuf,
+        /// The public key that must have signed it [default: your own]
+        #[arg(long, value_name = "KEY")]
+        owner: Option<PublicKey>,
+        /// Also appraise the evidence against this policy
+        #[arg(long, value_name = "FILE")]
+        policy: Option<PathBuf>,
+    },
+}
+
+pub(crate) fn run(Command::Verify { file, owner, policy }: Command) -> Result<ExitCode> {
+    let value = json_file::read(&file, VERSION)?;
+    let owner = owner.map_or_else(|| secmpi_attest::owner_key().map(|key| key.public()), Ok)?;
+    let further = policy.as_deref().map(Policy::load).transpose()?;
+    let checked =
+        open(value, owner).and_then(|receipt| appraise(&receipt.admission, further.as_ref()).map(|()| receipt));
+    let Receipt { admission, outcome, staged_in, staged_out, .. } =
+        checked.with_context(|| format!("{} is not valid", file.display()))?;
+
+    let mut lines = vec![
+        format!("valid: job {} of owner {}", admission.job, admission.owner),
+        format!("ran from {} to {}, and ended with status {}", admission.started, outcome.ended, outcome.exit_status),
+        format!("level {}, suite {}, {} bytes encrypted", admission.level, admission.suite, outcome.bytes_encrypted),
+        format!("policy {}", admission.policy_sha256),
+        format!("{} staged in, {} staged out", counted(staged_in.len(), "file"), staged_out.len()),
+    ];
+    lines.extend(
+        admission.nodes.iter().map(|node| format!("{}: {}, {}", node.name, node.level, node.attestation.summary())),
+    );
+    lines.extend(outcome.failure.iter().chain(&outcome.faults).map(|what| format!("failed: {what}")));
+    lines.iter().for_each(|line| println!("{}", line.replace(char::is_control, " ")));
+    Ok(ExitCode::SUCCESS)
+}
+
+fn open(mut value: Value, owner: PublicKey) -> Result<Receipt> {
+    let signature = value.as_object_mut().and_then(|fields| fields.remove("signature")).context("it is not signed")?;
+    let signature: Signature = serde_json::from_value(signature)?;
+    let stated: PublicKey = serde_json::from_value(value["owner"].clone()).context("it names no owner")?;
+    ensure!(stated == owner, "its owner is {stated}, not {owner}; if you trust that key, give it with --owner");
+    owner.verify(PURPOSE, &canonical(value.clone()), &signature).context("it was changed after it was signed")?;
+    Ok(serde_json::from_value(value)?)
+}
+
+/// The owner's signature does not vouch for the level: only the evidence does.
+fn appraise(admission: &Admission, further: Option<&Policy>) -> Result<()> {
+    ensure!(digest(&admission.policy) == admission.policy_sha256, "its policy does not have the stated digest");
+    let policy = Policy::parse(&admission.policy)?;
+    let roster = admission.roster.verify(&admission.roster_signer)?;
+    let members =
+        admission.nodes.iter().map(|node| Member { name: node.name.clone(), key: node.key, level: node.level });
+    ensure!(roster.job == admission.job && roster.owner == admission.owner, "its roster is of another job");
+    ensure!(roster.nodes.iter().cloned().eq(members), "its nodes are not those of its roster");
+    ensure!(
+        roster.level() == admission.level,
+        "it claims level {}, but its weakest node is {}",
+        admission.level,
+        roster.level()
+    );
+    for node in &admission.nodes {
+        appraise_node(admission, node, &policy, further).with_context(|| node.name.clone())?;
+    }
+    Ok(())
+}
+
+fn appraise_node(admission: &Admission, node: &Node, policy: &Policy, further: Option<&Policy>) -> Result<()> {
+    let session = node.attestation.session();
+    let bound = (session.job, session.owner, session.node) == (admission.job, admission.owner, node.key);
+    ensure!(bound, "the evidence is of another job or node");
+    let level = node.attestation.reappraise(policy)?;
+    ensure!(level == node.level, "the evidence gives level {level}, not {}", node.level);
+    further.map(|policy| node.attestation.reappraise(policy)).transpose()?;
+    Ok(())
+}
