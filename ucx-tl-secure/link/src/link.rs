@@ -214,6 +214,10 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
         action(&mut self.state.borrow_mut().network)
     }
 
+    pub fn with_memory<R>(&self, action: impl FnOnce(&mut M) -> R) -> R {
+        action(&mut self.state.borrow_mut().shared.memory)
+    }
+
     /// Tells every peer that this interface is done. Unfinished operations are dropped without a completion.
     ///
     /// `wait` is called while a peer has not taken all that was sent; it pauses, and returns whether to go on trying.
