@@ -130,7 +130,7 @@ impl Facts {
     fn check_denied(&self, deny: &Deny) -> Result<(), Refusal> {
         let processor = self.snp.iter().filter_map(|genuine| genuine.vek.chip());
         for chip in processor.chain(self.tpm.iter().filter_map(|quoted| quoted.id.as_ref())) {
-            let denied = deny.chips.iter().any(|denied| snp::is_chip(chip, denied));
+            let denied = deny.chips.iter().any(|denied| crate::bytes::is_padded(chip, denied));
             require!(!denied, DenyList, format_args!("chip {chip}"), "one that is not in deny.chips");
         }
         let measurement = self.snp.as_ref().map(|genuine| genuine.report.measurement());

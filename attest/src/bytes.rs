@@ -18,6 +18,11 @@ pub(crate) fn parse_hex(text: &str) -> Result<Vec<u8>, hex::FromHexError> {
     hex::decode(digits.strip_prefix("0x").unwrap_or(&digits))
 }
 
+/// Whether `long` is `short` filled up with zeros, as Turin's chip ID is in a report.
+pub(crate) fn is_padded(short: &[u8], long: &[u8]) -> bool {
+    long.strip_prefix(short).is_some_and(|rest| rest.iter().all(|&byte| byte == 0))
+}
+
 impl std::ops::Deref for Bytes {
     type Target = [u8];
 

@@ -43,7 +43,7 @@ pub(crate) fn stage(path: &Path, bytes: &[u8]) -> io::Result<NamedTempFile> {
 }
 
 /// Where the owner's key and the certificate cache are.
-pub(crate) fn home() -> Result<PathBuf> {
+pub fn home() -> Result<PathBuf> {
     let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     variable("SECMPI_HOME")
         .or_else(|| Some(variable("XDG_CONFIG_HOME")?.join("secmpi")))

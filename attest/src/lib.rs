@@ -15,9 +15,16 @@ mod keys;
 mod policy;
 mod record;
 #[cfg(feature = "service")]
+mod saved;
+#[cfg(feature = "service")]
 mod service;
 mod session;
 mod snp;
+#[cfg(any(test, debug_assertions))]
+#[doc(hidden)]
+pub mod synthetic;
+#[cfg(all(test, feature = "service", feature = "tpm"))]
+mod tests;
 mod time;
 mod tpm;
 #[cfg(feature = "service")]
@@ -27,11 +34,16 @@ mod x509;
 pub use collect::Attester;
 pub use error::{Check, Error, Refusal, Result};
 pub use evidence::{MAX_MESSAGE, Request, Response};
+pub use files::home;
 pub use keys::owner_key;
 pub use policy::{Covers, Draft, Image, Policy};
 pub use record::Record;
 #[cfg(feature = "service")]
-pub use service::{Step, Verifier};
+pub use saved::{Finding, Inspection, Saved, SavedQuote};
+#[cfg(feature = "service")]
+pub use service::{AuditSummary, Service, ServiceFiles, Step, Survey, Verifier, check_audit_log};
 pub use session::{Session, Start, owners_digest};
 pub use snp::{Product, Tcb};
 pub use time::Time;
+#[cfg(feature = "service")]
+pub use vendor::Bundle;

@@ -11,7 +11,7 @@ use secmpi_wire::PublicKey;
 use std::sync::{Mutex, PoisonError};
 
 /// A failure in a device, in the user's words.
-type Collected<T> = Result<T, String>;
+pub(crate) type Collected<T> = Result<T, String>;
 
 /// A source of SNP reports.
 pub(crate) trait SnpDevice: Send + Sync {
@@ -61,6 +61,22 @@ impl Attester {
                 .and_then(|secret| secret.map(Answer::Activated).ok_or_else(|| "it has no TPM".into())),
         };
         Response(answer.unwrap_or_else(Answer::Failed))
+    }
+
+    /// An agent without devices, whatever this machine has.
+    #[cfg(any(test, debug_assertions))]
+    pub(crate) fn bare(owners: &[PublicKey], start: Start) -> Self {
+        Self { owners: owners.to_vec(), start, snp: None, tpm: None }
+    }
+
+    #[cfg(any(test, debug_assertions))]
+    pub(crate) fn with_snp(self, device: impl SnpDevice + 'static) -> Self {
+        Self { snp: Some(Box::new(device)), ..self }
+    }
+
+    #[cfg(all(test, feature = "tpm"))]
+    pub(crate) fn with_tpm_at(self, tcti: &str, event_log: std::path::PathBuf) -> Self {
+        Self { tpm: Some(Mutex::new(Box::new(tpm::Tpm { tcti: tcti.parse().unwrap(), event_log }))), ..self }
     }
 
     fn collect(&self, binding: &[u8; 64], wanted: Wanted) -> Collected<Evidence> {

@@ -10,6 +10,10 @@ const TSM_REPORTS: &str = "/sys/kernel/config/tsm/report";
 const GUEST_DEVICE: &str = "/dev/sev-guest";
 
 pub(super) fn find() -> Option<Box<dyn SnpDevice>> {
+    #[cfg(debug_assertions)]
+    if let Some(path) = std::env::var_os(crate::synthetic::VARIABLE) {
+        return Some(Box::new(crate::synthetic::GuestFile(path.into())));
+    }
     // configfs-tsm also serves other vendors' guests. This driver's presence says that it serves SNP.
     let is_guest = Path::new(GUEST_DEVICE).exists() || Path::new("/sys/class/misc/sev-guest").exists();
     is_guest.then(|| if Path::new(TSM_REPORTS).is_dir() { Box::new(Tsm) as _ } else { Box::new(GuestDevice) as _ })

@@ -17,6 +17,8 @@ pub struct Draft {
     pub minimum_tcb: Vec<(Product, Tcb)>,
     pub vlek_providers: Vec<String>,
     pub vmpl: u32,
+    pub bundle: Option<String>,
+    pub key_service: Option<String>,
 }
 
 impl Default for Draft {
@@ -31,6 +33,8 @@ impl Default for Draft {
             minimum_tcb: Vec::new(),
             vlek_providers: Vec::new(),
             vmpl: 0,
+            bundle: None,
+            key_service: None,
         }
     }
 }
@@ -61,9 +65,14 @@ impl Draft {
             format!("\n[snp]\n# The privilege level at which reports are requested.\nvmpl = {}\n", self.vmpl);
         text += &list("vlek_providers", "Clouds whose own signing keys are accepted.", &self.vlek_providers);
         text += "# AMD's certificates and revocation list come from the host, from a file that `secmpi attest bundle`\n\
-                 # writes, or from a key service, which is asked only if it is named here.\n\
-                 # bundle = \"amd.pem\"\n# key_service = \"https://kdsintf.amd.com\"\n\n\
-                 # Only products with minimum firmware versions are admitted. Later versions pass.\n";
+                 # writes, or from a key service, which is asked only if it is named here.\n";
+        let settings =
+            [("bundle", &self.bundle, "amd.pem"), ("key_service", &self.key_service, "https://kdsintf.amd.com")];
+        text.extend(settings.map(|(key, value, example)| match value {
+            Some(value) => format!("{key} = {}\n", quoted(value)),
+            None => format!("# {key} = \"{example}\"\n"),
+        }));
+        text += "\n# Only products with minimum firmware versions are admitted. Later versions pass.\n";
         for (product, tcb) in &self.minimum_tcb {
             text += &format!("[snp.minimum_tcb.{}]\n", product.key());
             text.extend(tcb.components().map(|(name, version)| format!("{name} = {version}\n")));

@@ -1,5 +1,6 @@
 //! The policy: which nodes a job accepts. `docs/policies.md` describes its keys.
 
+mod advice;
 mod draft;
 mod image;
 mod roots;
@@ -33,7 +34,7 @@ pub(crate) struct Rules {
     pub minimum: Assurance,
     #[serde(default, deserialize_with = "listed", skip_serializing_if = "Vec::is_empty")]
     pub co_owners: Vec<PublicKey>,
-    reattest_seconds: Option<u32>,
+    pub reattest_seconds: Option<u32>,
     #[serde(default, rename = "image", deserialize_with = "listed", skip_serializing_if = "Vec::is_empty")]
     pub images: Vec<Image>,
     #[serde(default)]

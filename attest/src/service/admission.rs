@@ -11,12 +11,12 @@ use aws_lc_rs::constant_time::verify_slices_are_equal;
 use secmpi_wire::{Assurance, JobId, Member, PublicKey, Roster, random};
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
-use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 /// How long a node may take over an answer. An emulated guest with an RSA endorsement key needs many seconds.
 const NONCE_LIFETIME: Duration = Duration::from_secs(300);
+const MAX_NAME: usize = 320;
 
 /// What follows a node's response.
 #[derive(Debug, Serialize, Deserialize)]
@@ -24,12 +24,6 @@ pub enum Step {
     /// Send this to the node, and pass its response to `advance`.
     Ask(Request),
     Admitted(Box<Record>),
-}
-
-/// A policy and the certificates that go with it.
-pub(crate) struct Appraiser {
-    pub policy: Policy,
-    pub vendor: Vendor,
 }
 
 pub(crate) struct Admission {
@@ -50,16 +44,20 @@ enum Pending {
     Activation { secret: [u8; 32], record: Box<Record> },
 }
 
-impl Appraiser {
-    pub fn new(policy: Policy, cache: Option<PathBuf>) -> Result<Self> {
-        Ok(Self { vendor: Vendor::new(&policy.0.snp, cache)?, policy })
+/// A case of evidence that has just arrived, with the certificates that it needs.
+pub(super) fn open_case(
+    (session, start, nonce): (Session, Start, Hex<32>),
+    mut evidence: Evidence,
+    policy: &Policy,
+    vendor: &Vendor,
+) -> Result<Case> {
+    let at = Time::now();
+    let collateral = evidence.snp.as_ref().map(|snp| vendor.collateral(snp, &policy.0.snp, at)).transpose()?;
+    if let Some(snp) = &mut evidence.snp {
+        // What is of use in it is now in the collateral.
+        snp.host_table = Vec::new();
     }
-
-    pub fn case(&self, session: Session, start: Start, nonce: Hex<32>, evidence: Evidence) -> Result<Case> {
-        let at = Time::now();
-        let collateral = evidence.snp.as_ref().map(|snp| self.vendor.collateral(snp, &self.policy.0.snp, at));
-        Ok(Case { at, session, nonce, start, collateral: collateral.transpose()?, evidence })
-    }
+    Ok(Case { at, session, nonce, start, evidence, collateral })
 }
 
 impl Admission {
@@ -69,6 +67,7 @@ impl Admission {
 
     /// Starts an appraisal. A node that was admitted before is out until it has passed again.
     pub fn begin(&self, policy: &Policy, name: &str, session: &Session, start: Start) -> Result<Request> {
+        require!(name.len() <= MAX_NAME, Format, "a long node name", format_args!("at most {MAX_NAME} bytes"));
         require!(session.job == self.job, Binding, format_args!("a node of job {}", session.job), self.job);
         require!(session.owner == self.owner, Owner, format_args!("a connection of {}", session.owner), self.owner);
         let mut nodes = self.nodes();
@@ -81,12 +80,12 @@ impl Admission {
         Ok(Request(Question::Evidence { nonce, wanted: policy.wanted() }))
     }
 
-    pub fn advance(&self, appraiser: &Appraiser, name: &str, response: Response) -> Result<Step> {
+    pub fn advance(&self, policy: &Policy, vendor: &Vendor, name: &str, response: Response) -> Result<Step> {
         let record = match (self.take_pending(name)?, response.0) {
             (_, Answer::Failed(cause)) => return Err(Error::Collect(printable(&cause))),
             (Pending::Evidence { session, start, nonce }, Answer::Evidence(evidence)) => {
-                let case = appraiser.case(session, start, nonce, *evidence)?;
-                let record = Box::new(Record::new(name, case, &appraiser.policy)?);
+                let case = open_case((session, start, nonce), *evidence, policy, vendor)?;
+                let record = Box::new(Record::new(name, case, policy)?);
                 if let Some(TpmEvidence { voucher: Voucher::Endorsement { certificate, key, .. }, .. }) =
                     &record.case.evidence.tpm
                 {
@@ -108,6 +107,11 @@ impl Admission {
         };
         self.update(name, |node| node.level = Some(record.assurance()));
         Ok(Step::Admitted(record))
+    }
+
+    /// Takes back an admission.
+    pub fn dismiss(&self, name: &str) {
+        self.update(name, |node| node.level = None);
     }
 
     pub fn roster(&self, names: &[String]) -> Result<Roster> {
@@ -133,6 +137,6 @@ impl Admission {
     }
 
     fn nodes(&self) -> MutexGuard<'_, HashMap<String, Node>> {
-        self.nodes.lock().unwrap_or_else(PoisonError::into_inner)
+        super::lock(&self.nodes)
     }
 }

@@ -1,6 +1,7 @@
 //! The launcher's handle on the service that admits its job's nodes.
 
-use super::admission::{Admission, Appraiser, Step};
+use super::admission::{Admission, Step};
+use super::client::Remote;
 use crate::vendor::Vendor;
 use crate::{Policy, Request, Response, Result, Session, Start};
 use secmpi_wire::{JobId, PublicKey, SignedRoster, SigningKey};
@@ -17,13 +18,22 @@ pub(super) trait Backend: Send + Sync {
     fn roster(&self, names: &[String]) -> Result<SignedRoster>;
     fn signer(&self) -> PublicKey;
     fn interval(&self) -> Duration;
+    fn policy(&self) -> Policy;
 }
 
 impl Verifier {
     /// A service within this process, which signs the roster with the owner's key.
     pub fn embedded(policy: Policy, owner: Arc<SigningKey>, job: JobId) -> Result<Self> {
-        let appraiser = Appraiser::new(policy, Vendor::user_cache())?;
-        Ok(Self(Arc::new(Embedded { appraiser, admission: Admission::new(job, owner.public()), key: owner })))
+        let vendor = Vendor::new(&policy.0.snp, Vendor::user_cache())?;
+        Ok(Self(Arc::new(Embedded { policy, vendor, admission: Admission::new(job, owner.public()), key: owner })))
+    }
+
+    /// The service at `address`, which is `KEY@HOST:PORT`.
+    ///
+    /// Nodes must pass the service's policy and reach the minimum of `policy`. If `policy` lists images, they must pass
+    /// all of it as well.
+    pub fn remote(address: &str, policy: Policy, owner: Arc<SigningKey>, job: JobId) -> Result<Self> {
+        Ok(Self(Arc::new(Remote::connect(address, policy, owner, job)?)))
     }
 
     /// The first request for a node, at the start of its job or to attest it again.
@@ -52,21 +62,27 @@ impl Verifier {
     pub fn interval(&self) -> Duration {
         self.0.interval()
     }
+
+    /// The policy under which nodes are admitted: what a receipt needs to appraise their records again.
+    pub fn policy(&self) -> Policy {
+        self.0.policy()
+    }
 }
 
 struct Embedded {
-    appraiser: Appraiser,
+    policy: Policy,
+    vendor: Vendor,
     admission: Admission,
     key: Arc<SigningKey>,
 }
 
 impl Backend for Embedded {
     fn begin(&self, name: &str, session: &Session, start: Start) -> Result<Request> {
-        self.admission.begin(&self.appraiser.policy, name, session, start)
+        self.admission.begin(&self.policy, name, session, start)
     }
 
     fn advance(&self, name: &str, response: &Response) -> Result<Step> {
-        self.admission.advance(&self.appraiser, name, response.clone())
+        self.admission.advance(&self.policy, &self.vendor, name, response.clone())
     }
 
     fn roster(&self, names: &[String]) -> Result<SignedRoster> {
@@ -78,6 +94,10 @@ impl Backend for Embedded {
     }
 
     fn interval(&self) -> Duration {
-        self.appraiser.policy.interval()
+        self.policy.interval()
+    }
+
+    fn policy(&self) -> Policy {
+        self.policy.clone()
     }
 }

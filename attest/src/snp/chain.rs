@@ -34,6 +34,7 @@ pub(crate) struct Genuine {
     pub report: Report,
     pub vek: Vek,
     pub intermediate: Certificate,
+    pub current: Tcb,
     pub committed: Tcb,
     pub launch: Tcb,
 }
@@ -94,8 +95,8 @@ impl Genuine {
         let found = format_args!("a report that this {} did not sign", vek.kind().name());
         require!(report.is_signed_by(vek.certificate.key()), Signature, found, "a valid signature");
         let tcb = |offset| report.tcb(vek.product, offset);
-        let (_, committed, launch) = (tcb(at::CURRENT_TCB)?, tcb(at::COMMITTED_TCB)?, tcb(at::LAUNCH_TCB)?);
-        Ok(Self { report, vek, intermediate, committed, launch })
+        let (current, committed, launch) = (tcb(at::CURRENT_TCB)?, tcb(at::COMMITTED_TCB)?, tcb(at::LAUNCH_TCB)?);
+        Ok(Self { report, vek, intermediate, current, committed, launch })
     }
 
     /// Every VCEK has serial number 0, so AMD can revoke only the intermediate.

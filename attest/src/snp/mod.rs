@@ -5,12 +5,12 @@ mod chain;
 mod product;
 mod report;
 pub(crate) mod rules;
-mod vek;
+pub(crate) mod vek;
 
 pub(crate) use chain::{Authority, Collateral, Genuine, issued};
 pub use product::{Product, Tcb};
 pub(crate) use report::{KeyKind, Report, at, policy};
-pub(crate) use vek::{Vek, is_chip};
+pub(crate) use vek::Vek;
 
 /// Checks the form of a key service's URL. Plain HTTP is allowed, for mirrors: all that it serves is signed.
 pub(crate) fn check_key_service(url: &str) -> Result<(), String> {

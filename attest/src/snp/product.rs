@@ -94,6 +94,17 @@ impl Tcb {
             [("bootloader", self.bootloader), ("tee", self.tee), ("snp", self.snp), ("microcode", self.microcode)];
         self.fmc.map(|fmc| ("fmc", fmc)).into_iter().chain(common)
     }
+
+    /// The lower version of each component.
+    pub(crate) fn lowest(self, other: Self) -> Self {
+        Self {
+            fmc: self.fmc.min(other.fmc),
+            bootloader: self.bootloader.min(other.bootloader),
+            tee: self.tee.min(other.tee),
+            snp: self.snp.min(other.snp),
+            microcode: self.microcode.min(other.microcode),
+        }
+    }
 }
 
 impl fmt::Display for Tcb {

@@ -19,6 +19,7 @@ pub(crate) mod at {
     pub const REPORT_DATA: usize = 0x50;
     pub const MEASUREMENT: usize = 0x90;
     pub const HOST_DATA: usize = 0xc0;
+    pub const ID_KEY_DIGEST: usize = 0xe0;
     pub const REPORTED_TCB: usize = 0x180;
     pub const CPUID: usize = 0x188;
     pub const CHIP_ID: usize = 0x1a0;
@@ -37,6 +38,7 @@ pub(crate) mod policy {
     pub const ALWAYS_SET: u64 = 1 << 17;
     pub const MIGRATE_MA: u64 = 1 << 18;
     pub const DEBUG: u64 = 1 << 19;
+    pub const SINGLE_SOCKET: u64 = 1 << 20;
     pub const DEFINED: u64 = (1 << 26) - 1;
 }
 

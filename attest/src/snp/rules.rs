@@ -1,6 +1,7 @@
 //! What a policy asks of the platform behind a genuine report.
 
-use super::{Genuine, at, is_chip, policy};
+use super::{Genuine, at, policy};
+use crate::bytes::is_padded;
 use crate::error::{one_of, require};
 use crate::policy::{MinimumTcb, SnpRules};
 use crate::{Check, Refusal};
@@ -51,7 +52,7 @@ fn check_signer(Genuine { vek, .. }: &Genuine, rules: &SnpRules) -> Result<(), R
         );
     }
     if !rules.chips.is_empty() {
-        let listed = vek.chip().is_some_and(|chip| rules.chips.iter().any(|allowed| is_chip(chip, allowed)));
+        let listed = vek.chip().is_some_and(|chip| rules.chips.iter().any(|allowed| is_padded(chip, allowed)));
         let found = vek.chip().map_or("a VLEK, which names no chip".into(), |chip| format!("chip {chip}"));
         require!(listed, Chip, found, one_of(&rules.chips));
     }

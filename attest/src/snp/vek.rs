@@ -1,7 +1,7 @@
 //! The certificate of the key that signs reports, with AMD's extensions (VCEK and VLEK specifications).
 
 use super::{KeyKind, Product, Report, Tcb, at};
-use crate::bytes::Bytes;
+use crate::bytes::{Bytes, is_padded};
 use crate::error::require;
 use crate::x509::Certificate;
 use crate::{Check, Refusal};
@@ -96,7 +96,7 @@ impl Vek {
         // A masked ID leaves the signature to show that the chip is the certificate's.
         if let (Some(chip), Some(id)) = (self.chip(), report.chip_id()) {
             require!(
-                is_chip(chip, &id.0),
+                is_padded(chip, &id.0),
                 Certificate,
                 format_args!("a VCEK for chip {chip}"),
                 format_args!("chip {id}")
@@ -113,9 +113,4 @@ impl Vek {
 fn chip_id(extension: &[u8], product: Product) -> Option<&[u8]> {
     let wrapped = OctetStringRef::from_der(extension).ok().map(|inner| inner.as_bytes());
     [Some(extension), wrapped].into_iter().flatten().find(|id| id.len() == product.chip_id_bytes())
-}
-
-/// Whether `written` names `chip`. Turin's short ID is filled up with zeros in reports.
-pub(crate) fn is_chip(chip: &[u8], written: &[u8]) -> bool {
-    written.strip_prefix(chip).is_some_and(|rest| rest.iter().all(|&byte| byte == 0))
 }

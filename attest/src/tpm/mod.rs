@@ -1,7 +1,7 @@
 //! Appraisal of TPM 2.0 evidence. Section numbers are those of the TPM 2.0 Library specification.
 
 pub(crate) mod credential;
-mod event_log;
+pub(crate) mod event_log;
 mod quote;
 mod trust;
 

@@ -13,10 +13,10 @@ use x509_cert::ext::pkix::KeyUsage;
 /// The extended key usages tcg-kp-EKCertificate and tcg-kp-AIKCertificate: 2.23.133.8.1 and 2.23.133.8.3.
 const ENDORSEMENT_KEY: &[u8] = &[0x67, 0x81, 0x05, 0x08, 0x01];
 const ATTESTATION_KEY: &[u8] = &[0x67, 0x81, 0x05, 0x08, 0x03];
-const MAX_INTERMEDIATES: usize = 8;
+const MAX_CHAIN_BYTES: usize = 16 << 10;
 
-/// What swtpm's certificates carry: its name, and the vendor ID of IBM's simulator.
-const SOFTWARE_MARKS: [&[u8]; 2] = [b"swtpm", b"id:00001014"];
+/// What software TPMs' certificates carry: swtpm's name, the vendor ID of IBM's simulator, or our own words.
+const SOFTWARE_MARKS: [&[u8]; 3] = [b"swtpm", b"id:00001014", b"simulated TPM"];
 
 pub(super) fn endorsement(
     certificate: &Certificate,
@@ -24,8 +24,8 @@ pub(super) fn endorsement(
     rules: &TpmRules,
     at: Time,
 ) -> Result<Kind, Refusal> {
-    let count = intermediates.len();
-    require!(count <= MAX_INTERMEDIATES, Chain, format_args!("{count} intermediates"), "at most 8");
+    let bytes: usize = intermediates.iter().map(|der| der.len().max(256)).sum();
+    require!(bytes <= MAX_CHAIN_BYTES, Chain, "too many intermediate certificates", "at most 16 KiB");
     certificate.check_dates("TPM endorsement", at)?;
     let chain = |roots| chain(certificate, intermediates, roots, ENDORSEMENT_KEY, at);
     match chain(&rules.simulated_roots) {

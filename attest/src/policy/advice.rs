@@ -1,0 +1,45 @@
+//! What is valid in a policy but probably not meant.
+
+use super::{Covers, Image, Policy};
+use secmpi_wire::Assurance;
+
+impl Policy {
+    /// Ways in which this policy admits no node, or more than its author may think.
+    pub fn warnings(&self) -> Vec<String> {
+        let (rules, wanted) = (&self.0, self.wanted());
+        let no_source = rules.snp.bundle.is_none() && rules.snp.key_service.is_none();
+        let general = [
+            (
+                rules.images.is_empty() && rules.minimum > Assurance::Unattested,
+                "no image is listed, so no node is admitted; `secmpi policy init` drafts one",
+            ),
+            (rules.minimum == Assurance::Unattested, "a node that shows no evidence is admitted"),
+            (
+                wanted.snp && rules.snp.minimum_tcb.is_empty(),
+                "no SNP node is admitted without [snp.minimum_tcb.PRODUCT]",
+            ),
+            (
+                wanted.snp && rules.snp.require_crl && no_source,
+                "without snp.bundle or snp.key_service, only hosts that supply AMD's revocation list are admitted",
+            ),
+            (wanted.snp && !rules.snp.require_crl, "a signing key that AMD has revoked may be accepted"),
+        ];
+        let general = general.into_iter().filter(|(applies, _)| *applies).map(|(_, warning)| warning.to_owned());
+        general.chain(rules.images.iter().filter_map(|image| self.image_warning(image))).collect()
+    }
+
+    fn image_warning(&self, image: &Image) -> Option<String> {
+        let (name, minimum, tpm) = (&image.name, self.minimum(), &self.0.tpm);
+        let best = match image.snp_covers {
+            Some(Covers::Kernel | Covers::Paravisor) => return None,
+            _ if image.pcrs.is_empty() => Assurance::Unattested,
+            _ if tpm.roots.is_empty() && tpm.provider_roots.is_empty() => Assurance::Simulated,
+            _ => Assurance::Measured,
+        };
+        if best < minimum {
+            return Some(format!("image {name:?} can be at most {best} here, which is below the minimum, {minimum}"));
+        }
+        (best == Assurance::Measured && !image.pins_boot())
+            .then(|| format!("image {name:?} does not pin what boots; add PCR 4 and PCR 9 or 11"))
+    }
+}

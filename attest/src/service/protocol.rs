@@ -1,0 +1,131 @@
+//! Between a launcher and a stand-alone service: one call and its reply on each mutual TLS connection.
+
+use super::Step;
+use crate::bytes::Bytes;
+use crate::evidence::{decode, encode};
+use crate::{Refusal, Request, Response, Session, Start};
+use secmpi_wire::{JobId, SignedRoster};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::TcpStream;
+use std::time::{Duration, Instant};
+
+pub(super) const ALPN: &[u8] = b"secmpi-attest/1";
+/// Room for the largest response of a node, or for the names of 65,536 nodes.
+pub(super) const MAX_CALL: usize = 4 << 20;
+pub(super) const MAX_REPLY: usize = 32 << 20;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Call {
+    Policy,
+    Begin {
+        name: String,
+        session: Session,
+        start: Start,
+    },
+    /// `simulated_roots` are the owner's own, such as the authority of one `--local` run.
+    Advance {
+        job: JobId,
+        name: String,
+        response: Response,
+        simulated_roots: Vec<Bytes>,
+    },
+    Roster {
+        job: JobId,
+        names: Vec<String>,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Reply {
+    Policy(String),
+    Begun {
+        request: Request,
+        interval: Duration,
+    },
+    Step(Step),
+    Roster(SignedRoster),
+    Refused(Refusal),
+    Failed(String),
+    /// A limit was reached and nothing was done: call again later.
+    Busy,
+}
+
+pub(super) fn send(stream: &mut impl Write, message: &impl Serialize) -> io::Result<()> {
+    let body = encode(message);
+    stream.write_all(&[&(body.len() as u32).to_be_bytes()[..], &body].concat())?;
+    stream.flush()
+}
+
+pub(super) fn receive<T: DeserializeOwned>(stream: &mut impl Read, limit: usize) -> io::Result<T> {
+    let mut length = [0; 4];
+    stream.read_exact(&mut length)?;
+    let length = u32::from_be_bytes(length) as usize;
+    if length > limit {
+        return Err(io::Error::new(
+            ErrorKind::InvalidData,
+            format!("a message of {length} bytes; the limit is {limit}"),
+        ));
+    }
+    let mut body = Vec::new();
+    if stream.take(length as u64).read_to_end(&mut body)? < length {
+        return Err(ErrorKind::UnexpectedEof.into());
+    }
+    decode(&body, limit).map_err(|error| io::Error::new(ErrorKind::InvalidData, error.to_string()))
+}
+
+/// A socket with one deadline for all that is done on it, which a peer cannot stretch by trickling bytes.
+pub(super) struct Timed {
+    socket: TcpStream,
+    deadline: Instant,
+}
+
+impl Timed {
+    pub fn new(socket: TcpStream, limit: Duration) -> io::Result<Self> {
+        socket.set_nodelay(true)?;
+        Ok(Self { socket, deadline: Instant::now() + limit })
+    }
+
+    pub fn allow(&mut self, limit: Duration) {
+        self.deadline = Instant::now() + limit;
+    }
+
+    fn within_deadline<T>(&mut self, work: impl FnOnce(&mut TcpStream) -> io::Result<T>) -> io::Result<T> {
+        let left = self.deadline.checked_duration_since(Instant::now()).filter(|left| !left.is_zero());
+        let left = Some(left.ok_or(ErrorKind::TimedOut)?);
+        self.socket.set_read_timeout(left).and_then(|()| self.socket.set_write_timeout(left))?;
+        work(&mut self.socket)
+            .map_err(|e| if e.kind() == ErrorKind::WouldBlock { ErrorKind::TimedOut.into() } else { e })
+    }
+}
+
+impl Read for Timed {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.within_deadline(|socket| socket.read(buffer))
+    }
+}
+
+impl Write for Timed {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.within_deadline(|socket| socket.write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_oversized_newer_or_cut_message_is_refused() {
+        let fault = |bytes: &[u8]| receive::<Call>(&mut &*bytes, MAX_CALL).unwrap_err().to_string();
+        assert!(matches!(receive(&mut &[0, 0, 0, 2, 1, 0][..], MAX_CALL), Ok(Call::Policy)));
+        assert!(fault(&[0, 0x40, 0, 1]).contains("the limit is 4194304"));
+        assert!(fault(&[0, 0, 0, 2, 2, 0]).contains("version 2"));
+        assert!(fault(&[0, 0, 0, 2, 1]).contains("end of file"));
+    }
+}

@@ -1,0 +1,125 @@
+//! Drafts a policy from what a running node, or a saved report, shows.
+
+use super::admission::open_case;
+use crate::appraise::Facts;
+use crate::bytes::Hex;
+use crate::error::printable;
+use crate::evidence::{Answer, Question, Wanted};
+use crate::tpm::Kind;
+use crate::vendor::Vendor;
+use crate::{Covers, Draft, Error, Image, Policy, Request, Response, Result, Saved, Session, Start, Time, files, x509};
+use secmpi_wire::{Assurance, random};
+use std::path::PathBuf;
+
+/// The PCRs that depend on the image and not on the size of the machine.
+const PINNED_PCRS: [u8; 8] = [2, 4, 7, 8, 9, 11, 12, 13];
+
+/// What a draft needs to know beyond the evidence. Whatever the node runs, the draft takes as good.
+#[derive(Clone, Debug, Default)]
+pub struct Survey {
+    /// The name of the image.
+    pub name: String,
+    /// What the SNP measurement covers. Without it, firmware alone is assumed unless there is a paravisor.
+    pub covers: Option<Covers>,
+    pub roots: Vec<PathBuf>,
+    pub provider_roots: Vec<PathBuf>,
+    pub simulated_roots: Vec<PathBuf>,
+    pub bundle: Option<PathBuf>,
+    pub key_service: Option<String>,
+}
+
+impl Survey {
+    /// Asks the agent at the other end of `session` for its evidence.
+    pub fn node<E: From<Error>>(
+        &self,
+        session: &Session,
+        ask: impl FnOnce(Request) -> Result<Response, E>,
+    ) -> Result<Draft, E> {
+        let policy = self.policy()?;
+        let (nonce, tpm) = (Hex(random()), self.covers != Some(Covers::Kernel));
+        let wanted = Wanted { snp: true, tpm, ..policy.wanted() };
+        let response = ask(Request(Question::Evidence { nonce, wanted }))?;
+        Ok(self.answered(&policy, session, nonce, response)?)
+    }
+
+    pub fn saved(&self, saved: &Saved, at: Time) -> Result<Draft> {
+        let policy = self.policy()?;
+        self.draft(&policy, &saved.facts(&policy, at)?.0)
+    }
+
+    fn answered(&self, policy: &Policy, session: &Session, nonce: Hex<32>, response: Response) -> Result<Draft> {
+        let evidence = match response.0 {
+            Answer::Evidence(evidence) => *evidence,
+            Answer::Failed(cause) => return Err(Error::Collect(printable(&cause))),
+            Answer::Activated(_) => return Err(Error::Collect("it answered another question".into())),
+        };
+        let vendor = Vendor::new(&policy.0.snp, Vendor::user_cache())?;
+        let case = open_case((*session, Start::AtBoot, nonce), evidence, policy, &vendor)?;
+        let facts = Facts::verify(&case.evidence, case.collateral.as_ref(), &policy.0, case.at)?;
+        case.check_binding(&facts)?;
+        let mut draft = self.draft(policy, &facts)?;
+        draft.co_owners = case.evidence.owners.into_iter().filter(|owner| *owner != session.owner).collect();
+        if case.evidence.start == Start::AfterBoot {
+            draft.minimum = draft.minimum.min(Assurance::Measured);
+        }
+        Ok(draft)
+    }
+
+    /// A policy with no images, which says only whom to believe.
+    fn policy(&self) -> Result<Policy> {
+        let mut policy = Policy::builtin(Assurance::Confidential);
+        let (tpm, snp) = (&mut policy.0.tpm, &mut policy.0.snp);
+        for (roots, paths) in [
+            (&mut tpm.roots, &self.roots),
+            (&mut tpm.provider_roots, &self.provider_roots),
+            (&mut tpm.simulated_roots, &self.simulated_roots),
+        ] {
+            paths
+                .iter()
+                .try_for_each(|path| roots.add(&files::read(path)?).map_err(|cause| Error::file(path, cause)))?;
+        }
+        self.key_service.as_deref().map(crate::snp::check_key_service).transpose().map_err(Error::Input)?;
+        let absolute = |path: &PathBuf| std::path::absolute(path).map_err(|cause| Error::file(path, cause));
+        (snp.bundle, snp.key_service) = (self.bundle.as_ref().map(absolute).transpose()?, self.key_service.clone());
+        Ok(policy)
+    }
+
+    fn draft(&self, Policy(rules): &Policy, facts: &Facts) -> Result<Draft> {
+        let pem = |roots: &crate::policy::Roots| {
+            roots.certificates.iter().map(|root| x509::pem("CERTIFICATE", &root.der)).collect()
+        };
+        let mut draft = Draft {
+            roots: pem(&rules.tpm.roots),
+            provider_roots: pem(&rules.tpm.provider_roots),
+            simulated_roots: pem(&rules.tpm.simulated_roots),
+            bundle: rules.snp.bundle.as_ref().map(|path| path.display().to_string()),
+            key_service: rules.snp.key_service.clone(),
+            ..Draft::default()
+        };
+        let mut image = Image { name: self.name.clone(), ..Image::default() };
+        if let Some(quoted) = &facts.tpm {
+            image.pcrs = PINNED_PCRS.iter().map(|&index| (index, quoted.pcrs[usize::from(index)].0)).collect();
+        }
+        if let Some(genuine) = &facts.snp {
+            let paravisor = (facts.tpm_kind() == Some(Kind::Paravisor)).then_some(Covers::Paravisor);
+            image.snp_covers = paravisor.or(self.covers).or(Some(Covers::Firmware));
+            image.snp_measurements = vec![genuine.report.measurement().0];
+            draft.vmpl = genuine.report.vmpl();
+            draft.vlek_providers = genuine.vek.provider().map(String::from).into_iter().collect();
+            draft.minimum_tcb =
+                vec![(genuine.vek.product, genuine.vek.tcb.lowest(genuine.committed).lowest(genuine.launch))];
+        }
+        draft.minimum = facts.level(&image).0;
+        // A policy that accepts `unattested` would admit any node that keeps its evidence to itself.
+        if draft.minimum == Assurance::Unattested {
+            return Err(Error::Input(match facts.snp {
+                Some(_) => "SEV-SNP alone proves an image only if its measurement covers kernel, initrd and command \
+                            line; if it does, pass --covers kernel"
+                    .into(),
+                None => "the node has neither SEV-SNP nor a TPM, so only the policy unattested.toml fits it".into(),
+            }));
+        }
+        draft.images = vec![image];
+        Policy::parse(&draft.to_toml()).map(|_| draft)
+    }
+}

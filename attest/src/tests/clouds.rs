@@ -1,0 +1,125 @@
+//! Collection on Azure and Google Cloud, against a software TPM that is laid out as they document theirs.
+
+use super::swtpm::{Authority, Swtpm, primary};
+use super::*;
+use crate::Covers;
+use crate::collect::SnpDevice;
+use crate::session::sha256;
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use rcgen::KeyUsagePurpose;
+use secmpi_wire::Assurance;
+use tss_esapi::handles::{PcrHandle, PersistentTpmHandle};
+use tss_esapi::interface_types::resource_handles::Provision;
+use tss_esapi::interface_types::session_handles::AuthSession::Password;
+use tss_esapi::structures::Public;
+use tss_esapi::traits::UnMarshall;
+
+/// TPMT_PUBLIC templates of restricted signing keys.
+const RSA_KEY: &str = "0001000b00050072000000100014000b0800000000000000";
+const ECC_KEY: &str = "0023000b00050072000000100018000b0003001000000000";
+const KERNEL: [u8; 32] = [4; 32];
+
+fn template(digits: &str) -> Public {
+    Public::unmarshall(&hex::decode(digits).unwrap()).unwrap()
+}
+
+fn policy(covers: Covers, more: &str) -> Policy {
+    let mut policy = snp_policy(more);
+    policy.0.images[0].snp_covers = Some(covers);
+    policy.0.images[0].pcrs = [(4, crate::tpm::extend(&[0; 32], &KERNEL)), (9, [0; 32])].into();
+    policy
+}
+
+/// Leaves the key and the HCL report in the TPM, and returns a policy key for the bundle that Azure's nodes need.
+fn azure(tpm: &Swtpm) -> String {
+    let mut context = tpm.context();
+    let key = primary(&mut context, template(RSA_KEY));
+    let handle = PersistentTpmHandle::new(0x8100_0003).unwrap().into();
+    let persist =
+        |context: &mut tss_esapi::Context| context.evict_control(Provision::Owner, key.key_handle.into(), handle);
+    context.execute_with_session(Some(Password), persist).unwrap();
+    drop(context);
+    let Public::Rsa { unique, .. } = key.out_public else { panic!("not RSA") };
+    let modulus = BASE64_URL_SAFE_NO_PAD.encode(unique.value());
+    let claims = format!(r#"{{"keys":[{{"kid":"HCLAkPub","kty":"RSA","e":"AQAB","n":"{modulus}"}}]}}"#);
+
+    let guest = MAKER.guest(Product::Genoa, &[]);
+    let snp = guest.report(&[sha256(claims.as_bytes()), [0; 32]].concat().try_into().unwrap()).unwrap();
+    let request = [20 + claims.len() as u32, 1, 2, 1, claims.len() as u32].map(u32::to_le_bytes);
+    tpm.store(
+        0x0140_0001,
+        &[b"HCLA", &[0; 28][..], &snp.report, request.as_flattened(), claims.as_bytes(), &[0; 99]].concat(),
+    );
+    tpm.extend(PcrHandle::Pcr4, KERNEL);
+
+    let (mut pool, bundle) = (crate::vendor::Pool::default(), tpm.state.path().join("bundle.pem"));
+    snp.host_table.iter().for_each(|entry| pool.add(entry).unwrap());
+    pool.save(&bundle).unwrap();
+    format!("bundle = {bundle:?}")
+}
+
+#[test]
+fn a_paravisors_vtpm_is_confidential_only_where_the_policy_knows_the_paravisor() {
+    let Some(tpm) = Swtpm::blank() else { return };
+    let bundle = azure(&tpm);
+    let attester = Attester::new(&owners(), Start::AtBoot, Some(&tpm.tcti)).unwrap();
+    let paravisor = || policy(Covers::Paravisor, &bundle);
+    assert_eq!(attest(paravisor(), &attester).unwrap().assurance(), Assurance::Confidential);
+    refused(attest(policy(Covers::Firmware, &bundle), &attester), Check::Chain, "snp_covers = \"paravisor\"");
+    refused(attest(policy(Covers::Paravisor, ""), &attester), Check::Chain, "no VCEK");
+    refused(attest_altered(paravisor(), &attester, |evidence| evidence.snp = None), Check::Chain, "vTPM alone");
+    refused(attest_altered(paravisor(), &attester, |evidence| evidence.tpm = None), Check::Binding, "report data");
+    let other_claims = |evidence: &mut Evidence| {
+        evidence.tpm.as_mut().unwrap().voucher = crate::evidence::Voucher::Paravisor { claims: b"{}"[..].into() };
+    };
+    refused(attest_altered(paravisor(), &attester, other_claims), Check::Binding, "runtime claims");
+
+    let (ours, theirs) = (session(), session());
+    let relay = |request: &Request| attester.answer(&theirs, request);
+    refused(exchange(&verifier(paravisor()), ("a", &ours, Start::AtBoot), relay), Check::Binding, "a quote of");
+    tpm.extend(PcrHandle::Pcr9, [9; 32]);
+    refused(attest(paravisor(), &attester), Check::Pcr, "PCR 9");
+}
+
+/// A log whose one event measures the kernel.
+fn event_log() -> Vec<u8> {
+    let header = [&b"Spec ID Event03\0"[..], &[0; 8], &[1, 0, 0, 0, 0x0b, 0, 32, 0, 0]].concat();
+    let first = [&[0, 0, 0, 0, 3, 0, 0, 0][..], &[0; 20], &(header.len() as u32).to_le_bytes(), &header].concat();
+    [&first[..], &[4, 0, 0, 0, 3, 0, 0, 0x80, 1, 0, 0, 0, 0x0b, 0], &KERNEL, &[0; 4]].concat()
+}
+
+fn google(tpm: &Swtpm, provider: &Authority, usage: KeyUsagePurpose) -> Attester {
+    let key = primary(&mut tpm.context(), template(ECC_KEY)).out_public;
+    tpm.store(0x01c1_0002, &provider.certify(&key, usage));
+    tpm.store(0x01c1_0003, &hex::decode(ECC_KEY).unwrap());
+    tpm.extend(PcrHandle::Pcr4, KERNEL);
+    let log = tpm.state.path().join("event-log");
+    std::fs::write(&log, event_log()).unwrap();
+    MAKER.guest(Product::Milan, &[]).attester(&owners()).with_tpm_at(&tpm.tcti, log)
+}
+
+fn google_policy(provider: &Authority, minimum: Assurance) -> Policy {
+    let mut policy = policy(Covers::Firmware, &format!("[tpm]\nprovider_roots = ['''{}''']", provider.pem()));
+    policy.0.minimum = minimum;
+    policy
+}
+
+#[test]
+fn a_providers_vtpm_with_snp_firmware_is_measured_if_its_log_replays() {
+    let (Some(tpm), provider) = (Swtpm::blank(), Authority::new("Cloud")) else { return };
+    let attester = google(&tpm, &provider, KeyUsagePurpose::DigitalSignature);
+    let admit = |provider, minimum| attest(google_policy(provider, minimum), &attester);
+    assert_eq!(admit(&provider, Assurance::Measured).unwrap().assurance(), Assurance::Measured);
+    refused(admit(&provider, Assurance::Confidential), Check::Assurance, "is measured");
+    let namesake = Authority::new("Cloud");
+    refused(admit(&namesake, Assurance::Measured), Check::Chain, "tpm.provider_roots");
+    tpm.extend(PcrHandle::Pcr8, [8; 32]);
+    refused(admit(&provider, Assurance::Measured), Check::EventLog, "for PCR 8");
+}
+
+#[test]
+fn a_providers_certificate_must_be_for_signing() {
+    let (Some(tpm), provider) = (Swtpm::blank(), Authority::new("Cloud")) else { return };
+    let attester = google(&tpm, &provider, KeyUsagePurpose::KeyAgreement);
+    refused(attest(google_policy(&provider, Assurance::Measured), &attester), Check::SigningKey, "may not sign");
+}
