@@ -7,6 +7,11 @@ use std::time::Duration;
 
 /// A reliable byte stream that never blocks: it returns `WouldBlock` instead, also while it is still connecting.
 pub trait Stream: Read + Write {
+    /// The bytes that pass through the network stack as one unit. Long records are cut to fill whole units.
+    fn segment(&self) -> usize {
+        1
+    }
+
     /// Whether the other end has acknowledged all that was written, so that dropping the stream loses nothing.
     fn is_drained(&self) -> bool {
         true

@@ -60,7 +60,12 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
     pub fn new(network: N, memory: M, credentials: Arc<Credentials>, own: Interface, mut settings: Settings) -> Self {
         settings.record_size = settings.record_size.clamp(1, MAX_BODY);
         settings.burst = settings.burst.max(1);
+        let helpers = rayon_core::ThreadPoolBuilder::new()
+            .num_threads(settings.sealing_threads)
+            .thread_name(|_| "sectcp-seal".into());
         let shared = Shared {
+            // Without its helpers a link is only slower.
+            helpers: (settings.sealing_threads > 0).then(|| helpers.build().ok()).flatten(),
             memory,
             settings,
             pool: Default::default(),

@@ -17,19 +17,27 @@ pub(crate) const TURN: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
-    /// The body of the records that carry puts and gets, at most [`MAX_BODY`].
+    /// The longest body of the records that carry puts and gets, at most [`MAX_BODY`].
     pub record_size: usize,
     /// Bytes under one key.
     pub ratchet_bytes: u64,
     /// Short operations that go out one by one between two polls. Later ones are busy until the next poll, which
     /// sends them together.
     pub burst: u32,
+    /// Threads that seal records of long transfers beside the caller's.
+    pub sealing_threads: usize,
     /// The polling time after which a peer whose machine does not answer has failed.
     pub timeout: Duration,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { record_size: MAX_BODY / 2, ratchet_bytes: MAX_EPOCH / 4, burst: 16, timeout: Duration::from_secs(20) }
+        Self {
+            record_size: MAX_BODY / 2,
+            ratchet_bytes: MAX_EPOCH / 4,
+            burst: 16,
+            sealing_threads: 0,
+            timeout: Duration::from_secs(20),
+        }
     }
 }

@@ -66,6 +66,7 @@ pub(crate) struct Shared<M, T> {
     pub(crate) memory: M,
     pub(crate) settings: Settings,
     pub(crate) pool: Pool,
+    pub(crate) helpers: Option<rayon_core::ThreadPool>,
     pub(crate) events: VecDeque<Event<T>>,
     /// Channels that have work which no readiness will announce.
     pub(crate) active: Vec<PeerId>,

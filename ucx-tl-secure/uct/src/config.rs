@@ -27,6 +27,7 @@ pub(crate) struct Config {
     timeout: f64,
     port_range: [c_uint; 2],
     connections: c_uint,
+    threads: c_uint,
     end_job: c_int,
 }
 
@@ -40,7 +41,7 @@ const RANGE: Type = (["range_spec", "range_spec", "range_spec"], c"numbers range
 const BOOL: Type = (["bool", "bool", "int"], c"<y|n>");
 
 #[rustfmt::skip]
-const FIELDS: [(&CStr, &CStr, usize, Type, &CStr); 10] = [
+const FIELDS: [(&CStr, &CStr, usize, Type, &CStr); 11] = [
     (c"PORT_RANGE", c"0", offset_of!(Config, port_range), RANGE,
      c"Ports on which ranks listen, unless the job names a range. 0 takes any free port."),
     (c"TIMEOUT", c"20s", offset_of!(Config, timeout), TIME,
@@ -53,13 +54,15 @@ const FIELDS: [(&CStr, &CStr, usize, Type, &CStr); 10] = [
     (c"SEG_SIZE", c"65600", offset_of!(Config, seg_size), BYTES,
      c"The longest active message, 1K to 256K. It must be the same in all ranks."),
     (c"RECORD_SIZE", c"128K", offset_of!(Config, record_size), BYTES,
-     c"The length of the records that carry puts and gets, 1K to 256K."),
+     c"The longest record of a put or get, 1K to 256K. It is cut to fill whole TCP segments."),
     (c"BURST", c"16", offset_of!(Config, burst), COUNT,
      c"Short sends to one peer that go out singly between two progress calls.\n\
        Further ones wait for the next call, and then share a system call."),
     (c"CONNECTIONS", c"1", offset_of!(Config, connections), NUMBER,
      c"Connections to each peer, 1 to 8. UCX stripes long messages over as many as\n\
        UCX_MAX_RNDV_RAILS allows. Read from the environment only."),
+    (c"THREADS", c"0", offset_of!(Config, threads), NUMBER,
+     c"Threads, 0 to 7, that seal long transfers beside the rank's own. They need cores."),
     (c"SNDBUF", c"auto", offset_of!(Config, sndbuf), BYTES, c"The size of each socket's send buffer."),
     (c"RCVBUF", c"auto", offset_of!(Config, rcvbuf), BYTES, c"The size of each socket's receive buffer."),
 ];
@@ -106,6 +109,7 @@ impl Config {
             ((1024..=MAX_BODY).contains(&self.seg_size), "SEG_SIZE must be 1K to 256K"),
             ((1024..=MAX_BODY).contains(&self.record_size), "RECORD_SIZE must be 1K to 256K"),
             ((1..=MAX_EPOCH).contains(&(self.ratchet as u64)), "RATCHET must be 1 byte to 4G"),
+            (self.threads < 8, "THREADS must be 0 to 7"),
             (self.burst > 0, "BURST must be at least 1"),
             ((1.0..=1e6).contains(&self.timeout), "TIMEOUT must be 1s to 1000000s"),
             (first <= last && last <= u16::MAX.into(), "PORT_RANGE must be FIRST-LAST, within 0-65535"),
@@ -119,6 +123,7 @@ impl Config {
             record_size: self.record_size,
             ratchet_bytes: self.ratchet as u64,
             burst: self.burst.try_into().unwrap_or(u32::MAX),
+            sealing_threads: self.threads as usize,
             timeout: Duration::from_secs_f64(self.timeout),
         }
     }

@@ -170,7 +170,7 @@ impl Live {
             .ok_or(format!("there is no device {device}"))?;
         let ports = job.ports.map_or(config.ports(), |(first, last)| first..=last);
         let interface = job.credentials.new_interface(job.rank);
-        raise_file_limit();
+        secmpi_link::tcp::raise_file_limit();
         let tcp = Tcp::listen(ports.clone(), config.socket_options()).map_err(|error| {
             let (who, (first, last)) = (job.credentials.describe(&interface), ports.into_inner());
             match (error.kind(), error.raw_os_error()) {
@@ -182,18 +182,6 @@ impl Live {
         let address = IfaceAddress { interface, port: tcp.port(), addresses: device.addresses };
         let link = Link::new(tcp, AnyMemory, job.credentials.clone(), interface, config.settings());
         Ok(Self { job, address, link, peers: RefCell::default(), to_notify: RefCell::default() })
-    }
-}
-
-/// A rank needs a descriptor for each peer, and the usual soft limit is 1,024.
-fn raise_file_limit() {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: both calls only use `limit`.
-    unsafe {
-        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
-            limit.rlim_cur = limit.rlim_cur.max(limit.rlim_max.min(1 << 17));
-            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
-        }
     }
 }
 

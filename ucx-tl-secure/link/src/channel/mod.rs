@@ -1,5 +1,6 @@
 //! One connection whose handshake is complete.
 
+mod bulk;
 mod receive;
 mod requests;
 mod send;
@@ -8,16 +9,20 @@ pub(crate) use receive::Received;
 
 use crate::buffer::Buffer;
 use crate::state::Shared;
-use crate::{Cause, PeerId, Span};
+use crate::{Cause, PeerId, Span, Stream};
 use secmpi_wire::handshake::Session;
-use secmpi_wire::record::{Opener, Sealer};
+use secmpi_wire::record::{HEAD, Opener, Sealer};
 use std::collections::VecDeque;
+
+const CACHE_LINE: usize = 64;
 
 pub(crate) struct Channel<S, T> {
     peer: PeerId,
     pub(crate) stream: S,
     sealer: Sealer,
     opener: Opener,
+    /// The body of the records that carry puts and gets.
+    record_size: usize,
     /// Bytes that arrived and are not yet a whole record.
     pub(crate) inbox: Buffer,
     /// Sealed bytes that the stream has not taken.
@@ -65,7 +70,14 @@ struct Awaited<T> {
     ticket: Option<T>,
 }
 
-impl<S, T> Channel<S, T> {
+/// The longest body up to `most` whose record just fills whole segments, and whole cache lines. A record that is a few
+/// bytes longer costs one more trip through the network stack.
+fn record_size(most: usize, segment: usize) -> usize {
+    let filled = (HEAD + most) / segment * segment / CACHE_LINE * CACHE_LINE;
+    if filled > HEAD { filled - HEAD } else { most }
+}
+
+impl<S: Stream, T> Channel<S, T> {
     /// `unsent` is the end of the handshake, and `wanted` says whether operations wait for the connection.
     pub(crate) fn new<M>(
         peer: PeerId,
@@ -84,6 +96,7 @@ impl<S, T> Channel<S, T> {
         shared.active.push(peer);
         Self {
             peer,
+            record_size: record_size(shared.settings.record_size, stream.segment()),
             stream,
             sealer,
             opener,

@@ -69,7 +69,7 @@ impl<S: Stream, T> Channel<S, T> {
         to: u64,
         ticket: impl FnOnce() -> T,
     ) -> Result<Started, Refusal> {
-        self.admit(shared, from.len.min(shared.settings.record_size))?;
+        self.admit(shared, from.len.min(self.record_size))?;
         self.put = Some(Put { from, to, ticket: None });
         self.unflushed = true;
         self.stream_out(shared);

@@ -63,6 +63,15 @@ impl Tcp {
     }
 }
 
+/// A rank needs a descriptor for each peer, and the usual soft limit is 1,024.
+pub fn raise_file_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let current = current.map(|current| current.max(maximum.unwrap_or(u64::MAX).min(1 << 17)));
+    // If this fails, running out is reported where it happens.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
+}
+
 /// Readable while a poll would find work.
 impl AsFd for Tcp {
     fn as_fd(&self) -> BorrowedFd<'_> {

@@ -13,6 +13,9 @@ use std::time::Duration;
 const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(10)).with_interval(Duration::from_secs(3)).with_retries(5);
 
+/// The most payload in one buffer of segmentation offload: 64 KiB less the room that Linux keeps for headers.
+const MAX_OFFLOAD: usize = 65536 - 321;
+
 pub struct TcpStream(Socket);
 
 impl TcpStream {
@@ -69,6 +72,11 @@ impl Write for TcpStream {
 }
 
 impl Stream for TcpStream {
+    fn segment(&self) -> usize {
+        let mss = (tcp_info(&self.0).tcpi_snd_mss as usize).clamp(1, MAX_OFFLOAD);
+        MAX_OFFLOAD / mss * mss
+    }
+
     fn is_drained(&self) -> bool {
         let mut unacknowledged: libc::c_int = 0;
         // SAFETY: this request writes one int.

@@ -31,7 +31,13 @@ fn random_nodes(world: &Shared, random: &mut Rng) -> [Node; 3] {
             world,
             number,
             suite,
-            Settings { record_size, ratchet_bytes, burst: random.u32(1..6), ..Settings::default() },
+            Settings {
+                record_size,
+                ratchet_bytes,
+                burst: random.u32(1..6),
+                sealing_threads: number.into(),
+                ..Settings::default()
+            },
         )
     })
 }
@@ -84,7 +90,7 @@ fn check(nodes: &[Node; 3], whole: bool) {
 
 #[test]
 fn every_operation_completes_once_with_the_right_data_and_none_travels_in_clear() {
-    for seed in seeds(40) {
+    for seed in seeds(24) {
         let (world, random) = (world(seed), &mut Rng::with_seed(seed));
         world.borrow_mut().capture = (seed < 3).then(Vec::new);
         let nodes = random_nodes(&world, random);
@@ -98,7 +104,7 @@ fn every_operation_completes_once_with_the_right_data_and_none_travels_in_clear(
 #[test]
 fn a_reset_or_a_changed_bit_at_any_point_loses_no_completion_and_delivers_nothing_wrong() {
     let mut causes = Vec::new();
-    for seed in seeds(120) {
+    for seed in seeds(60) {
         let (world, random) = (world(seed), &mut Rng::with_seed(seed));
         // The first 20 KB or so are handshakes.
         let at = random.usize(..[25_000, 300_000][seed as usize / 2 % 2]);

@@ -13,7 +13,7 @@ mod seal;
 mod tests;
 
 pub use open::{Head, Opener};
-pub use seal::{Body, Sealer};
+pub use seal::{Body, Reserved, Sealer};
 
 use crate::crypto::TAG;
 use std::ops::Range;

@@ -68,11 +68,33 @@ impl Sealer {
         }
         Ok(HEAD + length)
     }
+
+    /// The next `count` records, each with a body of `body` bytes, for other threads to seal. All must be sealed and
+    /// sent in order. `None` if the keys are due to change among them.
+    pub fn reserve(&mut self, count: usize, body: usize) -> Option<impl Iterator<Item = Reserved<'_>>> {
+        self.bytes = Some(self.bytes + (count * (HEAD + body)) as u64).filter(|&bytes| bytes < self.epoch_bytes)?;
+        let (first, keys) = (self.records, &self.keys);
+        self.records += count as u64;
+        Some((first..self.records).map(move |number| Reserved { keys, number, body }))
+    }
+}
+
+/// The right to seal one record. Sealing consumes it, so no nonce is used twice.
+pub struct Reserved<'a> {
+    keys: &'a Keys,
+    number: u64,
+    body: usize,
+}
+
+impl Reserved<'_> {
+    pub fn seal(self, kind: Kind, inline: &[u8], body: &[u8], out: &mut [u8]) -> Result<(), RecordError> {
+        seal_record(self.keys, self.number, [kind as u8, 0, 0, 0], inline, Some(body), &mut out[..HEAD + self.body])
+    }
 }
 
 /// `start` is the head's first four bytes, but for the inline length. `out` is exactly as long as the record.
 #[inline]
-pub(super) fn seal_record(
+fn seal_record(
     keys: &Keys,
     number: u64,
     start: [u8; 4],
