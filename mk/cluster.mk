@@ -3,3 +3,10 @@
 
 test-scale: all
 	$(CARGO) test $(CARGO_FLAGS) --workspace --test scale -- --ignored --nocapture
+
+# The MPI program that `secmpi doctor` runs.
+all: build/libexec/secmpi/secmpi-probe
+
+build/libexec/secmpi/secmpi-probe: launcher/src/doctor/probe.c
+	@mkdir -p $(@D)
+	$(MPICC) -std=c11 -O2 -Wall -Wextra $(CFLAGS) $(LDFLAGS) -o $@ $<

@@ -1,6 +1,7 @@
 //! The `secmpi` command: its table of subcommands.
 
 mod console;
+mod doctor;
 mod external;
 mod hosts;
 mod install;
@@ -43,6 +44,8 @@ enum Command {
     // Nodes.
     /// Show the hosts and slots of a list, a hostfile or the Slurm allocation
     Hosts(hosts::Args),
+    /// Check the installation and the nodes, and give the fix for each failure
+    Doctor(doctor::Args),
 
     // Attestation.
 
@@ -77,6 +80,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
 
         // Nodes.
         Command::Hosts(args) => hosts::run(args),
+        Command::Doctor(args) => doctor::run(args),
 
         // Attestation.
 

@@ -63,10 +63,15 @@ impl Lab {
         server
     }
 
+    /// A command of one host's administrator.
+    pub fn admin_command(&self, node: usize, program: &str) -> Command {
+        self.sandbox.adopt(self.cluster.nodes()[node].admin_command(program))
+    }
+
     /// Runs a script, which must succeed, as a host's administrator.
     #[track_caller]
     pub fn admin(&self, node: usize, script: &str) -> Outcome {
-        let outcome = self.sandbox.adopt(self.cluster.nodes()[node].admin_command("bash")).args(["-ec", script]).run();
+        let outcome = self.admin_command(node, "bash").args(["-ec", script]).run();
         outcome.succeeds();
         outcome
     }

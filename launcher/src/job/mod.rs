@@ -7,6 +7,7 @@ mod plan;
 mod staging;
 mod state;
 mod supervise;
+pub(crate) mod trial;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -126,7 +127,7 @@ fn all_nodes<'a, T>(names: impl Iterator<Item = &'a str>, results: Vec<Result<T>
 }
 
 /// A line for each distinct message, headed by the nodes that it is about.
-fn by_message<'a>(messages: impl IntoIterator<Item = (&'a str, String)>) -> Vec<String> {
+pub(crate) fn by_message<'a>(messages: impl IntoIterator<Item = (&'a str, String)>) -> Vec<String> {
     let mut groups: Vec<(Vec<&str>, String)> = Vec::new();
     for (name, message) in messages {
         match groups.iter_mut().find(|(_, known)| *known == message) {

@@ -1,0 +1,116 @@
+//! `secmpi doctor`: runs a small real job on the nodes, and says what stands in its way.
+
+mod findings;
+mod report;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use secmpi_proto::control::PortRange;
+
+use crate::console::counted;
+use crate::job::trial::{Trial, Trials};
+use crate::nodes::NodeArgs;
+use crate::{hosts, install};
+use report::Report;
+
+const PROBE: &str = "libexec/secmpi/secmpi-probe";
+const PARTS: [&str; 4] = ["bin/secmpi-agent", "lib/secmpi/libuct_sectcp.so", "lib/secmpi/libsecmpi_guard.so", PROBE];
+/// The agent links itself into the job's directory, beside its socket.
+const RUN_PROBE: &str = r#"sh -c 'exec ./secmpi-probe "$("${SECMPI_AGENT_SOCKET%/*}/secmpi-agent" --version)"'"#;
+
+#[derive(clap::Args)]
+#[command(after_help = "Without nodes, and outside a Slurm allocation, it checks two local nodes.")]
+pub(crate) struct Args {
+    /// Check this mpirun [default: the one in PATH]
+    #[arg(long, value_name = "PATH")]
+    mpirun: Option<PathBuf>,
+    /// Let ranks listen only on these ports
+    #[arg(long, value_name = "FIRST-LAST")]
+    ports: Option<PortRange>,
+    #[command(flatten)]
+    nodes: NodeArgs,
+}
+
+pub(crate) fn run(mut args: Args) -> Result<ExitCode> {
+    let nodes = &mut args.nodes;
+    let named = nodes.local.is_some() || nodes.host.is_some() || nodes.hostfile.is_some() || nodes.cluster.is_some();
+    if !named && hosts::from_slurm()?.is_none() {
+        nodes.local = Some(2);
+    }
+    let mut report = Report::default();
+    if is_installed(&install::prefix()?, &mut report) {
+        let command = probe_command(args.mpirun.as_deref())?;
+        let trials = Trials::new(args.nodes, args.mpirun, args.ports, &install::find(PROBE)?);
+        match trials.and_then(|trials| Ok((trials.run(trials.targets(), &command)?, trials))) {
+            Ok((trial, trials)) => examine(&trial, &trials, &mut report),
+            Err(error) => report.fail(
+                "nodes",
+                &format!("{error:#}"),
+                "each node must be reachable, have secmpi installed, and meet the policy that --policy names",
+            ),
+        }
+    }
+    Ok(if report.has_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+fn is_installed(prefix: &Path, report: &mut Report) -> bool {
+    let missing: Vec<_> = PARTS.into_iter().filter(|part| !prefix.join(part).exists()).collect();
+    if missing.is_empty() {
+        report.pass("installation", &format!("secmpi {} in {}", env!("CARGO_PKG_VERSION"), prefix.display()));
+    } else {
+        let finding = format!("{} lacks {}", prefix.display(), missing.join(", "));
+        report.fail("installation", &finding, "run `make`, or install secmpi again");
+    }
+    missing.is_empty()
+}
+
+/// One rank on each node, in their order.
+fn probe_command(mpirun: Option<&Path>) -> Result<String> {
+    // The probe was built for one Open MPI, and runs with the library of any later one.
+    let libraries =
+        mpirun.map(std::path::absolute).transpose()?.and_then(|path| Some(path.parent()?.with_file_name("lib")));
+    let setting = libraries.map(|path| format!("LD_LIBRARY_PATH={}", path.display()));
+    let export = setting.map(|setting| shlex::try_join(["-x", &setting])).transpose()?.unwrap_or_default();
+    Ok(format!("mpirun --map-by ppr:1:node {export} {RUN_PROBE}"))
+}
+
+fn examine(trial: &Trial, trials: &Trials, report: &mut Report) {
+    let names: Vec<&str> = trials.targets().iter().map(|target| target.name.as_str()).collect();
+    report.pass("nodes", &format!("{} reached, and linked to the first", counted(names.len(), "agent")));
+    report.pass("evidence", &format!("every node meets the policy; the job's level is {}", trial.level));
+    let probed = findings::parse(&trial.output, &names);
+    if probed.len() < names.len() {
+        let fix = "every node needs the same Open MPI, 4.1 or 5.0, built with UCX; name it with --mpirun";
+        report.fail("plug-in", &format!("MPI did not start on every node\n{}", trial.complaints), fix);
+        return compare_mpiruns(trials, report);
+    }
+    report.pass("plug-in", "MPI starts over sectcp on every node");
+    findings::judge(&probed, report);
+    match (trial.succeeded, names.len()) {
+        (true, 1) => {}
+        (true, _) => report.pass("links", "each node exchanged 1 MiB with its two neighbours"),
+        (false, _) => report.fail(
+            "links",
+            &format!("ranks could not exchange messages\n{}", trial.complaints),
+            "open a range of TCP ports between the nodes and name it with --ports; check that their MTUs agree",
+        ),
+    }
+}
+
+/// Each node alone, since daemons of different versions cannot start each other.
+fn compare_mpiruns(trials: &Trials, report: &mut Report) {
+    let versions = trials.targets().chunks(1).map(|alone| {
+        let answer = match trials.run(alone, "mpirun --version") {
+            Ok(trial) if trial.succeeded => trial.output,
+            Ok(_) => "no mpirun that runs".into(),
+            Err(error) => format!("{error:#}"),
+        };
+        (alone[0].name.as_str(), answer.lines().next().unwrap_or_default().to_owned())
+    });
+    let versions: Vec<_> = versions.collect();
+    if versions.iter().any(|(_, version)| version.contains("Open")) {
+        findings::compare_versions(versions, report);
+    }
+}

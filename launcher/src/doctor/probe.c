@@ -1,0 +1,47 @@
+/* The MPI program of `secmpi doctor`: each rank describes its node, then exchanges messages with both neighbours. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <mpi.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/resource.h>
+
+/* Larger than any MTU, so that a path that drops full-sized packets shows. */
+enum { LENGTH = 1 << 20 };
+
+static unsigned long long limit(int resource, int hard)
+{
+    struct rlimit found = {0, 0};
+
+    getrlimit(resource, &found);
+    return hard ? found.rlim_max : found.rlim_cur;
+}
+
+static const char *ucx_version(void)
+{
+    void *ucp = dlopen("libucp.so.0", RTLD_LAZY | RTLD_NOLOAD);
+    const char *(*version)(void) = ucp ? (const char *(*)(void))dlsym(ucp, "ucp_get_version_string") : NULL;
+
+    return version ? version() : "unknown";
+}
+
+int main(int argc, char **argv)
+{
+    static char out[LENGTH], in[LENGTH];
+    char mpi[MPI_MAX_LIBRARY_VERSION_STRING];
+    int rank, size, length;
+
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    MPI_Get_library_version(mpi, &length);
+    mpi[strcspn(mpi, ",\n")] = '\0';
+    printf("probe\t%d\t%llu\t%llu\t%s, %s, UCX %s\n", rank, limit(RLIMIT_NOFILE, 1), limit(RLIMIT_MEMLOCK, 0),
+           argc > 1 ? argv[1] : "", mpi, ucx_version());
+    fflush(stdout);
+
+    int left = (rank + size - 1) % size, right = (rank + 1) % size;
+    MPI_Sendrecv(out, LENGTH, MPI_CHAR, right, 0, in, LENGTH, MPI_CHAR, left, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    MPI_Sendrecv(out, LENGTH, MPI_CHAR, left, 0, in, LENGTH, MPI_CHAR, right, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    return MPI_Finalize();
+}

@@ -1,0 +1,63 @@
+//! `secmpi doctor` passes sound nodes, and names the fix for each fault.
+
+use secmpi_tests::{Lab, Mpi, Run, Sandbox};
+
+fn lab() -> Lab {
+    Lab::new(Sandbox::new(), 2)
+}
+
+#[test]
+fn without_arguments_it_checks_this_machine() {
+    let sandbox = Sandbox::unprivileged();
+    let outcome = sandbox.secmpi("doctor").run();
+    outcome.succeeds().prints("level is simulated").prints("Open MPI v").prints("UCX 1.").prints("ok   links");
+    sandbox.assert_nothing_left();
+}
+
+#[test]
+fn it_checks_another_open_mpi() {
+    let Some(mpi) = Mpi::version_5() else { return };
+    Sandbox::new().secmpi("doctor --mpirun").arg(mpi.tool("mpirun")).run().succeeds().prints("Open MPI v5");
+}
+
+#[test]
+fn a_missing_part() {
+    let sandbox = Sandbox::new();
+    sandbox.command("install").arg("-D").arg(sandbox.installed("bin/secmpi")).arg("bin/secmpi").run().succeeds();
+    sandbox.command(sandbox.path("bin/secmpi")).arg("doctor").run().fails().prints("libuct_sectcp.so").prints("make");
+}
+
+#[test]
+fn an_unreachable_host() {
+    lab().secmpi("doctor", "node0,absent").run().fails().prints("FAIL nodes").prints("absent: ");
+}
+
+#[test]
+fn too_little_evidence() {
+    let lab = lab();
+    lab.sandbox.secmpi("doctor --host node0,node1 --rsh ./rsh").run().fails().prints("confidential").prints("--policy");
+}
+
+#[test]
+fn another_open_mpi_on_one_node() {
+    let lab = lab();
+    lab.sandbox.script("other", "[ \"$1\" = --version ] && echo 'mpirun (Open MPI) 3.0.0'");
+    lab.admin(1, "for program in mpirun orted; do mount -n --bind other $(realpath /usr/bin/$program); done");
+    lab.secmpi("doctor", "node0,node1").run().fails().prints("node1: mpirun (Open MPI) 3.0.0").prints("same versions");
+}
+
+#[test]
+fn a_low_limit() {
+    let lab = lab();
+    lab.sandbox.script("limited", "[ $1 = node0 ] || ulimit -n 200; exec ./rsh \"$@\"");
+    let mut doctor = lab.sandbox.secmpi("doctor --host node0,node1 --rsh ./limited --policy unattested.toml");
+    doctor.run().fails().prints("node1: a rank may open only 200 files").prints("ulimit -Hn");
+}
+
+#[test]
+fn a_firewall() {
+    let lab = lab();
+    lab.admin(1, "nft 'table inet wall { chain in { type filter hook input priority 0; tcp dport 9000 reject; }; }'");
+    lab.admin(0, "nft 'table inet wall { chain in { type filter hook input priority 0; tcp dport 9000 reject; }; }'");
+    lab.secmpi("doctor", "node0,node1").words("--ports 9000").run().fails().prints("FAIL links").prints("--ports");
+}
