@@ -31,9 +31,12 @@ impl Lab {
             let shell = node.command("sh");
             let words = [shell.get_program()].into_iter().chain(shell.get_args());
             let shell: String = words.map(|word| format!("'{}' ", word.display())).collect();
-            cases += &format!("{} | *.site{index}) exec {shell}-c \"$2\" ;;\n", node.name());
+            cases += &format!("{} | *.site{index}) exec {shell}-c \"$*\" ;;\n", node.name());
         }
-        sandbox.script("rsh", &format!("case $1 in\n{cases}esac\necho \"rsh: no host $1\" >&2; exit 255"));
+        sandbox.script(
+            "rsh",
+            &format!("host=$1; shift; case $host in\n{cases}esac\necho \"rsh: no host $host\" >&2; exit 255"),
+        );
         sandbox.write("unattested.toml", std::fs::read(built("share/secmpi/policies/unattested.toml")).unwrap());
         Self { cluster, sandbox }
     }
