@@ -20,7 +20,7 @@ pub(crate) enum Route {
     Standing {
         address: String,
     },
-    /// A command such as `ssh HOST`, which hands its further arguments to a shell.
+    /// A command such as `ssh HOST`, which hands its last argument to a shell.
     Login {
         command: Vec<String>,
         agent: String,
@@ -89,9 +89,11 @@ impl Route {
             Self::Login { command, agent } | Self::Local { enter: command, agent } => (from_words(command)?, agent),
             Self::Slurm { host, agent } => (hosts::srun(&Host { host: host.clone(), ..Host::default() }), agent),
         };
-        for word in [agent.clone()].into_iter().chain(self.agent_arguments(owner, purpose)) {
-            command.arg(if matches!(self, Self::Login { .. }) { shlex::try_quote(&word)?.into_owned() } else { word });
-        }
+        let words = [vec![agent.clone()], self.agent_arguments(owner, purpose)].concat();
+        match self {
+            Self::Login { .. } => command.arg(shlex::try_join(words.iter().map(String::as_str))?),
+            _ => command.args(words),
+        };
         self.shield_from_interrupts(&mut command);
         Ok(Some(command))
     }
@@ -116,7 +118,7 @@ impl Route {
         if matches!(self, Self::Login { .. }) && std::fs::File::open("/dev/tty").is_ok() {
             // ssh can ask for a password only from the terminal's process group. It keeps ignored signals ignored.
             let ignore = || {
-                for signal in [libc::SIGINT, libc::SIGQUIT, libc::SIGTERM] {
+                for signal in [libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGTSTP] {
                     // SAFETY: ignoring a signal installs no code.
                     unsafe { libc::signal(signal, libc::SIG_IGN) };
                 }
@@ -140,7 +142,8 @@ mod tests {
             Route::Login { command: split_command("ssh -o 'A b' host").unwrap(), agent: "/my dir/$(id)".into() };
         let purpose = Purpose::NewJob { ports: None, detach: false };
         let command = route.command(PublicKey([0; 32]), purpose).unwrap().unwrap();
-        assert_eq!(command.get_args().take(5).collect::<Vec<_>>(), ["-o", "A b", "host", "'/my dir/$(id)'", "session"]);
+        let line = format!("'/my dir/$(id)' session --owner {}", PublicKey([0; 32]));
+        assert_eq!(command.get_args().collect::<Vec<_>>(), ["-o", "A b", "host", &line]);
         assert!(split_command("ssh 'open").is_err() && split_command(" ").is_err());
     }
 }
