@@ -99,7 +99,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
 }
 
 fn main() -> ExitCode {
-    dispatch(Cli::parse().command).unwrap_or_else(|error| {
+    dispatch(Cli::parse_from(job::arguments::reorder(std::env::args_os().collect())).command).unwrap_or_else(|error| {
         console::note(format_args!("{error:#}"));
         ExitCode::FAILURE
     })

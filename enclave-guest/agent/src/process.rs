@@ -82,7 +82,7 @@ impl Launcher {
             FILE_LIMIT.get().map_or(Ok(()), |limit| setrlimit(Resource::Nofile, *limit))?;
             user.assume()?;
             rustix::process::chdir(wanted.as_c_str()).or_else(|_| rustix::process::chdir(fallback.as_c_str()))?;
-            for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGTTIN] {
+            for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGTSTP, libc::SIGTTIN] {
                 // SAFETY: the default action installs no code. The agent or its starter may have ignored these.
                 unsafe { libc::signal(signal, libc::SIG_DFL) };
             }

@@ -39,7 +39,7 @@ struct Standing {
     /// Let ranks listen on these ports [default: 7421-7676]
     #[arg(long, value_name = "FIRST-LAST")]
     ports: Option<String>,
-    /// Use this TPM, such as swtpm:path=SOCKET [default: /dev/tpmrm0, if it exists]
+    /// Use this TPM, such as device:PATH or swtpm:host=H,port=N [default: /dev/tpmrm0, if it exists]
     #[arg(long, value_name = "TCTI")]
     tpm: Option<String>,
     /// Use this mpirun unless a job names another [default: the one in PATH]

@@ -8,6 +8,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use secmpi_attest::{Record, Verifier};
 use secmpi_proto::control::{Facts, Plan, Request};
 use secmpi_wire::{Assurance, JobId};
+use tokio::task::spawn_blocking;
 
 use super::state::{self, State};
 use super::{Job, Options, all_nodes, by_message, plan};
@@ -31,7 +32,10 @@ pub(super) async fn enrol(
 ) -> Result<(Job, Verifier)> {
     let id = JobId::random();
     let (policy, owner) = (nodes.policy.clone(), links.owner.clone());
-    let verifier = Verifier::embedded(policy, owner, id)?;
+    let verifier = match options.attest.clone() {
+        Some(service) => spawn_blocking(move || Verifier::remote(&service, policy, owner, id)).await??,
+        None => Verifier::embedded(policy, owner, id)?,
+    };
     let purpose = Purpose::NewJob { ports: options.ports, detach: options.detach };
     let admit = async |(index, target): (usize, &Target)| -> Result<(Link, (Facts, Record))> {
         let link = links.open(&target.name, &target.route, purpose).await?;
@@ -45,8 +49,8 @@ pub(super) async fn enrol(
     let (connected, (facts, records)): (Vec<_>, (Vec<_>, Vec<_>)) = admitted.into_iter().unzip();
 
     let signing = verifier.clone();
-    let roster = tokio::task::spawn_blocking(move || signing.roster(&names)).await??;
-    let admission = Admission::new(&nodes.policy, roster, verifier.signer(), records, options.suite)?;
+    let roster = spawn_blocking(move || signing.roster(&names)).await??;
+    let admission = Admission::new(&verifier.policy(), roster, verifier.signer(), records, options.suite)?;
     note(format_args!(
         "admitted {} at level {}{}",
         counted(facts.len(), "node"),

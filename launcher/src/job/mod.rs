@@ -1,5 +1,6 @@
 //! A job's life on the owner's machine: `secmpi run` and `secmpi shell`.
 
+pub(crate) mod arguments;
 mod conclude;
 pub(crate) mod detached;
 mod enrol;
@@ -67,6 +68,9 @@ struct Options {
     /// Print the job's ID and let it run on; see `secmpi attach`, `status` and `stop`
     #[arg(long)]
     detach: bool,
+    /// Have this attestation service admit the nodes [default: the one within secmpi]
+    #[arg(long, value_name = "KEY@HOST:PORT")]
+    attest: Option<String>,
     /// Save every packet between local nodes, in pcap format
     #[arg(long, value_name = "FILE")]
     capture: Option<PathBuf>,

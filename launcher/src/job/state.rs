@@ -42,9 +42,7 @@ pub(super) struct Node {
 }
 
 fn directory() -> Result<PathBuf> {
-    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let home = variable("SECMPI_HOME").or_else(|| Some(variable("HOME")?.join(".config/secmpi")));
-    Ok(home.context("set HOME or SECMPI_HOME")?.join("jobs"))
+    Ok(secmpi_attest::home()?.join("jobs"))
 }
 
 fn path(job: JobId) -> Result<PathBuf> {

@@ -19,7 +19,7 @@ use super::Job;
 use crate::console::{self, RawMode, note};
 
 const ENDING_SIGNALS: [i32; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
-const OTHER_SIGNALS: [i32; 3] = [libc::SIGUSR1, libc::SIGUSR2, libc::SIGWINCH];
+const OTHER_SIGNALS: [i32; 4] = [libc::SIGUSR1, libc::SIGUSR2, libc::SIGWINCH, libc::SIGTSTP];
 /// How long the program gets to end by itself, after a signal or a rank's fault.
 const WIND_DOWN: Duration = Duration::from_secs(10);
 /// How long its last output is awaited once the job has failed.
@@ -205,6 +205,10 @@ async fn forward_signals(job: &Job, signals: &mut Signals) -> u8 {
         }
         let request = match number {
             libc::SIGWINCH => console::window_size().map(Request::Resize),
+            libc::SIGTSTP => {
+                note("not suspended, since the nodes would end the job; use --detach to leave a job running");
+                None
+            }
             _ => Some(Request::Signal(number)),
         };
         if let Some(request) = request {
