@@ -1,0 +1,76 @@
+//! `--detach`, and `secmpi attach`, `status` and `stop`.
+
+use std::fs;
+
+use secmpi_tests::{Lab, PATIENCE, Run, Sandbox, eventually};
+
+fn await_status(sandbox: &Sandbox, text: &str) {
+    let status = || sandbox.secmpi("status").run();
+    eventually(PATIENCE, || status().stdout.contains(text));
+    status().succeeds().prints(text);
+}
+
+#[test]
+fn a_job_outlives_its_command_and_keeps_its_output_and_status() {
+    let lab = Lab::new(Sandbox::new(), 2);
+    let sandbox = &lab.sandbox;
+    let go = sandbox.path("go");
+    let script = format!(
+        "echo early; until test -e {}; do sleep 0.1; done; mpirun hostname; echo late >&2; echo 1 > out; exit 5",
+        go.display()
+    );
+    for mut secmpi in [lab.secmpi("shell", "node0,node1"), sandbox.secmpi("shell --local 2")] {
+        let started = secmpi.words("--detach --stage-out out --receipt receipt.json -c").arg(&script).run();
+        let id = started.succeeds().stdout.trim();
+        sandbox.secmpi("status").run().prints(id).prints("running");
+
+        let mut watcher = sandbox.secmpi(&format!("attach {id}")).start();
+        watcher.await_line("early");
+        watcher.interrupt();
+        watcher.finish().exits(130).says("the nodes keep the job");
+
+        fs::write(&go, "").unwrap();
+        await_status(sandbox, "ended with status 5");
+        sandbox.secmpi(&format!("attach {id}")).run().exits(5).prints("early\n").prints("node1").says("late");
+        sandbox.secmpi("receipt verify receipt.json").run().succeeds().prints("status 5");
+        sandbox.secmpi(&format!("attach {id}")).run().fails().says("no detached job");
+        ["go", "out", "receipt.json"].iter().for_each(|name| fs::remove_file(sandbox.path(name)).unwrap());
+        lab.assert_nothing_left();
+    }
+}
+
+#[test]
+fn stop_ends_a_job_and_saves_its_results_unless_forced() {
+    let lab = Lab::new(Sandbox::new(), 2);
+    let sandbox = &lab.sandbox;
+    for (stop, saved) in [("stop --force", false), ("stop", true)] {
+        let script = "echo 1 > out; echo written; mpirun sleep 600";
+        lab.secmpi("shell", "node0,node1").words("--detach --stage-out out -c").arg(script).run().succeeds();
+        sandbox.secmpi("attach").start().await_line("written");
+        sandbox.secmpi(stop).run().succeeds();
+        assert_eq!(sandbox.path("out").exists(), saved);
+        sandbox.secmpi("status").run().says("no detached job");
+        lab.assert_nothing_left();
+    }
+}
+
+#[test]
+fn a_node_that_is_lost_while_nobody_watches_ends_the_job_and_is_named() {
+    let lab = Lab::new(Sandbox::new(), 2);
+    let sandbox = &lab.sandbox;
+    lab.secmpi("shell", "node0,node1").words("--detach -c").arg("echo begun; sleep 600").run().succeeds();
+    sandbox.secmpi("attach").start().await_line("begun");
+    // The node has its own process IDs, so this finds its agent alone.
+    lab.admin(1, "for p in /proc/[0-9]*; do if grep -qx secmpi-agent $p/comm; then kill -9 ${p#/proc/}; fi; done");
+    await_status(sandbox, "failed: node0 lost its link to node1");
+    sandbox.secmpi("attach").run().fails().prints("begun").says("node1");
+    sandbox.secmpi("stop --force").run().succeeds();
+    lab.assert_nothing_left();
+}
+
+#[test]
+fn a_job_record_of_a_newer_format_is_refused() {
+    let sandbox = Sandbox::new();
+    sandbox.write("../home/.config/secmpi/jobs/abcd.json", r#"{"version": 2}"#);
+    sandbox.secmpi("attach abcd").run().fails().says("format version 2").says("upgrade secmpi");
+}
