@@ -35,8 +35,18 @@ impl Trials {
     /// Every job will have `file` in its working directory.
     pub fn new(nodes: NodeArgs, mpirun: Option<PathBuf>, ports: Option<PortRange>, file: &Path) -> Result<Self> {
         let (stage_in, stage_out, suite) = (vec![file.to_owned()], Vec::new(), Suite::default());
-        let options =
-            Options { receipt: None, mpirun, suite, ports, stage_in, stage_out, detach: false, capture: None, nodes };
+        let options = Options {
+            receipt: None,
+            mpirun,
+            suite,
+            ports,
+            stage_in,
+            stage_out,
+            detach: false,
+            attest: None,
+            capture: None,
+            nodes,
+        };
         let nodes = options.nodes.resolve(None)?;
         enrol::allow_descriptors_for(nodes.targets.len());
         Ok(Self { options, nodes })
