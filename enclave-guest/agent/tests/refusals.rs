@@ -1,0 +1,197 @@
+//! Whom a standing agent refuses. These speak its protocol to the agent in `build/`, so run them with `make test`.
+
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::sync::Arc;
+
+use secmpi_channel::{Connection, Secured};
+use secmpi_proto::control::{Facts, PeerRequest, Placement, Plan, Program, Request, Status};
+use secmpi_proto::rank::{Grant, Report, VERSION};
+use secmpi_tests::{Job, Run, Sandbox, is_root, skip};
+use secmpi_wire::{Assurance, JobId, Member, PublicKey, Roster, SigningKey, Suite};
+use tokio::net::{TcpStream, UnixStream};
+
+struct Agent {
+    address: String,
+    owners: [Arc<SigningKey>; 2],
+    _process: Job,
+    _sandbox: Sandbox,
+}
+
+/// A job that the first owner has claimed, with one more node that the test plays.
+struct Claimed {
+    owner: Connection,
+    facts: Facts,
+    roster: Roster,
+    peer: Arc<SigningKey>,
+}
+
+fn key() -> Arc<SigningKey> {
+    Arc::new(SigningKey::generate().unwrap())
+}
+
+#[track_caller]
+fn assert_refused<T>(result: io::Result<T>, cause: &str) {
+    let error = result.err().expect("a refusal").to_string();
+    assert!(error.contains(cause), "{error}");
+}
+
+impl Agent {
+    /// If root runs the tests, the agent is root and its jobs are nobody's.
+    fn start() -> Self {
+        let (sandbox, owners) = (Sandbox::unprivileged(), [key(), key()]);
+        let mut command = sandbox.adopt(std::process::Command::new(sandbox.installed("bin/secmpi-agent")));
+        let config = sandbox
+            .write("agent.toml", format!("version = 1\nowners = ['{}', '{}']", owners[0].public(), owners[1].public()));
+        command.words("serve --listen 127.0.0.1:0 --config").arg(config).words(if is_root() {
+            "--user nobody"
+        } else {
+            ""
+        });
+        let mut process = command.start();
+        let address = process.await_line("listening on").split_whitespace().last().unwrap().to_owned();
+        Self { address, owners, _process: process, _sandbox: sandbox }
+    }
+
+    async fn connect(&self, key: &Arc<SigningKey>) -> Secured {
+        secmpi_channel::connect(TcpStream::connect(&self.address).await.unwrap(), key.clone(), |_| true).await.unwrap()
+    }
+
+    async fn claim(&self) -> Claimed {
+        let (secured, job, peer) = (self.connect(&self.owners[0]).await, JobId::random(), key());
+        let (facts, _) = secured.connection.call(&Request::Claim { job, first: true }).await.unwrap();
+        let member = |name: &str, key: PublicKey| Member { name: name.into(), key, level: Assurance::Unattested };
+        let nodes = vec![member("a", secured.peer), member("b", peer.public())];
+        Claimed {
+            owner: secured.connection,
+            facts,
+            roster: Roster { job, owner: self.owners[0].public(), nodes },
+            peer,
+        }
+    }
+
+    async fn joined(&self) -> Claimed {
+        let job = self.claim().await;
+        job.join(&job.roster, &self.owners[0], self.owners[0].public()).await.unwrap();
+        job
+    }
+}
+
+impl Claimed {
+    async fn join(&self, roster: &Roster, key: &SigningKey, signer: PublicKey) -> io::Result<()> {
+        let plan = Plan {
+            roster: roster.sign(key).unwrap(),
+            signer,
+            suite: Suite::default(),
+            nodes: vec![Placement { addresses: Vec::new(), slots: None, max_slots: None }; 2],
+            first: self.facts.clone(),
+            ports: None,
+            environment: Vec::new(),
+            directory: None,
+            mpirun: None,
+        };
+        self.owner.call::<Vec<String>>(&Request::Join(Box::new(plan))).await.map(drop)
+    }
+
+    async fn erase(&self) {
+        self.owner.call::<()>(&Request::Erase).await.unwrap();
+        assert!(!self.facts.directory.exists());
+    }
+}
+
+#[tokio::test]
+async fn a_foreign_owner_is_refused_in_the_handshake() {
+    let agent = Agent::start();
+    let claim = Request::Claim { job: JobId::random(), first: true };
+    assert_refused(
+        agent.connect(&key()).await.connection.call::<Facts>(&claim).await,
+        "not the key of one of its owners",
+    );
+    agent.claim().await.erase().await;
+}
+
+#[tokio::test]
+async fn no_other_connection_can_take_or_touch_a_job() {
+    let agent = Agent::start();
+    let job = agent.joined().await;
+    job.owner.call::<()>(&Request::Detach).await.unwrap();
+    let claim = Request::Claim { job: JobId::random(), first: true };
+    let resume = Request::Resume { job: job.roster.job };
+
+    let other_owner = agent.connect(&agent.owners[1]).await.connection;
+    assert_refused(other_owner.call::<Facts>(&claim).await, "busy with a job of another owner");
+    assert_refused(other_owner.call::<Status>(&resume).await, "busy with a job of another owner");
+    assert_refused(other_owner.call::<()>(&Request::Erase).await, "no job");
+
+    let other_job = agent.connect(&agent.owners[0]).await.connection;
+    assert_refused(other_job.call::<Facts>(&claim).await, "busy with job");
+    assert_refused(other_job.call::<()>(&Request::Erase).await, "no job");
+    other_job.call::<Status>(&resume).await.unwrap();
+    job.erase().await;
+}
+
+#[tokio::test]
+async fn nothing_runs_without_the_right_roster() {
+    let agent = Agent::start();
+    let (job, owner) = (agent.claim().await, &agent.owners[0]);
+    let mut without_this_node = job.roster.clone();
+    without_this_node.nodes[0].key = key().public();
+    for (roster, cause) in [
+        (Roster { job: JobId::random(), ..job.roster.clone() }, "of another job"),
+        (Roster { owner: agent.owners[1].public(), ..job.roster.clone() }, "of another owner"),
+        (without_this_node, "does not list this node"),
+    ] {
+        assert_refused(job.join(&roster, owner, owner.public()).await, cause);
+    }
+    assert_refused(job.join(&job.roster, &key(), owner.public()).await, "not signed");
+    let run = Request::Run { program: Program::Shell(None), terminal: None };
+    assert_refused(job.owner.call::<()>(&run).await, "no roster");
+
+    job.join(&job.roster, owner, owner.public()).await.unwrap();
+    assert_refused(job.join(&job.roster, owner, owner.public()).await, "already has a roster");
+    job.erase().await;
+}
+
+#[tokio::test]
+async fn a_node_of_an_earlier_job_is_refused_and_each_job_has_a_new_key() {
+    let agent = Agent::start();
+    let earlier = agent.joined().await;
+    let link = agent.connect(&earlier.peer).await;
+    link.connection.call::<()>(&PeerRequest::Greet).await.unwrap();
+    earlier.erase().await;
+    assert!(link.connection.call::<()>(&PeerRequest::Daemon("true".into())).await.is_err());
+
+    let job = agent.joined().await;
+    assert_ne!(job.roster.nodes[0].key, earlier.roster.nodes[0].key);
+    assert_refused(
+        agent.connect(&earlier.peer).await.connection.call::<()>(&PeerRequest::Greet).await,
+        "refused this key",
+    );
+    job.erase().await;
+}
+
+#[tokio::test]
+async fn another_local_user_does_not_get_the_nodes_key() {
+    let agent = Agent::start();
+    let job = agent.joined().await;
+    assert_eq!(job.facts.directory.metadata().unwrap().permissions().mode() & 0o777, 0o700);
+    // Root passes the directory's permissions, but it is not the job's user.
+    let mut rank = UnixStream::connect(job.facts.directory.join("agent")).await.unwrap();
+    let _ = secmpi_channel::send(&mut rank, &Report::Hello { version: VERSION }).await;
+    assert_eq!(secmpi_channel::receive::<Grant>(&mut rank).await.is_err(), is_root());
+    job.erase().await;
+    if !is_root() {
+        skip("only root can play a second user");
+    }
+}
+
+#[tokio::test]
+async fn idle_strangers_do_not_lock_the_owner_out() {
+    let agent = Agent::start();
+    let mut strangers = Vec::new();
+    for _ in 0..300 {
+        strangers.push(TcpStream::connect(&agent.address).await.unwrap());
+    }
+    agent.claim().await.erase().await;
+    assert_eq!(tokio::io::AsyncReadExt::read(&mut strangers[0], &mut [0]).await.unwrap(), 0);
+}
