@@ -30,6 +30,13 @@ pub(crate) struct Verdict {
     pub basis: String,
 }
 
+impl std::fmt::Display for Verdict {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}: {}", self.assurance, self.basis)?;
+        self.image.as_ref().map_or(Ok(()), |name| write!(f, ", image {name:?}"))
+    }
+}
+
 /// What trusted hardware has signed.
 pub(crate) struct Facts {
     pub snp: Option<Genuine>,

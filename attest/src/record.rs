@@ -43,9 +43,7 @@ impl Record {
 
     /// One line, such as `confidential: SEV-SNP, image "solver"`.
     pub fn summary(&self) -> String {
-        let Verdict { assurance, image, basis } = &self.verdict;
-        let image = image.as_ref().map(|name| format!(", image {name:?}")).unwrap_or_default();
-        crate::error::printable(&format!("{assurance}: {basis}{image}"))
+        crate::error::printable(&self.verdict.to_string())
     }
 
     /// Appraises the evidence again, offline and as of the recorded time.

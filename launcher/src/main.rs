@@ -1,5 +1,6 @@
 //! The `secmpi` command: its table of subcommands.
 
+mod attest;
 mod console;
 mod doctor;
 mod external;
@@ -9,6 +10,7 @@ mod job;
 mod json_file;
 mod manual;
 mod nodes;
+mod policy;
 mod receipt;
 mod vm;
 
@@ -48,6 +50,12 @@ enum Command {
     Doctor(doctor::Args),
 
     // Attestation.
+    /// Check evidence, collect AMD's certificates, or run an attestation service
+    #[command(subcommand)]
+    Attest(attest::Command),
+    /// Draft and check policies
+    #[command(subcommand)]
+    Policy(policy::Command),
 
     // Virtual machines.
     /// Build and inspect guest images
@@ -83,6 +91,8 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Doctor(args) => doctor::run(args),
 
         // Attestation.
+        Command::Attest(command) => attest::run(command),
+        Command::Policy(command) => policy::run(command),
 
         // Virtual machines.
         Command::Image(args) => external::exec("secmpi-image", args),

@@ -4,7 +4,7 @@ mod inspection;
 
 pub use inspection::Inspection;
 
-use crate::appraise::Facts;
+use crate::appraise::{Facts, Verdict};
 use crate::bytes::{Bytes, Hex};
 use crate::error::require;
 use crate::evidence::{Evidence, SnpEvidence, TpmEvidence, Voucher};
@@ -41,11 +41,22 @@ pub struct SavedQuote {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Finding {
-    pub assurance: Assurance,
-    pub image: Option<String>,
-    pub basis: String,
+    #[serde(flatten)]
+    verdict: Verdict,
     /// What a job would also check, and files alone could not show.
     pub not_checked: Vec<&'static str>,
+}
+
+impl Finding {
+    pub fn assurance(&self) -> Assurance {
+        self.verdict.assurance
+    }
+}
+
+impl std::fmt::Display for Finding {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.verdict.fmt(f)
+    }
 }
 
 impl Saved {
@@ -63,7 +74,7 @@ impl Saved {
         nonce.map(|nonce| check_nonce(&facts, nonce)).transpose()?;
         let skipped = [("freshness", nonce.is_none()), ("owners", owners.is_none())];
         let not_checked = skipped.into_iter().filter_map(|(check, skipped)| skipped.then_some(check)).collect();
-        Ok(Finding { assurance: verdict.assurance, image: verdict.image, basis: verdict.basis, not_checked })
+        Ok(Finding { verdict, not_checked })
     }
 
     pub(crate) fn facts(&self, Policy(rules): &Policy, at: Time) -> Result<(Facts, Option<Collateral>)> {

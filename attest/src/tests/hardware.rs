@@ -155,7 +155,7 @@ fn azures_quotes_verify_under_the_key_that_the_report_binds() {
         let nonce = hex::decode(expected["azure"]["quote"]["nonce"].as_str().unwrap()).unwrap();
         let finding = saved.verify(&policy, Some(&nonce), &[], set.valid()).unwrap();
         assert_eq!(
-            (finding.assurance, policy.images()[0].snp_covers),
+            (finding.assurance(), policy.images()[0].snp_covers),
             (Assurance::Confidential, Some(Covers::Paravisor))
         );
         refused(saved.verify(&policy, Some(b"stale"), &[], set.valid()), Check::Binding, "a quote of");
@@ -178,7 +178,7 @@ fn googles_quote_is_measured_and_its_log_replays() {
     let draft = survey("tpm_ek_intermediate_2.crt").saved(&saved("eventlog.bin"), at).unwrap();
     let policy = Policy::parse(&draft.to_toml()).unwrap();
     let verify = |log| saved(log).verify(&policy, Some(&[0x90, 0x09]), &[], at);
-    assert_eq!(verify("eventlog.bin").unwrap().assurance, Assurance::Measured);
+    assert_eq!(verify("eventlog.bin").unwrap().assurance(), Assurance::Measured);
     refused(verify("eventlog-ubuntu-2404-amd-sevsnp.bin"), Check::EventLog, "for PCR 0");
     refused(survey("tpm_ek_intermediate_3.crt").saved(&saved("eventlog.bin"), at), Check::Chain, "provider_roots");
 

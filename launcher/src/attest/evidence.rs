@@ -1,0 +1,136 @@
+//! `secmpi attest inspect` and `verify`.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use secmpi_attest::{Policy, Saved, SavedQuote, Time};
+use secmpi_wire::PublicKey;
+
+#[derive(clap::Args)]
+pub(crate) struct InspectArgs {
+    /// The report, or Azure's HCL report: binary, hex or base64
+    #[arg(long, value_name = "FILE")]
+    report: PathBuf,
+    #[command(flatten)]
+    certificates: Certificates,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+#[command(group(clap::ArgGroup::new("evidence").args(["report", "quote"]).multiple(true).required(true)))]
+pub(crate) struct VerifyArgs {
+    /// Appraise against this policy
+    #[arg(long, value_name = "FILE")]
+    policy: PathBuf,
+    #[command(flatten)]
+    files: Files,
+    /// Require this in the quote or, without one, at the start of the report data
+    #[arg(long, value_name = "HEX", value_parser = parse_nonce)]
+    nonce: Option<Nonce>,
+    /// Require that the node was started for exactly these owners; repeat it for each
+    #[arg(long = "owner", value_name = "KEY")]
+    owners: Vec<PublicKey>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+struct Certificates {
+    /// The VCEK or VLEK that signed the report: DER or PEM
+    #[arg(long, value_name = "FILE")]
+    vek: Option<PathBuf>,
+    /// AMD's chain or a bundle; a VLEK needs the ASVK from it
+    #[arg(long, value_name = "FILE")]
+    chain: Vec<PathBuf>,
+    /// Check as of this date, such as 2026-07-01 or 2026-07-01T12:00:00Z [default: now]
+    #[arg(long, value_name = "DATE")]
+    at: Option<Time>,
+}
+
+/// The saved evidence of one node.
+#[derive(clap::Args)]
+pub(crate) struct Files {
+    /// An SEV-SNP report, or Azure's HCL report: binary, hex or base64
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+    #[command(flatten)]
+    certificates: Certificates,
+    /// AMD's revocation list
+    #[arg(long, value_name = "FILE")]
+    crl: Vec<PathBuf>,
+    /// A vTPM's quote of all SHA-256 PCRs (TPMS_ATTEST)
+    #[arg(long, value_name = "FILE", requires_all = ["signature", "pcrs"])]
+    quote: Option<PathBuf>,
+    /// The quote's signature
+    #[arg(long, value_name = "FILE", requires = "quote")]
+    signature: Option<PathBuf>,
+    /// The 24 quoted values, one after another
+    #[arg(long, value_name = "FILE", requires = "quote")]
+    pcrs: Option<PathBuf>,
+    /// The cloud provider's certificate of the quote's key
+    #[arg(long, value_name = "FILE", requires_all = ["quote", "event_log"])]
+    ak_cert: Option<PathBuf>,
+    /// The firmware's event log
+    #[arg(long, value_name = "FILE", requires = "ak_cert")]
+    event_log: Option<PathBuf>,
+}
+
+#[derive(Clone)]
+struct Nonce(Vec<u8>);
+
+fn parse_nonce(text: &str) -> Result<Nonce> {
+    let bytes = hex::decode(text.strip_prefix("0x").unwrap_or(text))?;
+    ensure!((1..=64).contains(&bytes.len()), "a nonce has 1 to 64 bytes");
+    Ok(Nonce(bytes))
+}
+
+impl Certificates {
+    fn paths(&self) -> impl Iterator<Item = PathBuf> {
+        self.vek.iter().chain(&self.chain).cloned()
+    }
+
+    fn at(&self) -> Time {
+        self.at.unwrap_or_else(Time::now)
+    }
+}
+
+impl Files {
+    pub fn saved(&self) -> Saved {
+        let quote = self.quote.clone().zip(self.signature.clone()).zip(self.pcrs.clone());
+        let provider = self.ak_cert.clone().zip(self.event_log.clone());
+        Saved {
+            report: self.report.clone(),
+            certificates: self.certificates.paths().chain(self.crl.iter().cloned()).collect(),
+            quote: quote.map(|((message, signature), pcrs)| SavedQuote { message, signature, pcrs, provider }),
+        }
+    }
+
+    pub fn at(&self) -> Time {
+        self.certificates.at()
+    }
+}
+
+pub(super) fn inspect(InspectArgs { report, certificates, json }: &InspectArgs) -> Result<String> {
+    let saved = Saved { report: Some(report.clone()), certificates: certificates.paths().collect(), quote: None };
+    let inspection = saved.inspect(certificates.at())?;
+    if *json {
+        return Ok(serde_json::to_string_pretty(&inspection)?);
+    }
+    Ok(format!("{inspection}\nThe report is genuine. Whether to trust its guest, `secmpi attest verify` decides by a policy."))
+}
+
+pub(super) fn verify(args: &VerifyArgs) -> Result<String> {
+    let (policy, nonce) = (Policy::load(&args.policy)?, args.nonce.as_ref().map(|nonce| &nonce.0[..]));
+    let finding = args.files.saved().verify(&policy, nonce, &args.owners, args.files.at())?;
+    if args.json {
+        return Ok(serde_json::to_string_pretty(&finding)?);
+    }
+    let mut text = format!("accepted as {finding}");
+    if !finding.not_checked.is_empty() {
+        text += &format!("\nnot checked: {} (see --nonce and --owner)", finding.not_checked.join(", "));
+    }
+    Ok(text)
+}

@@ -1,0 +1,46 @@
+//! `secmpi policy`: drafts and checks policies.
+
+mod init;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use secmpi_attest::Policy;
+
+use crate::console;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Draft a commented policy from an image, a running node or saved evidence
+    Init(Box<init::Args>),
+    /// Check a policy and the files that it names
+    Check {
+        #[arg(value_name = "FILE")]
+        policy: PathBuf,
+    },
+}
+
+pub(crate) fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Init(args) => init::run(&args),
+        Command::Check { policy } => check(&Policy::load(&policy)?),
+    }
+}
+
+fn check(policy: &Policy) -> Result<ExitCode> {
+    policy.check_bundle()?;
+    warn(policy);
+    let images = policy.images();
+    let mut text = format!("the policy is valid: minimum {}, {}", policy.minimum(), console::counted(images.len(), "image"));
+    for image in images {
+        text += &format!("\nimage {:?}", image.name);
+        text.extend(image.snp_measurements.iter().map(|digest| format!("\n  SNP     {}", hex::encode(digest))));
+        text.extend(image.pcrs.iter().map(|(index, value)| format!("\n  PCR {index:<4}{}", hex::encode(value))));
+    }
+    crate::attest::print(&text)
+}
+
+fn warn(policy: &Policy) {
+    policy.warnings().iter().for_each(|warning| console::note(format_args!("warning: {warning}")));
+}
