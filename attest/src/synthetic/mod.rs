@@ -13,7 +13,7 @@ use aws_lc_rs::signature::{ECDSA_P384_SHA384_FIXED_SIGNING as P384, EcdsaKeyPair
 pub(crate) use der::Issuer;
 use secmpi_wire::{PublicKey, random};
 use serde::{Deserialize, Serialize};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 /// Names a file, written by [`Guest::save`], that an agent then takes for its processor.
 pub const VARIABLE: &str = "SECMPI_SYNTHETIC_SNP";
@@ -145,8 +145,10 @@ impl SnpDevice for Guest {
 }
 
 /// A saved guest. It is read for each report, so that a test can change a running node.
-pub(crate) struct GuestFile(pub PathBuf);
+#[cfg(debug_assertions)]
+pub(crate) struct GuestFile(pub std::path::PathBuf);
 
+#[cfg(debug_assertions)]
 impl SnpDevice for GuestFile {
     fn report(&self, data: &[u8; 64]) -> Collected<SnpEvidence> {
         let bytes = crate::files::read(&self.0).map_err(|error| error.to_string())?;

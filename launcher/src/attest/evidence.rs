@@ -119,7 +119,9 @@ pub(super) fn inspect(InspectArgs { report, certificates, json }: &InspectArgs) 
     if *json {
         return Ok(serde_json::to_string_pretty(&inspection)?);
     }
-    Ok(format!("{inspection}\nThe report is genuine. Whether to trust its guest, `secmpi attest verify` decides by a policy."))
+    Ok(format!(
+        "{inspection}\nThe report is genuine. Whether to trust its guest, `secmpi attest verify` decides by a policy."
+    ))
 }
 
 pub(super) fn verify(args: &VerifyArgs) -> Result<String> {

@@ -61,13 +61,16 @@ struct Observed {
 }
 
 fn covers() -> impl TypedValueParser<Value = Covers> {
-    PossibleValuesParser::new(["kernel", "firmware"]).map(|what| if what == "kernel" { Covers::Kernel } else { Covers::Firmware })
+    PossibleValuesParser::new(["kernel", "firmware"])
+        .map(|what| if what == "kernel" { Covers::Kernel } else { Covers::Firmware })
 }
 
 pub(super) fn run(args: &Args) -> Result<ExitCode> {
     let text = match (&args.image, &args.node) {
         (Some(image), _) => measure(image, &args.measure)?,
-        (_, Some(address)) => ask_node(&args.observed.survey(), address).with_context(|| format!("node {address}"))?.to_toml(),
+        (_, Some(address)) => {
+            ask_node(&args.observed.survey(), address).with_context(|| format!("node {address}"))?.to_toml()
+        }
         _ => args.observed.survey().saved(&args.files.saved(), args.files.at())?.to_toml(),
     };
     if args.image.is_none() {

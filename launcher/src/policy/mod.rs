@@ -32,7 +32,8 @@ fn check(policy: &Policy) -> Result<ExitCode> {
     policy.check_bundle()?;
     warn(policy);
     let images = policy.images();
-    let mut text = format!("the policy is valid: minimum {}, {}", policy.minimum(), console::counted(images.len(), "image"));
+    let mut text =
+        format!("the policy is valid: minimum {}, {}", policy.minimum(), console::counted(images.len(), "image"));
     for image in images {
         text += &format!("\nimage {:?}", image.name);
         text.extend(image.snp_measurements.iter().map(|digest| format!("\n  SNP     {}", hex::encode(digest))));

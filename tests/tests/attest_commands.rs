@@ -1,0 +1,119 @@
+//! `secmpi attest` and `secmpi policy` on files, with evidence that real hardware signed.
+
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+
+use secmpi_tests::{Run, Sandbox, repository, skip};
+
+const MILAN: &str = "--report sets/snp-milan-stogas/report.bin --vek sets/snp-milan-stogas/vek.der";
+
+/// A sandbox in which `sets` is the shared evidence.
+fn with_evidence() -> Option<Sandbox> {
+    let (sandbox, sets) = (Sandbox::new(), repository("").join("../shared/evidence"));
+    if !sets.is_dir() {
+        skip("../shared/evidence is absent");
+        return None;
+    }
+    symlink(sets, sandbox.path("sets")).unwrap();
+    Some(sandbox)
+}
+
+#[test]
+fn inspect_reads_every_encoding_and_fails_on_a_changed_report() {
+    let Some(sandbox) = with_evidence() else { return };
+    let inspect = |files: &str| sandbox.secmpi(&format!("attest inspect --at 2026-08-01 {files}")).run();
+    let expected = fs::read(sandbox.path("sets/snp-milan-stogas/expected.json")).unwrap();
+    let expected: serde_json::Value = serde_json::from_slice(&expected).unwrap();
+    let table = inspect(MILAN);
+    table
+        .succeeds()
+        .prints("Milan")
+        .prints(expected["measurement"].as_str().unwrap())
+        .prints("snp=29")
+        .prints("debug=false");
+    let json: serde_json::Value = serde_json::from_str(&inspect(&format!("{MILAN} --json")).stdout).unwrap();
+    assert_eq!(json["reported_tcb"], expected["reported_tcb"]);
+
+    let encode = "cp sets/snp-milan-stogas/report.bin sets/snp-milan-stogas/vek.der .; base64 report.bin >base64
+        od -An -v -tx1 report.bin | tr a-f A-F | sed 's/$/\\r/' >hex; openssl x509 -inform der -in vek.der -text >vek.pem";
+    sandbox.command("sh").args(["-ec", encode]).run().succeeds();
+    for files in ["--report hex --vek vek.der", "--report base64 --vek vek.pem"] {
+        assert_eq!(inspect(files).succeeds().stdout, table.stdout);
+    }
+    let mut changed = fs::read(sandbox.path("report.bin")).unwrap();
+    changed[0x90] ^= 1;
+    sandbox.write("changed", changed);
+    inspect("--report changed --vek vek.der").exits(1).says("the signature check failed").lacks("genuine");
+    inspect("--report vek.der --vek report.bin").exits(1).says("neither a certificate nor a CRL");
+    inspect("--report absent --vek vek.der").exits(1).says("absent: No such file");
+}
+
+#[test]
+fn a_vlek_needs_its_chain_and_expires() {
+    let Some(sandbox) = with_evidence() else { return };
+    let files = "--report sets/snp-milan-aws-vlek/report.bin --vek sets/snp-milan-aws-vlek/vek.der";
+    let inspect = |more: &str| sandbox.secmpi(&format!("attest inspect {files} {more}")).run();
+    inspect("--at 2025-06-01 --chain sets/amd-roots/milan-asvk.pem").succeeds().prints("VLEK of CN=cc-us-east-2");
+    inspect("--at 2025-06-01").exits(1).says("ASVK").says("--chain");
+    inspect("--at 2026-06-01").exits(1).says("expired at 2025-12-10");
+}
+
+#[test]
+fn a_drafted_policy_and_a_bundle_verify_a_report_offline() {
+    let Some(sandbox) = with_evidence() else { return };
+    let secmpi = |words: &str| sandbox.secmpi(words).run();
+    secmpi("attest bundle --out amd.pem --add sets/snp-milan-stogas/vek.der sets/amd-roots/milan.crl").succeeds();
+    let report = "--report sets/snp-milan-stogas/report.bin";
+    let init = format!("policy init {report} --at 2026-08-01 --bundle amd.pem --out policy.toml");
+    secmpi(&init).exits(1).says("--covers kernel");
+    secmpi(&format!("{init} --covers kernel")).succeeds();
+    secmpi(&format!("{init} --covers kernel")).exits(1).says("exists");
+    secmpi("policy check policy.toml").succeeds().prints("minimum confidential, 1 image").lacks("warning");
+
+    let verify = |more: &str| secmpi(&format!("attest verify --policy policy.toml {more}"));
+    verify(&format!("{report} --at 2026-08-01"))
+        .succeeds()
+        .prints("confidential")
+        .prints("not checked: freshness, owners");
+    verify(&format!("{report} --at 2026-09-01")).exits(1).says("stale CRL");
+    verify(&format!("{report} --at 2026-08-01 --nonce 00")).exits(1).says("the binding check failed");
+    verify("--report sets/snp-milan-gosev/report.bin --vek sets/snp-milan-gosev/vek.der --at 2026-08-01")
+        .exits(1)
+        .says("debug guest");
+    sandbox.write("amd.pem", "damaged!");
+    secmpi("policy check policy.toml").exits(1).says("amd.pem");
+}
+
+#[test]
+fn the_shipped_policies_are_valid_and_a_typing_error_is_not() {
+    let sandbox = Sandbox::new();
+    for level in ["confidential", "simulated", "unattested"] {
+        let path = sandbox.installed(&format!("share/secmpi/policies/{level}.toml"));
+        sandbox.secmpi("policy check").arg(path).run().succeeds().prints(&format!("minimum {level}"));
+    }
+    sandbox.write("typo.toml", "version = 1\n[snp]\nallow_smp = false\n");
+    sandbox.secmpi("policy check typo.toml").run().exits(1).says("line 3").says("unknown field `allow_smp`");
+}
+
+#[test]
+fn only_a_debug_build_knows_synthetic_roots() {
+    let sandbox = Sandbox::new();
+    sandbox.write("synthetic.toml", "version = 1\n[snp]\nsynthetic_roots = [\"root.pem\"]\n");
+    let cause = if cfg!(debug_assertions) { "root.pem: No such file" } else { "unknown field `synthetic_roots`" };
+    sandbox.secmpi("policy check synthetic.toml").run().exits(1).says(cause);
+}
+
+#[test]
+fn the_owners_key_is_made_once_and_host_data_ignores_the_order_of_owners() {
+    let sandbox = Sandbox::new();
+    let output = |words: &str| sandbox.secmpi(words).run().succeeds().stdout.clone();
+    let (key, other) = (output("attest key"), "ab".repeat(32));
+    assert_eq!((key.len(), &key), (65, &output("attest key")));
+    assert_eq!(sandbox.home().join(".config/secmpi/owner.key").metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    assert_eq!(output("attest host-data"), output(&format!("attest host-data {key}")));
+    assert_eq!(
+        output(&format!("attest host-data {key} {other}")),
+        output(&format!("attest host-data {other} {key} {key}"))
+    );
+    assert_ne!(output("attest host-data"), output(&format!("attest host-data {other}")));
+}
