@@ -1,0 +1,98 @@
+//! `secmpi bench`: that every link carries its workloads and is reported. No test here judges a speed.
+
+use secmpi_tests::{Lab, Outcome, Run, Sandbox, skip, which};
+use serde_json::Value;
+
+const BRIEFLY: &str = "bench --quick --seconds 0.01";
+
+fn report(sandbox: &Sandbox) -> Value {
+    serde_json::from_slice(&std::fs::read(sandbox.path("secmpi-bench/bench.json")).unwrap()).unwrap()
+}
+
+/// The links that have a figure for `measure`.
+fn measured(report: &Value, measure: &str) -> Vec<String> {
+    let results = report["results"].as_array().unwrap().iter();
+    let real = results.filter(|series| series["measure"] == measure && series["median"].as_f64().unwrap() > 0.0);
+    real.map(|series| series["link"].as_str().unwrap().into()).collect()
+}
+
+fn bench(sandbox: &Sandbox, options: &str) -> Outcome {
+    sandbox.secmpi(&format!("{BRIEFLY} {options}")).run()
+}
+
+#[test]
+fn an_ordinary_user_compares_plaintext_with_sectcp() {
+    let sandbox = Sandbox::unprivileged();
+    bench(&sandbox, "--links tcp,sectcp-aegis-128x2 --workloads latency,bandwidth,startup")
+        .succeeds()
+        .prints("CPU s/GB")
+        .says("round 1: built-in on tcp");
+    let report = report(&sandbox);
+    assert_eq!(report["version"], 1);
+    for measure in ["latency 8 B", "bandwidth 4 MiB", "start-up"] {
+        assert_eq!(measured(&report, measure), ["tcp", "sectcp-aegis-128x2"]);
+    }
+    assert!(report["targets"][0]["met"].is_boolean());
+    assert!(std::fs::read_to_string(sandbox.path("secmpi-bench/bandwidth.svg")).unwrap().contains(">sectcp-aegis"));
+    sandbox.assert_nothing_left();
+}
+
+#[test]
+fn real_vpns_carry_the_messages() {
+    let tun = std::fs::File::options().read(true).write(true).open("/dev/net/tun");
+    if tun.is_err() || ["openvpn", "wg", "wireguard-go"].iter().any(|program| which(program).is_none()) {
+        return skip("needs /dev/net/tun, openvpn, wireguard-tools and wireguard-go");
+    }
+    let sandbox = Sandbox::new();
+    bench(&sandbox, "--links openvpn-tuned,wireguard --workloads latency").succeeds().prints("inside OpenVPN 2.");
+    assert_eq!(measured(&report(&sandbox), "latency 8 B"), ["openvpn-tuned", "wireguard"]);
+    sandbox.assert_nothing_left();
+}
+
+#[test]
+fn hosts_are_reached_through_rsh() {
+    let lab = Lab::new(Sandbox::new(), 2);
+    let options = "--host node0,node1 --rsh ./rsh --links sectcp-aes-256-gcm --workloads allreduce";
+    bench(&lab.sandbox, options).succeeds().prints("node0 and node1");
+    assert_eq!(measured(&report(&lab.sandbox), "allreduce 64 KiB"), ["sectcp-aes-256-gcm"]);
+    bench(&lab.sandbox, "--host node0,absent --rsh ./rsh").exits(1).says("cannot reach absent").says("no host absent");
+    lab.assert_nothing_left();
+}
+
+#[test]
+fn a_link_that_cannot_be_set_up_is_reported_with_its_reason() {
+    let sandbox = Sandbox::new();
+    sandbox.script("openssl", "echo out of entropy >&2; exit 1");
+    sandbox.script("openvpn", "exit 1");
+    let mut command = sandbox.secmpi(&format!("{BRIEFLY} --links tcp,openvpn-gcm --workloads rate"));
+    command.env("PATH", format!("{}:/usr/bin:/bin", sandbox.path("").display()));
+    command.run().exits(1).prints("openvpn-gcm is UNAVAILABLE: out of entropy");
+    let report = report(&sandbox);
+    assert!(report["links"][1]["unavailable"].as_str().unwrap().contains("out of entropy"));
+    assert_eq!(measured(&report, "rate 8 B"), ["tcp"]);
+}
+
+#[test]
+fn a_program_that_does_not_load_the_measured_library_gives_no_figure() {
+    let sandbox = Sandbox::new();
+    sandbox.script("cg.A.x", "echo ' Mop/s total = 9'; echo ' Verification    = SUCCESSFUL'");
+    bench(&sandbox, "--links tcp --workloads npb --npb .").exits(1).prints("does not load");
+    assert_eq!(measured(&report(&sandbox), "NPB CG.A"), [""; 0]);
+}
+
+#[test]
+fn bad_options_are_refused_before_anything_runs() {
+    let sandbox = Sandbox::new();
+    for (options, message) in [
+        ("--links ipsec", "choose from tcp"),
+        ("--workloads osu", "--osu <DIR>"),
+        ("--osu .", "holds no osu_latency"),
+        ("--npb .", "holds no program such as cg.A.x"),
+        ("--host a", "exactly two"),
+        ("--rounds 0", "--rounds"),
+        ("--cores 0,99999", "names core"),
+        ("--mpirun /bin/true", "is not Open MPI's"),
+    ] {
+        bench(&sandbox, options).fails().says(message).lacks("Trying");
+    }
+}
