@@ -1,0 +1,80 @@
+//! The plug-in as UCX sees it.
+
+use std::process::Command;
+
+use secmpi_tests::{Outcome, Run, Sandbox, built, repository, skip, which};
+
+const PLUG_IN: &str = "lib/secmpi/libuct_sectcp.so";
+
+/// Runs one case of `tests/ucx/transport.c` as the only rank of a job, after the words in `before`.
+fn case(before: &str, name: &str) -> Outcome {
+    let sandbox = Sandbox::new();
+    let mut compiler = sandbox.command("cc");
+    compiler
+        .arg(repository("tests/ucx/transport.c"))
+        .words("-std=gnu11 -Wall -Wextra -Werror -o transport -luct -lucs");
+    compiler.run().succeeds();
+    sandbox.secmpi(&format!("run --local 1 -np 1 {before} ./transport eth0 {name}")).run()
+}
+
+#[test]
+fn every_advertised_operation_works() {
+    case("", "operations").succeeds().prints("operations ok");
+}
+
+#[test]
+fn so_it_does_with_sealing_threads_and_keys_that_change_often() {
+    case("-x UCX_SECTCP_THREADS=2 -x UCX_SECTCP_RATCHET=500k", "operations").succeeds().prints("operations ok");
+}
+
+#[test]
+fn valgrind_finds_no_bad_access() {
+    if which("valgrind").is_none() {
+        return skip("valgrind is not installed");
+    }
+    case("valgrind -q --error-exitcode=9 --undef-value-errors=no", "operations").succeeds().prints("operations ok");
+}
+
+#[test]
+fn plain_tcp_connection_managers_and_addresses_outside_the_job_are_refused() {
+    case("", "refusals").succeeds().prints("refusals ok");
+}
+
+#[test]
+fn a_killed_peer_ends_the_job_or_if_asked_fails_its_operations() {
+    case("", "killed").fails().says("the stream ended without its closing record").lacks("killed ok");
+    case("-x UCX_SECTCP_END_JOB=n", "killed").succeeds().prints("killed ok");
+}
+
+#[test]
+fn a_bad_setting_is_named() {
+    case("-x UCX_SECTCP_RECORD_SIZE=1m", "operations").fails().says("UCX_SECTCP_RECORD_SIZE must be 1K to 256K");
+    case("-x UCX_NET_DEVICES=mlx5_0:1", "operations").fails().says("unset it, or name one of: eth0");
+}
+
+#[test]
+fn long_messages_are_striped_over_several_connections() {
+    let sandbox = Sandbox::new().with_program("correctness.c");
+    sandbox
+        .secmpi("run --local 2 -np 2 -x UCX_SECTCP_CONNECTIONS=2 ./correctness")
+        .run()
+        .succeeds()
+        .prints("correctness ok");
+}
+
+#[test]
+fn without_a_roster_mpi_init_fails() {
+    let sandbox = Sandbox::new().with_program("correctness.c");
+    let mut mpirun = sandbox.command("mpirun");
+    mpirun.words("--allow-run-as-root --oversubscribe -np 2 --mca pml ucx");
+    mpirun.words("--mca opal_common_ucx_tls any --mca opal_common_ucx_devices any -x");
+    mpirun.arg(format!("LD_PRELOAD={}", built(PLUG_IN).display())).arg("./correctness");
+    mpirun.run().fails().says("this process has no roster").lacks("correctness ok");
+}
+
+#[test]
+fn the_plug_in_exports_only_its_entry_points() {
+    let symbols = Command::new("nm").words("--dynamic --defined-only --just-symbols").arg(built(PLUG_IN)).run().stdout;
+    let expected = "ucs_get_system_id ucs_module_global_init uct_cm_open uct_component_query uct_query_components";
+    assert_eq!(symbols.split_whitespace().collect::<Vec<_>>().join(" "), expected);
+}
