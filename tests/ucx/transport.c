@@ -136,6 +136,7 @@ static void messages_of_each_kind(uct_ep_h ep, char *data) {
     first.request.func = send_first;
     CHECK(send_first(NULL) == UCS_ERR_NO_RESOURCE);
     OK(uct_ep_pending_add(ep, &first.request, 0));
+    CHECK(uct_iface_flush(ep->iface, 0, NULL) == UCS_INPROGRESS && uct_ep_flush(ep, 0, NULL) == UCS_ERR_NO_RESOURCE);
     expect("!!!!!!!!pending", 15);
 
     RETRY(status, uct_ep_am_bcopy(ep, ID, pack, "packed", 0));

@@ -5,6 +5,7 @@
 use crate::ep::Ep;
 use crate::events::{Bounce, Ticket};
 use crate::iface::Iface;
+use crate::pending;
 use crate::ucx::abi::{
     AM_ID_MAX, Completion, ERR_INVALID_PARAM, ERR_UNSUPPORTED, FLUSH_FLAG_CANCEL, Handle, INPROGRESS, Iov, OK, Pack,
     Status, Unpack,
@@ -144,7 +145,8 @@ pub(crate) extern "C" fn ep_flush(ep: &Ep, flags: c_uint, done: *mut Completion)
 pub(crate) extern "C" fn iface_flush(iface: &Iface, _flags: c_uint, done: *mut Completion) -> Status {
     match &iface.live {
         _ if !done.is_null() => ERR_UNSUPPORTED,
-        Some(live) if !live.link.flush_all() => INPROGRESS,
+        // UCP takes this answer for all of its operations, those that it has queued with us too.
+        Some(live) if !live.link.flush_all() || pending::any(live) => INPROGRESS,
         _ => OK,
     }
 }

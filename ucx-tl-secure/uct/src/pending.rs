@@ -28,6 +28,11 @@ pub(crate) unsafe extern "C" fn purge(ep: &Ep, callback: Option<Purge>, arg: Han
     }
 }
 
+/// Whether a request waits for a peer that is still there.
+pub(crate) fn any(live: &Live) -> bool {
+    live.peers.borrow().iter().flatten().any(|peer| !peer.pending.borrow().is_empty() && peer.gone.get().is_none())
+}
+
 /// Runs the queue until a request cannot go on.
 pub(crate) fn dispatch(live: &Live, peer: &Peer) {
     peer.dispatching.set(true);
