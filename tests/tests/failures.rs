@@ -22,7 +22,7 @@ fn assert_ends_and_names(host: &str, harm: impl FnOnce(&Lab, &str)) {
 
 /// A host has its own process IDs, so this finds only the test's agent.
 fn kill_agent(lab: &Lab, node: usize) {
-    lab.admin(node, "kill -KILL $(pgrep --newest -x secmpi-agent)");
+    lab.admin(node, "kill -KILL $(pgrep --oldest -x secmpi-agent)");
 }
 
 #[test]

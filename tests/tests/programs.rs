@@ -1,6 +1,6 @@
 //! Other languages and the wider parts of MPI, under Open MPI 4.1 and 5.0.
 
-use secmpi_tests::{Mpi, Outcome, Run, Sandbox, repository};
+use secmpi_tests::{Lab, Mpi, Outcome, Run, Sandbox, repository};
 
 fn run(mpi: &Mpi, sandbox: &Sandbox, words: &str) -> Outcome {
     let mut secmpi = sandbox.secmpi("run --local 2 --mpirun");
@@ -50,8 +50,12 @@ macro_rules! programs {
             #[test]
             fn comm_spawn() {
                 let Some(mpi) = $mpi else { return };
-                let outcome = compile_and_run(&mpi, "features.c", "./features spawn");
-                outcome.prints("spawn ok: 2 ranks on 2 hosts").prints("a child on node1 got its block");
+                let lab = Lab::new(Sandbox::new(), 2);
+                lab.sandbox.add_program(&mpi, "features.c");
+                // Open MPI 4.1.4, with or without secmpi, gives two children the same rank under `--map-by node`.
+                let mut secmpi = lab.secmpi("run", "node0:1,node1:3");
+                let outcome = secmpi.arg("--mpirun").arg(mpi.tool("mpirun")).words("-np 2 ./features spawn").run();
+                outcome.succeeds().prints("spawn ok: 2 ranks on 2 hosts").prints("a child on node1 got its block");
             }
         }
     };
