@@ -130,7 +130,7 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
         self.start(peer, |channel, shared| channel.packed(shared, 0, Some(to), room, pack))
     }
 
-    /// Copies `from` to the peer's address `to`. It completes when `from` is free again; a flush tells when it is there.
+    /// Copies `from` to the peer's address `to`, and completes when it is there.
     pub fn put(&self, peer: PeerId, from: Span, to: u64, ticket: impl FnOnce() -> T) -> Result<Started, Refusal> {
         self.start(peer, |channel, shared| channel.put(shared, from, to, ticket))
     }

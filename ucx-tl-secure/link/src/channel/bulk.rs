@@ -1,9 +1,9 @@
 //! Long transfers: the put under way, and the answers to the peer's gets.
 
-use super::{Answer, Channel};
+use super::{Answer, Awaited, Channel};
 use crate::buffer::CAPACITY;
 use crate::settings::TURN;
-use crate::state::{Event, Shared};
+use crate::state::Shared;
 use crate::{Memory, Span, Stream};
 use secmpi_wire::record::{Body, HEAD, Kind, RecordError};
 
@@ -21,7 +21,10 @@ impl<S: Stream, T> Channel<S, T> {
                 if put.from.len > 0 {
                     self.put = Some(put);
                 } else {
-                    shared.events.extend(put.ticket.map(|ticket| Event::Completed(ticket, true)));
+                    // The owner may announce the data over another connection once the put is complete.
+                    self.seal(shared, Kind::Flush, 0, &[], Body::NONE);
+                    self.unflushed = false;
+                    self.awaited.push_back(Awaited { data: None, ticket: Some(put.ticket) });
                 }
             } else if let Some(Answer::Data(mut span)) = self.answers.pop_front() {
                 span.take(self.seal_data(shared, span, None));
@@ -41,7 +44,8 @@ impl<S: Stream, T> Channel<S, T> {
     fn seal_data<M: Memory>(&mut self, shared: &mut Shared<M, T>, mut span: Span, address: Option<u64>) -> usize {
         shared.pool.lend(&mut self.outbox);
         let (size, at) = (self.record_size, self.outbox.end);
-        let out = &mut self.outbox.bytes()[at..CAPACITY];
+        // The flush that ends a put needs room too.
+        let out = &mut self.outbox.bytes()[at..CAPACITY - HEAD];
         let (kind, inline_len) = if address.is_some() { (Kind::Put, 8) } else { (Kind::GetData, 0) };
         let inline = |index: usize| address.unwrap_or(0).wrapping_add((index * size) as u64).to_le_bytes();
 

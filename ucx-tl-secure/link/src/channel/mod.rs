@@ -55,7 +55,7 @@ pub(crate) struct Channel<S, T> {
 struct Put<T> {
     from: Span,
     to: u64,
-    ticket: Option<T>,
+    ticket: T,
 }
 
 enum Answer {
@@ -129,7 +129,7 @@ impl<S: Stream, T> Channel<S, T> {
     pub(crate) fn cancel(&mut self, mut matches: impl FnMut(&T) -> bool) -> Vec<T> {
         let mut tickets: Vec<T> =
             self.awaited.iter_mut().filter_map(|awaited| awaited.ticket.take_if(|ticket| matches(ticket))).collect();
-        tickets.extend(self.put.take_if(|put| put.ticket.as_ref().is_some_and(matches)).and_then(|put| put.ticket));
+        tickets.extend(self.put.take_if(|put| matches(&put.ticket)).map(|put| put.ticket));
         tickets
     }
 }

@@ -69,13 +69,12 @@ impl<S: Stream, T> Channel<S, T> {
         to: u64,
         ticket: impl FnOnce() -> T,
     ) -> Result<Started, Refusal> {
+        self.may_ask()?;
         self.admit(shared, from.len.min(self.record_size))?;
-        self.put = Some(Put { from, to, ticket: None });
+        self.put = Some(Put { from, to, ticket: ticket() });
         self.unflushed = true;
         self.stream_out(shared);
         self.dispatch(shared, from.len <= SHORT);
-        let Some(put) = &mut self.put else { return Ok(Started::Done) };
-        put.ticket = Some(ticket());
         Ok(Started::Pending)
     }
 
@@ -125,10 +124,12 @@ impl<S: Stream, T> Channel<S, T> {
         self.activate(shared);
     }
 
+    fn may_ask(&mut self) -> Result<(), Refusal> {
+        if self.awaited.len() < MAX_UNANSWERED { Ok(()) } else { Err(self.busy()) }
+    }
+
     fn ask<M>(&mut self, shared: &mut Shared<M, T>, kind: Kind, inline: &[u8]) -> Result<(), Refusal> {
-        if self.awaited.len() >= MAX_UNANSWERED {
-            return Err(self.busy());
-        }
+        self.may_ask()?;
         self.admit(shared, 0)?;
         self.send(shared, kind, 0, inline, Body::NONE)
     }

@@ -89,7 +89,7 @@ impl<S: Stream, T> Channel<S, T> {
     /// Has the poll call [`Self::pump`], if there is anything that it could do.
     #[inline]
     pub(crate) fn wake<M>(&mut self, shared: &mut Shared<M, T>) {
-        if self.blocked.is_some() || self.wanted || !self.answers.is_empty() {
+        if self.blocked.is_some() || self.watches_write || self.wanted || !self.answers.is_empty() {
             self.activate(shared);
         }
     }
