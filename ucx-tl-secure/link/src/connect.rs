@@ -2,7 +2,9 @@
 
 use crate::channel::Channel;
 use crate::dial::Dial;
-use crate::settings::{MAX_STRANGERS, STRANGER_TIME, STRANGER_TIME_IN_A_CROWD};
+use crate::settings::{
+    HANDSHAKE_TIME, HANDSHAKE_TIME_IN_A_CROWD, MAX_STRANGERS, SILENCE_TIME, SILENCE_TIME_IN_A_CROWD,
+};
 use crate::setup::{Setup, SetupError, is_out_of_files, is_transient};
 use crate::state::{Event, Phase, State, Stranger, Watched};
 use crate::{Cause, Memory, Network, PeerId};
@@ -17,7 +19,7 @@ impl<N: Network, M: Memory, T> State<N, M, T> {
             return self
                 .fail(peer, Cause::Unreachable("none of its addresses is allowed; check UCX_NET_DEVICES".into()));
         }
-        self.peers[peer.0].phase = Phase::Dialling(Box::new(Dial::new(addresses, self.clock.polled)));
+        self.peers[peer.0].phase = Phase::Dialling(Box::new(Dial::new(addresses, &self.clock)));
         self.dialling.push(peer);
         self.check_dial(peer);
     }
@@ -27,35 +29,31 @@ impl<N: Network, M: Memory, T> State<N, M, T> {
         let mut dialling = std::mem::take(&mut self.dialling);
         dialling.retain(|&peer| self.check_dial(peer));
         self.dialling = dialling;
-        while self.strangers.front().is_some_and(|oldest| self.clock.polled - oldest.since >= STRANGER_TIME) {
-            self.strangers.pop_front();
-        }
+        while self.evict(SILENCE_TIME, HANDSHAKE_TIME) {}
     }
 
     /// Returns whether `peer` is still being dialled.
     fn check_dial(&mut self, id: PeerId) -> bool {
-        let (peer, now) = (&mut self.peers[id.0], self.clock.polled);
+        let (peer, clock) = (&mut self.peers[id.0], &self.clock);
         let Phase::Dialling(dial) = &mut peer.phase else { return false };
-        if let Some(cause) = dial.verdict(&peer.addresses, now, self.shared.settings.timeout) {
+        if let Some(cause) = dial.verdict(&peer.addresses, clock, self.shared.settings.timeout) {
             self.fail(id, cause);
             return false;
         }
-        if dial.is_due(now) {
+        if dial.is_due(clock) {
             let call =
                 self.network.dial(&peer.addresses[dial.address()]).map_err(SetupError::from).and_then(|stream| {
                     self.network.watch(&stream, Watched::Peer(id).into(), true)?;
                     Ok(Setup::new(stream, Handshake::initiate(self.credentials.clone(), self.own, peer.interface)?))
                 });
             match call {
-                Ok(setup) => dial.begin(setup, now),
-                Err(error) => {
-                    let crowded = matches!(&error, SetupError::Stream(error) if is_out_of_files(error));
-                    // Descriptors that strangers hold must not cost the job its own.
-                    if crowded && self.strangers.pop_front().is_some() {
-                        return self.check_dial(id);
-                    }
-                    dial.failed(error, now);
+                Ok(setup) => dial.begin(setup, clock),
+                // Descriptors that strangers hold must not cost the job its own.
+                Err(SetupError::Stream(error)) if is_out_of_files(&error) && !self.strangers.is_empty() => {
+                    self.evict(Duration::ZERO, Duration::ZERO);
+                    return self.check_dial(id);
                 }
+                Err(error) => dial.failed(error, clock),
             }
         }
         true
@@ -70,19 +68,24 @@ impl<N: Network, M: Memory, T> State<N, M, T> {
                 let setup = dial.setup.take().expect("just used");
                 self.bring_up(peer, setup, session);
             }
-            Err(error) => dial.failed(error, self.clock.polled),
+            Err(error) => dial.failed(error, &self.clock),
         }
     }
 
     pub(crate) fn accept_strangers(&mut self) {
         for _ in 0..MAX_STRANGERS {
-            if self.strangers.len() >= MAX_STRANGERS && !self.evict(STRANGER_TIME_IN_A_CROWD) {
+            if self.strangers.len() >= MAX_STRANGERS && !self.evict(SILENCE_TIME_IN_A_CROWD, HANDSHAKE_TIME_IN_A_CROWD)
+            {
                 return;
             }
             match self.network.accept() {
                 Ok(stream) => self.greet(stream),
                 Err(error) if is_transient(&error) => return,
-                Err(error) if is_out_of_files(&error) && !self.evict(STRANGER_TIME_IN_A_CROWD) => return,
+                Err(error)
+                    if is_out_of_files(&error) && !self.evict(SILENCE_TIME_IN_A_CROWD, HANDSHAKE_TIME_IN_A_CROWD) =>
+                {
+                    return;
+                }
                 // The call was aborted before we took it.
                 Err(_) => {}
             }
@@ -97,12 +100,12 @@ impl<N: Network, M: Memory, T> State<N, M, T> {
         self.advance_stranger(number);
     }
 
-    /// Drops the oldest stranger that has had `time`, one that has not begun a real handshake if there is any.
-    fn evict(&mut self, time: Duration) -> bool {
-        let old = || self.strangers.iter().take_while(|stranger| self.clock.polled - stranger.since >= time);
-        // A real handshake may be waiting for a rank that has lost its processor, so it gets longer.
-        let victim = old().position(|stranger| !stranger.setup.connected);
-        let victim = victim.or_else(|| old().position(|stranger| self.clock.polled - stranger.since >= 10 * time));
+    /// Drops the oldest stranger that has had `silence` without beginning a handshake, or else `handshake` in all.
+    fn evict(&mut self, silence: Duration, handshake: Duration) -> bool {
+        let (strangers, now) = (&self.strangers, self.clock.polled);
+        let older = |time| strangers.iter().take_while(move |stranger| now - stranger.since >= time);
+        let victim =
+            older(silence).position(|stranger| !stranger.setup.connected).or(older(handshake).next().map(|_| 0));
         victim.and_then(|index| self.strangers.remove(index)).is_some()
     }
 
@@ -145,7 +148,7 @@ impl<N: Network, M: Memory, T> State<N, M, T> {
     fn keep_spare(&mut self) -> io::Result<()> {
         loop {
             match self.network.keep_spare() {
-                Err(_) if self.strangers.pop_front().is_some() => {}
+                Err(_) if self.evict(Duration::ZERO, Duration::ZERO) => {}
                 outcome => return outcome,
             }
         }

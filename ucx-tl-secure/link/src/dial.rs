@@ -3,7 +3,9 @@
 //! A peer that computes leaves a connection unanswered, or sheds it from a full backlog. Neither is ever a failure.
 
 use crate::Cause;
+use crate::settings::HANDSHAKE_TIME_IN_A_CROWD;
 use crate::setup::{Setup, SetupError, is_out_of_files};
+use crate::state::Clock;
 use secmpi_wire::handshake::HandshakeError;
 use std::fmt::Display;
 use std::io::{self, ErrorKind};
@@ -19,20 +21,24 @@ const REFUSED_ROUNDS: usize = 5;
 pub(crate) struct Dial<S> {
     /// The call under way; `None` during a pause.
     pub(crate) setup: Option<Setup<S>>,
-    /// When the call or the pause began.
+    /// When the call or the pause began, in polling time and in the network's time.
     since: Duration,
+    began: Duration,
     attempts: usize,
     /// What last happened at each address.
     errors: Vec<Option<SetupError>>,
-    /// Since the last sign that the peer may only be busy: when the first call failed, and how many were refused.
+    /// Since the last sign that the peer may only be busy: when the first call failed, how many have, and how many of
+    /// the latest were plain refusals.
     failing_since: Option<Duration>,
+    failures: usize,
     refusals: usize,
 }
 
 impl<S> Dial<S> {
-    pub(crate) fn new(addresses: usize, now: Duration) -> Self {
+    pub(crate) fn new(addresses: usize, clock: &Clock) -> Self {
         let errors = std::iter::repeat_with(|| None).take(addresses).collect();
-        Self { setup: None, since: now, attempts: 0, errors, failing_since: None, refusals: 0 }
+        let (since, began) = (clock.polled, clock.last_poll);
+        Self { setup: None, since, began, attempts: 0, errors, failing_since: None, failures: 0, refusals: 0 }
     }
 
     /// The index of the address that is being tried, or is next.
@@ -40,76 +46,64 @@ impl<S> Dial<S> {
         self.attempts % self.errors.len()
     }
 
-    fn round(&self) -> u32 {
-        (self.attempts / self.errors.len()).min(16) as u32
-    }
-
     pub(crate) fn has_heard(&self) -> bool {
         self.setup.as_ref().is_some_and(|setup| setup.handshake.has_heard())
     }
 
-    pub(crate) fn begin(&mut self, setup: Setup<S>, now: Duration) {
-        (self.setup, self.since) = (Some(setup), now);
+    pub(crate) fn begin(&mut self, setup: Setup<S>, clock: &Clock) {
+        (self.setup, self.since, self.began) = (Some(setup), clock.polled, clock.last_poll);
     }
 
     /// Ends a call that has had its time, and says whether the next one is due.
-    pub(crate) fn is_due(&mut self, now: Duration) -> bool {
-        let waited = now - self.since;
-        match &self.setup {
-            None => {
-                return self.address() != 0
-                    || self.attempts == 0
-                    || waited >= LONGEST_PAUSE.min(FIRST_PAUSE * (1 << self.round()));
+    pub(crate) fn is_due(&mut self, clock: &Clock) -> bool {
+        let waited = clock.polled - self.since;
+        let backoff = 1 << (self.attempts / self.errors.len()).min(16);
+        let Some(setup) = &self.setup else {
+            return self.address() != 0 || self.attempts == 0 || waited >= LONGEST_PAUSE.min(FIRST_PAUSE * backoff);
+        };
+        if !setup.connected {
+            if waited >= CONNECT_TIME {
+                self.failing_since.get_or_insert(self.since);
+                self.failed(io::Error::from(ErrorKind::TimedOut).into(), clock);
             }
-            Some(setup) if !setup.connected && waited >= CONNECT_TIME => {
-                self.failed(io::Error::from(ErrorKind::TimedOut).into(), now)
-            }
+        } else if !self.has_heard() && self.errors.len() > 1 && waited >= CONNECT_TIME * backoff {
             // Silence may be a busy peer or a stranger's open port, so other addresses get a turn, ever more rarely.
             // A call that has had an answer is never dropped: the peer may already count it as the connection.
-            Some(_)
-                if !self.has_heard()
-                    && self.errors.len() > 1
-                    && waited >= CONNECT_TIME * (1 << self.round())
-                    && self.is_connected() =>
-            {
-                (self.failing_since, self.refusals) = (None, 0);
-                self.next(now);
-            }
-            Some(_) => {}
+            self.excuse(clock);
         }
         false
     }
 
-    fn is_connected(&self) -> bool {
-        self.setup.as_ref().is_some_and(|setup| setup.connected)
-    }
-
-    pub(crate) fn failed(&mut self, error: SetupError, now: Duration) {
-        let kind = if let SetupError::Stream(error) = &error { Some(error.kind()) } else { None };
-        let hung_up =
-            matches!(kind, Some(ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe));
-        if hung_up && !self.has_heard() {
-            (self.failing_since, self.refusals) = (None, 0);
-        } else {
-            self.failing_since.get_or_insert(self.since);
-            let refused = is_impostor(&error) || kind == Some(ErrorKind::ConnectionRefused);
-            self.refusals = if refused { self.refusals + 1 } else { 0 };
+    pub(crate) fn failed(&mut self, error: SetupError, clock: &Clock) {
+        // A busy peer hangs up before it answers, or on a call that we kept waiting.
+        let slow = clock.last_poll - self.began >= HANDSHAKE_TIME_IN_A_CROWD;
+        if hung_up(&error) && (!self.has_heard() || slow) {
+            return self.excuse(clock);
         }
+        let closed_port = matches!(&error, SetupError::Stream(error) if error.kind() == ErrorKind::ConnectionRefused);
+        self.refusals = if closed_port || is_impostor(&error) { self.refusals + 1 } else { 0 };
+        self.failures += 1;
+        self.failing_since.get_or_insert(clock.polled);
         let address = self.address();
         self.errors[address] = Some(error);
-        self.next(now);
+        self.next(clock);
     }
 
-    fn next(&mut self, now: Duration) {
-        (self.setup, self.since) = (None, now);
+    fn excuse(&mut self, clock: &Clock) {
+        (self.failing_since, self.failures, self.refusals) = (None, 0, 0);
+        self.next(clock);
+    }
+
+    fn next(&mut self, clock: &Clock) {
+        (self.setup, self.since) = (None, clock.polled);
         self.attempts += 1;
     }
 
-    /// Why to give up, if it is time to. Every address is tried first.
-    pub(crate) fn verdict(&self, addresses: &[impl Display], now: Duration, timeout: Duration) -> Option<Cause> {
-        let late = self.failing_since.is_some_and(|since| now - since >= timeout);
-        if self.setup.is_some() || self.address() != 0 || !(late || self.refusals >= REFUSED_ROUNDS * self.errors.len())
-        {
+    /// Why to give up, if it is time to. Every address must have failed first.
+    pub(crate) fn verdict(&self, addresses: &[impl Display], clock: &Clock, timeout: Duration) -> Option<Cause> {
+        let late = self.failing_since.is_some_and(|since| clock.polled - since >= timeout);
+        let refused = self.refusals >= REFUSED_ROUNDS * self.errors.len();
+        if self.setup.is_some() || self.failures < self.errors.len() || !(late || refused) {
             return None;
         }
         let errors =
@@ -118,7 +112,6 @@ impl<S> Dial<S> {
         // Only the best address counts here: a worse one, such as docker0's, may honestly lead to another rank.
         Some(match &self.errors[0] {
             Some(error) if is_impostor(error) => Cause::Refused(text),
-            Some(SetupError::Stream(error)) if error.kind() == ErrorKind::UnexpectedEof => Cause::Refused(text),
             Some(SetupError::Stream(error)) if is_out_of_files(error) => {
                 Cause::Unreachable(format!("{text}; raise `ulimit -n`"))
             }
@@ -130,7 +123,13 @@ impl<S> Dial<S> {
     }
 }
 
+fn hung_up(error: &SetupError) -> bool {
+    use ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+    matches!(error, SetupError::Stream(error) if matches!(error.kind(), UnexpectedEof | ConnectionReset | BrokenPipe))
+}
+
+/// Whether someone answered, and then did not complete the handshake as the peer would.
 fn is_impostor(error: &SetupError) -> bool {
     use HandshakeError::{NotSectcp, OtherInterface, OtherJob, Tls, WrongKey};
-    matches!(error, SetupError::Handshake(NotSectcp | WrongKey | Tls(_) | OtherJob | OtherInterface))
+    hung_up(error) || matches!(error, SetupError::Handshake(NotSectcp | WrongKey | Tls(_) | OtherJob | OtherInterface))
 }

@@ -7,9 +7,12 @@ use std::time::Duration;
 pub(crate) const MAX_UNANSWERED: usize = 256;
 /// Connections that have not yet proved a key.
 pub(crate) const MAX_STRANGERS: usize = 128;
-/// The polling time that a stranger gets in all, and the least that it gets while others wait for its place.
-pub(crate) const STRANGER_TIME: Duration = Duration::from_secs(10);
-pub(crate) const STRANGER_TIME_IN_A_CROWD: Duration = Duration::from_millis(100);
+/// The polling time that a stranger gets to begin a handshake, and the least while others wait for its place.
+pub(crate) const SILENCE_TIME: Duration = Duration::from_secs(10);
+pub(crate) const SILENCE_TIME_IN_A_CROWD: Duration = Duration::from_millis(100);
+/// The same to finish it. The caller may be a rank that polls only now and then.
+pub(crate) const HANDSHAKE_TIME: Duration = Duration::from_secs(3600);
+pub(crate) const HANDSHAKE_TIME_IN_A_CROWD: Duration = Duration::from_secs(1);
 /// The most that one gap between two polls counts: a rank that computes has not been waiting.
 pub(crate) const LONGEST_GAP: Duration = Duration::from_millis(100);
 /// Bytes that one connection may move each way in one poll, before the others have their turn.

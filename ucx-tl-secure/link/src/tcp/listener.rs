@@ -83,26 +83,32 @@ fn spawn_without_signals(listener: Weak<Shared>) -> io::Result<()> {
     }
 }
 
-/// Hangs up on callers while the backlog is full and the owner computes.
+/// Hangs up on callers while the backlog is full, because the owner computes or strangers flood it.
 ///
 /// The kernel would drop their SYNs, which they could not tell from a cut link. A hang-up tells them to keep trying.
 fn shed_backlog(listener: &Weak<Shared>) {
+    let patience = Timespec::try_from(4 * STALL).expect("a short time");
     let mut seen = u64::MAX;
     while let Some(shared) = listener.upgrade() {
-        let accepts = shared.accepts.load(Relaxed);
-        let info = tcp_info(&shared.socket);
-        // For a listener, these fields are the backlog's length and its limit.
-        if accepts == seen && info.tcpi_unacked > info.tcpi_sacked {
-            let patience = Timespec::try_from(4 * STALL).expect("a short time");
-            let mut readable = [PollFd::new(&shared.socket, PollFlags::IN)];
-            while rustix::event::poll(&mut readable, Some(&patience)) == Ok(1)
-                && shared.accepts.load(Relaxed) == seen
-                && Arc::strong_count(&shared) > 1
-                && shared.socket.accept().is_ok()
-            {}
-        }
-        seen = accepts;
+        let full = shared.backlog_exceeds(1);
+        // An owner that still accepts is left half of the backlog.
+        while full
+            && (shared.accepts.load(Relaxed) == seen || shared.backlog_exceeds(2))
+            && rustix::event::poll(&mut [PollFd::new(&shared.socket, PollFlags::IN)], Some(&patience)) == Ok(1)
+            && Arc::strong_count(&shared) > 1
+            && shared.socket.accept().is_ok()
+        {}
+        seen = shared.accepts.load(Relaxed);
         drop(shared);
-        std::thread::sleep(STALL);
+        std::thread::sleep(if full { STALL / 20 } else { STALL });
+    }
+}
+
+impl Shared {
+    /// Whether more callers wait than the limit divided by `divisor`.
+    fn backlog_exceeds(&self, divisor: u32) -> bool {
+        // For a listener, these fields are the backlog's length and its limit.
+        let info = tcp_info(&self.socket);
+        info.tcpi_unacked > info.tcpi_sacked / divisor
     }
 }

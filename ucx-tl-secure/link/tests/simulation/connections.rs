@@ -87,6 +87,58 @@ fn either_side_may_compute_for_an_hour_at_any_point_of_the_handshake() {
 }
 
 #[test]
+fn a_caller_that_first_waits_long_and_then_computes_is_not_an_impostor() {
+    let (world, a, b) = pair();
+    a.submit(a.peer(&b), PING);
+    run(&world, &[&a], 50 * STEP, 60 * SECOND, || false);
+    run(&world, &[&b], 100 * STEP, 3700 * SECOND, || false);
+    assert!(run(&world, &[&a, &b], STEP, 2 * SECOND, || b.heard.borrow().len() == 1));
+}
+
+#[test]
+fn a_caller_that_polls_once_a_minute_gets_through() {
+    let (world, a, b) = pair();
+    a.submit(a.peer(&b), PING);
+    for _ in 0..12 {
+        a.poll();
+        run(&world, &[&b], 100 * STEP, 60 * SECOND, || false);
+    }
+    assert_eq!(b.heard.borrow().len(), 1);
+}
+
+#[test]
+fn dead_addresses_do_not_fail_a_peer_that_is_busy_at_another() {
+    let (world, a, b) = pair();
+    a.submit(a.link.peer(b.interface, [vec![1], vec![BLACK_HOLE; 8]].concat()), PING);
+    run(&world, &[&a], 50 * STEP, 200 * SECOND, || false);
+    assert!(run(&world, &[&a, &b], 10 * STEP, 70 * SECOND, || b.heard.borrow().len() == 1));
+}
+
+#[test]
+fn a_handshake_that_is_always_cut_short_fails_soon() {
+    let (world, a, b) = pair();
+    a.submit(a.peer(&b), PING);
+    assert!(run(&world, &[&a, &b], STEP, 3 * SECOND, || {
+        // In the caller's second flight, counted from when its first has arrived.
+        if !world.borrow().backlogs[1].is_empty() {
+            let at = world.borrow().written + 1600;
+            world.borrow_mut().harm = Some((at, Harm::Reset));
+        }
+        !a.failures.borrow().is_empty() || !b.heard.borrow().is_empty()
+    }));
+    assert!(a.failures.borrow()[0].to_string().starts_with("authentication failed"));
+}
+
+#[test]
+fn a_put_completes_only_when_its_data_is_there() {
+    let (world, a, b) = connected_pair();
+    let put = a.submit(a.peer(&b), Op::Put { from: Span { address: 0, len: 500 }, to: WRITABLE });
+    assert!(!run(&world, &[&a], STEP, SECOND, || a.outcome(put).is_some()));
+    assert!(run(&world, &[&a, &b], STEP, SECOND, || a.outcome(put).is_some()));
+    assert_eq!(b.read(WRITABLE), pattern(0, 500));
+}
+
+#[test]
 fn a_peer_that_sheds_its_backlog_is_dialled_for_as_long_as_it_takes() {
     let (world, a, b) = pair();
     a.submit(a.peer(&b), PING);
