@@ -43,8 +43,10 @@ mod measure {
         let embedded = Verifier::embedded(Policy::parse(&maker.policy())?, owner.clone(), job)?;
         let remote = Verifier::remote(&address, Policy::builtin(Assurance::Confidential), owner, job)?;
         for (kind, verifier) in [("embedded", embedded), ("stand-alone", remote)] {
+            let before = processor_seconds();
             let seconds = admit_all(&verifier, &nodes, job, owners[0])?;
-            println!("{kind:<12} {seconds:.2} s, peak memory {} MiB", peak_memory()?);
+            let used = processor_seconds() - before;
+            println!("{kind:<12} {seconds:.2} s, {used:.2} s of processor time, peak memory {} MiB", peak_memory()?);
         }
         Ok(())
     }
@@ -70,6 +72,11 @@ mod measure {
         let roster = verifier.roster(&names)?.verify(&verifier.signer())?;
         assert_eq!((roster.nodes.len(), roster.level()), (nodes.len(), Assurance::Confidential));
         Ok(began.elapsed().as_secs_f64())
+    }
+
+    fn processor_seconds() -> f64 {
+        let time = rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
+        time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
     }
 
     /// Of the whole process: nodes, launcher and service.

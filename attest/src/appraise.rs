@@ -33,7 +33,7 @@ pub(crate) struct Verdict {
 impl std::fmt::Display for Verdict {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}: {}", self.assurance, self.basis)?;
-        self.image.as_ref().map_or(Ok(()), |name| write!(f, ", image {name:?}"))
+        self.image.as_ref().map_or(Ok(()), |name| write!(f, ", image \"{name}\""))
     }
 }
 

@@ -3,7 +3,8 @@
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 
-use secmpi_tests::{Run, Sandbox, repository, skip};
+use secmpi_local::{Cluster, Options, TCTI};
+use secmpi_tests::{PATIENCE, Run, Sandbox, built, eventually, is_root, repository, skip};
 
 const MILAN: &str = "--report sets/snp-milan-stogas/report.bin --vek sets/snp-milan-stogas/vek.der";
 
@@ -82,6 +83,24 @@ fn a_drafted_policy_and_a_bundle_verify_a_report_offline() {
         .says("debug guest");
     sandbox.write("amd.pem", "damaged!");
     secmpi("policy check policy.toml").exits(1).says("amd.pem");
+}
+
+#[test]
+fn a_policy_drafted_from_a_listening_agent_admits_it() {
+    let (sandbox, options) = (Sandbox::unprivileged(), Options { nodes: 1, tpm: true, capture: None });
+    let cluster = Cluster::start(&built("libexec/secmpi/secmpi-local"), &options).unwrap();
+    let user =
+        if is_root() { format!("--reuid {0} --regid {0} --clear-groups", Sandbox::ORDINARY_UID) } else { "".into() };
+    let inside = |words: &str| sandbox.adopt(cluster.nodes()[0].command("setpriv")).words(&user).words(words).start();
+    sandbox.write("root.der", cluster.ek_ca().unwrap());
+    sandbox.write("cluster.toml", "version = 1\nnode = [{ name = 'node0' }]");
+    let owner = sandbox.secmpi("attest key").run().stdout;
+    let _agent = inside(&format!("secmpi-agent serve --owner {owner} --tpm {TCTI}"));
+    assert!(eventually(PATIENCE, || !inside("ss -Hltn sport = :7420").finish().stdout.is_empty()));
+
+    inside("secmpi policy init --node node0").finish().exits(1).says("the chain check failed");
+    inside("secmpi policy init --node node0 --tpm-root root.der --out policy.toml").finish().succeeds();
+    inside("secmpi run --cluster . hostname").finish().succeeds().prints("node0").says("level simulated");
 }
 
 #[test]

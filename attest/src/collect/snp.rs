@@ -58,11 +58,13 @@ fn request(entry: &impl Entry, data: &[u8; 64]) -> io::Result<SnpEvidence> {
     if provider != "sev_guest" {
         return Err(io::Error::other(format!("reports come from {provider:?}, not from SEV-SNP")));
     }
+    let generation = || entry.text("generation")?.parse::<u64>().map_err(io::Error::other);
+    let before = generation()?;
     entry.write("privlevel", entry.text("privlevel_floor")?.as_bytes())?;
     entry.write("inblob", data)?;
-    let generation = entry.text("generation")?;
     let (report, table) = (entry.read("outblob")?, entry.read("auxblob")?);
-    if entry.text("generation")? != generation {
+    // Each write counts one.
+    if generation()? != before + 2 {
         return Err(io::Error::other("another process changed the request"));
     }
     Ok(SnpEvidence { report: Bytes(report), host_table: table_entries(&table) })

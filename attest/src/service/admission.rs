@@ -51,13 +51,13 @@ pub(super) fn open_case(
     policy: &Policy,
     vendor: &Vendor,
 ) -> Result<Case> {
-    let at = Time::now();
-    let collateral = evidence.snp.as_ref().map(|snp| vendor.collateral(snp, &policy.0.snp, at)).transpose()?;
+    let collateral = evidence.snp.as_ref().map(|snp| vendor.collateral(snp, &policy.0.snp, Time::now())).transpose()?;
     if let Some(snp) = &mut evidence.snp {
         // What is of use in it is now in the collateral.
         snp.host_table = Vec::new();
     }
-    Ok(Case { at, session, nonce, start, evidence, collateral })
+    // The clock is read again, since a certificate may have been issued while it was awaited.
+    Ok(Case { at: Time::now(), session, nonce, start, evidence, collateral })
 }
 
 impl Admission {

@@ -160,6 +160,13 @@ fn a_hosts_outdated_certificate_gives_way_to_the_key_services() {
 }
 
 #[test]
+fn a_certificate_that_is_issued_during_the_request_is_taken() {
+    let (report, files) = bare_report();
+    let (_, policy) = serve(files.clone(), &[]);
+    assert_eq!(vendor(&policy, None).collateral(&report, &policy.0.snp, in_days(-2)).unwrap().vek, files[0].1);
+}
+
+#[test]
 fn a_bundle_grows_serves_offline_and_is_kept_when_an_update_fails() {
     let (directory, [(first, mut files), (second, more)]) =
         (tempfile::tempdir().unwrap(), [(); 2].map(|()| bare_report()));

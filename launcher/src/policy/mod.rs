@@ -35,7 +35,7 @@ fn check(policy: &Policy) -> Result<ExitCode> {
     let mut text =
         format!("the policy is valid: minimum {}, {}", policy.minimum(), console::counted(images.len(), "image"));
     for image in images {
-        text += &format!("\nimage {:?}", image.name);
+        text += &format!("\nimage \"{}\"", image.name);
         text.extend(image.snp_measurements.iter().map(|digest| format!("\n  SNP     {}", hex::encode(digest))));
         text.extend(image.pcrs.iter().map(|(index, value)| format!("\n  PCR {index:<4}{}", hex::encode(value))));
     }
