@@ -31,6 +31,7 @@ fn a_job_outlives_its_command_and_keeps_its_output_and_status() {
 
         fs::write(&go, "").unwrap();
         await_status(sandbox, "ended with status 5");
+        sandbox.command("sh").args(["-c", "secmpi attach > /dev/full"]).run().fails().says("the nodes keep the job");
         sandbox.secmpi(&format!("attach {id}")).run().exits(5).prints("early\n").prints("node1").says("late");
         sandbox.secmpi("receipt verify receipt.json").run().succeeds().prints("status 5");
         sandbox.secmpi(&format!("attach {id}")).run().fails().says("no detached job");
@@ -66,6 +67,42 @@ fn a_node_that_is_lost_while_nobody_watches_ends_the_job_and_is_named() {
     sandbox.secmpi("attach").run().fails().prints("begun").says("node1");
     sandbox.secmpi("stop --force").run().succeeds();
     lab.assert_nothing_left();
+}
+
+#[test]
+fn a_node_that_is_out_of_reach_keeps_its_results_for_later() {
+    let lab = Lab::new(Sandbox::new(), 2);
+    let sandbox = &lab.sandbox;
+    sandbox.script("flaky", r#"test $1 = node1 && test -e down && exit 255; exec ./rsh "$@""#);
+    let flags = "--host node0,node1 --rsh ./flaky --policy unattested.toml --detach --stage-out out";
+    sandbox.secmpi(&format!("run {flags} sh -c")).arg("hostname > out").run().succeeds();
+    await_status(sandbox, "ended with status 0");
+
+    let down = sandbox.write("down", "");
+    sandbox.secmpi("attach").run().fails().says("node1").says("the job is left as it is");
+    sandbox.secmpi("stop").run().says("node1 may still hold the job");
+    fs::remove_file(down).unwrap();
+    sandbox.secmpi("stop").run().succeeds();
+    let results = ["out", "out.node1"].map(|name| fs::read_to_string(sandbox.path(name)).unwrap());
+    assert_eq!(results, ["node0\n", "node1\n"]);
+    lab.assert_nothing_left();
+}
+
+#[test]
+fn standing_agents_keep_a_detached_job_and_take_no_other_meanwhile() {
+    let lab = Lab::new(Sandbox::new(), 3);
+    let secmpi = |words: &str| lab.command(2, "secmpi").words(words).run();
+    let serve = format!("secmpi-agent serve --owner {} --user", secmpi("attest key").succeeds().stdout);
+    let user = lab.command(0, "id").arg("-un").run();
+    let _agents = [0, 1].map(|node| lab.serve(node, 7420, &format!("{serve} {}", user.stdout)));
+    lab.sandbox.write("cluster.toml", "version = 1\nnode = [{name = 'node0', slots = 1}, {name = 'node1', slots = 1}]");
+    let run = |words: &str| secmpi(&format!("run --cluster . --policy unattested.toml {words}"));
+
+    let started = run("--detach hostname");
+    let id = started.succeeds().stdout.trim();
+    run("true").fails().says(&format!("busy with job {id}"));
+    secmpi("attach").succeeds().prints("node0").prints("node1");
+    run("true").succeeds();
 }
 
 #[test]

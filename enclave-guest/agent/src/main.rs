@@ -34,6 +34,7 @@ enum Command {
     /// Listen for owners, and serve one job after another
     Serve(settings::ServeArgs),
     /// Serve one job on standard input and output; `secmpi run` starts this
+    #[command(hide = true)]
     Session(settings::SessionArgs),
     #[command(flatten)]
     Helper(helpers::Helper),

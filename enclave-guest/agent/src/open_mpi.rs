@@ -31,6 +31,10 @@ const DATA_SETTINGS: [(&str, &str); 13] = [
     ("osc_ucx_tls", "any"),
     ("osc_ucx_devices", "any"),
 ];
+/// Other names for the daemons' forced settings, and settings that would contradict them.
+const HIDDEN_FROM_DAEMONS: &str = "orte_rsh_agent pls_rsh_agent plm_rsh_args prte_ssh_agent pls_ssh_agent plm_ssh_args \
+    routed_radix prte_if_include prte_if_exclude oob_tcp_if_include oob_tcp_if_exclude oob_tcp_include oob_tcp_exclude \
+    orte_local_tmpdir_base orte_remote_tmpdir_base prte_local_tmpdir_base prte_remote_tmpdir_base";
 /// The daemons' addresses, from the block for benchmarks (RFC 2544). No packet ever bears one.
 const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 /// What a login sets if the agent was started without it.
@@ -147,22 +151,17 @@ fn daemon_settings(directory: &Directory, hostfile: &Path) -> Vec<String> {
         "OMPI_MCA_oob_tcp_if_include=secmpi0",
         "PRTE_MCA_plm=ssh",
         "PRTE_MCA_prtereachable=weighted",
-        // Without a value, these are hidden: they would contradict the above.
-        "OMPI_MCA_orte_rsh_agent",
-        "OMPI_MCA_pls_rsh_agent",
-        "OMPI_MCA_plm_rsh_args",
-        "OMPI_MCA_oob_tcp_if_exclude",
-        "PRTE_MCA_prte_ssh_agent",
-        "PRTE_MCA_plm_ssh_args",
-        "PRTE_MCA_prte_if_include",
-        "PRTE_MCA_prte_if_exclude",
         // The agent, not mpirun, decides which user a job runs as.
         "OMPI_ALLOW_RUN_AS_ROOT=1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1",
         "PRTE_ALLOW_RUN_AS_ROOT=1",
         "PRTE_ALLOW_RUN_AS_ROOT_CONFIRM=1",
     ];
-    pairs.into_iter().flatten().chain(singles.map(String::from)).collect()
+    let hidden = HIDDEN_FROM_DAEMONS
+        .split_whitespace()
+        .flat_map(|name| [format!("OMPI_MCA_{name}"), format!("PRTE_MCA_{name}")]);
+    // The guard takes the first that matches.
+    pairs.into_iter().flatten().chain(singles.map(String::from)).chain(hidden).collect()
 }
 
 /// The node's own name, unless Open MPI cannot parse it or would take it for whichever node it runs on.

@@ -36,7 +36,7 @@ const STOP: u8 = 4;
 const PING: u8 = 5;
 
 pub type Stream = DuplexStream;
-/// The streams that the peer opens. It ends with the connection.
+/// The streams that the peer opens. It ends with the connection; once it is dropped, the peer may open none.
 pub type Incoming = mpsc::UnboundedReceiver<Stream>;
 
 /// Clients number their streams evenly and servers oddly.
@@ -171,8 +171,13 @@ impl Connection {
             self.0.silent_beats.store(0, Relaxed);
             match kind {
                 OPEN if self.streams().len() >= MAX_STREAMS => return Err(violation("too many requests at once")),
+                OPEN if opened.is_closed() || self.streams().contains_key(&id) => {
+                    return Err(violation("a stream out of turn"));
+                }
                 OPEN => drop(opened.send(self.add_stream(id))),
-                DATA if number as usize > MAX_DATA => return Err(violation("an oversized frame")),
+                DATA if !(1..=MAX_DATA).contains(&(number as usize)) => {
+                    return Err(violation("a frame of a wrong size"));
+                }
                 DATA => {
                     let mut data = vec![0; number as usize];
                     input.read_exact(&mut data).await?;
@@ -284,7 +289,9 @@ mod tests {
         let header = |kind, number: usize| [&[kind, 1, 0, 0, 0][..], &(number as u32).to_le_bytes()].concat();
         let full = [header(DATA, MAX_DATA), vec![0; MAX_DATA]].concat();
         let cases = [
-            (header(DATA, MAX_DATA + 1), "an oversized frame"),
+            (header(DATA, MAX_DATA + 1), "a frame of a wrong size"),
+            (header(DATA, 0), "a frame of a wrong size"),
+            (header(OPEN, 0).repeat(2), "a stream out of turn"),
             (header(9, 0), "an unknown frame"),
             ([header(OPEN, 0), full.repeat(WINDOW as usize / MAX_DATA + 3)].concat(), "more than its window"),
         ];

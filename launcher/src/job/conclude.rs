@@ -19,10 +19,12 @@ pub(super) async fn conclude(mut job: Job, watched: Watched, links: &Links, sign
         delivered = deliver(&job, &reachable, &outcome, links) => delivered,
         _ = signals.interruption() => Err(anyhow!("interrupted while fetching the results")),
     };
-    let complete = match delivered {
-        Ok(complete) => complete,
+    let results = match delivered {
+        Ok(results) => results,
         Err(error) => return keep(job, error).await,
     };
+    let complete = results.missing.is_empty();
+    job.state.staged_out = results.files;
     erase(&mut job).await?;
     let admission = &job.state.admission;
     note(format_args!(
@@ -58,8 +60,7 @@ fn outcome(job: &Job, watched: Watched, statuses: &[Result<Status>]) -> Outcome 
     Outcome { exit_status: watched.code.max(failed.into()), failure, faults, bytes_encrypted, ended: receipt::now() }
 }
 
-/// Returns whether every path of `--stage-out` was found.
-async fn deliver(job: &Job, nodes: &[usize], outcome: &Outcome, links: &Links) -> Result<bool> {
+async fn deliver(job: &Job, nodes: &[usize], outcome: &Outcome, links: &Links) -> Result<staging::Results> {
     let results = staging::stage_out(job, nodes).await?;
     if let Some(path) = &job.state.receipt {
         receipt::write(path, &links.owner, &job.state.admission, outcome, &job.state.staged_in, &results.files)?;
@@ -68,7 +69,7 @@ async fn deliver(job: &Job, nodes: &[usize], outcome: &Outcome, links: &Links) -
         .missing
         .iter()
         .for_each(|path| note(format_args!("no node has {}, so it was not staged out", path.display())));
-    Ok(results.missing.is_empty())
+    Ok(results)
 }
 
 /// Leaves the job on its nodes, for another try.
@@ -99,6 +100,6 @@ async fn erase(job: &mut Job) -> Result<()> {
         names.join(", "),
         state.short_id()
     ));
-    (state.stage_out, state.receipt) = (Vec::new(), None);
+
     state.save()
 }

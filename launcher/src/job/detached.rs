@@ -82,7 +82,7 @@ pub(crate) fn attach(args: AttachArgs) -> Result<ExitCode> {
     with_links(async |links| {
         let (job, statuses) = resume(state, links).await;
         // Unless the job itself has lost a node, one that is out of reach may hold results.
-        let has_failed = statuses.iter().flatten().any(|status| status.failure.is_some());
+        let has_failed = has_failed(&statuses);
         if let (Err(error), false) = (unreachable(&job, statuses), has_failed) {
             bail!("{error}\nthe job is left as it is: try again, or end it with `secmpi stop {id}`");
         }
@@ -94,8 +94,8 @@ pub(crate) fn attach(args: AttachArgs) -> Result<ExitCode> {
                 watched = supervise::follow(&job) => watched?,
                 code = signals.interruption() => return Ok(leave(&id, code)),
             };
-            // The program may well be running still: it was this end's connection or output that broke.
-            if !has_ended(&job).await {
+            // Otherwise it was this end's connection or output that broke, and nothing must be erased for that.
+            if followed.is_cut_short || !is_over(&job).await {
                 followed.failure.inspect(|failure| note(failure));
                 return Ok(leave(&id, followed.code.max(1)));
             }
@@ -110,9 +110,14 @@ fn leave(id: &str, code: u8) -> u8 {
     code
 }
 
-async fn has_ended(job: &Job) -> bool {
-    let status = job.call::<Status>(0, &Request::Resume { job: job.state.admission.job }).await;
-    status.is_ok_and(|(status, _)| status.exit.is_some())
+/// Whether the job has failed, or has ended with all of its nodes in reach.
+async fn is_over(job: &Job) -> bool {
+    let statuses = job.call_all::<Status>(&Request::Resume { job: job.state.admission.job }).await;
+    has_failed(&statuses) || unreachable(job, statuses).is_ok_and(|statuses| statuses[0].exit.is_some())
+}
+
+fn has_failed(statuses: &[Result<Status>]) -> bool {
+    statuses.iter().flatten().any(|status| status.failure.is_some())
 }
 
 pub(crate) fn status(args: StatusArgs) -> Result<ExitCode> {

@@ -72,6 +72,7 @@ pub(super) async fn enrol(
         is_mpirun: false,
         is_detached: false,
         staged_in: Vec::new(),
+        staged_out: Vec::new(),
         stage_out,
         results: std::env::current_dir().context("the working directory is gone")?,
         receipt: options.receipt.as_deref().map(std::path::absolute).transpose()?,

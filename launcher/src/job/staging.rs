@@ -132,7 +132,6 @@ async fn send_inputs(job: &Job, node: usize, inputs: &[(PathBuf, PathBuf)], prog
     Ok(tokio::try_join!(biased; confirm, send)?.1)
 }
 
-#[derive(Default)]
 pub(super) struct Results {
     pub files: Vec<File>,
     /// The paths that no node had.
@@ -166,13 +165,16 @@ impl Merge<'_> {
 /// Fetches from one node after another, so that which copy keeps a contested name does not depend on timing.
 pub(super) async fn stage_out(job: &Job, nodes: &[usize]) -> Result<Results> {
     let (paths, base) = (&job.state.stage_out, &job.state.results);
-    let mut results = Results { files: Vec::new(), missing: paths.clone() };
+    let earlier = &job.state.staged_out;
+    let mut results = Results { files: earlier.clone(), missing: paths.clone() };
+    results.missing.retain(|wanted| !earlier.iter().any(|file| Path::new(&file.path).starts_with(wanted)));
     if paths.is_empty() {
         return Ok(results);
     }
     let progress = Progress::new("staging out");
     let inputs = job.state.staged_in.iter().map(|file| (&*file.path, &*file.sha256)).collect();
-    let mut merge = Merge { base, inputs, written: HashMap::new() };
+    let written = earlier.iter().map(|file| (file.path.clone().into(), file.sha256.clone())).collect();
+    let mut merge = Merge { base, inputs, written };
     for &node in nodes {
         let fetch = async {
             let ((), mut stream) = job.call(node, &Request::StageOut(paths.clone())).await?;

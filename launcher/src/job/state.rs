@@ -26,6 +26,8 @@ pub(super) struct State {
     pub is_detached: bool,
     pub staged_in: Vec<stage::File>,
     pub stage_out: Vec<PathBuf>,
+    /// What came from nodes that are already erased.
+    pub staged_out: Vec<stage::File>,
     /// Where results go: the directory that the job was started from.
     pub results: PathBuf,
     pub receipt: Option<PathBuf>,

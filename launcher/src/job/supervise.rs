@@ -65,13 +65,15 @@ impl Signals {
 pub(super) struct Watched {
     pub code: u8,
     pub failure: Option<String>,
+    /// Some of the output was not shown.
+    pub is_cut_short: bool,
     /// For each node, the number of its faults that were shown.
     pub shown_faults: Vec<Cell<usize>>,
 }
 
 impl Watched {
     pub fn new(job: &Job, code: u8) -> Self {
-        Self { code, failure: None, shown_faults: vec![Cell::new(0); job.links.len()] }
+        Self { code, failure: None, is_cut_short: false, shown_faults: vec![Cell::new(0); job.links.len()] }
     }
 }
 
@@ -100,27 +102,25 @@ pub(super) async fn follow(job: &Job) -> Result<Watched> {
 }
 
 async fn watch(job: &Job, output: impl AsyncRead + Unpin, other_failure: impl Future<Output = String>) -> Watched {
-    let mut watched = Watched::new(job, 1);
-    let shown = watched.shown_faults.clone();
+    let Watched { shown_faults, .. } = Watched::new(job, 1);
     let mut shows = pin!(show_output(output));
-    let nodes = (0..job.links.len()).map(|node| Box::pin(watch_node(job, node, &shown[node])));
-    let failure = tokio::select! {
-        code = &mut shows => {
-            watched.code = code;
-            None
-        }
-        (failure, ..) = select_all(nodes) => Some(failure),
-        failure = other_failure => Some(failure),
+    let nodes = (0..job.links.len()).map(|node| Box::pin(watch_node(job, node, &shown_faults[node])));
+    let first = tokio::select! {
+        shown = &mut shows => Ok(shown),
+        (failure, ..) = select_all(nodes) => Err(failure),
+        failure = other_failure => Err(failure),
     };
-    // A detached job's output is complete, and is all shown however long that takes.
-    if failure.is_some() {
-        let _ = timeout(if job.state.is_detached { Duration::MAX } else { LAST_OUTPUT }, shows).await;
-    }
-    Watched { failure, shown_faults: shown, ..watched }
+    // All that a detached job kept is shown, however long that takes.
+    let patience = if job.state.is_detached { Duration::MAX } else { LAST_OUTPUT };
+    let (shown, failure) = match first {
+        Ok(shown) => (shown, None),
+        Err(failure) => (timeout(patience, shows).await.unwrap_or(Err(1)).map(|_| 1), Some(failure)),
+    };
+    Watched { code: shown.unwrap_or_else(|code| code), failure, is_cut_short: shown.is_err(), shown_faults }
 }
 
-/// Returns the program's exit status. If the stream ends without one, concluding the job finds out why.
-async fn show_output(mut output: impl AsyncRead + Unpin) -> u8 {
+/// Returns the program's exit status, or as an error the one that stands for a broken stream or a failed write.
+async fn show_output(mut output: impl AsyncRead + Unpin) -> Result<u8, u8> {
     async fn write(mut to: impl AsyncWrite + Unpin, data: &[u8]) -> io::Result<()> {
         to.write_all(data).await?;
         to.flush().await
@@ -129,15 +129,15 @@ async fn show_output(mut output: impl AsyncRead + Unpin) -> u8 {
         let written = match receive(&mut output).await {
             Ok(Output::Stdout(data)) => write(tokio::io::stdout(), &data.0).await,
             Ok(Output::Stderr(data)) => write(tokio::io::stderr(), &data.0).await,
-            Ok(Output::Exit(code)) => return code,
-            Err(_) => return 1,
+            Ok(Output::Exit(code)) => return Ok(code),
+            Err(_) => return Err(1),
         };
         match written {
             Ok(()) => {}
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return 128 + libc::SIGPIPE as u8,
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Err(128 + libc::SIGPIPE as u8),
             Err(error) => {
                 note(format_args!("cannot write the program's output: {error}"));
-                return 1;
+                return Err(1);
             }
         }
     }
