@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use crate::shell::{self, Session, quote};
 
 /// From the range that RFC 2544 sets aside for benchmarks.
-const LOCAL_ADDRESSES: [&str; 2] = ["198.18.0.1", "198.18.0.2"];
+const LOCAL_ADDRESSES: [&str; 2] = ["198.19.1.1", "198.19.1.2"];
 const LOCAL_SCRATCH: &str = "/run/secmpi-bench";
 
 pub(crate) struct Nodes {
