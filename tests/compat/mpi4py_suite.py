@@ -1,0 +1,55 @@
+"""Runs mpi4py's own tests as one MPI rank, and logs each outcome at once, so that a crash loses none.
+
+Usage: mpi4py_suite.py TEST_DIRECTORY LOG EXCLUDED
+Each rank appends `OUTCOME TEST` lines to LOG.RANK. EXCLUDED is a file of tests to leave out.
+"""
+
+import faulthandler
+import sys
+import unittest
+from collections.abc import Iterator
+from pathlib import Path
+
+from mpi4py import MPI
+
+# A test that hangs ends the job after this long, with a traceback.
+PATIENCE_SECONDS = 60
+
+
+def flatten(suite: unittest.TestSuite) -> Iterator[unittest.TestCase]:
+    for item in suite:
+        if isinstance(item, unittest.TestSuite):
+            yield from flatten(item)
+        else:
+            yield item
+
+
+def run(test: unittest.TestCase) -> str:
+    result = unittest.TestResult()
+    # A suite, so that class and module fixtures run.
+    unittest.TestSuite([test]).run(result)
+    for _, trace in result.errors + result.failures:
+        print(test.id(), trace, file=sys.stderr)
+    if not result.wasSuccessful():
+        return "failed"
+    return "skipped" if result.skipped else "passed"
+
+
+def main(directory: str, log_prefix: str, excluded_file: str) -> None:
+    excluded = set(Path(excluded_file).read_text().splitlines())
+    tests = [test for test in flatten(unittest.defaultTestLoader.discover(directory)) if test.id() not in excluded]
+    world = MPI.COMM_WORLD.Dup()
+    with open(f"{log_prefix}.{world.rank}", "a", buffering=1) as log:
+        for test in tests:
+            faulthandler.dump_traceback_later(PATIENCE_SECONDS, exit=True)
+            print("started", test.id(), file=log)
+            outcome = run(test)
+            # Keeps a crash or a hang with the test that caused it.
+            world.Barrier()
+            print(outcome, test.id(), file=log)
+            world.Barrier()
+    world.Free()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
