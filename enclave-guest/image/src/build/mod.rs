@@ -33,7 +33,7 @@ const CMDLINE: &[&str] = &[
     // Not even root reaches raw memory, I/O ports or the firmware's variables.
     "lockdown=confidentiality efi=noruntime",
     // On a busy host the kernel would take late timer interrupts for broken hardware.
-    "no_timer_check tsc=nowatchdog",
+    "no_timer_check",
     "cryptomgr.notests",
 ];
 

@@ -40,6 +40,7 @@ fn say(text: &str) {
 fn boot() -> Result<Infallible> {
     ensure!(Path::new(layout::END_MARK).exists(), "the image does not fit in half of the memory: give the guest more");
     system::mount_all()?;
+    system::choose_clock()?;
     system::link_tools()?;
     system::load_modules(layout::MODULES_ALWAYS)?;
     let mut host = Host::find()?;

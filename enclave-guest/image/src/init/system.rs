@@ -90,6 +90,16 @@ pub(crate) fn load_modules(list: &str) -> Result<()> {
     Ok(())
 }
 
+/// An emulated guest on a busy host can misjudge its processor's frequency many times over, and then every time-out
+/// comes early. The HPET needs no calibration.
+pub(crate) fn choose_clock() -> Result<()> {
+    let hypervisor = std::arch::x86_64::__cpuid(0x4000_0000);
+    if hypervisor.ebx.to_le_bytes() == *b"TCGT" {
+        write("/sys/devices/system/clocksource/clocksource0/current_clocksource", "hpet")?;
+    }
+    Ok(())
+}
+
 pub(crate) fn lock_down() -> Result<()> {
     SETTINGS.iter().try_for_each(|(name, value)| write(&format!("/proc/sys/{name}"), value))?;
     setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
