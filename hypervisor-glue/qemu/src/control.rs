@@ -35,6 +35,8 @@ pub enum State {
         start_seconds: f64,
         /// It was resumed from its saved state, and not booted.
         restored: bool,
+        /// For how long its heartbeat has been overdue, or 0.
+        silent_seconds: u64,
     },
     /// Its processes are gone.
     Stopped {

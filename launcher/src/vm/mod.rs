@@ -80,6 +80,9 @@ pub(crate) fn stopped_nodes(cluster: &Path) -> Vec<String> {
     }
     let explain = |node: Node| match node.state {
         State::Stopped { cause } => Some(format!("{} stopped: {cause}; `secmpi vm reset` restores it", node.name)),
+        State::Ready { silent_seconds: seconds @ 1.., .. } => {
+            Some(format!("{} has sent no heartbeat for {seconds} s; `secmpi vm list` will tell why", node.name))
+        }
         _ => None,
     };
     // A guest's connections close a moment before its supervisor knows why.
@@ -96,6 +99,7 @@ pub(crate) fn stopped_nodes(cluster: &Path) -> Vec<String> {
 fn describe(state: &State) -> String {
     match state {
         State::Starting { stage } => stage.clone(),
+        State::Ready { silent_seconds: seconds @ 1.., .. } => format!("no heartbeat for {seconds} s"),
         State::Ready { start_seconds, restored: true, .. } => format!("ready, restored in {start_seconds:.1} s"),
         State::Ready { start_seconds, .. } => format!("ready, booted in {start_seconds:.1} s"),
         State::Stopped { cause } => format!("stopped: {cause}"),

@@ -56,7 +56,7 @@ pub(super) struct Options {
     #[arg(long, value_name = "SECONDS", default_value_t = 600, value_parser = value_parser!(u32).range(1..))]
     boot_timeout: u32,
     /// Stop a guest that runs this long without a heartbeat
-    #[arg(long, value_name = "SECONDS", default_value_t = 20, value_parser = value_parser!(u32).range(3..))]
+    #[arg(long, value_name = "SECONDS", default_value_t = 15, value_parser = value_parser!(u32).range(3..))]
     watchdog: u32,
 }
 

@@ -13,6 +13,9 @@ use super::watchdog::{processor_time, verdict};
 use crate::control::{Node, State};
 use crate::spec::{self, Security, Spec};
 
+/// Heartbeats come every second.
+const OVERDUE: Duration = Duration::from_secs(5);
+
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Order {
     Start,
@@ -111,7 +114,8 @@ impl<'a> Supervised<'a> {
         while machine.report()?.as_deref() != Some("ready") {
             go_on()?;
         }
-        self.publish(State::Ready { pid: machine.pid(), start_seconds: began.elapsed().as_secs_f64(), restored });
+        let start_seconds = began.elapsed().as_secs_f64();
+        self.publish(State::Ready { pid: machine.pid(), start_seconds, restored, silent_seconds: 0 });
         Ok(machine)
     }
 
@@ -139,6 +143,9 @@ impl<'a> Supervised<'a> {
                 Some("agent-ended") => bail!("its agent ended"),
                 // Counted in polls, so that time in which the whole host stood still is left out.
                 _ => silence += POLL,
+            }
+            if let State::Ready { silent_seconds, .. } = &mut self.shared().state {
+                *silent_seconds = if silence < OVERDUE { 0 } else { silence.as_secs() };
             }
             let limit = self.spec.watchdog;
             if silence >= limit
