@@ -1,0 +1,7 @@
+//! Real guests under software emulation. They take minutes, so they are ignored except by `make test-vm`.
+
+mod guests;
+mod image;
+mod job;
+mod refusals;
+mod shared_host;
