@@ -46,6 +46,9 @@ pub(crate) struct Facts {
 impl Case {
     /// The verdict, and the ID of the node's chip.
     pub fn appraise(&self, rules: &Rules) -> Result<(Verdict, Option<Bytes>), Refusal> {
+        if let Some(hafnium) = &self.evidence.hafnium {
+            return hafnium.appraise(self, rules);
+        }
         let facts = Facts::verify(&self.evidence, self.collateral.as_ref(), rules, self.at)?;
         self.check_binding(&facts)?;
         check_owners(&self.evidence.owners, &self.session.owner, rules)?;

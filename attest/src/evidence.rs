@@ -56,6 +56,7 @@ pub(crate) struct Evidence {
     pub start: Start,
     pub snp: Option<SnpEvidence>,
     pub tpm: Option<TpmEvidence>,
+    pub hafnium: Option<crate::hafnium::HafniumEvidence>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -89,7 +89,7 @@ impl Attester {
             (None, Some(device)) if wanted.snp => Some(device.report(binding)?),
             (report, _) => report,
         };
-        Ok(Evidence { owners: self.owners.clone(), start: self.start, snp, tpm })
+        Ok(Evidence { owners: self.owners.clone(), start: self.start, snp, tpm, hafnium: None })
     }
 
     fn with_tpm<T>(&self, work: impl FnOnce(&dyn TpmDevice) -> Collected<T>) -> Collected<Option<T>> {

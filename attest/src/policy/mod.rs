@@ -14,7 +14,7 @@ pub(crate) use sections::{Deny, MinimumTcb, SnpRules, TpmRules};
 use crate::evidence::Wanted;
 use crate::{Error, Result, files};
 use secmpi_wire::{Assurance, PublicKey};
-use sections::listed;
+pub(crate) use sections::listed;
 use serde::{Deserialize, Serialize};
 use std::path::Path;
 use std::time::Duration;
@@ -41,6 +41,8 @@ pub(crate) struct Rules {
     pub tpm: TpmRules,
     #[serde(default)]
     pub snp: SnpRules,
+    #[serde(default, skip_serializing_if = "crate::hafnium::HafniumRules::is_empty")]
+    pub hafnium: crate::hafnium::HafniumRules,
     #[serde(default)]
     pub deny: Deny,
 }

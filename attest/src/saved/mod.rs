@@ -93,7 +93,7 @@ impl Saved {
         if snp.is_none() && tpm.is_none() {
             return Err(Error::Input("there is neither a report nor a quote".into()));
         }
-        Ok(Evidence { owners: Vec::new(), start: Start::AtBoot, snp, tpm })
+        Ok(Evidence { owners: Vec::new(), start: Start::AtBoot, snp, tpm, hafnium: None })
     }
 }
 

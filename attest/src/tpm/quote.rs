@@ -37,7 +37,7 @@ impl QuoteKey {
     }
 
     /// The key of a TPMT_PUBLIC (part 2, 12.2.4), if it is of the kind that an agent makes.
-    pub(super) fn restricted(public: &[u8]) -> Result<Self, Refusal> {
+    pub(crate) fn restricted(public: &[u8]) -> Result<Self, Refusal> {
         let mut reader = Reader::new("attestation key", public);
         let (algorithm, name_hash, attributes) = (reader.u16()?, reader.u16()?, reader.u32()?);
         require!(
@@ -56,7 +56,7 @@ impl QuoteKey {
     }
 
     /// Checks a TPMT_SIGNATURE (part 2, 11.3.4).
-    fn verify(&self, message: &[u8], signature: &[u8]) -> Result<(), Refusal> {
+    pub(crate) fn verify(&self, message: &[u8], signature: &[u8]) -> Result<(), Refusal> {
         let mut reader = Reader::new("quote signature", signature);
         let verified = match (reader.u16()?, reader.u16()?, self) {
             (ECDSA, SHA256, Self::Encoded(key)) => {
