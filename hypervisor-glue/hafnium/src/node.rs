@@ -85,6 +85,12 @@ impl Node {
         }
     }
 
+    /// The description of a node that has one VM.
+    pub fn with_one_vm(cores: u8, memory_mib: u32) -> String {
+        let node = format!("version = {VERSION}\nmemory_mib = {}\n", PRIMARY_MIB + u64::from(memory_mib));
+        format!("{node}\n[[vm]]\nname = \"rank\"\ncores = {cores}\nmemory_mib = {memory_mib}\n")
+    }
+
     pub fn partitions(&self) -> &[Partition] {
         &self.partitions
     }

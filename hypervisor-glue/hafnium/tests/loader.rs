@@ -3,10 +3,12 @@
 mod common;
 
 use common::{images, node, program};
+use secmpi_attest::{HafniumAttester, HafniumBoot, Policy, Session, Start, Step, Verifier};
 use secmpi_boot::board::{LOADER, LOADER_SIZE};
 use secmpi_boot::handover::{self, Handover};
 use secmpi_hafnium::{Images, Machine, SignedBundle, pack};
-use secmpi_wire::{SigningKey, sha256};
+use secmpi_wire::{Assurance, JobId, PublicKey, SigningKey};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 fn file(variable: &str) -> Vec<u8> {
@@ -26,16 +28,28 @@ fn bundle_that_reads(address: u64, length: usize, owner: &SigningKey) -> SignedB
 /// Boots until the board powers itself off. Gives its console and its attestation key.
 fn boot(bundle: &SignedBundle) -> (String, Vec<u8>) {
     let directory = tempfile::Builder::new().prefix(&"long, odd=name ".repeat(8)).tempdir().unwrap();
-    let machine = Machine::at(directory.path());
-    let key = machine.provision().unwrap();
-    machine.boot(&file("SECMPI_TEST_LOADER"), bundle, [2; 6]).unwrap();
+    let key = Machine::provision(directory.path()).unwrap();
+    let mut machine = Machine::boot(directory.path(), &file("SECMPI_TEST_LOADER"), bundle, [2; 6]).unwrap();
     let start = Instant::now();
-    while machine.is_running() && !machine.console().contains("Panic: ") && start.elapsed() < Duration::from_secs(120) {
+    while machine.check().is_ok() && start.elapsed() < Duration::from_secs(120) {
         std::thread::sleep(Duration::from_millis(20));
     }
-    machine.stop().unwrap();
-    assert!(!machine.console().is_empty(), "{}", machine.stopped());
+    assert!(!machine.console().is_empty(), "{:?}", machine.check());
     (machine.console(), key)
+}
+
+/// Appraises a VM's evidence under a policy for `attestation_key` and `bundle`.
+fn appraise(page: &Handover, owner: &Arc<SigningKey>, attestation_key: &[u8], bundle: [u8; 32]) -> Step {
+    let mut policy = Policy::builtin(Assurance::Simulated);
+    policy.trust_simulated_arm_node(attestation_key);
+    policy.default_arm_bundle(bundle);
+    let &Handover { seed, keys, attestation_key, quote, signature, bundle, .. } = page;
+    let boot = HafniumBoot { owner: PublicKey(page.owner), bundle, keys, attestation_key, quote, signature };
+    let attester = HafniumAttester::new(SigningKey::from_seed(seed).unwrap(), boot);
+    let session = Session { job: JobId::random(), owner: owner.public(), node: PublicKey([1; 32]), exporter: [2; 32] };
+    let verifier = Verifier::embedded(policy, owner.clone(), session.job).unwrap();
+    let request = verifier.begin("vm", &session, Start::AtBoot).unwrap();
+    verifier.advance("vm", &attester.answer(&session, &request)).unwrap()
 }
 
 fn memory_in(console: &str) -> Vec<u8> {
@@ -45,18 +59,15 @@ fn memory_in(console: &str) -> Vec<u8> {
 #[test]
 #[ignore = "needs the cross-built loader: make test-arm-ci"]
 fn each_secondary_gets_a_fresh_key_that_the_tpm_has_quoted() {
-    let owner = SigningKey::generate().unwrap();
+    let owner = Arc::new(SigningKey::generate().unwrap());
     let seeds = [0, 1, 1].map(|index| {
         let bundle = bundle_that_reads(node().partitions()[index].handover(), handover::SIZE, &owner);
         let (console, attestation_key) = boot(&bundle);
         let page = memory_in(&console);
         let handover = Handover::parse(&page).unwrap();
-        assert_eq!((handover.owner, handover.bundle), (owner.public().0, bundle.digest));
-        assert_eq!(handover.attestation_key, attestation_key);
         assert_eq!(handover.keys.as_chunks::<32>().0[index], SigningKey::from_seed(handover.seed).unwrap().public().0);
-        let events = [sha256(&handover.owner), bundle.digest, sha256(handover.keys)];
-        let register = events.iter().fold([0; 32], |register, event| sha256(&[register, *event].concat()));
-        assert!(handover.quote.ends_with(&sha256(&register)));
+        let Step::Admitted(record) = appraise(&handover, &owner, &attestation_key, bundle.digest) else { panic!() };
+        assert_eq!(record.assurance(), Assurance::Simulated);
         *handover.seed
     });
     assert!(seeds[0] != seeds[1] && seeds[1] != seeds[2]);

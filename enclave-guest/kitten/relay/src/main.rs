@@ -44,6 +44,6 @@ fn relay() -> io::Result<()> {
 
 fn main() -> std::process::ExitCode {
     let Err(error) = relay() else { unreachable!("the relay runs until it fails") };
-    eprintln!("secmpi-relay: {error}");
+    eprintln!("secmpi-relay: failed: {error}");
     std::process::ExitCode::FAILURE
 }

@@ -77,7 +77,7 @@ fn a_reader_that_stalls_stops_the_writer_and_loses_nothing() {
     let world = World::new(lossy(40));
     let (a, b, data) = (world.stack(A), world.stack(B), pattern(1 << 20));
     let (mut stream, mut written) = (a.connect(B, PORT), 0);
-    b.accept(PORT);
+    b.listen(PORT);
     until(&[&a, &b], || {
         written += stream.write(&data[written..]).unwrap_or(0);
         (written == 512 << 10).then_some(())

@@ -79,7 +79,12 @@ impl Stack {
         Stream { stack: self.clone(), key }
     }
 
-    /// Listens on `port` from the first call on, and gives a stream if one has come.
+    /// Takes streams to `port` from now on.
+    pub fn listen(&self, port: u8) {
+        self.state().backlogs.entry(port).or_default();
+    }
+
+    /// Listens on `port`, and gives a stream if one has come.
     pub fn accept(&self, port: u8) -> Option<Stream> {
         let key = self.state().backlogs.entry(port).or_default().pop_front()?;
         Some(Stream { stack: self.clone(), key })
@@ -147,10 +152,6 @@ impl State {
 }
 
 impl Stream {
-    pub fn peer(&self) -> Address {
-        self.key.peer
-    }
-
     fn with<T>(&self, action: impl FnOnce(&mut Connection) -> T) -> T {
         action(self.stack.state().connections.get_mut(&self.key).expect("a connection outlives its stream"))
     }

@@ -6,6 +6,7 @@ use secmpi_stream::frame::{self, MAILBOX_SIZE, Packet};
 use secmpi_stream::{Address, Carrier, Stack};
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -43,7 +44,8 @@ impl World {
     }
 
     pub fn stack(&self, address: Address) -> Stack {
-        Stack::new(Mailbox { world: self.clone(), address, frame: Vec::new() }, 0)
+        static LIVES: AtomicU32 = AtomicU32::new(0);
+        Stack::new(Mailbox { world: self.clone(), address, frame: Vec::new() }, LIVES.fetch_add(1000, Relaxed))
     }
 
     pub fn crash(&self, address: Address) {
