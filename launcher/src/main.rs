@@ -1,5 +1,6 @@
 //! The `secmpi` command: its table of subcommands.
 
+mod arm;
 mod attest;
 mod console;
 mod doctor;
@@ -65,6 +66,8 @@ enum Command {
     Vm(vm::Args),
 
     // Arm.
+    /// Compile and link an MPI program for Kitten VMs
+    Cc(arm::cc::Args),
 
     // Measurement.
     /// Measure sectcp against plain TCP and VPNs
@@ -99,6 +102,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Vm(args) => vm::run(args),
 
         // Arm.
+        Command::Cc(args) => arm::cc::run(args),
 
         // Measurement.
         Command::Bench(args) => external::exec("secmpi-bench", args),

@@ -22,7 +22,7 @@ use secmpi_wire::Suite;
 use serde::de::DeserializeOwned;
 
 use crate::nodes::{self, Link, Links, NodeArgs, Nodes};
-use crate::{console, receipt};
+use crate::{arm, console, receipt};
 use state::State;
 use supervise::Signals;
 
@@ -151,12 +151,32 @@ pub(crate) fn block_on<T>(future: impl Future<Output = Result<T>>) -> Result<T> 
     result
 }
 
+impl Options {
+    /// `None` unless the nodes are those of an Arm cluster.
+    fn for_arm(&self) -> Result<Option<arm::RunOptions<'_>>> {
+        let Some(cluster) = self.nodes.cluster.as_deref().filter(|path| arm::Cluster::is_at(path)) else {
+            return Ok(None);
+        };
+        let plain = matches!(self, Self { mpirun: None, ports: None, detach: false, attest: None, capture: None, .. });
+        ensure!(
+            plain && self.stage_in.is_empty() && self.stage_out.is_empty(),
+            "an Arm cluster takes only --policy, --receipt and --suite, and mpirun's -np and -x"
+        );
+        let (policy, receipt) = (self.nodes.policy.as_deref(), self.receipt.as_deref());
+        Ok(Some(arm::RunOptions { cluster, policy, receipt, suite: self.suite }))
+    }
+}
+
 pub(crate) fn run(args: RunArgs) -> Result<ExitCode> {
+    if let Some(options) = args.options.for_arm()? {
+        return arm::run(options, args.mpirun_arguments);
+    }
     let arguments = staging::staged_arguments(args.mpirun_arguments, &args.options.stage_in);
     start(&args.options, Program::Mpirun(arguments))
 }
 
 pub(crate) fn shell(args: ShellArgs) -> Result<ExitCode> {
+    ensure!(args.options.for_arm()?.is_none(), "a Kitten VM has no shell: use `secmpi run`");
     ensure!(args.command.is_some() || !args.options.detach, "a detached shell has no input: give it a command with -c");
     start(&args.options, Program::Shell(args.command))
 }

@@ -61,7 +61,12 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let (Verb::Up { cluster, .. } | Verb::List { cluster, .. } | Verb::Reset { cluster, .. } | Verb::Down { cluster }) =
         &args.verb;
     let directory = Directory::at(&cluster.path);
+    let is_arm = crate::arm::Cluster::is_at(&cluster.path);
     match &args.verb {
+        Verb::Up { .. } if is_arm => Err(anyhow::anyhow!("it holds a cluster already: end that with `secmpi vm down`")),
+        Verb::List { json, .. } if is_arm => crate::arm::Cluster::open(&cluster.path).map(|arm| arm.list(*json)),
+        Verb::Reset { .. } if is_arm => Err(anyhow::anyhow!("Arm nodes need no reset: each job boots them anew")),
+        Verb::Down { .. } if is_arm => crate::arm::Cluster::take_down(&cluster.path),
         Verb::Up { options, .. } => up::run(&directory, options),
         Verb::List { json, .. } => list(&directory, *json),
         Verb::Reset { nodes, .. } => reset(&directory, nodes),

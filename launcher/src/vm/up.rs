@@ -24,7 +24,7 @@ pub(super) struct Options {
     nodes: u8,
     /// The directory that `secmpi image build` wrote
     #[arg(long, value_name = "DIR")]
-    image: PathBuf,
+    image: Option<PathBuf>,
     /// vCPUs, and so slots, of each guest
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u8).range(1..))]
     vcpus: u8,
@@ -58,6 +58,8 @@ pub(super) struct Options {
     /// Stop a guest that runs this long without a heartbeat
     #[arg(long, value_name = "SECONDS", default_value_t = 15, value_parser = value_parser!(u32).range(3..))]
     watchdog: u32,
+    #[command(flatten)]
+    arm: crate::arm::UpOptions,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -68,6 +70,8 @@ enum Platform {
     Snp,
     /// UEFI measured boot with a software TPM: simulated
     Tpm,
+    /// Emulated Arm nodes, with Kitten VMs under Hafnium: simulated
+    Hafnium,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -87,6 +91,15 @@ fn mebibytes(text: &str) -> Result<u32, &'static str> {
 }
 
 pub(super) fn run(directory: &Directory, options: &Options) -> Result<()> {
+    if options.platform == Platform::Hafnium {
+        let Options { image: None, owner: None, capture: None, firmware: None, nodes, vcpus, memory, arm, .. } =
+            options
+        else {
+            anyhow::bail!("--platform hafnium takes no --image, --owner, --capture or --firmware");
+        };
+        return crate::arm::up(&directory.path, arm, *nodes, *vcpus, *memory);
+    }
+    ensure!(options.arm.description.is_none(), "--description needs --platform hafnium");
     let spec = options.spec()?;
     // Before the boot, so that unsuitable firmware is refused at once.
     let snp_policy = (spec.security != Security::Tpm).then(|| snp_policy(&spec)).transpose()?;
@@ -116,6 +129,10 @@ pub(super) fn run(directory: &Directory, options: &Options) -> Result<()> {
 }
 
 impl Options {
+    fn image(&self) -> Result<&Path> {
+        self.image.as_deref().context("give --image the directory that `secmpi image build` wrote")
+    }
+
     fn spec(&self) -> Result<Spec> {
         ensure!(!self.listen.is_unspecified(), "--listen takes the one address at which the owner reaches this host");
         let accelerator = match self.accel {
@@ -126,7 +143,7 @@ impl Options {
         let snp = match self.platform {
             Platform::Auto => host_has_snp() && accelerator == Accelerator::Kvm,
             Platform::Snp => true,
-            Platform::Tpm => false,
+            Platform::Tpm | Platform::Hafnium => false,
         };
         ensure!(!snp || host_has_snp(), "this host's KVM does not offer SEV-SNP; --platform tpm simulates an enclave");
         ensure!(
@@ -146,7 +163,7 @@ impl Options {
             nodes: self.nodes,
             vcpus: self.vcpus,
             memory_mib: self.memory,
-            image: absolute(&self.image)?,
+            image: absolute(self.image()?)?,
             firmware,
             qemu: if self.qemu.components().count() > 1 { absolute(&self.qemu)? } else { self.qemu.clone() },
             accelerator,
@@ -168,7 +185,7 @@ impl Options {
         struct Image {
             owners: Vec<PublicKey>,
         }
-        let Image { owners } = serde_json::from_slice(&measure(&self.image, &["--json".into()])?)?;
+        let Image { owners } = serde_json::from_slice(&measure(self.image()?, &["--json".into()])?)?;
         match self.owner {
             _ if !owners.is_empty() => {
                 ensure!(self.owner.is_none(), "the image has its owners built in: leave out --owner");

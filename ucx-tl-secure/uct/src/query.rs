@@ -47,7 +47,8 @@ pub(crate) unsafe extern "C" fn attributes(iface: &Iface, attr: *mut IfaceAttr) 
         | flag::ERRHANDLE_PEER_FAILURE
         | since(18, flag::INTER_NODE)
         | since(22, flag::PUT_AM_ORDER);
-    attr.event_flags = flag::EVENT_SEND_COMP_RECV_FD;
+    // Kitten has no descriptors to wait on.
+    attr.event_flags = if cfg!(feature = "kitten") { 0 } else { flag::EVENT_SEND_COMP_RECV_FD };
     (attr.device_addr_len, attr.iface_addr_len) = (DEVICE_LEN, IfaceAddress::LEN);
     (attr.overhead, attr.latency) = (OVERHEAD, LATENCY);
     (attr.dedicated_bandwidth, attr.shared_bandwidth) = (0.0, BANDWIDTH);
