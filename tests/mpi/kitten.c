@@ -1,4 +1,5 @@
 /* For Kitten VMs: ping-pong and allreduce with every value checked, and the ways in which a rank can end. */
+#define _DEFAULT_SOURCE
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -6,7 +6,7 @@ use secmpi_boot::handover::{self, Handover};
 use secmpi_stream::Stack;
 use secmpi_stream::device::{self, Mailbox};
 use secmpi_wire::{PublicKey, SigningKey, random};
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use zeroize::Zeroizing;
 
 /// Begins the agent's lines on the console. The launcher also knows by it a program that holds the agent.
@@ -16,7 +16,8 @@ impl Agent {
     /// Returns when the job starts. If it cannot, this says why on the console, and ends the VM.
     pub fn boot() -> Self {
         start().unwrap_or_else(|error| {
-            eprintln!("{}{error}", std::hint::black_box(MARK));
+            // In one write, since Kitten puts a prefix before each.
+            let _ = io::stderr().write_all(format!("{}{error}\n", std::hint::black_box(MARK)).as_bytes());
             Self::halt()
         })
     }

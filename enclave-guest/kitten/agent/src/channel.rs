@@ -23,10 +23,9 @@ impl Channel {
         Self { tls, stream, inbox: Vec::new() }
     }
 
-    /// Queues a message. A broken stream shows at the next [`Self::receive`].
+    /// Queues a message. A broken channel shows at the next [`Self::receive`].
     pub fn send(&mut self, message: &impl Serialize) {
-        self.tls.writer().write_all(&frame(message)).expect("the buffer has no limit");
-        let _ = self.flush();
+        let _ = self.tls.writer().write_all(&frame(message)).and_then(|()| self.flush());
     }
 
     /// Whether the stream has yet to take some of what was sent.

@@ -102,7 +102,7 @@ fn a_job_survives_lost_frames_and_nothing_travels_in_clear() {
 fn an_altered_frame_between_ranks_ends_the_job_and_names_both() {
     let outcome = run(&altering(|packet| packet.from == VMS[0] && packet.to == VMS[1]), self_test);
     let message = outcome.result.unwrap_err().to_string();
-    assert!(message.starts_with("authentication failed between 2/0") && message.contains("1/0"), "{message}");
+    assert!(message.starts_with("authentication failed between rank 1 on 2/0 and rank 0 on 1/0"), "{message}");
 }
 
 #[test]
