@@ -60,6 +60,9 @@ impl OpenMpi {
         let hostfile = directory.path().join("hosts");
         let mut forced: Vec<_> =
             DATA_SETTINGS.iter().map(|(name, value)| (format!("OMPI_MCA_{name}"), (*value).to_owned())).collect();
+        // An mpirun that has lost the guard finds no such launcher or interface, and stops. The guard overrules these.
+        let traps = ["OMPI_MCA_plm", "PRTE_MCA_plm", "PRTE_MCA_prte_if_include"];
+        forced.extend(traps.map(|name| (name.into(), "secmpi_guard_is_not_preloaded".into())));
         forced.push((SOCKET_VARIABLE.into(), directory.path().join("agent").display().to_string()));
         let this = Self {
             mpirun: named.unwrap_or_else(|| "mpirun".into()),

@@ -53,6 +53,12 @@ fn forced_entry<'a>(settings: &'a [CString], name: &[u8]) -> Option<&'a CStr> {
     settings.iter().map(CString::as_c_str).find(|entry| same_setting(name, name_of(entry)))
 }
 
+/// The entry that this process gets in place of the variable `name`.
+pub(crate) fn forced<'a>(node: &'a Node, name: &[u8]) -> Option<&'a CStr> {
+    let in_daemon = node.is_daemon.then(|| forced_entry(&node.forced_in_daemons, name)).flatten();
+    in_daemon.or_else(|| forced_entry(&node.forced, name))
+}
+
 fn libraries(preload: &CStr) -> impl Iterator<Item = &[u8]> {
     value_of(preload).to_bytes().split(|byte| b": ".contains(byte)).filter(|path| !path.is_empty())
 }
@@ -87,9 +93,7 @@ pub(crate) fn repaired<'a>(node: &Node, entries: impl Iterator<Item = &'a CStr>)
 unsafe extern "C" fn getenv(name: *const c_char) -> *mut c_char {
     // SAFETY: getenv's argument is a C string.
     let name = unsafe { CStr::from_ptr(name) }.to_bytes();
-    let forced = node::get()
-        .and_then(|node| forced_entry(&node.forced, name))
-        .or_else(|| forced_entry(&node::daemon()?.forced_in_daemons, name));
+    let forced = node::get().and_then(|node| forced(node, name));
     let value = forced.map_or_else(|| find(name), |entry| entry.to_bytes().contains(&b'=').then(|| value_of(entry)));
     value.map_or(std::ptr::null_mut(), |value| value.as_ptr().cast_mut())
 }

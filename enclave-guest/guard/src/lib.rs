@@ -1,17 +1,18 @@
 //! libsecmpi_guard.so: preloaded into every process of a job, it keeps Open MPI off the network.
 //!
-//! * In every process, Open MPI reads the agent's settings whatever the flags say (`environment`), and the settings
-//!   and preloads survive `exec` (`exec`).
+//! * In every process, Open MPI reads the agent's settings whatever flags and files say (`environment`,
+//!   `overrides`), and the settings and preloads survive `exec` (`exec`).
 //! * In mpirun and its daemons, TCP becomes Unix sockets in the job's private directory (`sockets`), and the node has
 //!   the name and the one interface that the agent gave it (`identity`).
 //!
-//! A process that loses this library cannot reach its daemon, so it cannot join the job. Outside a job every function
-//! is the C library's.
+//! A process that loses this library cannot reach its daemon, so it cannot join the job, and it finds a launcher
+//! named in its environment that does not exist. Outside a job every function is the C library's.
 
 mod environment;
 mod exec;
 mod identity;
 mod node;
+mod overrides;
 mod sockets;
 
 /// The next definition of a function that this library replaces.
