@@ -1,12 +1,17 @@
 //! Versioned JSON files, written whole or not at all.
 
-use std::io::Write;
+use std::collections::HashSet;
+use std::io::{Read, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use serde::Serialize;
+use serde::de::{Deserializer, Error, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tempfile::NamedTempFile;
+
+/// Above the evidence of the largest job.
+const MAX_SIZE: u64 = 1 << 30;
 
 /// A file beside `path`, which only its owner can read.
 pub(crate) fn temporary_for(path: &Path) -> Result<NamedTempFile> {
@@ -38,7 +43,10 @@ pub(crate) fn write(path: &Path, value: &impl Serialize) -> Result<()> {
 /// Reads a file whose `version` must be the one given.
 pub(crate) fn read(path: &Path, known: u64) -> Result<Value> {
     let parse = || {
-        let value: Value = serde_json::from_reader(std::io::BufReader::new(std::fs::File::open(path)?))?;
+        let mut text = Vec::new();
+        std::fs::File::open(path)?.take(MAX_SIZE).read_to_end(&mut text)?;
+        serde_json::from_slice::<UniqueKeys>(&text)?;
+        let value: Value = serde_json::from_slice(&text)?;
         let version = value["version"].as_u64().context("it has no format version")?;
         ensure!(
             version == known,
@@ -47,4 +55,44 @@ pub(crate) fn read(path: &Path, known: u64) -> Result<Value> {
         Ok(value)
     };
     parse().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Any JSON in which no object repeats a key. Readers differ on which of two they take, and a signature covers one.
+struct UniqueKeys;
+
+impl<'de> Deserialize<'de> for UniqueKeys {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        input.deserialize_any(Self)
+    }
+}
+
+macro_rules! accept {
+    ($($method:ident($($kind:ty)?)),*) => {
+        $(fn $method<E>(self $(, _: $kind)?) -> Result<Self, E> { Ok(self) })*
+    };
+}
+
+impl<'de> Visitor<'de> for UniqueKeys {
+    type Value = Self;
+
+    accept!(visit_unit(), visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64), visit_str(&str));
+
+    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("JSON")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self, A::Error> {
+        while items.next_element::<Self>()?.is_some() {}
+        Ok(self)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<Self, A::Error> {
+        let mut keys = HashSet::new();
+        while let Some((key, Self)) = fields.next_entry::<String, Self>()? {
+            if let Some(repeated) = keys.replace(key) {
+                return Err(A::Error::custom(format_args!("it has the key {repeated:?} twice")));
+            }
+        }
+        Ok(self)
+    }
 }

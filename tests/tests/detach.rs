@@ -80,9 +80,9 @@ fn a_node_that_is_out_of_reach_keeps_its_results_for_later() {
 
     let down = sandbox.write("down", "");
     sandbox.secmpi("attach").run().fails().says("node1").says("the job is left as it is");
-    sandbox.secmpi("stop").run().says("node1 may still hold the job");
+    sandbox.secmpi("stop").run().fails().says("node1 may still hold the job");
     fs::remove_file(down).unwrap();
-    sandbox.secmpi("stop").run().succeeds();
+    sandbox.secmpi("stop").run().succeeds().says("ended with status 0");
     let results = ["out", "out.node1"].map(|name| fs::read_to_string(sandbox.path(name)).unwrap());
     assert_eq!(results, ["node0\n", "node1\n"]);
     lab.assert_nothing_left();

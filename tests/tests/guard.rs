@@ -1,6 +1,6 @@
 //! What happens when a job's processes, or its installation, lack the preloads or defy the settings.
 
-use secmpi_tests::{Mpi, Run, Sandbox};
+use secmpi_tests::{Lab, Mpi, Run, Sandbox};
 
 fn the_daemons_settings_cannot_be_changed(mpi: &Mpi) {
     let sandbox = Sandbox::new();
@@ -30,6 +30,54 @@ fn a_rank_that_sheds_the_preloads_cannot_join_the_job() {
         int main(void) { unsetenv("LD_PRELOAD"); return system("./alltoall") != 0; }"#;
     sandbox.command("cc").arg(sandbox.write("shed.c", source)).words("-o shed").run().succeeds();
     sandbox.secmpi("run --local 2 ./shed").run().fails().says("MPI_Init").lacks("on 2 hosts");
+}
+
+fn an_override_file_and_an_unguarded_mpirun_open_no_clear_path(mpi: &Mpi) {
+    let sandbox = Sandbox::new();
+    sandbox.add_program(mpi, "alltoall.c");
+    sandbox.write(
+        "etc/openmpi-mca-params-override.conf",
+        "pml = ob1\nbtl = tcp,self\nplm = isolated\nmpi_yield_when_idle = 1\n",
+    );
+    let shell = |script: &str| {
+        let mut secmpi = sandbox.secmpi("shell --local 2 --mpirun");
+        secmpi.arg(mpi.tool("mpirun")).args(["-c", script]).env("OPAL_SYSCONFDIR", sandbox.path("etc")).run()
+    };
+    let outcome =
+        shell("mpirun ./alltoall && ompi_info --param mpi all --level 9 --parsable | grep yield_when_idle:value");
+    outcome.succeeds().prints("on 2 hosts").prints("value:true").lacks(" 0 bytes encrypted");
+
+    std::fs::remove_file(sandbox.path("etc/openmpi-mca-params-override.conf")).unwrap();
+    let source = r#"#include <stdlib.h>
+        int main(void) { unsetenv("LD_PRELOAD"); return system("mpirun --allow-run-as-root -np 1 touch ran") != 0; }"#;
+    sandbox.command("cc").arg(sandbox.write("shed.c", source)).words("-o shed").run().succeeds();
+    shell("./shed").fails().says("secmpi_guard_is_not_preloaded");
+    assert!(!sandbox.path("ran").exists());
+}
+
+#[test]
+fn an_override_file_and_an_unguarded_mpirun_open_no_clear_path_under_open_mpi_4() {
+    an_override_file_and_an_unguarded_mpirun_open_no_clear_path(&Mpi::system());
+}
+
+#[test]
+fn an_override_file_and_an_unguarded_mpirun_open_no_clear_path_under_open_mpi_5() {
+    let Some(mpi) = Mpi::version_5() else { return };
+    an_override_file_and_an_unguarded_mpirun_open_no_clear_path(&mpi);
+}
+
+#[test]
+fn background_processes_neither_outlive_the_job_nor_hold_it_up() {
+    let lab = Lab::new(Sandbox::new(), 1);
+    let script = "bash -c '(ulimit -x 100; exec setsid sleep 600) &'; yes & sleep 0.2; exit 4";
+    let slow_reader = "while test $(head -c 500000 | wc -c) != 0; do sleep 0.1; done";
+    let secmpi = r#"secmpi shell --host node0 --rsh ./rsh --policy unattested.toml -c "$0""#;
+    lab.sandbox
+        .command("bash")
+        .args(["-o", "pipefail", "-c", &format!("{secmpi} | {slow_reader}"), script])
+        .run()
+        .exits(4);
+    lab.assert_nothing_left();
 }
 
 #[test]

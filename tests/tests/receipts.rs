@@ -48,6 +48,9 @@ fn a_receipt_tells_the_job_and_holds_only_as_it_was_signed() {
         verify("altered.json").fails().says(cause);
     }
 
+    sandbox.write("twice.json", receipt.to_string().replacen(r#""name":"node1""#, r#""name":"x","name":"node1""#, 1));
+    verify("twice.json").fails().says("twice");
+
     let auditor = Sandbox::new();
     auditor.write("receipt.json", receipt.to_string());
     auditor.secmpi("receipt verify receipt.json").run().fails().says("--owner");

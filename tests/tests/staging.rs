@@ -92,3 +92,14 @@ fn results_that_cannot_be_written_stay_on_the_nodes() {
         lab.assert_nothing_left();
     }
 }
+
+#[test]
+fn if_not_even_the_jobs_record_can_be_written_secmpi_stays_and_tries_again() {
+    let sandbox = Sandbox::new();
+    let obstacles = ["out", "../home/.config/secmpi/jobs"].map(|path| sandbox.write(path, "in the way"));
+    let mut job = sandbox.secmpi("shell --local 1 --stage-out out -c").arg("mkdir out; echo dear > out/file").start();
+    job.await_line("trying again");
+    fs::remove_file(&obstacles[0]).unwrap();
+    job.finish().succeeds().lacks("the nodes keep");
+    assert_eq!(read(&sandbox, "out/file"), "dear\n");
+}

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use secmpi_attest::{Attester, Start};
+use secmpi_attest::Attester;
 use secmpi_channel::Secured;
 use secmpi_wire::{JobId, PublicKey, SigningKey};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -15,7 +15,7 @@ use tokio::sync::watch;
 
 use crate::job::Job;
 use crate::settings::Settings;
-use crate::{owner, peers, process};
+use crate::{orphans, owner, peers, process};
 
 /// Long enough for an emulated guest on a busy host.
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(60);
@@ -34,9 +34,9 @@ pub(crate) struct Agent {
 impl Agent {
     pub fn new(settings: Settings) -> Result<Rc<Self>> {
         process::raise_file_limit();
-        let start = if settings.listen.is_some() { Start::AtBoot } else { Start::AfterBoot };
+        orphans::adopt()?;
         Ok(Rc::new(Self {
-            attester: Arc::new(Attester::new(&settings.owners, start, settings.tpm.as_deref())?),
+            attester: Arc::new(Attester::new(&settings.owners, settings.start, settings.tpm.as_deref())?),
             settings,
             port: Cell::new(None),
             key: RefCell::new(Arc::new(SigningKey::generate()?)),

@@ -22,7 +22,7 @@ pub(crate) enum Helper {
     /// Cleans up after a job.
     #[command(hide = true)]
     Keep { mark: u64, directory: PathBuf },
-    /// Fails unless these libraries are in this process.
+    /// Fails unless these libraries are in this process, and prints its working directory.
     #[command(hide = true)]
     Loaded { libraries: Vec<PathBuf> },
     /// Stands in for ssh under mpirun.
@@ -48,7 +48,10 @@ impl Helper {
         match self {
             Self::Rsh { host, words } => return rsh(host, words.join(OsStr::new(" "))),
             Self::Keep { mark, directory } => keeper::keep(Mark(mark), &directory)?,
-            Self::Loaded { libraries } => libraries.iter().try_for_each(|library| ensure_loaded(library))?,
+            Self::Loaded { libraries } => {
+                libraries.iter().try_for_each(|library| ensure_loaded(library))?;
+                io::stdout().write_all(std::env::current_dir()?.as_os_str().as_bytes())?;
+            }
             Self::Relay { directory } => block_on(relay(&directory))?,
             Self::Pack { base, paths } => block_on(pack(&base, paths))?,
             Self::Unpack { base } => block_on(unpack(&base))?,

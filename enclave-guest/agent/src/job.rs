@@ -2,6 +2,10 @@
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+use std::process::Stdio;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,14 +20,14 @@ use tokio::sync::watch;
 use tokio::task::{JoinSet, spawn_local};
 
 use crate::directory::Directory;
-use crate::keeper::{Keeper, Mark};
+use crate::keeper::Keeper;
 use crate::open_mpi::OpenMpi;
 use crate::process::Launcher;
 use crate::program::Program;
 use crate::service::ACCEPT_PAUSE;
 use crate::settings::Settings;
 use crate::user::User;
-use crate::{facts, peers, ranks};
+use crate::{facts, peers, process, ranks};
 
 /// How long the last reports of ended ranks may take to be read.
 const REPORT_LIMIT: Duration = Duration::from_secs(2);
@@ -44,7 +48,7 @@ pub(crate) struct Job {
     member: OnceCell<Member>,
     /// Set once the job's processes are to end; a lost link is then no failure.
     over: Cell<bool>,
-    mark: Mark,
+
     keeper: Keeper,
     listeners: RefCell<JoinSet<()>>,
 }
@@ -59,8 +63,8 @@ pub(crate) struct Member {
 impl Job {
     pub fn new(id: JobId, owner: PublicKey, key: Arc<SigningKey>, settings: &Settings) -> Result<Rc<Self>> {
         let directory = Directory::choose(settings.runtime_dir.as_deref())?;
-        let mark = Mark::new()?;
-        let keeper = Keeper::start(mark, directory.path())?;
+
+        let keeper = Keeper::start(directory.path())?;
         directory.create()?;
         Ok(Rc::new(Self {
             id,
@@ -76,7 +80,6 @@ impl Job {
             links: RefCell::default(),
             member: OnceCell::new(),
             over: Cell::new(false),
-            mark,
             keeper,
             listeners: RefCell::default(),
         }))
@@ -98,9 +101,14 @@ impl Job {
         let (roster, node) = self.check_roster(&plan)?;
         let open_mpi = OpenMpi::new(&plan, &roster, node, &self.directory, settings)?;
         let work = plan.directory.clone().filter(|path| path.is_dir()).unwrap_or_else(|| self.directory.work());
-        let warnings = facts::warnings(&work, self.directory.path());
-        let launcher =
-            Launcher::new(open_mpi.environment(&plan), [work, self.directory.work()], &self.user, self.mark)?;
+
+        let launcher = Launcher::new(
+            open_mpi.environment(&plan),
+            [work, self.directory.work()],
+            plan.umask,
+            &self.user,
+            self.keeper.mark,
+        )?;
         let addresses = plan.nodes.into_iter().map(|node| node.addresses).collect();
         let ports = plan.ports.or(settings.ports).map(|ports| (ports.first, ports.last));
         let grant = Arc::new(Grant { roster, node, suite: plan.suite, addresses, ports });
@@ -110,7 +118,14 @@ impl Job {
         self.listen("launch", peers::launch_daemon)?;
         self.listen("channel", peers::carry_channel)?;
         self.directory.hand_to(&self.user)?;
-        self.check_preloads().await?;
+        let work = self.check_preloads().await?;
+        let mut warnings = facts::warnings(&work, self.directory.path());
+        if let Some(wanted) = plan.directory.filter(|_| work == self.directory.work()) {
+            warnings.push(format!(
+                "cannot enter {}, so the job runs in a private directory that is erased with it; see --stage-out",
+                wanted.display()
+            ));
+        }
         if node != 0 {
             peers::link_to_first(self, plan.first.port.context("the first node does not listen")?).await?;
         }
@@ -129,14 +144,15 @@ impl Job {
         Ok((roster, node))
     }
 
-    /// The loader skips a preload that it cannot read, and the job would then run in clear.
-    async fn check_preloads(&self) -> Result<()> {
+    /// The loader skips a preload that it cannot read, and the job would then run in clear. Also returns the
+    /// directory in which the job's processes start.
+    async fn check_preloads(&self) -> Result<PathBuf> {
         let mut command = self.member()?.launcher.command(self.directory.agent());
-        let output = command.arg("loaded").args(self.directory.preloads()).output().await;
-        let output =
-            output.context("the job's user cannot run secmpi-agent: install secmpi where every user can read it")?;
+        command.arg("loaded").args(self.directory.preloads()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let child = process::spawn(&mut command).context("install secmpi where the job's user can read it")?;
+        let output = child.wait_with_output().await?;
         ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
-        Ok(())
+        Ok(OsString::from_vec(output.stdout).into())
     }
 
     /// Serves a socket in the job's directory, to the job's user alone.
@@ -171,17 +187,17 @@ impl Job {
         Status { sealed: self.sealed.get(), ..status.borrow_and_update().clone() }
     }
 
-    /// Ends the job's processes because it cannot go on. Its files stay for the owner.
+    /// Ends the job's processes because it cannot go on, unless its program has ended. Its files stay for the owner.
     pub async fn fail(&self, why: String) {
-        if !self.over.replace(true) {
+        if self.status.borrow().exit.is_none() && !self.over.replace(true) {
             self.status.send_modify(|status| status.failure = Some(why));
-            self.mark.kill_all().await;
+            self.keeper.kill_all().await;
         }
     }
 
     pub async fn finish(&self) -> Status {
         self.over.set(true);
-        self.mark.kill_all().await;
+        self.keeper.kill_all().await;
         let _ =
             tokio::time::timeout(REPORT_LIMIT, self.connected_ranks.subscribe().wait_for(|&count| count == 0)).await;
         self.snapshot(&mut self.status.subscribe())
@@ -190,7 +206,7 @@ impl Job {
     pub async fn erase(&self) {
         self.over.set(true);
         self.listeners.borrow_mut().abort_all();
-        self.keeper.clean_up(self.mark, self.directory.path()).await;
+        self.keeper.clean_up(self.directory.path()).await;
         self.links.take().values().for_each(|link| link.close("the job is over"));
     }
 }

@@ -7,11 +7,15 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use rustix::fs::{Mode, OFlags, openat};
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, pidfd_send_signal, setrlimit};
 use tokio::process::{Child, Command};
 use tokio::sync::Mutex;
+use tokio::task::spawn_blocking;
+
+use crate::orphans::{self, Stat};
+use crate::process;
 
 /// A process that outlasts these is stuck in the kernel, and will die when it comes out.
 const SWEEPS: usize = 100;
@@ -35,15 +39,10 @@ impl Mark {
         Ok(setrlimit(Resource::Locks, Rlimit { current: Some(self.0), maximum: Some(self.0) })?)
     }
 
-    pub async fn kill_all(self) {
-        let _ = tokio::task::spawn_blocking(move || self.sweep_until_clear()).await;
-    }
-
-    fn sweep_until_clear(self) {
+    /// Kills the processes that carry the mark or that `also` picks, until none is left.
+    fn sweep(self, also: impl Fn(Stat) -> bool) {
         for _ in 0..SWEEPS {
-            let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-            let processes = entries.filter(|entry| entry.file_name().as_encoded_bytes().iter().all(u8::is_ascii_digit));
-            if processes.filter(|entry| self.kill_if_marked(&entry.path()).unwrap_or(false)).count() == 0 {
+            if orphans::processes().filter(|path| self.kill_if_ours(path, &also).unwrap_or(false)).count() == 0 {
                 return;
             }
             std::thread::sleep(SWEEP_PAUSE);
@@ -51,36 +50,65 @@ impl Mark {
     }
 
     /// Works on one open directory throughout, so a process that reuses the ID cannot be hit.
-    fn kill_if_marked(self, path: &Path) -> io::Result<bool> {
+    fn kill_if_ours(self, path: &Path, also: impl Fn(Stat) -> bool) -> io::Result<bool> {
         let process = File::open(path)?;
-        let read = |name| io::read_to_string(File::from(openat(&process, name, OFlags::CLOEXEC, Mode::empty())?));
-        let limits = read("limits")?;
+        let read = |name| {
+            let mut bytes = Vec::new();
+            File::from(openat(&process, name, OFlags::CLOEXEC, Mode::empty())?).read_to_end(&mut bytes)?;
+            io::Result::Ok(String::from_utf8_lossy(&bytes).into_owned())
+        };
+        let (limits, stat) = (read("limits")?, Stat::parse(&read("stat")?).ok_or(io::ErrorKind::InvalidData)?);
         let hard = limits.lines().find_map(|line| line.strip_prefix("Max file locks")?.split_whitespace().nth(1));
-        if hard != Some(&self.0.to_string()) {
+        if hard != Some(&self.0.to_string()) && !also(stat) {
             return Ok(false);
         }
         pidfd_send_signal(&process, Signal::KILL)?;
-        Ok(!read("status")?.contains("State:\tZ"))
+        Ok(!stat.is_zombie)
     }
 }
 
 /// The process that cleans up when its standard input closes.
-pub(crate) struct Keeper(Mutex<Child>);
+pub(crate) struct Keeper {
+    pub mark: Mark,
+    child: Mutex<Child>,
+    /// `None` where `/proc` shows the IDs of another namespace.
+    stat: Option<Stat>,
+}
 
 impl Keeper {
-    pub fn start(mark: Mark, directory: &Path) -> Result<Self> {
+    pub fn start(directory: &Path) -> Result<Self> {
+        let mark = Mark::new()?;
         let mut command = Command::new(std::env::current_exe()?);
         command.arg0("secmpi-keeper").args(["keep", &mark.0.to_string()]).arg(directory).process_group(0);
-        let child = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
-        Ok(Self(Mutex::new(child.context("cannot start the job's keeper")?)))
+        let child = process::spawn(command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()))?;
+        let stat = child.id().and_then(|pid| Stat::of(Path::new(&format!("/proc/{pid}"))));
+        Ok(Self { mark, child: Mutex::new(child), stat: stat.filter(|stat| stat.parent == std::process::id()) })
     }
 
-    /// Does the keeper's work again afterwards, in case it was killed.
-    pub async fn clean_up(&self, mark: Mark, directory: &Path) {
+    /// Ends the job's processes: the marked ones, and the agent's children since the job began, adopted ones too.
+    pub async fn kill_all(&self) {
+        // Held throughout, so that no sweep runs once the job is erased, when it would hit the next job's processes.
+        let child = self.child.lock().await;
+        if child.stdin.is_none() {
+            return;
+        }
+        let (mark, keeper) = (self.mark, self.stat);
+        let is_later_sibling = move |other: Stat| {
+            keeper.is_some_and(|keeper| {
+                other.parent == keeper.parent && other.pid != keeper.pid && other.started >= keeper.started
+            })
+        };
+        let _ = spawn_blocking(move || mark.sweep(is_later_sibling)).await;
+    }
+
+    /// Does the keeper's work itself if the keeper was killed.
+    pub async fn clean_up(&self, directory: &Path) {
+        self.kill_all().await;
+        let mut child = self.child.lock().await;
         // `wait` closes its standard input first.
-        if !self.0.lock().await.wait().await.is_ok_and(|status| status.success()) {
-            let directory = directory.to_owned();
-            let _ = tokio::task::spawn_blocking(move || erase(mark, &directory)).await;
+        if !child.wait().await.is_ok_and(|status| status.success()) {
+            let (mark, directory) = (self.mark, directory.to_owned());
+            let _ = spawn_blocking(move || erase(mark, &directory)).await;
         }
     }
 }
@@ -98,7 +126,7 @@ pub(crate) fn keep(mark: Mark, directory: &Path) -> Result<()> {
 }
 
 fn erase(mark: Mark, directory: &Path) -> io::Result<()> {
-    mark.sweep_until_clear();
+    mark.sweep(|_| false);
     if !rustix::process::geteuid().is_root() {
         unlock(directory);
     }
@@ -133,7 +161,7 @@ mod tests {
         };
         let mark = Mark::new().unwrap();
         let (mut ours, mut theirs) = (start(mark), start(Mark::new().unwrap()));
-        mark.sweep_until_clear();
+        mark.sweep(|_| false);
         assert_eq!(ours.wait().unwrap().signal(), Some(libc::SIGKILL));
         assert!(theirs.try_wait().unwrap().is_none());
         theirs.kill().unwrap();

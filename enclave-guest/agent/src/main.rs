@@ -7,6 +7,7 @@ mod helpers;
 mod job;
 mod keeper;
 mod open_mpi;
+mod orphans;
 mod owner;
 mod peers;
 mod process;

@@ -12,10 +12,11 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use rustix::fs::Mode;
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 use secmpi_channel::{Stream, send};
 use secmpi_proto::control::{Bytes, Output};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Join};
+use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt, Join};
 use tokio::net::unix::pipe::{Receiver, Sender};
 use tokio::process::{Child, Command};
 use tokio::time::Instant;
@@ -26,6 +27,9 @@ use crate::user::User;
 const CHUNK: usize = 32 << 10;
 /// How long, after a process ends, output is awaited from others that share its streams.
 const LINGER: Duration = Duration::from_secs(2);
+
+/// What a terminal may hold beyond what it reports.
+const TERMINAL_BUFFER: usize = 64 << 10;
 
 /// The limit that the agent was started with, which is the one that jobs get.
 static FILE_LIMIT: OnceLock<Rlimit> = OnceLock::new();
@@ -55,6 +59,7 @@ pub(crate) struct Launcher {
     pub environment: BTreeMap<OsString, OsString>,
     /// The working directory, and the one to use if the job's user cannot enter it.
     directories: [CString; 2],
+    umask: Mode,
     user: User,
     mark: Mark,
 }
@@ -63,12 +68,19 @@ impl Launcher {
     pub fn new(
         mut environment: BTreeMap<OsString, OsString>,
         directories: [PathBuf; 2],
+        umask: u32,
         user: &User,
         mark: Mark,
     ) -> Result<Self> {
         environment.insert("PWD".into(), directories[0].clone().into());
         let [wanted, fallback] = directories.map(|path| CString::new(path.into_os_string().into_vec()));
-        Ok(Self { environment, directories: [wanted?, fallback?], user: user.clone(), mark })
+        Ok(Self {
+            environment,
+            directories: [wanted?, fallback?],
+            umask: Mode::from_bits_truncate(umask),
+            user: user.clone(),
+            mark,
+        })
     }
 
     /// A command that runs as the job's user, marked, in a session of its own, and dies with the agent.
@@ -76,7 +88,9 @@ impl Launcher {
         let mut command = Command::new(program);
         command.env_clear().envs(&self.environment);
         let (user, mark, [wanted, fallback]) = (self.user.clone(), self.mark, self.directories.clone());
+        let umask = self.umask;
         let prepare = move || {
+            rustix::process::umask(umask);
             rustix::process::setsid()?;
             mark.apply()?;
             FILE_LIMIT.get().map_or(Ok(()), |limit| setrlimit(Resource::Nofile, *limit))?;
@@ -99,11 +113,13 @@ pub(crate) struct Running {
     pub child: Child,
     pub stdin: Option<Box<dyn AsyncWrite + Unpin>>,
     /// Standard output, then standard error; each until it ends.
-    outputs: [Option<Box<dyn AsyncRead + Unpin>>; 2],
+    outputs: [Option<Receiver>; 2],
     ended: Option<(u8, Instant)>,
+    /// How much of what the process wrote before it ended may still be unread.
+    owed: usize,
 }
 
-async fn read_from(source: &mut Option<Box<dyn AsyncRead + Unpin>>) -> Option<Bytes> {
+async fn read_from(source: &mut Option<Receiver>) -> Option<Bytes> {
     let mut chunk = Vec::with_capacity(CHUNK);
     // A terminal reports its end as an error.
     if source.as_mut()?.read_buf(&mut chunk).await.unwrap_or(0) == 0 {
@@ -114,46 +130,64 @@ async fn read_from(source: &mut Option<Box<dyn AsyncRead + Unpin>>) -> Option<By
     Some(Bytes(chunk))
 }
 
+/// `None` once both streams have ended.
+async fn read_either([stdout, stderr]: &mut [Option<Receiver>; 2]) -> Option<Output> {
+    tokio::select! {
+        Some(data) = read_from(stdout) => Some(Output::Stdout(data)),
+        Some(data) = read_from(stderr) => Some(Output::Stderr(data)),
+        else => None,
+    }
+}
+
 pub(crate) fn spawn(command: &mut Command) -> Result<Child> {
-    command.spawn().with_context(|| format!("cannot run {}", command.as_std().get_program().display()))
+    let child = command.spawn().with_context(|| format!("cannot run {}", command.as_std().get_program().display()))?;
+    crate::orphans::claim(&child);
+    Ok(child)
 }
 
 impl Running {
     pub fn piped(command: &mut Command) -> Result<Self> {
         let mut child = spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()))?;
         let stdin = child.stdin.take().map(|pipe| Box::new(pipe) as _);
-        let outputs =
-            [child.stdout.take().map(|pipe| Box::new(pipe) as _), child.stderr.take().map(|pipe| Box::new(pipe) as _)];
-        Ok(Self { child, stdin, outputs, ended: None })
+        let stdout = child.stdout.take().map(|pipe| Receiver::from_owned_fd(pipe.into_owned_fd()?)).transpose()?;
+        let stderr = child.stderr.take().map(|pipe| Receiver::from_owned_fd(pipe.into_owned_fd()?)).transpose()?;
+        Ok(Self { child, stdin, outputs: [stdout, stderr], ended: None, owed: 0 })
     }
 
     pub fn on_terminal(child: Child, terminal: &OwnedFd) -> Result<Self> {
         let (output, input) = both_ways(terminal.try_clone()?, terminal.try_clone()?)?;
-        Ok(Self { child, stdin: Some(Box::new(input)), outputs: [Some(Box::new(output)), None], ended: None })
+        Ok(Self { child, stdin: Some(Box::new(input)), outputs: [Some(output), None], ended: None, owed: 0 })
     }
 
     /// The next piece of output, and in the end the exit status.
     pub async fn next(&mut self) -> Output {
         loop {
-            let [stdout, stderr] = &mut self.outputs;
-            let (has_stdout, has_stderr) = (stdout.is_some(), stderr.is_some());
-            let (code, deadline) = self.ended.unwrap_or((0, Instant::now()));
-            let output = tokio::select! {
-                biased;
-                status = self.child.wait(), if self.ended.is_none() => {
+            if let Some((code, deadline)) = self.ended {
+                return self.next_after_end(deadline).await.unwrap_or(Output::Exit(code));
+            }
+            tokio::select! {
+                Some(output) = read_either(&mut self.outputs) => return output,
+                status = self.child.wait() => {
                     let code = status.ok().and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal)));
                     self.ended = Some((code.unwrap_or(1) as u8, Instant::now() + LINGER));
-                    None
                 }
-                chunk = read_from(stderr), if has_stderr => chunk.map(Output::Stderr),
-                chunk = read_from(stdout), if has_stdout => chunk.map(Output::Stdout),
-                () = tokio::time::sleep_until(deadline), if self.ended.is_some() && (has_stdout || has_stderr) => Some(Output::Exit(code)),
-                else => Some(Output::Exit(code)),
-            };
-            if let Some(output) = output {
-                return output;
             }
+            let unread =
+                self.outputs.iter().flatten().map(|pipe| rustix::io::ioctl_fionread(pipe).unwrap_or(0) as usize);
+            self.owed = unread.sum::<usize>() + TERMINAL_BUFFER;
         }
+    }
+
+    /// What the process left unread is delivered however slow the reader is, but a background writer cannot go on.
+    async fn next_after_end(&mut self, deadline: Instant) -> Option<Output> {
+        if self.owed == 0 && Instant::now() >= deadline {
+            return None;
+        }
+        let output = tokio::time::timeout_at(deadline, read_either(&mut self.outputs)).await.ok()??;
+        if let Output::Stdout(data) | Output::Stderr(data) = &output {
+            self.owed = self.owed.saturating_sub(data.0.len());
+        }
+        Some(output)
     }
 
     /// Feeds the process from `stream` and sends its [`Output`] back. Returns its exit status.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use secmpi_channel::{receive, send};
-use secmpi_proto::rank::{Report, VERSION};
+use secmpi_proto::rank::{MAX_REPORT, Report, VERSION};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 
@@ -38,7 +38,8 @@ async fn converse(job: &Job, stream: &mut UnixStream) -> Result<()> {
     loop {
         match receive(stream).await? {
             Report::Stats { sealed, .. } => job.sealed.set(job.sealed.get().saturating_add(sealed)),
-            Report::Fault { message } => {
+            Report::Fault { mut message } => {
+                message.truncate(message.floor_char_boundary(MAX_REPORT));
                 record_fault(job, message);
                 // The rank waits for this. When it dies, mpirun ends the others.
                 if let Some(rank) = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok()) {

@@ -4,6 +4,7 @@ use std::net::{Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use secmpi_attest::Start;
 use secmpi_proto::control::{AGENT_PORT, PortRange};
 use secmpi_wire::PublicKey;
 use serde::Deserialize;
@@ -19,6 +20,9 @@ pub(crate) struct ServeArgs {
     /// Read settings from this file; flags override it [default: /etc/secmpi/agent.toml, if it exists]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// State that a measured image started this agent at boot, before anything else could run; only such a node can be confidential
+    #[arg(long)]
+    at_boot: bool,
     #[command(flatten)]
     flags: Standing,
 }
@@ -70,6 +74,7 @@ pub(crate) struct Settings {
     pub owners: Vec<PublicKey>,
     /// Where a standing agent listens. An agent that serves one session has none.
     pub listen: Option<SocketAddr>,
+    pub start: Start,
     pub user: User,
     pub ports: Option<PortRange>,
     pub tpm: Option<String>,
@@ -92,6 +97,7 @@ impl ServeArgs {
         Ok(Settings {
             owners,
             listen: flags.listen.or(file.listen).or(Some((Ipv6Addr::UNSPECIFIED, AGENT_PORT).into())),
+            start: if self.at_boot { Start::AtBoot } else { Start::AfterBoot },
             user: user.map_or_else(|| Ok(User::current()), |name| User::named(&name))?,
             ports: Some(ports.map_err(|error| anyhow!(error))?),
             tpm: flags.tpm.or(file.tpm),
@@ -107,6 +113,7 @@ impl SessionArgs {
         Settings {
             owners: vec![owner],
             listen: None,
+            start: Start::AfterBoot,
             user: User::current(),
             ports,
             tpm,

@@ -88,6 +88,7 @@ impl Claimed {
             ports: None,
             environment: Vec::new(),
             directory: None,
+            umask: 0o077,
             mpirun: None,
         };
         self.owner.call::<Vec<String>>(&Request::Join(Box::new(plan))).await.map(drop)

@@ -93,6 +93,7 @@ pub struct Plan {
     pub environment: Vec<(OsString, OsString)>,
     /// `None` selects the private working directory.
     pub directory: Option<PathBuf>,
+    pub umask: u32,
     pub mpirun: Option<PathBuf>,
 }
 

@@ -7,11 +7,11 @@ use anyhow::{Result, bail};
 use futures_util::future::join_all;
 use secmpi_proto::control::{Request, Status};
 
-use super::conclude::conclude;
+use super::conclude::{conclude, reported_failure};
 use super::state::{Node, State};
 use super::supervise::{self, Signals, Watched};
 use super::{Ending, Job, all_nodes, block_on};
-use crate::console::{counted, note};
+use crate::console::{counted, note, print};
 use crate::nodes::{Links, Purpose};
 
 /// What a shell reports for a program that was killed.
@@ -81,26 +81,25 @@ pub(crate) fn attach(args: AttachArgs) -> Result<ExitCode> {
     let id = state.short_id();
     with_links(async |links| {
         let (job, statuses) = resume(state, links).await;
-        // Unless the job itself has lost a node, one that is out of reach may hold results.
-        let has_failed = has_failed(&statuses);
-        if let (Err(error), false) = (unreachable(&job, statuses), has_failed) {
-            bail!("{error}\nthe job is left as it is: try again, or end it with `secmpi stop {id}`");
-        }
         let mut signals = Signals::new()?;
-        let watched = if job.state.outcome.is_some() || job.link(0).is_err() {
-            Watched::new(&job, 1)
-        } else {
-            let followed = tokio::select! {
+        let mut watched = Watched::new(&job, 1);
+        if job.state.outcome.is_none() && statuses[0].is_ok() {
+            watched = tokio::select! {
                 watched = supervise::follow(&job) => watched?,
                 code = signals.interruption() => return Ok(leave(&id, code)),
             };
-            // Otherwise it was this end's connection or output that broke, and nothing must be erased for that.
-            if followed.is_cut_short || !is_over(&job).await {
-                followed.failure.inspect(|failure| note(failure));
-                return Ok(leave(&id, followed.code.max(1)));
+            // It was this end's connection or output that broke, and nothing must be erased for that.
+            if watched.is_cut_short {
+                return Ok(leave(&id, watched.code));
             }
-            followed
-        };
+        }
+        // Unless the job itself has lost a node, one that is out of reach may hold results.
+        let statuses = job.call_all::<Status>(&Request::Resume { job: job.state.admission.job }).await;
+        if failure(&job, &statuses).is_none()
+            && let Err(error) = unreachable(&job, statuses)
+        {
+            bail!("{error}\nthe job is left as it is: try again, or end it with `secmpi stop {id}`");
+        }
         Ok(conclude(job, watched, links, &mut signals).await?.code)
     })
 }
@@ -110,14 +109,8 @@ fn leave(id: &str, code: u8) -> u8 {
     code
 }
 
-/// Whether the job has failed, or has ended with all of its nodes in reach.
-async fn is_over(job: &Job) -> bool {
-    let statuses = job.call_all::<Status>(&Request::Resume { job: job.state.admission.job }).await;
-    has_failed(&statuses) || unreachable(job, statuses).is_ok_and(|statuses| statuses[0].exit.is_some())
-}
-
-fn has_failed(statuses: &[Result<Status>]) -> bool {
-    statuses.iter().flatten().any(|status| status.failure.is_some())
+fn failure(job: &Job, statuses: &[Result<Status>]) -> Option<String> {
+    job.state.outcome.as_ref().map_or_else(|| reported_failure(statuses), |outcome| outcome.failure.clone())
 }
 
 pub(crate) fn status(args: StatusArgs) -> Result<ExitCode> {
@@ -131,15 +124,20 @@ pub(crate) fn status(args: StatusArgs) -> Result<ExitCode> {
     with_links(async |links| {
         for (job, statuses) in join_all(states.into_iter().map(|state| resume(state, links))).await {
             let (admission, nodes) = (&job.state.admission, counted(job.state.admission.nodes.len(), "node"));
-            let condition = condition(&job, statuses).replace(char::is_control, " ");
-            println!("{}  {}  {nodes}  {}  {condition}", job.state.short_id(), admission.started, admission.level);
+            let condition = condition(&job, statuses);
+            print(&format!(
+                "{}  {}  {nodes}  {}  {condition}",
+                job.state.short_id(),
+                admission.started,
+                admission.level
+            ))?;
         }
         Ok(0)
     })
 }
 
 fn condition(job: &Job, statuses: Vec<Result<Status>>) -> String {
-    if let Some(failure) = statuses.iter().flatten().find_map(|status| status.failure.as_ref()) {
+    if let Some(failure) = failure(job, &statuses) {
         return format!("failed: {failure}");
     }
     match unreachable(job, statuses).map(|statuses| statuses.first().and_then(|first| first.exit)) {
@@ -170,7 +168,8 @@ pub(crate) fn stop(args: StopArgs) -> Result<ExitCode> {
         }
         let exit = statuses[0].as_ref().ok().and_then(|first| first.exit);
         let watched = Watched::new(&job, exit.unwrap_or(KILLED));
+        let is_whole = statuses.iter().all(Result::is_ok);
         let Ending { kept, .. } = conclude(job, watched, links, &mut Signals::new()?).await?;
-        Ok(kept.is_some().into())
+        Ok((kept.is_some() || !is_whole).into())
     })
 }

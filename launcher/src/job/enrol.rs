@@ -64,13 +64,14 @@ pub(super) async fn enrol(
         route: target.route.clone(),
         key: link.key,
         directory: facts.directory,
+        is_detached: false,
     };
     let state = State {
         version: state::VERSION,
         admission,
         nodes: nodes.targets.iter().zip(&connected).zip(facts).map(node).collect(),
         is_mpirun: false,
-        is_detached: false,
+
         staged_in: Vec::new(),
         staged_out: Vec::new(),
         stage_out,

@@ -108,12 +108,16 @@ impl Job {
         join_all((0..self.links.len()).map(async |node| Ok(self.call(node, request).await?.0))).await
     }
 
-    /// Records the job, and lets it outlive this process.
-    async fn detach(&mut self) -> Result<()> {
-        self.state.is_detached = true;
-        self.state.save()?;
-        let replies = self.call_all::<()>(&Request::Detach).await;
-        all_nodes(self.state.nodes.iter().map(|node| node.name.as_str()), replies).map(drop)
+    /// Records the job, and lets it outlive this process on these nodes.
+    async fn detach(&mut self, nodes: &[usize]) -> Result<()> {
+        let before: Vec<bool> = self.state.nodes.iter().map(|node| node.is_detached).collect();
+        nodes.iter().for_each(|&node| self.state.nodes[node].is_detached = true);
+        if let Err(error) = self.state.save() {
+            self.state.nodes.iter_mut().zip(before).for_each(|(node, before)| node.is_detached = before);
+            return Err(error);
+        }
+        let replies = join_all(nodes.iter().map(|&node| self.call::<()>(node, &Request::Detach))).await;
+        all_nodes(nodes.iter().map(|&node| self.name(node)), replies).map(drop)
     }
 }
 
@@ -145,7 +149,7 @@ pub(crate) fn by_message<'a>(messages: impl IntoIterator<Item = (&'a str, String
 /// Runs a future that talks to agents.
 pub(crate) fn block_on<T>(future: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(future);
+    let result = console::without_blocking(|| runtime.block_on(future));
     // A thread may be waiting for standard input.
     runtime.shutdown_background();
     result
@@ -191,6 +195,11 @@ struct Ending {
 fn start(options: &Options, program: Program) -> Result<ExitCode> {
     let staging = staging::Paths::check(&options.stage_in, &options.stage_out)?;
     options.receipt.as_deref().map(receipt::check_destination).transpose()?;
+    if !options.stage_in.is_empty() && options.stage_out.is_empty() {
+        console::note(
+            "warning: without --stage-out, whatever the job writes in its working directory is erased with it",
+        );
+    }
     let links = Links::new(secmpi_attest::owner_key()?);
     let nodes = options.nodes.resolve(options.capture.as_deref())?;
     enrol::allow_descriptors_for(nodes.targets.len());
@@ -234,8 +243,8 @@ async fn live(
     job.state.is_mpirun = matches!(program, Program::Mpirun(_));
     if options.detach {
         job.call_first::<()>(&Request::RunDetached(program)).await?;
-        job.detach().await.inspect_err(|_| job.state.forget())?;
-        println!("{}", job.state.short_id());
+        job.detach(&Vec::from_iter(0..job.links.len())).await.inspect_err(|_| job.state.forget())?;
+        let _ = console::print(&job.state.short_id());
         console::note(format_args!(
             "detached; for its output and results, run: secmpi attach {}",
             job.state.short_id()

@@ -46,8 +46,16 @@ pub(super) fn make(options: &Options, nodes: &Nodes, facts: &[Facts], admission:
         ports: options.ports,
         environment,
         directory: if stages { None } else { Some(std::env::current_dir()?) },
+        umask: umask(),
         mpirun: mpirun.transpose()?,
     })
+}
+
+/// The only way to read it is to set it, so for that moment it is the strictest.
+fn umask() -> u32 {
+    let mask = rustix::process::umask(rustix::fs::Mode::from_bits_truncate(0o077));
+    rustix::process::umask(mask);
+    mask.bits()
 }
 
 fn addresses(target: &Target, facts: &Facts) -> Vec<Address> {

@@ -175,6 +175,7 @@ pub(super) async fn stage_out(job: &Job, nodes: &[usize]) -> Result<Results> {
     let inputs = job.state.staged_in.iter().map(|file| (&*file.path, &*file.sha256)).collect();
     let written = earlier.iter().map(|file| (file.path.clone().into(), file.sha256.clone())).collect();
     let mut merge = Merge { base, inputs, written };
+    let mut failure = None;
     for &node in nodes {
         let fetch = async {
             let ((), mut stream) = job.call(node, &Request::StageOut(paths.clone())).await?;
@@ -184,11 +185,18 @@ pub(super) async fn stage_out(job: &Job, nodes: &[usize]) -> Result<Results> {
             };
             anyhow::Ok(stage::unpack(&mut stream, base, paths, |bytes| progress.add(bytes), place).await?)
         };
-        let manifest = fetch.await.with_context(|| format!("cannot stage out from {}", job.name(node)))?;
+        let manifest = match fetch.await {
+            Ok(manifest) => manifest,
+            Err(error) => {
+                failure.get_or_insert(error.context(format!("cannot stage out from {}", job.name(node))));
+                continue;
+            }
+        };
         show_skipped(&manifest);
         results.missing.retain(|wanted| !manifest.directories.contains(wanted));
         results.files.extend(manifest.files);
     }
+    failure.map_or(Ok(()), Err)?;
     note(format_args!("staged out {}", summary(&results.files)));
     Ok(results)
 }

@@ -22,8 +22,7 @@ pub(super) struct State {
     /// The nodes that hold the job.
     pub nodes: Vec<Node>,
     pub is_mpirun: bool,
-    /// Whether the nodes keep the job without its owner.
-    pub is_detached: bool,
+
     pub staged_in: Vec<stage::File>,
     pub stage_out: Vec<PathBuf>,
     /// What came from nodes that are already erased.
@@ -41,6 +40,8 @@ pub(super) struct Node {
     pub route: Route,
     pub key: PublicKey,
     pub directory: PathBuf,
+    /// Whether it keeps the job without its owner.
+    pub is_detached: bool,
 }
 
 fn directory() -> Result<PathBuf> {

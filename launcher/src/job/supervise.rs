@@ -89,7 +89,7 @@ pub(super) async fn run(job: &Job, program: Program, verifier: &Verifier, signal
         pending().await
     };
     Ok(tokio::select! {
-        watched = watch(job, output, attest_again(job, verifier)) => watched,
+        watched = watch(job, output, verifier) => watched,
         code = forward_signals(job, signals) => Watched::new(job, code),
         never = feed => never,
     })
@@ -98,23 +98,23 @@ pub(super) async fn run(job: &Job, program: Program, verifier: &Verifier, signal
 /// Shows a detached job's output from its beginning, to its end.
 pub(super) async fn follow(job: &Job) -> Result<Watched> {
     let ((), stream): ((), Stream) = job.call_first(&Request::Follow).await?;
-    Ok(watch(job, stream, pending()).await)
+    let shown = show_output(stream).await;
+    Ok(Watched { is_cut_short: shown.is_err(), ..Watched::new(job, shown.unwrap_or_else(|code| code)) })
 }
 
-async fn watch(job: &Job, output: impl AsyncRead + Unpin, other_failure: impl Future<Output = String>) -> Watched {
+async fn watch(job: &Job, output: impl AsyncRead + Unpin, verifier: &Verifier) -> Watched {
     let Watched { shown_faults, .. } = Watched::new(job, 1);
     let mut shows = pin!(show_output(output));
     let nodes = (0..job.links.len()).map(|node| Box::pin(watch_node(job, node, &shown_faults[node])));
     let first = tokio::select! {
         shown = &mut shows => Ok(shown),
         (failure, ..) = select_all(nodes) => Err(failure),
-        failure = other_failure => Err(failure),
+        failure = attest_again(job, verifier) => Err(failure),
     };
-    // All that a detached job kept is shown, however long that takes.
-    let patience = if job.state.is_detached { Duration::MAX } else { LAST_OUTPUT };
+
     let (shown, failure) = match first {
         Ok(shown) => (shown, None),
-        Err(failure) => (timeout(patience, shows).await.unwrap_or(Err(1)).map(|_| 1), Some(failure)),
+        Err(failure) => (timeout(LAST_OUTPUT, shows).await.unwrap_or(Err(1)).map(|_| 1), Some(failure)),
     };
     Watched { code: shown.unwrap_or_else(|code| code), failure, is_cut_short: shown.is_err(), shown_faults }
 }
@@ -157,8 +157,7 @@ async fn watch_node(job: &Job, node: usize, shown: &Cell<usize>) -> String {
         Err(error) => return lost(&error),
     };
     loop {
-        let patience =
-            if job.state.is_mpirun && !job.state.is_detached && shown.get() > 0 { WIND_DOWN } else { Duration::MAX };
+        let patience = if job.state.is_mpirun && shown.get() > 0 { WIND_DOWN } else { Duration::MAX };
         match (timeout(patience, receive::<Status>(&mut stream)).await, job.link(node)) {
             (Ok(Ok(status)), _) => {
                 show_faults(&status, shown);

@@ -9,7 +9,7 @@ use secmpi_wire::{Member, PublicKey, Signature};
 use serde_json::Value;
 
 use super::{Admission, Node, PURPOSE, Receipt, VERSION, canonical, digest};
-use crate::console::counted;
+use crate::console::{counted, print};
 use crate::json_file;
 
 #[derive(clap::Subcommand)]
@@ -46,7 +46,7 @@ pub(crate) fn run(Command::Verify { file, owner, policy }: Command) -> Result<Ex
         admission.nodes.iter().map(|node| format!("{}: {}, {}", node.name, node.level, node.attestation.summary())),
     );
     lines.extend(outcome.failure.iter().chain(&outcome.faults).map(|what| format!("failed: {what}")));
-    lines.iter().for_each(|line| println!("{}", line.replace(char::is_control, " ")));
+    lines.iter().try_for_each(|line| print(line))?;
     Ok(ExitCode::SUCCESS)
 }
 

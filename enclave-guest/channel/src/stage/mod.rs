@@ -38,7 +38,7 @@ enum Entry {
     },
     /// Something that is left out, and why.
     Skipped(String),
-    /// The sender cannot go on.
+    /// Something that the sender could not read. The rest follows, and then the transfer fails.
     Failed(String),
     End,
 }

@@ -15,7 +15,7 @@ pub async fn pack(
     output: &mut (impl AsyncWrite + Unpin),
     progress: impl Fn(u64),
 ) -> Result<Manifest, Error> {
-    let mut manifest = Manifest::default();
+    let (mut manifest, mut failure) = (Manifest::default(), None);
     for (source, root) in trees {
         let mut pending = vec![(source.clone(), root.clone())];
         while let Some((source, name)) = pending.pop() {
@@ -24,7 +24,8 @@ pub async fn pack(
                 Err(error) => {
                     let error = Error::Read(source, error);
                     send(output, &Entry::Failed(error.to_string())).await?;
-                    return Err(error);
+                    failure.get_or_insert(error);
+                    continue;
                 }
             };
             send(output, &entry).await?;
@@ -43,7 +44,7 @@ pub async fn pack(
         }
     }
     send(output, &Entry::End).await?;
-    Ok(manifest)
+    failure.map_or(Ok(manifest), Err)
 }
 
 /// The entry for one source, opened if it is a file. A directory's children are added to `pending`.

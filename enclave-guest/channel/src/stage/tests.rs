@@ -65,3 +65,20 @@ async fn a_cut_transfer_leaves_the_old_file_and_nothing_else() {
     assert_eq!(fs::read(to.path().join("out")).unwrap(), b"old");
     assert_eq!(fs::read_dir(to.path()).unwrap().count(), 1);
 }
+
+#[tokio::test]
+async fn a_private_directory_stays_private_and_an_unreadable_source_does_not_hold_up_the_rest() {
+    let (from, to) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let out = to.path().join("out");
+    fs::create_dir(&out).unwrap();
+    fs::set_permissions(&out, fs::Permissions::from_mode(0o700)).unwrap();
+    fs::set_permissions(from.path(), fs::Permissions::from_mode(0o755)).unwrap();
+    fs::write(from.path().join("result"), "1").unwrap();
+
+    let (trees, mut bytes) =
+        ([(from.path().join("absent"), "out/a".into()), (from.path().into(), "out".into())], Vec::new());
+    assert!(matches!(pack(&trees, &mut bytes, |_| {}).await, Err(Error::Read(..))));
+    assert!(matches!(unpack_into(to.path(), &bytes).await, Err(Error::Sender(_))));
+    assert!(out.join("result").exists());
+    assert_eq!(fs::metadata(out).unwrap().permissions().mode() & 0o777, 0o700);
+}

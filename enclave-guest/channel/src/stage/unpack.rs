@@ -24,18 +24,23 @@ pub async fn unpack(
 ) -> Result<Manifest, Error> {
     let destination = Destination { base, roots };
     let mut manifest = Manifest::default();
-    let mut modes = Vec::new();
+    let (mut modes, mut failure) = (Vec::new(), None);
     loop {
         match receive(input).await? {
             Entry::Directory { path, mode } => {
                 let name = destination.admit(path).await?;
                 let path = base.join(&name);
                 destination.refuse_links(&name).await?;
-                // Until its own mode is set, a directory is private and can be filled.
+                // One that was here keeps its mode. Until the end, a new one is private, and all can be filled.
+                let before = fs::metadata(&path).await.ok().map(|found| found.permissions().mode());
                 fs::DirBuilder::new().recursive(true).mode(0o700).create(&path).await.map_err(writing(&path))?;
-                if path != base {
-                    set_mode(&path, mode | 0o700).await?;
-                    modes.push((path, mode));
+                match before {
+                    None => modes.push((path, mode & MODE_BITS)),
+                    Some(before) if before & 0o700 != 0o700 && path != base => {
+                        set_mode(&path, before | 0o700).await?;
+                        modes.push((path, before));
+                    }
+                    Some(_) => {}
                 }
                 manifest.directories.push(name);
             }
@@ -44,7 +49,7 @@ pub async fn unpack(
                 let path = base.join(&name);
                 let partial = Partial::beside(&path);
                 let sha256 = partial.fill(input, size, &progress, &path).await?;
-                set_mode(&partial.0, mode).await?;
+                set_mode(&partial.0, mode & MODE_BITS).await?;
                 let mut file = File { path: name.to_string_lossy().into_owned(), size, sha256 };
                 if let Some(name) = place(&file, name) {
                     fs::rename(&partial.0, base.join(&name)).await.map_err(writing(&path))?;
@@ -54,14 +59,14 @@ pub async fn unpack(
             }
             Entry::Link { path, target } => destination.link(path, Path::new(&target)).await?,
             Entry::Skipped(why) => manifest.skipped.push(why),
-            Entry::Failed(why) => return Err(Error::Sender(why)),
+            Entry::Failed(why) => failure = failure.or(Some(Error::Sender(why))),
             Entry::End => break,
         }
     }
     for (path, mode) in modes.iter().rev() {
         set_mode(path, *mode).await?;
     }
-    Ok(manifest)
+    failure.map_or(Ok(manifest), Err)
 }
 
 fn writing(path: &Path) -> impl Fn(io::Error) -> Error + '_ {
@@ -69,7 +74,7 @@ fn writing(path: &Path) -> impl Fn(io::Error) -> Error + '_ {
 }
 
 async fn set_mode(path: &Path, mode: u32) -> Result<(), Error> {
-    fs::set_permissions(path, Permissions::from_mode(mode & MODE_BITS)).await.map_err(writing(path))
+    fs::set_permissions(path, Permissions::from_mode(mode)).await.map_err(writing(path))
 }
 
 struct Destination<'a> {
