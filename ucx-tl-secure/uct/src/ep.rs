@@ -31,6 +31,8 @@ pub(crate) struct Peer {
     pub(crate) dispatching: Cell<bool>,
     /// Whether the link has refused an operation as busy since this was last cleared.
     pub(crate) was_busy: Cell<bool>,
+    /// Whether an endpoint has been checked: its owner wants to hear of the peer's end, even a clean one.
+    pub(crate) watched: Cell<bool>,
     /// What operations return once the peer is gone, and whether it left by closing its interface.
     pub(crate) gone: Cell<Option<(Status, bool)>>,
 }
@@ -47,6 +49,7 @@ impl Live {
             pending: RefCell::default(),
             dispatching: Cell::default(),
             was_busy: Cell::default(),
+            watched: Cell::default(),
             gone: Cell::default(),
         };
         peers[id.index()].get_or_insert_with(|| Rc::new(new())).clone()
@@ -113,6 +116,7 @@ pub(crate) unsafe extern "C" fn destroy(ep: *mut Ep) {
 
 /// The kernel probes an idle connection by itself, so there is only one to make sure of, and a failure to report.
 pub(crate) extern "C" fn check(ep: &Ep) -> Status {
+    ep.peer.watched.set(true);
     if ep.live.link.want(ep.peer.id).is_err() {
         ep.refused();
     }

@@ -128,7 +128,7 @@ impl Handler<Ticket> for Events<'_> {
         let peer = self.live.peer(peer);
         peer.gone.set(Some((status, closed)));
         // A clean close is no error until someone wants something of the peer. Pending flushes now succeed.
-        if closed {
+        if closed && !peer.watched.get() {
             pending::dispatch(self.live, &peer);
         } else {
             self.notify(&peer);
