@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use secmpi_tests::{Outcome, Run, Sandbox, built, repository, skip, which};
+use secmpi_tests::{Lab, Outcome, Run, Sandbox, built, repository, skip, which};
 
 const PLUG_IN: &str = "lib/secmpi/libuct_sectcp.so";
 
@@ -77,4 +77,21 @@ fn the_plug_in_exports_only_its_entry_points() {
     let symbols = Command::new("nm").words("--dynamic --defined-only --just-symbols").arg(built(PLUG_IN)).run().stdout;
     let expected = "ucs_get_system_id ucs_module_global_init uct_cm_open uct_component_query uct_query_components";
     assert_eq!(symbols.split_whitespace().collect::<Vec<_>>().join(" "), expected);
+}
+
+#[test]
+#[ignore = "needs a second build of the transport: run `make test-wolfssl`"]
+fn wolfcrypt_talks_to_the_default_build() {
+    let sandbox = Sandbox::new().with_program("correctness.c");
+    let (tree, wolfcrypt) = (built(""), built("tests/wolfssl/libuct_sectcp.so"));
+    let (tree, wolfcrypt) = (tree.display(), wolfcrypt.display());
+    let copy = format!("mkdir other && cp -a {tree}/bin {tree}/lib other && cp {wolfcrypt} other/{PLUG_IN}");
+    sandbox.command("sh").args(["-c", &copy]).run().succeeds();
+    let choose = format!("[ $(hostname) = node1 ] && exec {}/bin/secmpi-agent \"$@\"", sandbox.path("other").display());
+    let agent = sandbox.script("agent", &format!("{choose}\nexec {tree}/bin/secmpi-agent \"$@\""));
+    sandbox.script("rank", "echo $(hostname) $(grep -c -m1 libwolfssl /proc/self/maps)\nexec ./correctness");
+    let lab = Lab::new(sandbox, 2);
+    let mut job = lab.secmpi("run", "node0:1,node1:1");
+    job.arg("--agent").arg(agent).words("--suite aes-256-gcm ./rank");
+    job.run().succeeds().prints("node0 0").prints("node1 1").prints("correctness ok: 2 ranks on 2 hosts");
 }

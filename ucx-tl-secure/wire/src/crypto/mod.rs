@@ -1,6 +1,7 @@
 //! Bindings to the cryptographic libraries: the only unsafe code of this crate.
 
 mod aead;
+#[cfg_attr(feature = "wolfssl", path = "wolfcrypt.rs")]
 mod gcm;
 mod known_answers;
 mod locked;

@@ -1,0 +1,20 @@
+# make WOLFSSL=yes    builds the transport with wolfCrypt for AES-256-GCM, which puts that file under the GPL
+# make test-wolfssl   runs a job between such a transport and the default one
+# make test-soak      runs a job for ten minutes over a link that loses packets; SOAK_SECONDS changes that
+.PHONY: wolfssl-transport test-wolfssl test-soak
+
+# The whole workspace's features, so that no dependency is compiled a second time.
+wolfssl-transport: programs
+	@scripts/setup wolfssl
+	$(CARGO) build $(CARGO_FLAGS) --workspace --lib --features secmpi-uct/wolfssl
+	install -D -m 644 -t build/$(if $(filter yes,$(WOLFSSL)),lib/secmpi,tests/wolfssl) $(CARGO_OUT)/libuct_sectcp.so
+
+ifeq ($(WOLFSSL),yes)
+all: wolfssl-transport
+endif
+
+test-wolfssl: all wolfssl-transport
+	$(CARGO) test $(CARGO_FLAGS) --workspace --test transport -- --ignored wolfcrypt
+
+test-soak: all
+	SOAK_SECONDS=$(or $(SOAK_SECONDS),600) $(CARGO) test $(CARGO_FLAGS) --workspace --test soak -- --nocapture
