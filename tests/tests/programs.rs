@@ -15,6 +15,19 @@ fn compile_and_run(mpi: &Mpi, source: &str, words: &str) -> Outcome {
     run(mpi, &sandbox, words)
 }
 
+fn spawn(mpi: &Mpi) -> Outcome {
+    let lab = Lab::new(Sandbox::new(), 2);
+    lab.sandbox.add_program(mpi, "features.c");
+    // Open MPI 4.1.4, with or without secmpi, fails to spawn across hosts under `--map-by node`.
+    let attempt = || {
+        let mut secmpi = lab.secmpi("run", "node0:1,node1:3");
+        secmpi.arg("--mpirun").arg(mpi.tool("mpirun")).words("-np 2 ./features spawn").run()
+    };
+    // The daemons of Open MPI 5.0 misread their own reply to a spawn, which now and then ends one. Only that is retried.
+    let daemon_died = |outcome: &Outcome| outcome.stderr.contains("PRTE has lost communication with a remote daemon");
+    (0..3).map(|_| attempt()).find(|outcome| !daemon_died(outcome)).unwrap_or_else(attempt)
+}
+
 macro_rules! programs {
     ($module:ident, $mpi:expr, $python:expr) => {
         mod $module {
@@ -50,12 +63,7 @@ macro_rules! programs {
             #[test]
             fn comm_spawn() {
                 let Some(mpi) = $mpi else { return };
-                let lab = Lab::new(Sandbox::new(), 2);
-                lab.sandbox.add_program(&mpi, "features.c");
-                // Open MPI 4.1.4, with or without secmpi, gives two children the same rank under `--map-by node`.
-                let mut secmpi = lab.secmpi("run", "node0:1,node1:3");
-                let outcome = secmpi.arg("--mpirun").arg(mpi.tool("mpirun")).words("-np 2 ./features spawn").run();
-                outcome.succeeds().prints("spawn ok: 2 ranks on 2 hosts").prints("a child on node1 got its block");
+                spawn(&mpi).succeeds().prints("spawn ok: 2 ranks on 2 hosts").prints("a child on node1 got its block");
             }
         }
     };
