@@ -25,17 +25,22 @@ fn bundle_that_reads(address: u64, length: usize, owner: &SigningKey) -> SignedB
     pack(&node(), Images { hafnium: &reader_of(address, length), ..images(&program(1)) }, owner).unwrap()
 }
 
-/// Boots until the board powers itself off. Gives its console and its attestation key.
+/// Boots a new board. Gives its console and its attestation key.
 fn boot(bundle: &SignedBundle) -> (String, Vec<u8>) {
     let directory = tempfile::Builder::new().prefix(&"long, odd=name ".repeat(8)).tempdir().unwrap();
     let key = Machine::provision(directory.path()).unwrap();
-    let mut machine = Machine::boot(directory.path(), &file("SECMPI_TEST_LOADER"), bundle, [2; 6]).unwrap();
+    (run(directory.path(), bundle), key)
+}
+
+/// Runs a board until it powers itself off, and gives its console.
+fn run(directory: &std::path::Path, bundle: &SignedBundle) -> String {
+    let mut machine = Machine::boot(directory, &file("SECMPI_TEST_LOADER"), bundle, [2; 6]).unwrap();
     let start = Instant::now();
     while machine.check().is_ok() && start.elapsed() < Duration::from_secs(120) {
         std::thread::sleep(Duration::from_millis(20));
     }
     assert!(!machine.console().is_empty(), "{:?}", machine.check());
-    (machine.console(), key)
+    machine.console()
 }
 
 /// Appraises a VM's evidence under a policy for `attestation_key` and `bundle`.
@@ -94,6 +99,18 @@ fn an_altered_image_or_another_signer_is_refused() {
             boot(&bundle).0,
             "secmpi-loader: refused: the bundle is altered, or not signed by this node's owner\n"
         );
+    }
+}
+
+#[test]
+#[ignore = "needs the cross-built loader: make test-arm-ci"]
+fn the_tpm_still_quotes_after_many_losses_of_power() {
+    let (directory, bundle) =
+        (tempfile::tempdir().unwrap(), bundle_that_reads(LOADER, 1, &SigningKey::generate().unwrap()));
+    Machine::provision(directory.path()).unwrap();
+    for _ in 0..5 {
+        let console = run(directory.path(), &bundle);
+        assert!(console.contains("verified and measured"), "{console}");
     }
 }
 

@@ -22,10 +22,11 @@ const PCR_EXTEND: u32 = 0x182;
 const ALREADY_STARTED: u32 = 0x100;
 const RETRY: u32 = 0x922;
 
-/// A sized TPMT_PUBLIC. The same TPM always derives the same key from it.
+/// A sized TPMT_PUBLIC. The same TPM always derives the same key from it. Without noDA, each power-off would count
+/// as a wrong password, and the third would lock the key.
 const ATTESTATION_KEY_TEMPLATE: &[u8] = &[
     0, 24, 0, 0x23, 0, 0x0b, // ECC, named by SHA-256
-    0, 0x05, 0, 0x72, // restricted, sign, userWithAuth, sensitiveDataOrigin, fixedParent, fixedTPM
+    0, 0x05, 0x04, 0x72, // restricted, sign, noDA, userWithAuth, sensitiveDataOrigin, fixedParent, fixedTPM
     0, 0, 0, 0x10, // no policy, no symmetric key
     0, 0x18, 0, 0x0b, 0, 0x03, 0, 0x10, // ECDSA with SHA-256 on P-256, no KDF
     0, 0, 0, 0, // an empty point
