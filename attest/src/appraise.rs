@@ -125,7 +125,8 @@ impl Facts {
             if rules.images.is_empty() { "; the policy lists no image (`secmpi policy init` drafts one)" } else { "" };
         let found = format_args!("a node that is {assurance} ({basis})");
         require!(assurance >= rules.minimum, Assurance, found, format_args!("at least {}{hint}", rules.minimum));
-        Ok(Verdict { assurance, image: image.map(|image| image.name.clone()), basis: basis.into() })
+        let basis = basis.to_owned() + if rules.snp.is_synthetic() { " under a synthetic root" } else { "" };
+        Ok(Verdict { assurance, image: image.map(|image| image.name.clone()), basis })
     }
 
     pub fn tpm_kind(&self) -> Option<Kind> {
@@ -224,7 +225,8 @@ impl Facts {
             (Some(Kind::Software), _) => (Assurance::Simulated, "a software TPM"),
             (_, Some(Covers::Kernel)) => (Assurance::Confidential, "SEV-SNP"),
             (Some(Kind::Paravisor), _) => (Assurance::Confidential, "SEV-SNP with a vTPM bound to its report"),
-            (Some(Kind::Hardware), _) if !image.pcrs.is_empty() => (Assurance::Measured, "a TPM"),
+            (Some(Kind::Hardware), _) if image.pins_boot() => (Assurance::Measured, "a TPM"),
+            (Some(Kind::Hardware), _) => (Assurance::Unattested, "a TPM, but the image lacks PCR 4 or 9"),
             _ => (Assurance::Unattested, "SEV-SNP that covers firmware alone"),
         }
     }

@@ -29,6 +29,13 @@ mod synthetic {
         lab: Lab,
     }
 
+    fn install(sandbox: &Sandbox, node: usize, guest: &Guest) {
+        let staged = sandbox.path("staged");
+        guest.save(&staged).unwrap();
+        std::fs::set_permissions(&staged, PermissionsExt::from_mode(0o644)).unwrap();
+        std::fs::rename(staged, sandbox.path(&format!("guest{node}"))).unwrap();
+    }
+
     impl Cloud {
         fn new() -> Self {
             let (lab, maker) = (Lab::new(Sandbox::unprivileged().with_program("alltoall.c"), 2), Maker::new(false));
@@ -37,22 +44,20 @@ mod synthetic {
             sandbox.write("owners", owner.to_string());
             sandbox.write("policy.toml", format!("reattest_seconds = 1\n{}", maker.policy()));
             sandbox.write("cluster.toml", "version = 1\nnode = [{ name = 'node0' }, { name = 'node1' }]");
-            sandbox.script("endless", "echo started; exec sleep 600");
+            sandbox.script("endless", "echo under-way; exec sleep 600");
             let guests = [Product::Milan, Product::Turin].map(|product| maker.guest(product, &[owner])).to_vec();
-            let agent =
-                |node| lab.serve(node, 7420, &format!("{VARIABLE}=guest{node} secmpi-agent serve --owner {owner}"));
-            let cloud = Self { _agents: (0..2).map(agent).collect(), guests, maker, lab };
-            (0..2).for_each(|node| cloud.change(node, 0, &[]));
-            cloud
+            let agent = |node| {
+                lab.serve(node, 7420, &format!("{VARIABLE}=guest{node} secmpi-agent serve --at-boot --owner {owner}"))
+            };
+            (0..2).for_each(|node| install(sandbox, node, &guests[node]));
+            Self { _agents: (0..2).map(agent).collect(), guests, maker, lab }
         }
 
         /// Gives a node its original reports but for `bytes` at `offset`.
         fn change(&self, node: usize, offset: usize, bytes: &[u8]) {
-            let (mut guest, staged) = (self.guests[node].clone(), self.lab.sandbox.path("staged"));
+            let mut guest = self.guests[node].clone();
             guest.set(offset, bytes);
-            guest.save(&staged).unwrap();
-            std::fs::set_permissions(&staged, PermissionsExt::from_mode(0o644)).unwrap();
-            std::fs::rename(staged, self.lab.sandbox.path(&format!("guest{node}"))).unwrap();
+            install(&self.lab.sandbox, node, &guest);
         }
 
         fn secmpi(&self, words: &str) -> Command {
@@ -75,14 +80,17 @@ mod synthetic {
         cloud.secmpi("policy init --node node1 --covers kernel").run().exits(1).says("SEV-Synthetic");
 
         cloud.change(1, HOST_DATA, &[0; 32]);
-        cloud.secmpi(ENDLESS).run().fails().says("node1").says("the owner check failed").lacks("started");
+        cloud.secmpi(ENDLESS).run().fails().says("node1").says("the owner check failed").lacks("under-way");
+
+        let for_another = format!("{VARIABLE}=guest0 secmpi-agent serve --at-boot --owner {}", PublicKey([7; 32]));
+        cloud.lab.command(0, "env").words(&for_another).run().fails().says("the digest of this agent's owners");
     }
 
     #[test]
     fn a_job_ends_when_a_node_fails_to_attest_again() {
         let cloud = Cloud::new();
         let mut job = cloud.secmpi(ENDLESS).start();
-        job.await_line("started");
+        job.await_line("under-way");
         cloud.change(1, MEASUREMENT, &[0; 48]);
         job.finish().fails().says("node1 failed to attest again").says("the measurement check failed");
     }
@@ -95,7 +103,7 @@ mod synthetic {
         let mut service = cloud.secmpi("attest serve --policy team.toml --owners owners --state state").start();
         let address = service.await_line("--attest ").rsplit(' ').next().unwrap().to_owned();
         let mut job = cloud.secmpi(&format!("run --cluster . --attest {address} ./endless")).start();
-        job.await_line("started");
+        job.await_line("under-way");
         sandbox.write("team.toml", format!("{}[deny]\nchips = ['{}']", cloud.maker.policy(), cloud.guests[0].chip()));
         service.signal(Signal::HUP);
         job.finish().fails().says("node0 failed to attest again").says("the deny-list check failed");

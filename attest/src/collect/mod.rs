@@ -38,14 +38,18 @@ pub struct Attester {
 impl Attester {
     /// Finds the devices of an agent that obeys `owners`. `tcti` names a TPM other than the kernel's.
     ///
-    /// At boot this measures the owners, so it must come before anyone is served. An agent that starts later leaves
+    /// At boot this measures the owners, or checks that the host did, so it must come before anyone is served. An agent that starts later leaves
     /// the TPM alone until a verifier asks for a quote.
     pub fn new(owners: &[PublicKey], start: Start, tcti: Option<&str>) -> Result<Self> {
         let tpm = find_tpm(tcti).map_err(Error::Collect)?;
         if let (Some(tpm), Start::AtBoot) = (&tpm, start) {
             tpm.measure_owners(&owners_digest(owners)).map_err(Error::Collect)?;
         }
-        Ok(Self { owners: owners.to_vec(), start, snp: snp::find(), tpm: tpm.map(Mutex::new) })
+        let snp = snp::find();
+        if let (Some(device), Start::AtBoot) = (&snp, start) {
+            check_host_data(&**device, owners)?;
+        }
+        Ok(Self { owners: owners.to_vec(), start, snp, tpm: tpm.map(Mutex::new) })
     }
 
     /// Answers a request that arrived on `session`. A failure travels to the verifier in the response.
@@ -95,6 +99,16 @@ impl Attester {
     fn with_tpm<T>(&self, work: impl FnOnce(&dyn TpmDevice) -> Collected<T>) -> Collected<Option<T>> {
         self.tpm.as_ref().map(|tpm| work(&**tpm.lock().unwrap_or_else(PoisonError::into_inner))).transpose()
     }
+}
+
+/// The host chooses both the host data and the keys that reach the agent. Were they to differ, it could run its own
+/// job in a guest whose reports name someone else. Clouds leave the host data zero, which names nobody.
+pub(crate) fn check_host_data(device: &dyn SnpDevice, owners: &[PublicKey]) -> Result<()> {
+    let report = device.report(&[0; 64]).map_err(Error::Collect)?.report;
+    let (found, digest) = (crate::snp::Report::parse(&report)?.host_data(), owners_digest(owners));
+    let wanted = format_args!("{}, the digest of this agent's owners (`secmpi attest host-data`)", hex::encode(digest));
+    crate::error::require!([digest, [0; 32]].contains(&found.0), Owner, format_args!("host data {found}"), wanted);
+    Ok(())
 }
 
 #[cfg(feature = "tpm")]

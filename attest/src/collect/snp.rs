@@ -14,8 +14,9 @@ pub(super) fn find() -> Option<Box<dyn SnpDevice>> {
     if let Some(path) = std::env::var_os(crate::synthetic::VARIABLE) {
         return Some(Box::new(crate::synthetic::GuestFile(path.into())));
     }
-    // configfs-tsm also serves other vendors' guests. This driver's presence says that it serves SNP.
-    let is_guest = Path::new(GUEST_DEVICE).exists() || Path::new("/sys/class/misc/sev-guest").exists();
+    // The kernel registers this in every SNP guest, even if the host has made the driver fail. Such a guest must get an
+    // error, and not pass for one without host data.
+    let is_guest = Path::new("/sys/devices/platform/sev-guest").exists() || Path::new(GUEST_DEVICE).exists();
     is_guest.then(|| if Path::new(TSM_REPORTS).is_dir() { Box::new(Tsm) as _ } else { Box::new(GuestDevice) as _ })
 }
 

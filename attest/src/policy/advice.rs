@@ -33,13 +33,13 @@ impl Policy {
         let best = match image.snp_covers {
             Some(Covers::Kernel | Covers::Paravisor) => return None,
             _ if image.pcrs.is_empty() => Assurance::Unattested,
+            _ if !image.pins_boot() && minimum > Assurance::Simulated => {
+                return Some(format!("image {name:?} does not pin what boots; list PCRs 4 and 9, or 4, 11, 12 and 13"));
+            }
             _ if tpm.roots.is_empty() && tpm.provider_roots.is_empty() => Assurance::Simulated,
             _ => Assurance::Measured,
         };
-        if best < minimum {
-            return Some(format!("image {name:?} can be at most {best} here, which is below the minimum, {minimum}"));
-        }
-        (best == Assurance::Measured && !image.pins_boot())
-            .then(|| format!("image {name:?} does not pin what boots; add PCR 4 and PCR 9 or 11"))
+        (best < minimum)
+            .then(|| format!("image {name:?} can be at most {best} here, which is below the minimum, {minimum}"))
     }
 }

@@ -41,10 +41,11 @@ struct Written {
 }
 
 impl Image {
-    /// Whether the PCRs pin what the firmware started (4) and the initrd and command line (9, or 11 for a UKI).
+    /// Whether the PCRs pin what the firmware started (4) and its initrd and command line: as the kernel saw them (9),
+    /// or as a UKI holds them (11) and its boot entry replaced (12) or added to them (13).
     pub(crate) fn pins_boot(&self) -> bool {
         let pins = |index| self.pcrs.contains_key(&index);
-        pins(4) && (pins(9) || pins(11))
+        pins(4) && (pins(9) || [11, 12, 13].into_iter().all(pins))
     }
 
     fn check(&self) -> Result<(), &'static str> {
@@ -54,7 +55,9 @@ impl Image {
             None if !self.snp_measurements.is_empty() => "needs snp_covers: \"kernel\", \"firmware\" or \"paravisor\"",
             Some(_) if self.snp_measurements.is_empty() => "has snp_covers but no snp_measurements",
             None if self.pcrs.is_empty() => "lists neither pcrs nor snp_measurements, so it would match any node",
-            Some(Covers::Paravisor) if !self.pins_boot() => "has a paravisor, so it needs PCR 4 and PCR 9 or 11",
+            Some(Covers::Paravisor) if !self.pins_boot() => {
+                "has a paravisor, so it needs PCRs 4 and 9, or 4, 11, 12 and 13"
+            }
             _ if (pins(9) || pins(11)) && !pins(4) => "needs PCR 4: any boot loader could write PCRs 9 and 11",
             _ => return Ok(()),
         })

@@ -94,6 +94,14 @@ impl Policy {
         toml::to_string(&self.0).expect("a policy can be written as TOML")
     }
 
+    /// Whether it says more than a minimum, an interval and the authorities of software TPMs.
+    pub(crate) fn has_rules(&self) -> bool {
+        let mut bare = Self::builtin(Assurance::Unattested);
+        (bare.0.minimum, bare.0.reattest_seconds) = (self.0.minimum, self.0.reattest_seconds);
+        bare.0.tpm.simulated_roots = self.0.tpm.simulated_roots.clone();
+        bare.to_toml() != self.to_toml()
+    }
+
     pub(crate) fn interval(&self) -> Duration {
         Duration::from_secs(self.0.reattest_seconds.unwrap_or(DEFAULT_REATTEST_SECONDS).into())
     }

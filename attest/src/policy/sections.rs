@@ -98,6 +98,13 @@ impl Default for SnpRules {
 }
 
 impl SnpRules {
+    pub fn is_synthetic(&self) -> bool {
+        #[cfg(any(test, debug_assertions))]
+        return !self.synthetic_roots.is_empty();
+        #[cfg(not(any(test, debug_assertions)))]
+        false
+    }
+
     pub(super) fn resolve(&mut self, directory: Option<&Path>) -> Result<(), String> {
         if let (Some(bundle), Some(directory)) = (&mut self.bundle, directory) {
             *bundle = directory.join(&bundle);

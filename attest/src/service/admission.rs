@@ -109,6 +109,14 @@ impl Admission {
         Ok(Step::Admitted(record))
     }
 
+    pub fn knows(&self, name: &str) -> bool {
+        self.nodes().contains_key(name)
+    }
+
+    pub fn node_count(&self) -> usize {
+        self.nodes().len()
+    }
+
     /// Takes back an admission.
     pub fn dismiss(&self, name: &str) {
         self.update(name, |node| node.level = None);

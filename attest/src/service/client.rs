@@ -49,6 +49,12 @@ struct Link {
 
 impl Remote {
     pub fn connect(address: &str, own_policy: Policy, owner: Arc<SigningKey>, job: JobId) -> Result<Self> {
+        if own_policy.images().is_empty() && own_policy.has_rules() {
+            let fix = "add an [[image]], or move the rules to the service's policy";
+            return Err(Error::Input(format!(
+                "this run's policy has rules but no image, so they would not apply; {fix}"
+            )));
+        }
         let link = Link::new(address, owner)?;
         let Reply::Policy(text) = link.call(&Call::Policy, Duration::ZERO)? else { return Err(link.confused()) };
         let mut service_policy = Policy::parse(&text)?;

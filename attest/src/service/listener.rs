@@ -5,17 +5,18 @@ use super::metrics::Counter;
 use super::protocol::{self, ALPN, MAX_CALL, Reply, Timed};
 use super::{Service, lock};
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
-use secmpi_wire::tls;
-use std::collections::BTreeMap;
+use secmpi_wire::{PublicKey, tls};
+use std::collections::{BTreeMap, HashMap};
 use std::io;
-use std::net::{Shutdown, TcpListener, TcpStream};
+use std::net::{IpAddr, Shutdown, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-/// Beyond this, a new connection displaces the oldest that has not proved its key.
+/// Beyond this, a new connection displaces one that has not proved its key.
 const MAX_STRANGERS: usize = 128;
-const MAX_CALLS: usize = 128;
+const MAX_CALLS: usize = 256;
+const MAX_CALLS_OF_OWNER: usize = 64;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -23,8 +24,9 @@ struct Listener<'a> {
     service: &'a Service,
     config: Arc<ServerConfig>,
     /// By order of arrival.
-    strangers: Mutex<BTreeMap<u64, TcpStream>>,
+    strangers: Mutex<BTreeMap<u64, (IpAddr, TcpStream)>>,
     calls: Slots,
+    owners: Mutex<HashMap<PublicKey, Arc<Slots>>>,
 }
 
 impl Service {
@@ -32,7 +34,13 @@ impl Service {
     pub fn serve(&self, socket: &TcpListener) {
         let service = self.clone();
         let config = tls::server_config(self.0.key.clone(), ALPN, move |key| service.lists(key));
-        let listener = &Listener { service: self, config, strangers: Mutex::default(), calls: Slots::new(MAX_CALLS) };
+        let listener = &Listener {
+            service: self,
+            config,
+            strangers: Mutex::default(),
+            calls: Slots::new(MAX_CALLS),
+            owners: Mutex::default(),
+        };
         thread::scope(|scope| {
             for (number, stream) in (0..).zip(connections(socket)) {
                 let spawned = listener.enter(number, &stream).and_then(|()| {
@@ -51,12 +59,30 @@ pub(super) fn connections(socket: &TcpListener) -> impl Iterator<Item = TcpStrea
     socket.incoming().filter_map(|stream| stream.inspect_err(|_| thread::sleep(Duration::from_millis(50))).ok())
 }
 
+/// One sender: an IPv4 address, or an IPv6 network of the size that one host may own.
+fn source(address: IpAddr) -> IpAddr {
+    match address.to_canonical() {
+        IpAddr::V6(address) => IpAddr::V6((address.to_bits() >> 64 << 64).into()),
+        address => address,
+    }
+}
+
+/// The oldest connection of the source that has most, so that a flood displaces only itself.
+fn to_displace(oldest_first: impl Iterator<Item = (u64, IpAddr)>) -> Option<u64> {
+    let mut sources = HashMap::new();
+    oldest_first.for_each(|(number, source)| sources.entry(source).or_insert((0, number)).0 += 1);
+    sources.into_values().max_by_key(|&(count, oldest)| (count, std::cmp::Reverse(oldest))).map(|(_, oldest)| oldest)
+}
+
 impl Listener<'_> {
     fn enter(&self, number: u64, stream: &TcpStream) -> io::Result<()> {
         let mut strangers = lock(&self.strangers);
-        strangers.insert(number, stream.try_clone()?);
+        strangers.insert(number, (source(stream.peer_addr()?.ip()), stream.try_clone()?));
         if strangers.len() > MAX_STRANGERS {
-            let _ = strangers.pop_first().map(|(_, oldest)| oldest.shutdown(Shutdown::Both));
+            let displaced = to_displace(strangers.iter().map(|(number, (source, _))| (*number, *source)));
+            let _ = displaced
+                .and_then(|number| strangers.remove(&number))
+                .map(|(_, stream)| stream.shutdown(Shutdown::Both));
         }
         Ok(())
     }
@@ -66,7 +92,8 @@ impl Listener<'_> {
         lock(&self.strangers).remove(&number);
         let mut stream = proved.inspect_err(|_| self.service.0.metrics.count(Counter::Strangers))?;
         let owner = tls::peer_key(&stream.conn).ok_or(io::ErrorKind::PermissionDenied)?;
-        let Some(_slot) = self.calls.try_take() else {
+        let share = lock(&self.owners).entry(owner).or_insert_with(|| Arc::new(Slots::new(MAX_CALLS_OF_OWNER))).clone();
+        let Some(_slots) = share.try_take().zip(self.calls.try_take()) else {
             self.service.0.metrics.count(Counter::Limited);
             return protocol::send(&mut stream, &Reply::Busy);
         };
@@ -86,5 +113,19 @@ impl Listener<'_> {
             connection.complete_io(&mut socket)?;
         }
         Ok(StreamOwned::new(connection, socket))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_busiest_source_loses_its_oldest_connection() {
+        let displaced =
+            |addresses: &[&str]| to_displace((0..).zip(addresses.iter().map(|a| source(a.parse().unwrap()))));
+        assert_eq!(displaced(&["192.0.2.1", "192.0.2.2", "::ffff:192.0.2.2"]), Some(1));
+        assert_eq!(displaced(&["2001:db8:1::1", "2001:db8::1", "2001:db8::2"]), Some(1));
+        assert_eq!(displaced(&["192.0.2.1", "192.0.2.2"]), Some(0));
     }
 }

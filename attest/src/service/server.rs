@@ -9,7 +9,7 @@ use super::{Step, lock};
 use crate::bytes::{Bytes, Hex};
 use crate::session::sha256;
 use crate::vendor::Vendor;
-use crate::{Error, Policy, Response, Result, files, keys};
+use crate::{Error, Policy, Request, Response, Result, Session, Start, files, keys};
 use secmpi_wire::{Assurance, JobId, PublicKey, SigningKey};
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
@@ -21,6 +21,8 @@ use std::time::{Duration, Instant};
 const JOB_LIFETIME: Duration = Duration::from_secs(600);
 /// For each owner. Beyond it, the job that has been quiet for longest is forgotten.
 const MAX_JOBS: usize = 1024;
+/// For each owner, in all of its jobs.
+const MAX_NODES: usize = if cfg!(test) { 8 } else { 1 << 17 };
 
 /// What a service reads and writes.
 #[derive(Clone, Debug)]
@@ -131,7 +133,7 @@ impl Service {
         let reply = match call {
             Call::Policy => Ok(Reply::Policy(settings.policy.to_toml())),
             Call::Begin { name, session, start } => {
-                let begun = self.job(owner, session.job).begin(&settings.policy, &name, &session, start);
+                let begun = self.begin(&settings.policy, owner, (&name, &session, start));
                 begun.map(|request| Reply::Begun { request, interval: settings.policy.interval() })
             }
             Call::Advance { job, name, response, simulated_roots } => {
@@ -144,6 +146,21 @@ impl Service {
             Error::Service(cause) => Reply::Failed(cause),
             other => Reply::Failed(other.to_string()),
         })
+    }
+
+    fn begin(
+        &self,
+        policy: &Policy,
+        owner: PublicKey,
+        (name, session, start): (&str, &Session, Start),
+    ) -> Result<Request> {
+        let admission = self.job(owner, session.job);
+        let held: usize =
+            self.with_account(owner, |account| account.jobs.values().map(|(job, _)| job.node_count()).sum());
+        if held >= MAX_NODES && !admission.knows(name) {
+            return Err(Error::Service(format!("this owner's recent jobs have {MAX_NODES} nodes, which is the limit")));
+        }
+        admission.begin(policy, name, session, start)
     }
 
     fn advance(

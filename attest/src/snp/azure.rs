@@ -26,6 +26,8 @@ pub(crate) fn split(hcl_report: &[u8]) -> Result<(&[u8], &[u8]), Refusal> {
 
 /// The vTPM's attestation key, if `report` vouches for the claims that name it.
 pub(crate) fn attestation_key(claims: &[u8], report: &Report) -> Result<QuoteKey, Refusal> {
+    // The system under a paravisor can get reports too, over any claims, but not at the paravisor's own level.
+    require!(report.vmpl() == 0, Vmpl, format_args!("a paravisor's claims from VMPL {}", report.vmpl()), "VMPL 0");
     let bound = report.report_data().0[..] == [sha256(claims), [0; 32]].concat();
     require!(bound, Binding, "runtime claims that the SNP report does not cover", "their hash as its report data");
     parse_key(claims).ok_or_else(|| Check::Format.refusal("runtime claims without a usable HCLAkPub", "an RSA key"))

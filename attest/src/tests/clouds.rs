@@ -31,7 +31,7 @@ fn policy(covers: Covers, more: &str) -> Policy {
 }
 
 /// Leaves the key and the HCL report in the TPM, and returns a policy key for the bundle that Azure's nodes need.
-fn azure(tpm: &Swtpm) -> String {
+fn azure(tpm: &Swtpm, vmpl: u8) -> String {
     let mut context = tpm.context();
     let key = primary(&mut context, template(RSA_KEY));
     let handle = PersistentTpmHandle::new(0x8100_0003).unwrap().into();
@@ -43,7 +43,8 @@ fn azure(tpm: &Swtpm) -> String {
     let modulus = BASE64_URL_SAFE_NO_PAD.encode(unique.value());
     let claims = format!(r#"{{"keys":[{{"kid":"HCLAkPub","kty":"RSA","e":"AQAB","n":"{modulus}"}}]}}"#);
 
-    let guest = MAKER.guest(Product::Genoa, &[]);
+    let mut guest = MAKER.guest(Product::Genoa, &[]);
+    guest.set(crate::snp::at::VMPL, &[vmpl]);
     let snp = guest.report(&[sha256(claims.as_bytes()), [0; 32]].concat().try_into().unwrap()).unwrap();
     let request = [20 + claims.len() as u32, 1, 2, 1, claims.len() as u32].map(u32::to_le_bytes);
     tpm.store(
@@ -61,7 +62,7 @@ fn azure(tpm: &Swtpm) -> String {
 #[test]
 fn a_paravisors_vtpm_is_confidential_only_where_the_policy_knows_the_paravisor() {
     let Some(tpm) = Swtpm::blank() else { return };
-    let bundle = azure(&tpm);
+    let bundle = azure(&tpm, 0);
     let attester = Attester::new(&owners(), Start::AtBoot, Some(&tpm.tcti)).unwrap();
     let paravisor = || policy(Covers::Paravisor, &bundle);
     assert_eq!(attest(paravisor(), &attester).unwrap().assurance(), Assurance::Confidential);
@@ -79,6 +80,17 @@ fn a_paravisors_vtpm_is_confidential_only_where_the_policy_knows_the_paravisor()
     refused(exchange(&verifier(paravisor()), ("a", &ours, Start::AtBoot), relay), Check::Binding, "a quote of");
     tpm.extend(PcrHandle::Pcr9, [9; 32]);
     refused(attest(paravisor(), &attester), Check::Pcr, "PCR 9");
+}
+
+#[test]
+fn only_the_paravisor_itself_can_vouch_for_a_key() {
+    let Some(tpm) = Swtpm::blank() else { return };
+    let policy = policy(Covers::Paravisor, &(azure(&tpm, 2) + "\nvmpl = 2"));
+    refused(
+        attest(policy, &Attester::new(&owners(), Start::AtBoot, Some(&tpm.tcti)).unwrap()),
+        Check::Vmpl,
+        "claims from VMPL 2",
+    );
 }
 
 /// A log whose one event measures the kernel.

@@ -103,5 +103,5 @@ fn a_draft_reads_back_and_warns_of_what_it_lacks() {
     let policy = Policy::parse(&draft.to_toml()).unwrap();
     assert_eq!((policy.images(), &policy.0.co_owners), (&draft.images[..], &draft.co_owners));
     let warnings = policy.warnings().join("\n");
-    assert!(["minimum_tcb", "revocation list", "at most simulated"].iter().all(|words| warnings.contains(words)));
+    assert!(["minimum_tcb", "revocation list", "does not pin what boots"].iter().all(|words| warnings.contains(words)));
 }

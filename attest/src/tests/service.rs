@@ -140,6 +140,8 @@ fn a_lax_service_cannot_lower_the_owners_own_policy() {
     let mut stricter = snp_policy("");
     stricter.0.images[0].snp_measurements = vec![[0; 48]];
     refused(admit(&team.connect(stricter, &OWNER).unwrap(), "b", &session(), &guest()), Check::Measurement, "");
+    let denial = Policy::parse(&format!("version = 1\n[deny]\nchips = ['{}']", guest().chip())).unwrap();
+    fails(team.connect(denial, &OWNER), "rules but no image");
     team.reload("version = 1\nminimum = \"unattested\"").unwrap();
     let verifier = team.verifier();
     refused(admit(&verifier, "a", &session(), &guest()), Check::Assurance, "at least confidential");
@@ -156,6 +158,15 @@ fn an_owner_over_its_rate_is_put_off_and_idle_strangers_keep_nobody_out() {
         !team.get("/metrics").contains("limited_total 0")
     });
     assert!(limited && !team.get("/metrics").contains("failed_handshakes_total 0"));
+}
+
+#[test]
+fn an_owner_has_room_for_so_many_nodes_and_those_can_attest_again() {
+    let (verifier, session) = (Team::new(1000).verifier(), session());
+    let begin = |node: usize| verifier.begin(&node.to_string(), &session, Start::AtBoot);
+    (0..8).try_for_each(|node| begin(node).map(drop)).unwrap();
+    fails(begin(8), "which is the limit");
+    begin(0).unwrap();
 }
 
 /// The files of a service that has started twice, and the summary of its log of four entries.

@@ -40,7 +40,10 @@ fn every_product_and_report_version_is_confidential() {
         if version == 2 {
             guest.set(at::CPUID, &[0; 3]);
         }
-        assert_eq!(appraise(guest, "").unwrap().summary(), "confidential: SEV-SNP, image \"synthetic\"");
+        assert_eq!(
+            appraise(guest, "").unwrap().summary(),
+            "confidential: SEV-SNP under a synthetic root, image \"synthetic\""
+        );
     }
     let siena = appraise(with(at::CPUID, &[0x19, 0xa0, 2]), "").unwrap();
     assert_eq!(siena.reappraise(&Policy::parse(&snp_policy("").to_toml()).unwrap()).unwrap(), Assurance::Confidential);
@@ -201,6 +204,15 @@ fn the_measurement_must_be_of_one_of_the_images() {
 fn the_operators_copy_of_the_image_is_refused() {
     refused(appraise(MAKER.guest(Product::Genoa, &[STRANGER]), ""), Check::Owner, "host data");
     refused(appraise(with(at::HOST_DATA, &[0; 32]), ""), Check::Owner, "host data");
+}
+
+#[test]
+fn an_agent_does_not_serve_others_than_its_host_data_names() {
+    use crate::collect::check_host_data;
+    refused(check_host_data(&guest(), &[STRANGER]), Check::Owner, "this agent's owners");
+    refused(check_host_data(&guest(), &[OWNER.public(), STRANGER]), Check::Owner, "this agent's owners");
+    check_host_data(&guest(), &owners()).unwrap();
+    check_host_data(&with(at::HOST_DATA, &[0; 32]), &owners()).unwrap();
 }
 
 #[test]

@@ -101,6 +101,20 @@ fn a_chip_with_its_chain_in_storage_is_measured_and_no_more() {
 }
 
 #[test]
+fn a_chip_is_measured_only_if_the_image_pins_what_boots() {
+    let Some(node) = Node::new() else { return };
+    let pinning = |indices: &[u8]| {
+        let mut policy = hardware(node.authority.der(), Assurance::Measured);
+        policy.0.images[0].pcrs = indices.iter().map(|&index| (index, [0; 32])).collect();
+        attest(policy, &node.attester)
+    };
+    for indices in [&[0, 7][..], &[4], &[4, 11], &[4, 11, 12]] {
+        refused(pinning(indices), Check::Assurance, "lacks PCR 4 or 9");
+    }
+    pinning(&[4, 9]).and(pinning(&[4, 11, 12, 13])).unwrap();
+}
+
+#[test]
 fn a_wrong_pcr_is_refused_and_takes_the_node_off_the_roster() {
     let Some(node) = Node::new() else { return };
     let (verifier, session) = (verifier(node.policy()), session());
