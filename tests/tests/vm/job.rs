@@ -27,6 +27,7 @@ for path in /dev/tpm0 /dev/tpmrm0 /init /usr/lib/new /etc/openmpi/openmpi-mca-pa
     (: >>$path) 2>/dev/null && echo "OPEN $path"
 done
 for tool in sshd login getty cloud-init; do command -v $tool >/dev/null && echo "OPEN $tool"; done
+pidof udhcpc && echo "OPEN dhcp"
 grep -v Filename /proc/swaps && echo "OPEN swap"
 ls /sys/block/* 2>/dev/null && echo "OPEN disk"
 cp /usr/bin/busybox /tmp/MARKER-crash; (exec -a sh /tmp/MARKER-crash -c 'kill -SEGV $$')

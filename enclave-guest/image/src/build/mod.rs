@@ -29,6 +29,8 @@ const CMDLINE: &[&str] = &[
     // Errors show until init takes the console away from the kernel.
     "console=ttyS0 quiet",
     "panic=-1 oops=panic",
+    // The host's ACPI tables could otherwise offer a store for crash logs, and provoke the crash.
+    "erst_disable hest_disable pstore.backend=none",
     "random.trust_cpu=on random.trust_bootloader=off rng_core.default_quality=0",
     // Not even root reaches raw memory, I/O ports or the firmware's variables.
     "lockdown=confidentiality efi=noruntime",

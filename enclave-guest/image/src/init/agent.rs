@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use rustix::process::{Pid, WaitOptions, wait};
+use secmpi_wire::PublicKey;
 
 use crate::{layout, system};
 
@@ -21,12 +22,12 @@ pub(crate) struct Agent(Pid);
 
 impl Agent {
     /// Returns once it listens.
-    pub(crate) fn start(owners: &[String]) -> Result<Self> {
+    pub(crate) fn start(owners: &[PublicKey]) -> Result<Self> {
         make_group()?;
         let (mut output, writer) = io::pipe()?;
         let mut child = Command::new(layout::AGENT)
             .args(["serve", "--user", &fs::read_to_string(layout::JOB_USER)?])
-            .args(owners.iter().flat_map(|owner| ["--owner", owner]))
+            .args(owners.iter().flat_map(|owner| ["--owner".to_owned(), owner.to_string()]))
             .env_clear()
             .env("PATH", system::PATH)
             .stdin(Stdio::null())

@@ -6,14 +6,14 @@ mod host;
 #[path = "../layout.rs"]
 mod layout;
 mod network;
+mod owners;
 mod system;
 
 use std::convert::Infallible;
-use std::fs;
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use rustix::system::{RebootCommand, reboot};
 
 use agent::Agent;
@@ -44,6 +44,7 @@ fn boot() -> Result<Infallible> {
     system::link_tools()?;
     system::load_modules(layout::MODULES_ALWAYS)?;
     let mut host = Host::find()?;
+    // The kernel makes this device whenever the processor says that SEV-SNP is on, with or without a working driver.
     let snp = Path::new("/sys/devices/platform/sev-guest").exists();
     if snp {
         system::load_modules(layout::MODULES_SNP)?;
@@ -54,7 +55,7 @@ fn boot() -> Result<Infallible> {
     system::mount_configfs()?;
     system::lock_down()?;
     network::start(&host)?;
-    let owners = owners(&host)?;
+    let owners = owners::find(&host, snp)?;
 
     // No key exists yet, so unless SEV-SNP prevents it the host may save the guest here, and resume it many times.
     if host.checkpoint()? {
@@ -74,15 +75,4 @@ fn boot() -> Result<Infallible> {
     // A restart is the way back to the measured state.
     reboot(RebootCommand::Restart)?;
     anyhow::bail!("the restart did not happen")
-}
-
-/// The agent proves its owners in its evidence, so a host that names others gains nothing.
-fn owners(host: &Host) -> Result<Vec<String>> {
-    let built_in = fs::read_to_string(layout::OWNERS)?;
-    let owners = Some(built_in).filter(|keys| !keys.is_empty()).or_else(|| host.setting("owner"));
-    let owners =
-        owners.context("this guest has no owner: build the image with --owner, or start it with `secmpi vm up`")?;
-    let is_key = |key: &str| key.len() == 64 && key.bytes().all(|byte| byte.is_ascii_hexdigit());
-    ensure!(owners.lines().all(is_key), "an owner's key must be 64 hex digits");
-    Ok(owners.lines().map(str::to_owned).collect())
 }

@@ -2,7 +2,8 @@
 
 use std::fs;
 use std::net::Ipv4Addr;
-use std::process::{Command, Stdio};
+use std::path::Path;
+use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -30,28 +31,18 @@ pub(crate) fn start(host: &Host) -> Result<()> {
     system::write("/etc/hosts", &format!("127.0.0.1 localhost\n::1 localhost\n{address} {name}\n"))
 }
 
-/// Starts the DHCP client, which stays to renew the lease.
+/// The client ends once it has a lease, so that nothing of root's reads the host's packets during a job.
 fn lease() -> Result<Ipv4Addr> {
-    wait_for(|| fs::metadata("/sys/class/net/eth0").ok())
-        .context("this machine has no network device that the image knows")?;
-    system::run("ip", &["link", "set", "eth0", "up"])?;
-    Command::new("/usr/bin/busybox")
-        .args(["udhcpc", "-f", "-i", "eth0", "-T", "1", "-A", "1", "-O", "mtu", "-s", layout::DHCP_SCRIPT])
-        .env("PATH", system::PATH)
-        .stdin(Stdio::null())
-        .stdout(Stdio::null())
-        .stderr(Stdio::null())
-        .spawn()?;
-    wait_for(|| fs::read_to_string(LEASED_ADDRESS).ok()?.strip_suffix('\n')?.parse().ok())
-        .context("DHCP gave no address")
-}
-
-/// Tries for at least two minutes.
-fn wait_for<T>(attempt: impl Fn() -> Option<T>) -> Option<T> {
-    (0..2400).find_map(|_| {
-        attempt().or_else(|| {
+    let appeared = (0..2400).any(|_| {
+        Path::new("/sys/class/net/eth0").exists() || {
             sleep(Duration::from_millis(50));
-            None
-        })
-    })
+            false
+        }
+    });
+    ensure!(appeared, "this machine has no network device that the image knows");
+    system::run("ip", &["link", "set", "eth0", "up"])?;
+    let tries = ["-t", "60", "-T", "2"];
+    let options = ["-f", "-q", "-n", "-i", "eth0", "-O", "mtu", "-s", layout::DHCP_SCRIPT];
+    system::run("udhcpc", &[&options[..], &tries].concat()).context("DHCP gave no address")?;
+    Ok(fs::read_to_string(LEASED_ADDRESS).context("cannot apply the DHCP lease")?.trim().parse()?)
 }
