@@ -26,7 +26,7 @@ impl Agent {
         make_group()?;
         let (mut output, writer) = io::pipe()?;
         let mut child = Command::new(layout::AGENT)
-            .args(["serve", "--user", &fs::read_to_string(layout::JOB_USER)?])
+            .args(["serve", "--at-boot", "--user", &fs::read_to_string(layout::JOB_USER)?])
             .args(owners.iter().flat_map(|owner| ["--owner".to_owned(), owner.to_string()]))
             .env_clear()
             .env("PATH", system::PATH)
