@@ -57,4 +57,4 @@ test-arm:
 	@[ -f "$$HAFNIUM_IMAGE" ] && [ -f "$$KITTEN_IMAGE" ] || \
 		{ echo "Set HAFNIUM_IMAGE and KITTEN_IMAGE to your binaries; see docs/arm.md." >&2; exit 1; }
 	$(MAKE) arm
-	$(ARM_TEST) --no-fail-fast -p secmpi-hafnium -p secmpi-tests --test loader --test arm -- --include-ignored
+	$(ARM_TEST) --no-fail-fast --workspace --test loader --test arm -- --include-ignored
