@@ -70,7 +70,7 @@ static void nested_type(void)
 
 static void end_as(const char *how)
 {
-    int *volatile nowhere = NULL;
+    volatile int *volatile nowhere = NULL;
 
     if (strcmp(how, "crash") == 0)
         *nowhere = 1;
