@@ -5,6 +5,7 @@ Each rank appends `OUTCOME TEST` lines to LOG.RANK. EXCLUDED is a file of tests 
 """
 
 import faulthandler
+import os
 import sys
 import unittest
 from collections.abc import Iterator
@@ -36,6 +37,8 @@ def run(test: unittest.TestCase) -> str:
 
 
 def main(directory: str, log_prefix: str, excluded_file: str) -> None:
+    # Two ranks fill the job's slots, and then each test of MPI_Comm_spawn hangs, over plaintext too.
+    os.environ["MPI4PY_TEST_SPAWN"] = "0"
     excluded = set(Path(excluded_file).read_text().splitlines())
     tests = [test for test in flatten(unittest.defaultTestLoader.discover(directory)) if test.id() not in excluded]
     world = MPI.COMM_WORLD.Dup()
