@@ -163,10 +163,15 @@ static void puts_and_gets(uct_ep_h ep, char *data) {
     flush(ep);
     CHECK(!strcmp(copy, "shortpacked"));
 
+    /* What Open MPI 4.1 does to swap a value. */
+    CHECK(uct_ep_get_bcopy(ep, unpack, copy, 5, (uintptr_t)window, 0, NULL) == UCS_INPROGRESS);
+    RETRY(status, uct_ep_put_short(ep, "newer", 5, (uintptr_t)window, 0));
+    flush(ep);
+    CHECK(!strcmp(copy, "shortpacked") && !strcmp(window, "newerpacked"));
+
     uct_iov_t from = {.buffer = data, .length = LONG, .count = 1}, into = {.buffer = copy, .length = LONG, .count = 1};
     CHECK(uct_ep_put_zcopy(ep, &from, 1, (uintptr_t)window, 0, NULL) >= 0);
     RETRY(status, uct_ep_get_zcopy(ep, &into, 1, (uintptr_t)window, 0, NULL));
-    /* Without the fence this put would reach the window's end before the get has read it. */
     OK(uct_ep_fence(ep, 0));
     RETRY(status, uct_ep_put_short(ep, "later", 5, (uintptr_t)window + LONG - 5, 0));
     UNTIL(uct_iface_flush(ep->iface, 0, NULL) == UCS_OK);

@@ -13,6 +13,7 @@ use crate::{Cause, PeerId, Span, Stream};
 use secmpi_wire::handshake::Session;
 use secmpi_wire::record::{HEAD, Opener, Sealer};
 use std::collections::VecDeque;
+use std::ops::Range;
 
 const CACHE_LINE: usize = 64;
 
@@ -38,6 +39,8 @@ pub(crate) struct Channel<S, T> {
     /// What we owe the peer, and what it owes us, in order.
     answers: VecDeque<Answer>,
     awaited: VecDeque<Awaited<T>>,
+    /// A range of the peer's memory that holds all that the awaited gets read.
+    reading: Option<Range<u64>>,
     /// Whether a put has gone out since the last flush.
     unflushed: bool,
     /// Later operations wait until nothing is awaited.
@@ -108,6 +111,7 @@ impl<S: Stream, T> Channel<S, T> {
             put: None,
             answers: VecDeque::new(),
             awaited: VecDeque::new(),
+            reading: None,
             unflushed: false,
             fenced: false,
             burst: (0, 0),

@@ -102,7 +102,12 @@ impl<S: Stream, T> Channel<S, T> {
                     .copy_from_slice(body);
             }
             (Kind::Get, 16, 0) if may_ask && word(1) > 0 => {
-                self.answers.push_back(Answer::Data(Span { address: word(0), len: word(1) as usize }))
+                self.answers.push_back(Answer::Data(Span { address: word(0), len: word(1) as usize }));
+                // Read now if there is room: the next message may release a lock that guards this memory.
+                if self.answers.len() == 1 {
+                    self.stream_out(shared);
+                    self.activate(shared);
+                }
             }
             (Kind::GetData, 0, 1..) => self.get_data(shared, body)?,
             (Kind::Flush, 0, 0) if may_ask => self.answers.push_back(Answer::Flushed),
@@ -133,6 +138,8 @@ impl<S: Stream, T> Channel<S, T> {
     fn answered<M>(&mut self, shared: &mut Shared<M, T>) {
         let ticket = self.awaited.pop_front().and_then(|awaited| awaited.ticket);
         shared.events.extend(ticket.map(|ticket| Event::Completed(ticket, true)));
-        self.fenced &= !self.awaited.is_empty();
+        if self.awaited.is_empty() {
+            (self.fenced, self.reading) = (false, None);
+        }
     }
 }

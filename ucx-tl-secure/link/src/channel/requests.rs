@@ -42,6 +42,9 @@ impl<S: Stream, T> Channel<S, T> {
         room: usize,
         pack: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<usize, Refusal> {
+        if let Some(address) = address {
+            self.wait_for_gets_of(address, room);
+        }
         self.admit_unsized(shared, room)?;
         shared.pool.lend(&mut self.outbox);
         let at = self.outbox.end + HEAD;
@@ -69,6 +72,7 @@ impl<S: Stream, T> Channel<S, T> {
         to: u64,
         ticket: impl FnOnce() -> T,
     ) -> Result<Started, Refusal> {
+        self.wait_for_gets_of(to, from.len);
         self.may_ask()?;
         self.admit(shared, from.len.min(self.record_size))?;
         self.put = Some(Put { from, to, ticket: ticket() });
@@ -90,6 +94,8 @@ impl<S: Stream, T> Channel<S, T> {
         }
         let request = u128::from(from) | (into.len as u128) << 64;
         self.ask(shared, Kind::Get, &request.to_le_bytes())?;
+        let end = from.saturating_add(into.len as u64);
+        self.reading = Some(self.reading.take().map_or(from..end, |hull| hull.start.min(from)..hull.end.max(end)));
         self.awaited.push_back(Awaited { data: Some(into), ticket: Some(ticket()) });
         Ok(Started::Pending)
     }
@@ -117,6 +123,12 @@ impl<S: Stream, T> Channel<S, T> {
     /// The stream keeps the order of everything but gets, whose data the peer reads only when it has room to send.
     pub(crate) fn fence(&mut self) {
         self.fenced = self.awaited.iter().any(|awaited| awaited.data.is_some());
+    }
+
+    /// Open MPI 4.1 replaces a value by a get and a put with no fence between, so a put never overtakes a get of its memory.
+    fn wait_for_gets_of(&mut self, address: u64, len: usize) {
+        let end = address.saturating_add(len as u64);
+        self.fenced |= self.reading.as_ref().is_some_and(|reading| reading.start < end && address < reading.end);
     }
 
     pub(crate) fn want<M>(&mut self, shared: &mut Shared<M, T>) {

@@ -224,6 +224,14 @@ fn a_fence_holds_later_operations_until_a_get_is_complete() {
 }
 
 #[test]
+fn only_a_put_to_memory_that_a_get_reads_waits_for_it() {
+    let (_world, a, b) = connected_pair();
+    a.submit(a.peer(&b), Op::Get { into: Span { address: WRITABLE, len: 100 }, from: 1000 });
+    assert_eq!(a.link.packed_put(a.peer(&b), 1100, 8, |_| 8), Ok(8));
+    assert_eq!(a.link.packed_put(a.peer(&b), 1099, 8, |_| 8), Err(Refusal::Busy));
+}
+
+#[test]
 fn a_cancelled_get_leaves_its_memory_alone_and_later_ones_work() {
     let (world, a, b) = connected_pair();
     let gets = [1, 2].map(|slot| Op::Get { into: Span { address: slot * WRITABLE, len: 5000 }, from: slot });
