@@ -64,6 +64,10 @@ impl OpenMpi {
         let traps = ["OMPI_MCA_plm", "PRTE_MCA_plm", "PRTE_MCA_prte_if_include"];
         forced.extend(traps.map(|name| (name.into(), "secmpi_guard_is_not_preloaded".into())));
         forced.push((SOCKET_VARIABLE.into(), directory.path().join("agent").display().to_string()));
+        // A rank that is killed while UCX sets up shared memory leaves a file, which must go with the job.
+        if directory.path().starts_with("/dev/shm") {
+            forced.push(("UCX_POSIX_DIR".into(), directory.path().display().to_string()));
+        }
         let this = Self {
             mpirun: named.unwrap_or_else(|| "mpirun".into()),
             names: roster.nodes.iter().enumerate().map(|(index, node)| plain_name(&node.name, index)).collect(),
