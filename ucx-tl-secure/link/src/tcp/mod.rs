@@ -18,6 +18,10 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 const TIMER: u64 = u64::MAX - 1;
+/// While one peer does all the talking, this many polls in a row, within this time, read its socket without asking
+/// epoll first. That saves a system call between a message's arrival and its handler.
+const DIRECT_POLLS: u32 = 15;
+const DIRECT_TIME: Duration = Duration::from_micros(20);
 const NO_TIME: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -36,6 +40,10 @@ pub struct Tcp {
     spare: Option<File>,
     options: SocketOptions,
     started: Instant,
+    /// The last token that epoll reported, and whether it was also the one before.
+    latest: Option<(Token, bool)>,
+    /// The direct polls that are left, and when they run out.
+    direct: (u32, Duration),
 }
 
 impl Tcp {
@@ -46,7 +54,16 @@ impl Tcp {
         let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?;
         epoll::add(&epoll, listener.socket(), epoll::EventData::new_u64(Token::LISTENER.0), epoll::EventFlags::IN)?;
         epoll::add(&epoll, &timer, epoll::EventData::new_u64(TIMER), epoll::EventFlags::IN)?;
-        let mut tcp = Self { listener, epoll, timer, spare: None, options, started: Instant::now() };
+        let mut tcp = Self {
+            listener,
+            epoll,
+            timer,
+            spare: None,
+            options,
+            started: Instant::now(),
+            latest: None,
+            direct: (0, Duration::ZERO),
+        };
         tcp.keep_spare()?;
         Ok(tcp)
     }
@@ -108,12 +125,25 @@ impl Network for Tcp {
 
     #[inline]
     fn ready(&mut self, tokens: &mut Vec<Token>) {
+        if let Some((token, true)) = self.latest {
+            let now = self.now();
+            if self.direct.0 > 0 && now < self.direct.1 {
+                self.direct.0 -= 1;
+                return tokens.push(token);
+            }
+            self.direct = (DIRECT_POLLS, now + DIRECT_TIME);
+        }
         let mut events = [MaybeUninit::uninit(); 32];
         let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, Some(&NO_TIME)) else { return };
         for event in events {
             match event.data.u64() {
                 TIMER => drop(rustix::io::read(&self.timer, &mut [0; 8])),
-                token => tokens.push(Token(token)),
+                token => {
+                    let token = Token(token);
+                    let again = token != Token::LISTENER && self.latest.is_some_and(|(latest, _)| latest == token);
+                    self.latest = Some((token, again));
+                    tokens.push(token);
+                }
             }
         }
     }
