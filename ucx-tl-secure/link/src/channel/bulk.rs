@@ -34,9 +34,7 @@ impl<S: Stream, T> Channel<S, T> {
             } else {
                 self.seal(shared, Kind::Flushed, 0, &[], Body::NONE);
             }
-            if self.has_batch() {
-                self.write(shared);
-            }
+            self.write_batch(shared);
         }
     }
 

@@ -22,6 +22,8 @@ pub(crate) struct Channel<S, T> {
     pub(crate) stream: S,
     sealer: Sealer,
     opener: Opener,
+    /// The stream's [`Stream::segment`].
+    segment: usize,
     /// The body of the records that carry puts and gets.
     record_size: usize,
     /// Bytes that arrived and are not yet a whole record.
@@ -92,6 +94,7 @@ impl<S: Stream, T> Channel<S, T> {
     ) -> Self {
         let Session { mut sealer, opener, .. } = session;
         sealer.ratchet_every(shared.settings.ratchet_bytes);
+        let segment = stream.segment();
         let mut outbox = Buffer::default();
         shared.pool.lend(&mut outbox);
         outbox.bytes()[..unsent.len()].copy_from_slice(unsent);
@@ -99,7 +102,8 @@ impl<S: Stream, T> Channel<S, T> {
         shared.active.push(peer);
         Self {
             peer,
-            record_size: record_size(shared.settings.record_size, stream.segment()),
+            segment,
+            record_size: record_size(shared.settings.record_size, segment),
             stream,
             sealer,
             opener,

@@ -196,8 +196,10 @@ impl<S: Stream, T> Channel<S, T> {
             let earlier = if self.burst.0 == shared.polls { self.burst.1 } else { 0 };
             self.burst = (shared.polls, if short { earlier.saturating_add(1) } else { 0 });
         }
-        if self.blocked.is_none() && (!shared.corked || self.has_batch()) {
-            self.write(shared);
+        match self.blocked {
+            None if shared.corked => self.write_batch(shared),
+            None => self.write(shared),
+            Some(_) => {}
         }
         // A full stream that is being watched will announce itself.
         let announced = self.blocked.is_some() && self.watches_write;

@@ -1,6 +1,6 @@
 //! Sealing records and handing them to the stream.
 
-use super::Channel;
+use super::{CACHE_LINE, Channel};
 use crate::buffer::CAPACITY;
 use crate::settings::MAX_UNANSWERED;
 use crate::setup::is_transient;
@@ -10,6 +10,8 @@ use secmpi_wire::record::{Body, HEAD, Kind, RecordError};
 
 /// Sealed bytes that are worth a system call of their own.
 const BATCH: usize = 32 << 10;
+/// The most that is moved to the outbox's front to save a short segment.
+const MAX_TAIL: usize = 4 << 10;
 
 impl<S: Stream, T> Channel<S, T> {
     /// Appends a record to the outbox, which has room, and returns its length.
@@ -49,22 +51,35 @@ impl<S: Stream, T> Channel<S, T> {
         sealed.ok()
     }
 
-    pub(super) fn has_batch(&self) -> bool {
-        self.outbox.len() >= BATCH
+    /// Writes if that is worth a system call although more records may follow in this poll. A short tail beyond the
+    /// last whole segment waits for them, so the caller must see to a [`Self::write`] before the poll ends.
+    pub(super) fn write_batch<M>(&mut self, shared: &mut Shared<M, T>) {
+        let tail = self.outbox.len() % self.segment;
+        if self.outbox.len() >= BATCH {
+            self.write_but(shared, if tail <= MAX_TAIL { tail } else { 0 });
+        }
     }
 
     /// Gives the stream as much of the outbox as it takes.
     #[inline]
     pub(super) fn write<M>(&mut self, shared: &mut Shared<M, T>) {
+        self.write_but(shared, 0);
+    }
+
+    #[inline]
+    fn write_but<M>(&mut self, shared: &mut Shared<M, T>, tail: usize) {
         if !self.outbox.is_empty() && !self.unwritable {
-            let waiting = self.outbox.start..self.outbox.end;
+            let waiting = self.outbox.start..self.outbox.end - tail;
             match self.stream.write(&self.outbox.bytes()[waiting]) {
                 Ok(count) => self.outbox.start += count,
                 Err(error) if is_transient(&error) => {}
                 Err(_) => self.unwritable = true,
             }
         }
-        self.blocked = if self.outbox.is_empty() { None } else { self.blocked.or(Some(0)) };
+        self.blocked = if self.outbox.len() == tail { None } else { self.blocked.or(Some(0)) };
+        if tail > 0 && self.blocked.is_none() {
+            self.outbox.move_to(self.outbox.start % CACHE_LINE);
+        }
         shared.pool.reclaim(&mut self.outbox);
     }
 

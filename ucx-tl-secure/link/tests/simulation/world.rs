@@ -119,7 +119,11 @@ impl Write for End {
     }
 }
 
-impl Stream for End {}
+impl Stream for End {
+    fn segment(&self) -> usize {
+        [1, 20_000][self.side]
+    }
+}
 
 /// One node's view of the world. It reports exactly what epoll would, so a missed wake-up stalls the test.
 pub struct Port {
