@@ -11,6 +11,7 @@ mod dial;
 mod failure;
 mod host;
 mod link;
+mod lull;
 mod progress;
 mod settings;
 mod setup;

@@ -3,7 +3,7 @@
 use crate::channel::Received;
 use crate::settings::{LONGEST_GAP, TURN};
 use crate::state::{Event, Phase, State, Watched};
-use crate::{Cause, Handler, Link, Memory, Network, PeerId, Stream};
+use crate::{Cause, Handler, Link, Memory, Network, PeerId, Stats, Stream};
 use std::mem::take;
 use std::time::Duration;
 
@@ -21,7 +21,10 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
         {
             let state = &mut *self.state.borrow_mut();
             state.begin_poll();
-            state.network.ready(tokens);
+            let Stats { sealed, opened } = state.shared.stats;
+            if state.clock.lull.should_ask(state.clock.last_poll, sealed + opened) {
+                state.network.ready(tokens);
+            }
         }
         let mut count = 0;
         for token in tokens.drain(..) {

@@ -3,6 +3,7 @@
 use crate::buffer::Pool;
 use crate::channel::Channel;
 use crate::dial::Dial;
+use crate::lull::Lull;
 use crate::setup::Setup;
 use crate::{Cause, Failure, Network, PeerId, Settings, Stats, Token};
 use secmpi_wire::handshake::{Credentials, Interface};
@@ -57,6 +58,7 @@ pub(crate) struct Clock {
     pub(crate) last_poll: Duration,
     /// Time spent polling, which all time limits count in.
     pub(crate) polled: Duration,
+    pub(crate) lull: Lull,
     pub(crate) next_tick: Duration,
     pub(crate) next_sweep: Duration,
 }
