@@ -81,6 +81,19 @@ pub trait Memory {
     fn target(&mut self, span: Span) -> Option<&mut [u8]>;
 }
 
+/// For an owner that only sends messages: every put and get is refused.
+pub struct NoMemory;
+
+impl Memory for NoMemory {
+    fn source(&self, _: Span) -> Option<&[u8]> {
+        None
+    }
+
+    fn target(&mut self, _: Span) -> Option<&mut [u8]> {
+        None
+    }
+}
+
 /// Receives what [`crate::Link::progress`] finds. Each method may call the link again.
 pub trait Handler<T> {
     /// An authenticated active message.

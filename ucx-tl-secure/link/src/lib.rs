@@ -21,7 +21,7 @@ mod state;
 pub mod tcp;
 
 pub use failure::{Cause, Failure};
-pub use host::{Handler, Memory, Network, Span, Stream, Token};
+pub use host::{Handler, Memory, Network, NoMemory, Span, Stream, Token};
 pub use link::{Link, PeerId, Refusal, Started, Stats};
 pub use secmpi_wire as wire;
 pub use settings::Settings;

@@ -1,7 +1,7 @@
 //! The job that `secmpi vm up` runs: ping-pong and an allreduce over the bare link, with every byte checked.
 
 use crate::{Agent, MailboxNetwork, Output};
-use secmpi_link::{Failure, Handler, Link, Memory, PeerId, Refusal, Settings, Span};
+use secmpi_link::{Failure, Handler, Link, NoMemory, PeerId, Refusal, Settings};
 use secmpi_wire::InterfaceId;
 use secmpi_wire::handshake::Interface;
 use std::collections::VecDeque;
@@ -12,18 +12,6 @@ use std::sync::Arc;
 pub const MARKER: &[u8] = b"secmpi self-test marker ";
 const PORT: u8 = 1;
 const PING_SIZES: [usize; 4] = [1, 100, 5000, 60_000];
-
-struct NoMemory;
-
-impl Memory for NoMemory {
-    fn source(&self, _: Span) -> Option<&[u8]> {
-        None
-    }
-
-    fn target(&mut self, _: Span) -> Option<&mut [u8]> {
-        None
-    }
-}
 
 /// One rank's links. Each message begins with its sender's rank.
 struct Ranks {

@@ -6,7 +6,7 @@
 use secmpi_link::tcp::{SocketOptions, Tcp};
 use secmpi_link::wire::handshake::{Credentials, Interface};
 use secmpi_link::wire::{Assurance, InterfaceId, JobId, Member, Roster, SigningKey, Suite};
-use secmpi_link::{Failure, Handler, Link, Memory, PeerId, Settings, Span};
+use secmpi_link::{Failure, Handler, Link, NoMemory, PeerId, Settings};
 use std::error::Error;
 use std::io::Read;
 use std::process::{Command, Stdio};
@@ -19,18 +19,6 @@ const TRIPS: u32 = 200;
 const PATIENCE: Duration = Duration::from_secs(120);
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
-
-struct NoMemory;
-
-impl Memory for NoMemory {
-    fn source(&self, _: Span) -> Option<&[u8]> {
-        None
-    }
-
-    fn target(&mut self, _: Span) -> Option<&mut [u8]> {
-        None
-    }
-}
 
 /// Counts messages.
 struct Heard(usize);
