@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::ops::RangeInclusive;
 use std::sync::OnceLock;
 
-/// The minor versions of UCX 1 whose source the layouts in `abi` were checked against.
+/// The minor versions of UCX 1 that `abi` describes. `docs/compatibility.md` lists those that have been run.
 const KNOWN: RangeInclusive<u32> = 13..=22;
 
 /// The loaded libuct, and through it libucs.
