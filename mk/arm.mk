@@ -1,7 +1,7 @@
 # Arm nodes (docs/arm.md). Only these targets need a cross toolchain.
 #
-# make arm          adds the loader, the relay and the libraries of `secmpi cc` to build/
-# make test-arm-ci  boots the loader under QEMU, which needs neither Hafnium nor Kitten
+# make arm          adds the loader, the relays, a Linux primary and the libraries of `secmpi cc` to build/
+# make test-arm-ci  boots the loader under QEMU and builds the Linux module, which need neither Hafnium nor Kitten
 # make test-arm     runs every Arm test; set HAFNIUM_IMAGE and KITTEN_IMAGE. ARM_RUNS=N repeats the MPI job N times
 
 ARM_BARE = aarch64-unknown-none-softfloat
@@ -22,9 +22,9 @@ ARM_TEST = SECMPI_TEST_LOADER=$(ARM_OUT)/$(ARM_BARE)/arm/secmpi-loader \
 # Succeeds if Rust has, or rustup can add, the standard library of a target.
 arm_target = { [ -d "$$(rustc --print target-libdir --target $1)" ] || { [ $(SETUP) != no ] && rustup target add $1; }; }
 
-.PHONY: arm arm-loader arm-guest test-arm test-arm-ci
+.PHONY: arm arm-loader arm-guest arm-linux test-arm test-arm-ci
 
-arm: programs arm-loader arm-guest
+arm: programs arm-loader arm-guest arm-linux
 
 arm-loader: setup
 	@$(call arm_target,$(ARM_BARE))
@@ -39,13 +39,19 @@ arm-guest: setup $(ARM_LIBRARIES)/libmpich.a
 	@scripts/setup arm-build arm-run
 	@$(call arm_target,$(ARM_GUEST))
 	$(ARM_CARGO) rustc $(ARM_FLAGS) --crate-type staticlib
-	$(ARM_CARGO) build $(ARM_FLAGS) -p secmpi-kitten -p secmpi-relay --bins
-	install -C -D -m 644 -t $(ARM_TREE) $(addprefix $(ARM_OUT)/$(ARM_GUEST)/arm/kitten-,relay self-test) \
+	$(ARM_CARGO) build $(ARM_FLAGS) -p secmpi-kitten -p secmpi-relay -p secmpi-kitten-bench --bins
+	install -C -D -m 644 -t $(ARM_TREE) $(addprefix $(ARM_OUT)/$(ARM_GUEST)/arm/kitten-,relay self-test bench) \
 		$(patsubst %,$(ARM_LIBRARIES)/lib%.a,mpich ucp uct ucs ucm hwloc numa sodium)
 	install -C -m 644 $(ARM_OUT)/$(ARM_GUEST)/arm/libuct_sectcp.a $(ARM_TREE)/libsecmpi_kitten.a
 	install -C -D -m 644 -t $(ARM_TREE)/include $(ARM_SYSROOT)/usr/include/aarch64-linux-gnu/mpich/mpi*.h
 
+arm-linux: arm-guest
+	@scripts/setup arm-linux
+	scripts/arm-linux $(ARM_OUT)/arm-linux $(ARM_OUT)/$(ARM_GUEST)/arm/linux-relay $(ARM_TREE)
+
 test-arm-ci: setup
+	@scripts/setup arm-linux
+	scripts/arm-linux $(ARM_OUT)/arm-linux
 	@if $(call arm_target,$(ARM_BARE)); then \
 		scripts/setup arm-run && $(MAKE) arm-loader && \
 		$(ARM_TEST) --workspace --test loader -- --ignored --skip under_hafnium; \

@@ -1,5 +1,6 @@
 //! `secmpi bench`: runs the same MPI programs over plaintext, sectcp and VPN links, and compares them.
 
+mod arm;
 mod install;
 mod job;
 mod links;
@@ -27,16 +28,22 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options) -> Result<ExitCode> {
-    let links = links::select(options)?;
-    let workloads = workloads::select(options)?;
-    // Before the runs, so that a bad directory costs no measurements.
-    std::fs::create_dir_all(&options.output)
-        .with_context(|| format!("cannot create {}: choose another --output", options.output.display()))?;
-
-    let testbed = Testbed::start(options)?;
-    let report = schedule::run(&testbed, &links, &workloads, options)?;
+    let report = if options.arm {
+        make_output(options)?;
+        arm::run(options)?
+    } else {
+        let (links, workloads) = (links::select(options)?, workloads::select(options)?);
+        make_output(options)?;
+        schedule::run(&Testbed::start(options)?, &links, &workloads, options)?
+    };
     report.write(&options.output)?;
     print!("{}", report.table());
     eprintln!("Wrote bench.json and the plots to {}", options.output.display());
     Ok(if report.failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Comes before the runs, so that a bad directory costs no measurements.
+fn make_output(options: &Options) -> Result<()> {
+    std::fs::create_dir_all(&options.output)
+        .with_context(|| format!("cannot create {}: choose another --output", options.output.display()))
 }

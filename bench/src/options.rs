@@ -64,6 +64,20 @@ pub(crate) struct Options {
     #[arg(value_parser = ["S", "W", "A", "B", "C", "D"])]
     pub npb_class: String,
 
+    /// Measure emulated Kitten VMs instead: each primary, with the mailbox and with a ring
+    #[arg(long, help_heading = "Arm")]
+    #[arg(conflicts_with_all = ["host", "cores", "mpirun", "links", "app_links", "variant"])]
+    #[arg(conflicts_with_all = ["workloads", "osu", "npb", "npb_class", "app_rounds"])]
+    pub arm: bool,
+
+    /// Your Hafnium binary
+    #[arg(long, value_name = "FILE", env = "HAFNIUM_IMAGE", help_heading = "Arm")]
+    pub hafnium: Option<PathBuf>,
+
+    /// Your Kitten binary, with secmpi's drivers
+    #[arg(long, value_name = "FILE", env = "KITTEN_IMAGE", help_heading = "Arm")]
+    pub kitten: Option<PathBuf>,
+
     /// Rounds of every workload on every link [default: 5, or 1 with --quick]
     #[arg(long, value_name = "N", value_parser = count(), help_heading = "Duration")]
     rounds: Option<usize>,

@@ -5,9 +5,9 @@ use std::time::Instant;
 use anyhow::Result;
 
 use crate::job::Testbed;
-use crate::links::{Link, Transport};
+use crate::links::{Link, STOCK, Transport};
 use crate::options::Options;
-use crate::report::{LinkInfo, Report, Setup};
+use crate::report::{LinkInfo, MpiSetup, Report, Setup};
 use crate::workloads::{Sample, Selection, Workload, builtin, idle};
 
 struct Turn<'a> {
@@ -17,7 +17,7 @@ struct Turn<'a> {
 }
 
 pub(crate) fn run(testbed: &Testbed, links: &[Link], selection: &Selection, options: &Options) -> Result<Report> {
-    let mut report = Report::new(Setup::of(testbed, options)?);
+    let mut report = Report::new(Setup::Mpi(MpiSetup::of(testbed, options)?), STOCK);
     for (workload, reason) in &selection.skipped {
         report.skip(workload, reason);
     }

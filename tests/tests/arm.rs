@@ -17,15 +17,16 @@ struct Cluster(Sandbox);
 impl Cluster {
     /// Nodes with these VMs each, and the test program.
     fn up(nodes: u8, vms: &[&str]) -> Self {
+        Self::up_with("", nodes, vms)
+    }
+
+    /// `settings` are further lines of the nodes' description.
+    fn up_with(settings: &str, nodes: u8, vms: &[&str]) -> Self {
         let cluster = Self(Sandbox::new());
         let tables: String = vms.iter().map(|name| format!("[[vm]]\nname = '{name}'\nmemory_mib = 128\n")).collect();
-        cluster.0.write("node.toml", format!("version = 1\nmemory_mib = 512\n{tables}"));
+        cluster.0.write("node.toml", format!("version = 1\nmemory_mib = 512\n{settings}\n{tables}"));
         let words = format!("vm up --platform hafnium --nodes {nodes} --description node.toml --cluster c");
-        let mut up = cluster.0.secmpi(&words);
-        for variable in ["HAFNIUM_IMAGE", "KITTEN_IMAGE"] {
-            up.env(variable, std::env::var_os(variable).unwrap_or_else(|| panic!("set {variable}")));
-        }
-        up.start().finish_within(PATIENCE).succeeds().prints("ping-pong and allreduce are correct");
+        with_binaries(&cluster.0, &words).succeeds().prints("ping-pong and allreduce are correct");
         let mut compile = cluster.0.secmpi("cc --target kitten -O2 -o app");
         compile.arg(repository("tests/mpi/kitten.c")).start().finish_within(PATIENCE).succeeds();
         cluster
@@ -67,6 +68,14 @@ impl Cluster {
     fn console(&self, node: u8) -> String {
         fs::read_to_string(self.0.path(&format!("c/arm/node{node}/console.log"))).unwrap()
     }
+}
+
+fn with_binaries(sandbox: &Sandbox, words: &str) -> Outcome {
+    let mut command = sandbox.secmpi(words);
+    for variable in ["HAFNIUM_IMAGE", "KITTEN_IMAGE"] {
+        command.env(variable, std::env::var_os(variable).unwrap_or_else(|| panic!("set {variable}")));
+    }
+    command.start().finish_within(PATIENCE)
 }
 
 fn copy_frames(mut from: &UnixStream, mut to: &UnixStream, tap: &Mutex<impl FnMut(&mut [u8])>) -> io::Result<()> {
@@ -141,6 +150,51 @@ fn a_crashed_secondary_leaves_its_neighbour_running() {
 }
 
 #[test]
+#[ignore = "needs Hafnium and Kitten: make test-arm"]
+fn mpi_runs_through_rings_under_either_primary_and_a_crash_still_shows() {
+    for primary in ["kitten", "linux"] {
+        let cluster = Cluster::up_with(&format!("primary = '{primary}'\nchannel = 'ring'"), 2, &["a", "b"]);
+        cluster.run("-x WORD=w ./app").succeeds().prints("is correct on 4 ranks, w");
+        assert_eq!(cluster.console(1).contains("VM 1: "), primary == "kitten", "{}", cluster.console(1));
+        cluster.run("-np 2 ./app crash").fails().says("node1/b has crashed").says("stopped node1/a, which still ran");
+    }
+}
+
+#[test]
+#[ignore = "needs Hafnium and Kitten: make test-arm"]
+fn the_benchmark_gives_every_figure_and_labels_it_emulated() {
+    let sandbox = Sandbox::new();
+    with_binaries(&sandbox, "bench --arm --quick --seconds 0.01").succeeds().prints("EMULATED by QEMU");
+    let file = |name| fs::read_to_string(sandbox.path("secmpi-bench").join(name)).unwrap();
+    let report: serde_json::Value = serde_json::from_str(&file("bench.json")).unwrap();
+    let count = |link| report["results"].as_array().unwrap().iter().filter(|series| series["link"] == link).count();
+    assert_eq!(["kitten-mailbox", "kitten-ring", "linux-mailbox", "linux-ring"].map(count), [9, 4, 9, 4]);
+    assert!(
+        ["latency.svg", "bandwidth.svg", "noise.svg", "kernels.svg"]
+            .map(file)
+            .iter()
+            .all(|svg| svg.contains("EMULATED"))
+    );
+    sandbox.assert_nothing_left();
+}
+
+#[test]
+fn the_ring_keeps_order_and_a_lying_primary_moves_no_copy_out_of_bounds() {
+    let sandbox = Sandbox::new();
+    let mut compiler = sandbox.command("cc");
+    compiler.words("-std=c11 -O2 -Wall -Wextra -Werror -o ring").arg(repository("tests/arm/ring.c")).run().succeeds();
+    sandbox.command(sandbox.path("ring")).run().succeeds().prints("the ring holds");
+}
+
+#[test]
+fn the_benchmark_asks_for_both_binaries_and_takes_no_links() {
+    let sandbox = Sandbox::new();
+    sandbox.secmpi("bench --arm").run().fails().says("--hafnium or HAFNIUM_IMAGE");
+    sandbox.secmpi("bench --arm --hafnium /bin/sh --kitten absent").run().fails().says("absent is not a file");
+    sandbox.secmpi("bench --arm --links tcp").run().fails().says("cannot be used with");
+}
+
+#[test]
 fn bad_descriptions_and_binaries_are_refused_before_anything_is_made() {
     let sandbox = Sandbox::new();
     let up = |words| sandbox.secmpi(&format!("vm up --platform hafnium --nodes 2 --cluster c {words}")).run();
@@ -151,5 +205,7 @@ fn bad_descriptions_and_binaries_are_refused_before_anything_is_made() {
     let vms = "vm = [{ name = 'a', memory_mib = 200 }, { name = 'b', memory_mib = 200 }]";
     sandbox.write("node.toml", format!("version = 1\nmemory_mib = 512\n{vms}"));
     up("--hafnium flat.bin --kitten flat.bin --description node.toml").fails().says("VM b would overlap the primary");
+    sandbox.write("node.toml", "version = 1\nmemory_mib = 512\nprimary = 'plan9'");
+    up("--hafnium flat.bin --kitten flat.bin --description node.toml").fails().says("expected `kitten` or `linux`");
     assert!(!sandbox.path("c").exists());
 }

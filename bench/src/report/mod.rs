@@ -1,6 +1,7 @@
 //! The results of one run, as they stand in bench.json.
 
 mod plot;
+mod setup;
 mod table;
 mod targets;
 
@@ -9,10 +10,9 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde::Serialize;
 
+pub(crate) use self::setup::{ArmSetup, MpiSetup, Setup};
 use self::targets::Target;
-use crate::job::Testbed;
 use crate::links::Family;
-use crate::options::Options;
 use crate::workloads::idle::Idle;
 use crate::workloads::{Group, Sample};
 
@@ -20,41 +20,30 @@ use crate::workloads::{Group, Sample};
 const FORMAT_VERSION: u32 = 1;
 
 /// Each group's plot file, and its title.
-const GROUPS: [(Group, &str, &str); 6] = [
+const GROUPS: [(Group, &str, &str); 8] = [
     (Group::Latency, "latency.svg", "Small messages"),
     (Group::Bandwidth, "bandwidth.svg", "Bandwidth"),
     (Group::Collectives, "collectives.svg", "Collectives"),
     (Group::Overheads, "overheads.svg", "Memory of a rank, and start-up"),
     (Group::Osu, "osu.svg", "OSU micro-benchmarks"),
     (Group::Applications, "applications.svg", "Applications"),
+    (Group::Noise, "noise.svg", "Detours of a rank that computes"),
+    (Group::Kernels, "kernels.svg", "Memory kernels"),
 ];
 
-#[derive(Default, Serialize)]
+#[derive(Serialize)]
 pub(crate) struct Report {
     version: u32,
     setup: Setup,
+    /// The link that the tables compare the others with.
+    #[serde(skip)]
+    base: String,
     pub links: Vec<LinkInfo>,
     results: Vec<Series>,
     pub idle: Vec<Idle>,
     targets: Vec<Target>,
     skipped: Vec<Problem>,
     pub failures: Vec<Problem>,
-}
-
-#[derive(Default, Serialize)]
-pub(crate) struct Setup {
-    secmpi: &'static str,
-    open_mpi: String,
-    ucx: Option<String>,
-    nodes: String,
-    /// These three describe the first node.
-    processor: String,
-    kernel: String,
-    mtu: Option<u32>,
-    cores: [u32; 2],
-    rounds: usize,
-    app_rounds: usize,
-    seconds: f64,
 }
 
 #[derive(Serialize)]
@@ -94,34 +83,10 @@ impl Series {
     }
 }
 
-impl Setup {
-    pub(crate) fn of(testbed: &Testbed, options: &Options) -> Result<Self> {
-        let nodes = &testbed.nodes;
-        let ask = |script: &str| nodes.run(0, script).map(|answer| answer.trim().to_owned());
-        Ok(Self {
-            secmpi: env!("CARGO_PKG_VERSION"),
-            open_mpi: testbed.stack.version.clone(),
-            ucx: testbed.stack.ucx_version(nodes),
-            nodes: if nodes.is_local() { "two namespaces on one veth".into() } else { nodes.hosts.join(" and ") },
-            processor: ask("echo \"$(LC_ALL=C lscpu | sed -n 's/^Model name: *//p' | head -n 1), $(nproc) CPUs\"")?,
-            kernel: ask("uname -sr")?,
-            mtu: ask(&format!("cat /sys/class/net/{}/mtu", nodes.devices[0])).ok().and_then(|mtu| mtu.parse().ok()),
-            cores: testbed.cores,
-            rounds: options.rounds(),
-            app_rounds: options.app_rounds(),
-            seconds: options.seconds(),
-        })
-    }
-
-    fn summary(&self) -> String {
-        let ucx = self.ucx.as_deref().unwrap_or("of unknown version");
-        format!("Open MPI {}, UCX {ucx}; {}; {}", self.open_mpi, self.nodes, self.processor)
-    }
-}
-
 impl Report {
-    pub(crate) fn new(setup: Setup) -> Self {
-        Self { version: FORMAT_VERSION, setup, ..Self::default() }
+    pub(crate) fn new(setup: Setup, base: &str) -> Self {
+        let (links, results, idle, targets, skipped, failures) = Default::default();
+        Self { version: FORMAT_VERSION, setup, base: base.into(), links, results, idle, targets, skipped, failures }
     }
 
     pub(crate) fn add(&mut self, link: &str, sample: Sample) {
@@ -222,7 +187,7 @@ mod tests {
 
     /// A report with one sample for each (measure, unit, link, value).
     pub(super) fn report(samples: &[(&str, &str, &str, f64)]) -> Report {
-        let mut report = Report::new(Setup::default());
+        let mut report = Report::new(Setup::Mpi(MpiSetup::default()), crate::links::STOCK);
         for &(measure, unit, link, value) in samples {
             if !report.links.iter().any(|known| known.name == link) {
                 let family = if link.contains("vpn") { Family::Vpn } else { Family::Plaintext };

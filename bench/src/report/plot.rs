@@ -80,8 +80,7 @@ mod tests {
 
     #[test]
     fn bars_are_to_scale_and_names_stay_text() {
-        let mut report = report(&[("m", "us", "tcp", 10.0), ("m", "us", "x", 5.0)]);
-        report.setup.nodes = "<a&b>".into();
+        let report = report(&[("m", "us", "tcp", 10.0), ("m", "us", "<a&b>", 5.0)]);
         let svg = render(&report, "title", &report.measures(Group::Bandwidth));
         assert!(svg.contains("width=\"210.0\"") && svg.contains("width=\"105.0\""), "{svg}");
         assert!(svg.contains("&lt;a&amp;b&gt;"));

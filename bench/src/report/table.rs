@@ -2,21 +2,20 @@
 
 use super::targets::{Bound, Target};
 use super::{GROUPS, LinkInfo, Report, Series, figure};
-use crate::links::STOCK;
 
 const MEASURES_PER_TABLE: usize = 4;
 
 pub(super) fn render(report: &Report) -> String {
     let mut sections = vec![report.setup.summary() + "\n", report.links.iter().map(describe).collect()];
     if !report.results.is_empty() {
-        sections.push(format!("Cells: median, ± half the range of the rounds, (ratio to {STOCK}).\n"));
+        sections.push(format!("Cells: median, ± half the range of the rounds, (ratio to {}).\n", report.base));
     }
     for (group, ..) in GROUPS {
         sections.extend(report.measures(group).chunks(MEASURES_PER_TABLE).map(|chunk| results(report, chunk)));
     }
     let mut targets = vec![["target", "wanted", "measured", "verdict"].map(String::from).to_vec()];
     targets.extend(report.targets.iter().map(verdict));
-    sections.push(grid(&targets));
+    sections.extend((!report.targets.is_empty()).then(|| grid(&targets)));
     sections.push(report.skipped.iter().map(|problem| item(&format!("skipped {problem}"))).collect());
     sections.push(report.failures.iter().map(|problem| item(&format!("FAILED {problem}"))).collect());
     sections.retain(|section| !section.is_empty());
@@ -62,7 +61,9 @@ fn cell(report: &Report, series: &Series) -> String {
     if series.samples.len() > 1 {
         text += &format!(" ±{:.0}%", 50.0 * (series.max - series.min) / series.median);
     }
-    if let Some(ratio) = report.ratio(&series.measure, &series.link, STOCK).filter(|_| series.link != STOCK) {
+    if let Some(ratio) =
+        report.ratio(&series.measure, &series.link, &report.base).filter(|_| series.link != report.base)
+    {
         text += &format!(" ({ratio:.2}x)");
     }
     text

@@ -7,7 +7,7 @@ mod osu;
 
 use anyhow::Result;
 use clap::ValueEnum;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::job::Testbed;
 use crate::links::Link;
@@ -36,7 +36,7 @@ impl Kind {
 }
 
 /// The table and the plot in which a measure stands.
-#[derive(Clone, Copy, PartialEq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Group {
     Latency,
@@ -45,6 +45,8 @@ pub(crate) enum Group {
     Overheads,
     Osu,
     Applications,
+    Noise,
+    Kernels,
 }
 
 pub(crate) struct Sample {

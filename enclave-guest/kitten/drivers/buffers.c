@@ -2,11 +2,14 @@
 /* The mailbox pages, and sending from them. */
 #include "secmpi.h"
 
-u8 secmpi_tx[MAILBOX_SIZE] __aligned(MAILBOX_SIZE);
-u8 secmpi_rx[MAILBOX_SIZE] __aligned(MAILBOX_SIZE);
+u8 *secmpi_tx, *secmpi_rx;
 
 int secmpi_map_mailbox(void)
 {
+	secmpi_tx = two_new_pages();
+	if (!secmpi_tx)
+		return -ENOMEM;
+	secmpi_rx = secmpi_tx + MAILBOX_SIZE;
 	if (hvc(FFA_RXTX_MAP, __pa(secmpi_tx), __pa(secmpi_rx), 1).function == FFA_SUCCESS)
 		return 0;
 	printk(KERN_ERR SECMPI_INTERFACE ": Hafnium refused the mailbox pages\n");

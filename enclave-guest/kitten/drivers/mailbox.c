@@ -2,11 +2,13 @@
 /*
  * /dev/secmpi-mailbox, a secondary's only way out: whole frames, to and from the primary alone.
  * A program gets no other FF-A call, so it cannot be tricked into sharing its memory.
+ * The frames go through Hafnium's mailbox, or through ring.c if the VM's device tree says so.
  */
 #include "secmpi.h"
 #include <arch/unistd.h>
 #include <arch/vsyscall.h>
 
+static bool use_rings;
 /* A message that Hafnium has handed over, and that no read has taken yet. */
 static bool holding;
 static size_t held_length;
@@ -27,6 +29,8 @@ static ssize_t mailbox_read(struct file *file, char __user *buffer, size_t capac
 {
 	ssize_t result;
 
+	if (!holding && use_rings)
+		return secmpi_ring_read(buffer, capacity);
 	if (!holding)
 		hold(hvc(FFA_MSG_POLL, 0, 0, 0));
 	if (!holding)
@@ -41,7 +45,7 @@ static ssize_t mailbox_read(struct file *file, char __user *buffer, size_t capac
 
 static ssize_t mailbox_write(struct file *file, const char __user *frame, size_t length, loff_t *offset)
 {
-	return secmpi_send(PRIMARY_VM, frame, length);
+	return use_rings ? secmpi_ring_write(frame, length) : secmpi_send(PRIMARY_VM, frame, length);
 }
 
 static long mailbox_request(struct file *file, unsigned int request, unsigned long argument)
@@ -49,7 +53,7 @@ static long mailbox_request(struct file *file, unsigned int request, unsigned lo
 	switch (request) {
 	case SECMPI_WAIT:
 		if (!holding)
-			hold(hvc(FFA_MSG_WAIT, 0, 0, 0));
+			hold(use_rings ? secmpi_ring_wait() : hvc(FFA_MSG_WAIT, 0, 0, 0));
 		return 0;
 	case SECMPI_SEAL:
 		secmpi_seal_log();
@@ -62,6 +66,9 @@ static long mailbox_request(struct file *file, unsigned int request, unsigned lo
 void secmpi_halt(void)
 {
 	local_irq_disable();
+	/* The primary first takes what is left in the ring. */
+	if (use_rings)
+		hvc(FFA_YIELD, 0, 0, 0);
 	hvc(FFA_MSG_SEND, (u32)own_vm() << 16 | PRIMARY_VM, 0, 0);
 	for (;;)
 		asm volatile("wfi");
@@ -79,6 +86,9 @@ static int mailbox_init(void)
 		return 0;
 	if (secmpi_map_mailbox())
 		return -EIO;
+	use_rings = of_find_compatible_node(NULL, NULL, "secmpi,rings");
+	if (use_rings && secmpi_start_rings())
+		panic(SECMPI_RING_INTERFACE ": Hafnium refused to share the rings with the primary");
 	/* A secondary holds one program, and ends with it. */
 	syscall_register(__NR_exit_group, (syscall_ptr_t)secmpi_halt);
 	return kfs_create("/dev/secmpi-mailbox", NULL, &mailbox_operations, 0600, NULL, 0) ? 0 : -ENOMEM;

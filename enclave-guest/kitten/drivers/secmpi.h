@@ -3,17 +3,27 @@
 #ifndef SECMPI_H
 #define SECMPI_H
 
+/* buffers.c, share.c and vms.c also go into the module of a Linux primary. */
+#ifdef MODULE
+#include "linux/adapter.h"
+#else
 #include <lwk/kernel.h>
 #include <lwk/driver.h>
 #include <lwk/errno.h>
 #include <lwk/kfs.h>
+#include <lwk/kmem.h>
 #include <lwk/string.h>
 #include <arch/of.h>
 #include <arch/page.h>
 #include <arch/uaccess.h>
 
-/* The packer looks for this text in a kernel image. Change it whenever a request below changes. */
+#define two_new_pages()		kmem_get_pages(1)
+#define map_memory(address, size)	__va(address)
+#endif
+
+/* The packer looks for these texts in a kernel image. Change the first whenever a request below changes. */
 #define SECMPI_INTERFACE "secmpi-kitten-interface-1"
+#define SECMPI_RING_INTERFACE "secmpi-kitten-ring-1"
 
 /* Requests to the devices. ../stream/src/device.rs holds the same numbers. */
 #define SECMPI_WAIT	0x5301	/* mailbox, net: sleep until a frame or the next tick */
@@ -29,7 +39,7 @@ struct secmpi_transfer {
 	u16 vcpu;
 };
 
-enum secmpi_outcome { SECMPI_RUNNABLE, SECMPI_ASLEEP, SECMPI_SENT, SECMPI_DOWN };
+enum secmpi_outcome { SECMPI_RUNNABLE, SECMPI_ASLEEP, SECMPI_SENT, SECMPI_DOWN, SECMPI_SENT_OF_MANY };
 
 /* Arm FF-A 1.0 (DEN0077A): function numbers and error codes. */
 #define FFA_ERROR	0x84000060
@@ -38,12 +48,17 @@ enum secmpi_outcome { SECMPI_RUNNABLE, SECMPI_ASLEEP, SECMPI_SENT, SECMPI_DOWN }
 #define FFA_RXTX_MAP	0xc4000066
 #define FFA_MSG_POLL	0x8400006a
 #define FFA_MSG_WAIT	0x8400006b
+#define FFA_YIELD	0x8400006c
 #define FFA_RUN		0x8400006d
 #define FFA_MSG_SEND	0x8400006e
 #define FFA_ID_GET	0x84000069
+#define FFA_MEM_SHARE	0x84000073
+#define FFA_MEM_RETRIEVE_REQ	0x84000074
+#define FFA_MEM_RETRIEVE_RESP	0x84000075
 #define FFA_BUSY	(-4)
 
 /* Hafnium's own calls and results. */
+#define HAFNIUM_INJECT_INTERRUPT	0xff05
 #define HAFNIUM_WAIT_FOR_INTERRUPT	0xff06
 #define HAFNIUM_DEBUG_LOG		0xbd000000
 
@@ -80,10 +95,21 @@ static inline u16 own_vm(void)
 }
 
 /* This VM's two mailbox pages, which buffers.c registers with Hafnium. */
-extern u8 secmpi_tx[MAILBOX_SIZE], secmpi_rx[MAILBOX_SIZE];
+extern u8 *secmpi_tx, *secmpi_rx;
 int secmpi_map_mailbox(void);
 long secmpi_send(u16 receiver, const void __user *frame, size_t length);
 
+/* share.c. A secondary offers pages to the primary, which accepts them and gets their address. Both return 0 or -errno. */
+int secmpi_offer_pages(u64 address, u32 count);
+int secmpi_accept_pages(u16 vm, u64 handle, u32 count, u64 *address);
+
+/* ring.c: a secondary's end of its rings. */
+int secmpi_start_rings(void);
+ssize_t secmpi_ring_read(char __user *buffer, size_t capacity);
+ssize_t secmpi_ring_write(const char __user *frame, size_t length);
+struct hvc_result secmpi_ring_wait(void);
+
+long secmpi_vms_request(struct file *file, unsigned int request, unsigned long argument);
 void secmpi_seal_log(void);
 void secmpi_halt(void) __attribute__((noreturn));
 

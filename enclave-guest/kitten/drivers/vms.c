@@ -1,6 +1,30 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* /dev/secmpi-vms, in the primary: the relay runs the secondaries, and trades frames with them, through it. */
+/* The requests of /dev/secmpi-vms, in the primary: the relay runs the secondaries, and trades frames with them. */
 #include "secmpi.h"
+#include "ring.h"
+
+#define MAX_SECONDARIES 8
+
+/* The ends have no ring until the VM has offered one. */
+static struct secondary {
+	struct ring_end incoming, outgoing;
+} secondaries[MAX_SECONDARIES];
+
+static long accept_rings(struct secondary *secondary, u16 vm)
+{
+	u64 handle = *(u64 *)secmpi_rx, address;
+	struct rings *rings;
+
+	hvc(FFA_RX_RELEASE, 0, 0, 0);
+	if (secondary->incoming.ring || secmpi_accept_pages(vm, handle, RING_PAGES, &address))
+		return SECMPI_DOWN;
+	rings = map_memory(address, sizeof(*rings));
+	if (!rings)
+		return -ENOMEM;
+	secondary->incoming.ring = &rings->to_primary;
+	secondary->outgoing.ring = &rings->to_secondary;
+	return SECMPI_RUNNABLE;
+}
 
 static long take_frame(struct secmpi_transfer *transfer, size_t length)
 {
@@ -17,14 +41,16 @@ static long take_frame(struct secmpi_transfer *transfer, size_t length)
 	return outcome;
 }
 
-static long run(struct secmpi_transfer *transfer)
+static long enter(struct secondary *secondary, struct secmpi_transfer *transfer)
 {
 	struct hvc_result stop = hvc(FFA_RUN, (u32)transfer->vm << 16 | transfer->vcpu, 0, 0);
 
 	switch (stop.function) {
 	case FFA_MSG_SEND:
 		/* A message from one secondary to another is Hafnium's to deliver. */
-		return (u16)stop.arg1 == PRIMARY_VM ? take_frame(transfer, stop.arg3) : SECMPI_RUNNABLE;
+		if ((u16)stop.arg1 != PRIMARY_VM)
+			return SECMPI_RUNNABLE;
+		return stop.arg3 == sizeof(u64) ? accept_rings(secondary, transfer->vm) : take_frame(transfer, stop.arg3);
 	case FFA_MSG_WAIT:
 	case HAFNIUM_WAIT_FOR_INTERRUPT:
 		return SECMPI_ASLEEP;
@@ -35,30 +61,54 @@ static long run(struct secmpi_transfer *transfer)
 	return SECMPI_RUNNABLE;
 }
 
-static long vms_request(struct file *file, unsigned int request, unsigned long argument)
+/* A VM runs again only once its ring is empty. */
+static long run(struct secondary *secondary, struct secmpi_transfer *transfer)
+{
+	long result;
+
+	if (!ring_has_frame(&secondary->incoming)) {
+		result = enter(secondary, transfer);
+		if ((result != SECMPI_RUNNABLE && result != SECMPI_ASLEEP) || !ring_has_frame(&secondary->incoming))
+			return result;
+	}
+	result = ring_pop(&secondary->incoming, (void __user *)transfer->buffer, transfer->length);
+	if (result < 0)
+		return result == -EAGAIN ? SECMPI_RUNNABLE : result;
+	transfer->length = result;
+	return ring_has_frame(&secondary->incoming) ? SECMPI_SENT_OF_MANY : SECMPI_SENT;
+}
+
+static long deliver(struct secondary *secondary, const struct secmpi_transfer *transfer)
+{
+	const void __user *frame = (void __user *)transfer->buffer;
+	struct ring *ring = secondary->outgoing.ring;
+	long result;
+
+	if (!ring)
+		return secmpi_send(transfer->vm, frame, transfer->length);
+	result = ring_push(&secondary->outgoing, frame, transfer->length);
+	if (ring->asleep) {
+		ring->asleep = false;
+		hvc(HAFNIUM_INJECT_INTERRUPT, transfer->vm, 0, RING_DOORBELL);
+	}
+	return result;
+}
+
+long secmpi_vms_request(struct file *file, unsigned int request, unsigned long argument)
 {
 	struct secmpi_transfer transfer;
+	struct secondary *secondary;
 	long outcome;
 
 	if (request != SECMPI_RUN && request != SECMPI_DELIVER)
 		return -ENOTTY;
 	if (copy_from_user(&transfer, (void __user *)argument, sizeof(transfer)))
 		return -EFAULT;
+	if (transfer.vm <= PRIMARY_VM || transfer.vm > PRIMARY_VM + MAX_SECONDARIES)
+		return -EINVAL;
+	secondary = &secondaries[transfer.vm - PRIMARY_VM - 1];
 	if (request == SECMPI_DELIVER)
-		return secmpi_send(transfer.vm, (void __user *)transfer.buffer, transfer.length);
-	outcome = run(&transfer);
+		return deliver(secondary, &transfer);
+	outcome = run(secondary, &transfer);
 	return copy_to_user((void __user *)argument, &transfer, sizeof(transfer)) ? -EFAULT : outcome;
 }
-
-static const struct kfs_fops vms_operations = { .unlocked_ioctl = vms_request };
-
-static int vms_init(void)
-{
-	if (own_vm() != PRIMARY_VM)
-		return 0;
-	if (secmpi_map_mailbox())
-		return -EIO;
-	return kfs_create("/dev/secmpi-vms", NULL, &vms_operations, 0600, NULL, 0) ? 0 : -ENOMEM;
-}
-
-DRIVER_INIT("module", vms_init);

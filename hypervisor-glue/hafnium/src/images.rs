@@ -4,8 +4,9 @@ use elf::abi::{EM_AARCH64, ET_EXEC, PT_INTERP, PT_LOAD};
 use elf::{ElfBytes, endian::LittleEndian};
 use secmpi_boot::board::MIB;
 
-/// `enclave-guest/kitten/drivers/secmpi.h` puts this text in a kernel.
+/// `enclave-guest/kitten/drivers/secmpi.h` puts these texts in a kernel.
 const DRIVER_INTERFACE: &str = "secmpi-kitten-interface-1";
+const RING_INTERFACE: &str = "secmpi-kitten-ring-1";
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ImageError {
@@ -19,6 +20,8 @@ pub enum ImageError {
     TooLarge { what: &'static str, size: u64, room: u64 },
     #[error("the program does not fit in VM {0}; give it memory_mib = {1} or more")]
     VmTooSmall(String, u64),
+    #[error("this Kitten's drivers have no ring ({RING_INTERFACE}); give it the current ones, or use the mailbox")]
+    NoRing,
 }
 
 /// What a node runs.
@@ -26,6 +29,7 @@ pub enum ImageError {
 pub struct Images<'a> {
     pub hafnium: &'a [u8],
     pub primary_kernel: &'a [u8],
+    /// For a Linux primary, the initramfs that holds it.
     pub relay: &'a [u8],
     pub secondary_kernel: &'a [u8],
     /// What every secondary runs.
@@ -38,8 +42,15 @@ pub fn check_hafnium(image: &[u8]) -> Result<(), ImageError> {
 
 pub fn check_kitten(image: &[u8]) -> Result<(), ImageError> {
     check_hafnium(image)?;
-    let mut windows = image.windows(DRIVER_INTERFACE.len());
-    windows.any(|text| text == DRIVER_INTERFACE.as_bytes()).then_some(()).ok_or(ImageError::NoDrivers)
+    holds(image, DRIVER_INTERFACE).then_some(()).ok_or(ImageError::NoDrivers)
+}
+
+pub(crate) fn check_ring(kitten: &[u8]) -> Result<(), ImageError> {
+    holds(kitten, RING_INTERFACE).then_some(()).ok_or(ImageError::NoRing)
+}
+
+fn holds(image: &[u8], text: &str) -> bool {
+    image.windows(text.len()).any(|window| window == text.as_bytes())
 }
 
 /// The memory that a program's segments take once loaded.

@@ -12,5 +12,5 @@ mod trees;
 pub use bundle::SignedBundle;
 pub use images::{ImageError, Images, check_hafnium, check_kitten};
 pub use machine::{Machine, MachineError};
-pub use node::{Node, NodeError, Partition};
+pub use node::{Node, NodeError, Partition, Primary};
 pub use pack::pack;

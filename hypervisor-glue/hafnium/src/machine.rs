@@ -90,7 +90,7 @@ impl Machine {
         let off = !matches!(self.qemu.0.try_wait(), Ok(None));
         let (console, errors) = (self.console(), self.text(ERRORS));
         let whole_lines = &console[..console.rfind('\n').unwrap_or(0)];
-        let fatal = ["secmpi-loader: refused", "Panic: ", "Kernel panic: ", "secmpi-relay: failed"];
+        let fatal = ["secmpi-loader: refused", "Panic: ", "Kernel panic", "secmpi-relay: failed"];
         let last_words = match whole_lines.lines().find(|line| fatal.iter().any(|sign| line.contains(sign))) {
             Some(line) => line,
             None if off => errors.lines().find(|line| line.starts_with("qemu")).unwrap_or("it left no message"),

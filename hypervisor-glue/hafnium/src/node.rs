@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 const VERSION: u32 = 1;
 /// The primary keeps the start of RAM, which holds the loader, Hafnium and the bundle.
-const PRIMARY_MIB: u64 = (BUNDLE + BUNDLE_LIMIT - RAM) / MIB;
+pub(crate) const PRIMARY_MIB: u64 = (BUNDLE + BUNDLE_LIMIT - RAM) / MIB;
 const MIN_VM_MIB: u64 = 64;
 /// Kitten's linear map of memory ends here.
 const MAX_NODE_MIB: u64 = 128 * 1024;
@@ -50,7 +50,29 @@ struct Description {
     _version: u32,
     memory_mib: u64,
     #[serde(default)]
+    primary: Primary,
+    #[serde(default)]
+    channel: Channel,
+    #[serde(default)]
     vm: Vec<Vm>,
+}
+
+/// The primary VM's kernel.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Primary {
+    #[default]
+    Kitten,
+    Linux,
+}
+
+/// What carries frames between a secondary and the primary.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Channel {
+    #[default]
+    Mailbox,
+    Ring,
 }
 
 #[derive(Deserialize)]
@@ -65,6 +87,8 @@ struct Vm {
 #[derive(Debug)]
 pub struct Node {
     pub(crate) memory: u64,
+    pub(crate) primary: Primary,
+    pub(crate) channel: Channel,
     partitions: Vec<Partition>,
 }
 
@@ -91,13 +115,17 @@ impl Node {
         format!("{node}\n[[vm]]\nname = \"rank\"\ncores = {cores}\nmemory_mib = {memory_mib}\n")
     }
 
+    pub fn primary(&self) -> Primary {
+        self.primary
+    }
+
     pub fn partitions(&self) -> &[Partition] {
         &self.partitions
     }
 
     /// Predicts what Hafnium does: it cuts each VM, in the manifest's order, from the top of what is left.
     fn lay_out(description: Description) -> Result<Self, NodeError> {
-        let Description { memory_mib, vm: vms, .. } = description;
+        let Description { memory_mib, primary, channel, vm: vms, .. } = description;
         if !(1..=MAX_SECONDARIES).contains(&vms.len()) {
             return Err(NodeError::Count(vms.len()));
         }
@@ -120,7 +148,7 @@ impl Node {
                 size: memory_mib * MIB,
             });
         }
-        Ok(Self { memory: memory_mib * MIB, partitions })
+        Ok(Self { memory: memory_mib * MIB, primary, channel, partitions })
     }
 }
 

@@ -1,8 +1,8 @@
 //! Lays a node's images out in memory, as one bundle.
 
 use crate::bundle::{Contents, SignedBundle};
-use crate::images::{ImageError, Images, check_room, loaded_size};
-use crate::node::{Node, Partition};
+use crate::images::{ImageError, Images, check_ring, check_room, loaded_size};
+use crate::node::{Channel, Node, Partition, Primary};
 use crate::{cpio, trees};
 use secmpi_boot::board::{BUNDLE, BUNDLE_LIMIT, MIB, RAM};
 use secmpi_wire::SigningKey;
@@ -13,9 +13,9 @@ const KERNEL_OFFSET: u64 = 0x8_0000;
 const KERNEL_LIMIT: u64 = 8 * MIB;
 const HAFNIUM: u64 = RAM + 4 * MIB + 0x1000;
 const HAFNIUM_LIMIT: u64 = 2 * MIB;
-const PRIMARY: u64 = RAM + 8 * MIB + KERNEL_OFFSET;
-const BOARD_TREE: u64 = RAM + 32 * MIB;
-const INITRD: u64 = RAM + 34 * MIB;
+const PRIMARY: u64 = RAM + 8 * MIB;
+/// Debian's takes 32 MiB, and one more for its zeroed data.
+const LINUX_LIMIT: u64 = 40 * MIB;
 const MIN_HEAP: u64 = 16 * MIB;
 /// For Kitten's rounding of each allocation.
 const SLACK: u64 = 4 * MIB;
@@ -23,30 +23,39 @@ const SLACK: u64 = 4 * MIB;
 /// Packs and signs what every node of a cluster boots. Equal inputs give equal bytes.
 pub fn pack(node: &Node, images: Images, owner: &SigningKey) -> Result<SignedBundle, ImageError> {
     check_room("Hafnium", images.hafnium, HAFNIUM_LIMIT)?;
-    check_room("the primary's kernel", images.primary_kernel, KERNEL_LIMIT)?;
     check_room("Kitten", images.secondary_kernel, KERNEL_LIMIT)?;
-    check_room("the program", images.program, BUNDLE_LIMIT - 32 * MIB)?;
-    let initrd = cpio::archive(&[
-        ("manifest.dtb", &trees::manifest(node, PRIMARY)),
-        (trees::PRIMARY_KERNEL_FILE, images.primary_kernel),
-        (trees::RELAY_FILE, images.relay),
-        (trees::SECONDARY_KERNEL_FILE, &with_trampoline(images.secondary_kernel)),
-    ]);
-    check_room("Hafnium's initrd", &initrd, BUNDLE - INITRD - HAFNIUM_LIMIT)?;
-    let board = trees::board(node, INITRD..INITRD + initrd.len() as u64);
-    let vm_trees = node.partitions().iter().map(|vm| vm_tree(vm, images.program)).collect::<Result<Vec<_>, _>>()?;
+    // Linux is too large for Hafnium's initrd, so the loader puts it in its place.
+    let (entry, in_initrd, kernel_limit, board_tree) = match node.primary {
+        Primary::Kitten => (PRIMARY + KERNEL_OFFSET, true, KERNEL_LIMIT, RAM + 32 * MIB),
+        Primary::Linux => (PRIMARY, false, LINUX_LIMIT, RAM + 52 * MIB),
+    };
+    check_room("the primary's kernel", images.primary_kernel, kernel_limit)?;
+    check_room("the program", images.program, BUNDLE_LIMIT - 24 * MIB - kernel_limit)?;
+    if node.channel == Channel::Ring {
+        check_ring(images.secondary_kernel)?;
+    }
+    let (manifest, secondary) = (trees::manifest(node, entry, in_initrd), with_trampoline(images.secondary_kernel));
+    let mut files = vec![("manifest.dtb", &manifest[..])];
+    files.extend(in_initrd.then_some((trees::PRIMARY_KERNEL_FILE, images.primary_kernel)));
+    files.extend([(trees::RELAY_FILE, images.relay), (trees::SECONDARY_KERNEL_FILE, &secondary)]);
+    let (initrd, initrd_start) = (cpio::archive(&files), board_tree + 2 * MIB);
+    check_room("Hafnium's initrd", &initrd, BUNDLE - initrd_start - HAFNIUM_LIMIT)?;
+    let board = trees::board(node, initrd_start..initrd_start + initrd.len() as u64);
+    let vm_trees = node.partitions().iter().map(|vm| vm_tree(vm, node.channel, images.program));
+    let vm_trees = vm_trees.collect::<Result<Vec<_>, _>>()?;
 
-    let mut segments = vec![(HAFNIUM, images.hafnium), (BOARD_TREE, &board), (INITRD, &initrd)];
+    let mut segments = vec![(HAFNIUM, images.hafnium), (board_tree, &board), (initrd_start, &initrd)];
+    segments.extend((!in_initrd).then_some((entry, images.primary_kernel)));
     // Hafnium gives a secondary no ramdisk, but leaves alone what the loader has put in its memory.
     for (vm, tree) in node.partitions().iter().zip(&vm_trees) {
         segments.extend([(vm.device_tree(), &tree[..]), (vm.program(), images.program)]);
     }
     let handovers = node.partitions().iter().map(Partition::handover).collect();
-    Ok(Contents { entry: HAFNIUM, argument: BOARD_TREE, segments, handovers, memory: node.memory }.sign(owner))
+    Ok(Contents { entry: HAFNIUM, argument: board_tree, segments, handovers, memory: node.memory }.sign(owner))
 }
 
 /// Kitten fixes a program's heap at start, so it gets all that the rest leaves.
-fn vm_tree(vm: &Partition, program: &[u8]) -> Result<Vec<u8>, ImageError> {
+fn vm_tree(vm: &Partition, channel: Channel, program: &[u8]) -> Result<Vec<u8>, ImageError> {
     let file_size = program.len() as u64;
     let kernel_memory = (vm.size / 128).next_power_of_two().max(Partition::KERNEL_ROOM);
     let taken =
@@ -54,7 +63,7 @@ fn vm_tree(vm: &Partition, program: &[u8]) -> Result<Vec<u8>, ImageError> {
     if vm.size < taken + MIN_HEAP {
         return Err(ImageError::VmTooSmall(vm.name.clone(), (taken + MIN_HEAP) / MIB));
     }
-    Ok(trees::secondary(vm, file_size, kernel_memory, vm.size - taken))
+    Ok(trees::secondary(vm, channel, file_size, kernel_memory, vm.size - taken))
 }
 
 /// Hafnium enters a secondary at its first byte. Two instructions there point x0 at the device tree, and go on to

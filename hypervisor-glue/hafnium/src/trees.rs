@@ -1,7 +1,7 @@
 //! The device trees: Hafnium's manifest, the board's, and each secondary's.
 
-use crate::node::{Node, Partition};
-use secmpi_boot::board::{MIB, RAM};
+use crate::node::{Channel, Node, PRIMARY_MIB, Partition, Primary};
+use secmpi_boot::board::{MIB, RAM, UART};
 use secmpi_boot::handover;
 use std::ops::Range;
 use vm_fdt::{Error, FdtReserveEntry, FdtWriter};
@@ -17,13 +17,15 @@ const TICKS_PER_SECOND: u32 = 100;
 
 type Outcome = Result<(), Error>;
 
-pub(crate) fn manifest(node: &Node, primary_address: u64) -> Vec<u8> {
+pub(crate) fn manifest(node: &Node, primary_address: u64, primary_in_initrd: bool) -> Vec<u8> {
     tree(&[], |root| {
         child(root, "hypervisor", |hypervisor| {
             hypervisor.property_string("compatible", "hafnium,hafnium")?;
             child(hypervisor, "vm1", |vm| {
                 vm.property_string("debug_name", "primary")?;
-                vm.property_string("kernel_filename", PRIMARY_KERNEL_FILE)?;
+                if primary_in_initrd {
+                    vm.property_string("kernel_filename", PRIMARY_KERNEL_FILE)?;
+                }
                 vm.property_string("ramdisk_filename", RELAY_FILE)?;
                 vm.property_u64("boot_address", primary_address)
             })?;
@@ -43,7 +45,15 @@ pub(crate) fn manifest(node: &Node, primary_address: u64) -> Vec<u8> {
 /// the secondaries away from their keys.
 pub(crate) fn board(node: &Node, initrd: Range<u64>) -> Vec<u8> {
     let cores: Vec<_> = node.partitions().iter().map(|vm| vm.cores.to_string()).collect();
-    let arguments = format!("kmem_size={} init_heap_size={} init_argv={}", 16 * MIB, 16 * MIB, cores.join(","));
+    let arguments = match node.primary {
+        Primary::Kitten => kitten_arguments(16 * MIB, 16 * MIB, &format!("init_argv={}", cores.join(","))),
+        // The socket's buffer must hold all that the streams have in flight.
+        Primary::Linux => format!(
+            "console=ttyAMA0 quiet nokaslr cryptomgr.notests mem={PRIMARY_MIB}M sysctl.net.core.rmem_default={} -- {}",
+            4 * MIB,
+            cores.join(",")
+        ),
+    };
     tree(&[], |root| {
         common(root, 1, RAM..RAM + node.memory, &arguments, initrd)?;
         child(root, "intc@8000000", |gic| {
@@ -54,6 +64,14 @@ pub(crate) fn board(node: &Node, initrd: Range<u64>) -> Vec<u8> {
             timer.property_string("compatible", "arm,armv8-timer")?;
             timer.property_array_u32("interrupts", [13, 14, 11, 10].map(|line| [1, line, 4]).as_flattened())
         })?;
+        if node.primary == Primary::Linux {
+            child(root, &format!("serial@{UART:x}"), |uart| {
+                uart.property_string("compatible", "arm,sbsa-uart")?;
+                uart.property_array_u64("reg", &[UART, 0x1000])?;
+                uart.property_array_u32("interrupts", &[0, 1, 4])?;
+                uart.property_u32("current-speed", 115_200)
+            })?;
+        }
         child(root, "virtio@a000000", |card| {
             card.property_string("compatible", "virtio,mmio")?;
             card.property_array_u64("reg", &[0x0a00_0000, 0x200])?;
@@ -62,8 +80,8 @@ pub(crate) fn board(node: &Node, initrd: Range<u64>) -> Vec<u8> {
     })
 }
 
-pub(crate) fn secondary(vm: &Partition, program_size: u64, kernel_memory: u64, heap: u64) -> Vec<u8> {
-    let arguments = format!("kmem_size={kernel_memory} init_heap_size={heap} init_stack_size={STACK_SIZE}");
+pub(crate) fn secondary(vm: &Partition, channel: Channel, program_size: u64, kernel_memory: u64, heap: u64) -> Vec<u8> {
+    let arguments = kitten_arguments(kernel_memory, heap, &format!("init_stack_size={STACK_SIZE}"));
     let reserved = FdtReserveEntry::new(vm.handover(), handover::SIZE as u64).expect("the page lies in the VM");
     tree(&[reserved], |root| {
         common(root, vm.cores, vm.base..vm.base + vm.size, &arguments, vm.program()..vm.program() + program_size)?;
@@ -72,11 +90,18 @@ pub(crate) fn secondary(vm: &Partition, program_size: u64, kernel_memory: u64, h
             timer.property_string("compatible", "arm,hafnium-timer")?;
             timer.property_u32("interrupts", 3)
         })?;
+        if channel == Channel::Ring {
+            child(root, "rings", |rings| rings.property_string("compatible", "secmpi,rings"))?;
+        }
         child(root, "handover", |page| {
             page.property_string("compatible", "secmpi,handover")?;
             page.property_u64("address", vm.handover())
         })
     })
+}
+
+fn kitten_arguments(kernel_memory: u64, heap: u64, more: &str) -> String {
+    format!("console=secmpi_log sched_hz={TICKS_PER_SECOND} kmem_size={kernel_memory} init_heap_size={heap} {more}")
 }
 
 fn common(root: &mut FdtWriter, cores: u16, memory: Range<u64>, arguments: &str, initrd: Range<u64>) -> Outcome {
@@ -85,7 +110,7 @@ fn common(root: &mut FdtWriter, cores: u16, memory: Range<u64>, arguments: &str,
     root.property_u32("#size-cells", 2)?;
     root.property_u32("interrupt-parent", INTERRUPT_CONTROLLER)?;
     child(root, "chosen", |chosen| {
-        chosen.property_string("bootargs", &format!("console=secmpi_log sched_hz={TICKS_PER_SECOND} {arguments}"))?;
+        chosen.property_string("bootargs", arguments)?;
         chosen.property_u64("linux,initrd-start", initrd.start)?;
         chosen.property_u64("linux,initrd-end", initrd.end)
     })?;

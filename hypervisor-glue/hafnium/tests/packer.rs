@@ -2,9 +2,9 @@
 
 mod common;
 
-use common::{images, node, program};
+use common::{images, node, node_with, program};
 use secmpi_boot::bundle::{self, Bundle};
-use secmpi_hafnium::{ImageError, Images, pack};
+use secmpi_hafnium::{ImageError, Images, Node, pack};
 use secmpi_wire::SigningKey;
 use std::io::{Seek, Write};
 use std::process::Command;
@@ -25,7 +25,11 @@ fn source(tree: &[u8]) -> String {
 }
 
 fn segments() -> Vec<(u64, Vec<u8>)> {
-    let packed = pack(&node(), images(&program(4096)), &SigningKey::generate().unwrap()).unwrap();
+    segments_of(&node(), images(&program(4096)))
+}
+
+fn segments_of(node: &Node, images: Images) -> Vec<(u64, Vec<u8>)> {
+    let packed = pack(node, images, &SigningKey::generate().unwrap()).unwrap();
     let bundle = Bundle::parse(bundle::split(&packed.bytes).unwrap().0).unwrap();
     bundle.segments().map(|(address, data)| (address, data.to_vec())).collect()
 }
@@ -67,4 +71,24 @@ fn images_that_do_not_fit_are_refused() {
     assert_eq!(refusal(images(&program(40 << 20))), ImageError::VmTooSmall("b".into(), 86));
     let large = refusal(Images { secondary_kernel: &vec![0; 9 << 20], ..images(&program(1)) });
     assert_eq!(large.to_string(), "Kitten takes 9 MiB, and there is room for 8 MiB");
+}
+
+#[test]
+fn linux_lies_clear_of_the_tree_and_the_initrd() {
+    let (linux, program) = (vec![7; 40 << 20], program(1));
+    let segments = segments_of(&node_with("primary = 'linux'"), Images { primary_kernel: &linux, ..images(&program) });
+    let [_, (tree_address, tree), (_, initrd), (address, kernel), ..] = &segments[..] else { panic!() };
+    assert!(*kernel == linux && address.is_multiple_of(2 << 20) && address + kernel.len() as u64 <= *tree_address);
+    assert_eq!(filter(&["cpio", "--quiet", "-t"], initrd), b"manifest.dtb\nrelay\nsecondary\n");
+    let board = source(tree);
+    assert!(board.contains("arm,sbsa-uart") && board.contains(" -- 1,2\""), "{board}");
+}
+
+#[test]
+fn rings_need_a_kitten_that_has_them() {
+    let (rings, program) = (node_with("channel = 'ring'"), program(1));
+    assert_eq!(pack(&rings, images(&program), &SigningKey::generate().unwrap()).err(), Some(ImageError::NoRing));
+    let images = Images { secondary_kernel: b"secmpi-kitten-ring-1", ..images(&program) };
+    assert!(source(&segments_of(&rings, images)[3].1).contains("secmpi,rings"));
+    assert!(!source(&segments_of(&node(), images)[3].1).contains("secmpi,rings"));
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
 use secmpi_attest::{Policy, Verifier};
-use secmpi_hafnium::{Images, Machine, SignedBundle};
+use secmpi_hafnium::{Images, Machine, Primary, SignedBundle};
 use secmpi_kitten::owner::{Job, JobError};
 use secmpi_kitten::{Assignment, MARK, Output};
 use secmpi_stream::{Stack, frame};
@@ -68,8 +68,12 @@ pub(super) fn run(cluster: &Cluster, request: Request) -> Result<Finished> {
 }
 
 fn pack(cluster: &Cluster, program: &[u8], owner: &SigningKey) -> Result<SignedBundle> {
-    let ((hafnium, kitten), relay) = (&cluster.binaries()?, &installed("kitten-relay")?);
-    let images = Images { hafnium, primary_kernel: kitten, relay, secondary_kernel: kitten, program };
+    let (hafnium, kitten) = &cluster.binaries()?;
+    let (primary_kernel, relay) = &match cluster.node.primary() {
+        Primary::Kitten => (kitten.clone(), installed("kitten-relay")?),
+        Primary::Linux => (installed("linux")?, installed("linux-initramfs")?),
+    };
+    let images = Images { hafnium, primary_kernel, relay, secondary_kernel: kitten, program };
     let bundle = secmpi_hafnium::pack(&cluster.node, images, owner)?;
     // Any other program would print on the console, which the host reads.
     let has_agent = program.windows(MARK.len()).any(|text| text == MARK.as_bytes());

@@ -8,6 +8,7 @@ mod messages;
 mod network;
 #[cfg(feature = "owner")]
 pub mod owner;
+pub mod ranks;
 pub mod self_test;
 
 pub use agent::Agent;

@@ -1,5 +1,7 @@
 //! The primary VM's work: it gives the secondaries turns on the processor and moves their frames. It is not trusted.
 
+pub mod primary;
+
 use secmpi_stream::Address;
 use secmpi_stream::device::Outcome;
 use secmpi_stream::frame::{self, MAILBOX_SIZE, MAX_ETHERNET, Packet};
@@ -8,7 +10,7 @@ use std::io;
 
 /// Frames that wait for one VM's mailbox. More are dropped, and their streams send them again.
 const QUEUE: usize = 256;
-/// Frames taken from the network between two turns of the VMs.
+/// Frames taken from the network, or from one VM's ring, in one turn.
 const BATCH: usize = 64;
 
 /// The hypervisor and the network card.
@@ -63,26 +65,35 @@ impl<B: Board> Relay<B> {
         if state.down {
             return Ok(false);
         }
-        let delivered = state.queue.front().map_or(Ok(false), |next| self.board.deliver(vm, next))?;
-        if delivered {
+        let mut delivered = false;
+        while state.queue.front().map_or(Ok(false), |next| self.board.deliver(vm, next))? {
             state.queue.pop_front();
+            delivered = true;
         }
-        match self.board.run(vm, core, frame)? {
-            Outcome::Runnable => return Ok(true),
-            Outcome::Asleep => return Ok(delivered),
-            Outcome::Sent(length) => {
-                if let Some((to, payload)) = frame::from_mailbox(&frame[..length]) {
-                    self.route(Packet { from, to, payload })?;
+        for _ in 0..BATCH {
+            match self.board.run(vm, core, frame)? {
+                Outcome::Runnable => {}
+                Outcome::Asleep => return Ok(delivered),
+                Outcome::Sent(length) => self.forward(from, &frame[..length])?,
+                Outcome::SentOfMany(length) => {
+                    self.forward(from, &frame[..length])?;
+                    continue;
+                }
+                // The other cores are off until the VM's kernel starts them.
+                Outcome::Down if core > 0 => return Ok(false),
+                Outcome::Down => {
+                    let state = &mut self.vms[usize::from(vm)];
+                    (state.down, state.queue) = (true, VecDeque::new());
+                    self.route(Packet { from, to: Address::OWNER, payload: &[] })?;
                 }
             }
-            // The other cores are off until the VM's kernel starts them.
-            Outcome::Down if core > 0 => return Ok(false),
-            Outcome::Down => {
-                (state.down, state.queue) = (true, VecDeque::new());
-                self.route(Packet { from, to: Address::OWNER, payload: &[] })?;
-            }
+            break;
         }
         Ok(true)
+    }
+
+    fn forward(&mut self, from: Address, frame: &[u8]) -> io::Result<()> {
+        frame::from_mailbox(frame).map_or(Ok(()), |(to, payload)| self.route(Packet { from, to, payload }))
     }
 
     fn route(&mut self, packet: Packet) -> io::Result<()> {

@@ -84,6 +84,8 @@ pub enum Outcome {
     /// It sent a frame of this length.
     Sent(usize),
     Down,
+    /// As `Sent`, and more frames wait in its ring.
+    SentOfMany(usize),
 }
 
 #[repr(C)]
@@ -110,6 +112,7 @@ impl Vms {
             0 => Outcome::Runnable,
             1 => Outcome::Asleep,
             2 => Outcome::Sent(transfer.length as usize),
+            4 => Outcome::SentOfMany(transfer.length as usize),
             _ => Outcome::Down,
         })
     }

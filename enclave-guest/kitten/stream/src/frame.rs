@@ -7,7 +7,7 @@ pub const MAX_PAYLOAD: usize = MAILBOX_SIZE - 4;
 pub const MAX_ETHERNET: usize = 20 + MAX_PAYLOAD;
 
 /// IEEE's first type for local experiments.
-const ETHER_TYPE: [u8; 2] = [0x88, 0xb5];
+pub const ETHER_TYPE: [u8; 2] = [0x88, 0xb5];
 const MAC_PREFIX: [u8; 4] = [0x02, b's', b'm', 0];
 
 /// A VM. Nodes count from 1, and the secondaries of a node from 0.

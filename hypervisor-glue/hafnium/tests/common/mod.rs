@@ -3,8 +3,12 @@
 use secmpi_hafnium::{Images, Node};
 
 pub fn node() -> Node {
+    node_with("")
+}
+
+pub fn node_with(settings: &str) -> Node {
     let vms = "vm = [{ name = 'a', memory_mib = 128 }, { name = 'b', memory_mib = 64, cores = 2 }]";
-    Node::parse(&format!("version = 1\nmemory_mib = 512\n{vms}")).unwrap()
+    Node::parse(&format!("version = 1\nmemory_mib = 512\n{settings}\n{vms}")).unwrap()
 }
 
 /// The ELF header of a static arm64 program, and one segment of `size` bytes.

@@ -73,7 +73,8 @@ impl Board for StandIn {
         let vm = hardware.vms.entry(Address { node: self.1, vm }).or_default();
         let Some(sent) = vm.sent.pop_front() else { return Ok(if vm.down { Outcome::Down } else { Outcome::Asleep }) };
         frame[..sent.len()].copy_from_slice(&sent);
-        Ok(Outcome::Sent(sent.len()))
+        // Node 1's VMs behave as if they had rings.
+        Ok(if self.1 == 1 && !vm.sent.is_empty() { Outcome::SentOfMany(sent.len()) } else { Outcome::Sent(sent.len()) })
     }
 
     fn deliver(&mut self, vm: u16, frame: &[u8]) -> io::Result<bool> {

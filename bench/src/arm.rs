@@ -1,0 +1,148 @@
+//! `secmpi bench --arm`: the link and three kernels in emulated Kitten VMs, under each primary and channel.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, bail, ensure};
+use tempfile::TempDir;
+
+use crate::links::Family;
+use crate::options::Options;
+use crate::report::{ArmSetup, LinkInfo, Report, Setup};
+use crate::workloads::{Group, Sample};
+use crate::{install, shell};
+
+/// The first is the base of every ratio.
+const VARIANTS: [Variant; 4] = [
+    Variant { primary: "kitten", channel: "mailbox" },
+    Variant { primary: "kitten", channel: "ring" },
+    Variant { primary: "linux", channel: "mailbox" },
+    Variant { primary: "linux", channel: "ring" },
+];
+/// The link is measured from a VM to its neighbour and to another node. The kernels have a node to themselves.
+const WORKLOADS: [Workload; 2] = [
+    Workload { name: "link", nodes: "2", vms: &["a", "b"], ranks: "3", channels: &["mailbox", "ring"] },
+    Workload { name: "kernels", nodes: "1", vms: &["a"], ranks: "1", channels: &["mailbox"] },
+];
+
+struct Variant {
+    primary: &'static str,
+    channel: &'static str,
+}
+
+struct Workload {
+    name: &'static str,
+    nodes: &'static str,
+    vms: &'static [&'static str],
+    ranks: &'static str,
+    channels: &'static [&'static str],
+}
+
+/// Its clusters run only during a job, so removing the directory leaves nothing.
+struct Bench<'a> {
+    options: &'a Options,
+    secmpi: String,
+    program: String,
+    binaries: [String; 2],
+    directory: TempDir,
+}
+
+impl Variant {
+    fn name(&self) -> String {
+        format!("{}-{}", self.primary, self.channel)
+    }
+
+    fn describe(&self) -> LinkInfo {
+        let description = format!("sectcp between Kitten VMs; primary {}, channel {}", self.primary, self.channel);
+        LinkInfo { name: self.name(), family: Family::Sectcp, description, unavailable: None }
+    }
+}
+
+pub(crate) fn run(options: &Options) -> Result<Report> {
+    let bench = Bench::new(options)?;
+    let mut report = Report::new(Setup::Arm(ArmSetup::of(options)?), &VARIANTS[0].name());
+    report.links.extend(VARIANTS.iter().map(Variant::describe));
+    for round in 0..options.rounds() {
+        for workload in &WORKLOADS {
+            let mut order: Vec<_> = VARIANTS.iter().filter(|one| workload.channels.contains(&one.channel)).collect();
+            let first = round % order.len();
+            order.rotate_left(first);
+            order.retain(|variant| !report.has_failed(workload.name, &variant.name()));
+            for variant in order {
+                eprintln!("round {} of {}: {} on {}", round + 1, options.rounds(), workload.name, variant.name());
+                match bench.take_turn(workload, variant) {
+                    Ok(samples) => samples.into_iter().for_each(|sample| report.add(&variant.name(), sample)),
+                    Err(error) => report.fail(workload.name, Some(&variant.name()), format!("{error:#}")),
+                }
+            }
+        }
+    }
+    Ok(report)
+}
+
+impl<'a> Bench<'a> {
+    fn new(options: &'a Options) -> Result<Self> {
+        let binary = |given: &Option<PathBuf>, flags: &str| {
+            let path = given.as_deref().with_context(|| format!("--arm needs your binary in {flags}"))?;
+            ensure!(path.is_file(), "{} is not a file: correct {flags}", path.display());
+            install::absolute(path)
+        };
+        let hafnium = binary(&options.hafnium, "--hafnium or HAFNIUM_IMAGE")?;
+        let kitten = binary(&options.kitten, "--kitten or KITTEN_IMAGE")?;
+        let program = install::find("lib/secmpi/arm/kitten-bench").context("--arm needs what `make arm` builds")?;
+        let directory = TempDir::with_prefix("secmpi-bench-").context("cannot make a temporary directory")?;
+        Ok(Self { options, secmpi: install::find("bin/secmpi")?, program, binaries: [hafnium, kitten], directory })
+    }
+
+    fn take_turn(&self, workload: &Workload, variant: &Variant) -> Result<Vec<Sample>> {
+        let cluster = self.directory.path().join(format!("{}-{}", workload.name, variant.name()));
+        if !cluster.exists() {
+            self.make(&cluster, workload, variant)?;
+        }
+        let mut run = self.secmpi(&["run"], &cluster);
+        run.args(["-np", workload.ranks, &self.program, workload.name, &self.options.seconds().to_string()]);
+        let samples = shell::output(run)?.lines().map(parse).collect::<Result<Vec<_>>>()?;
+        ensure!(!samples.is_empty(), "it gave no figures");
+        Ok(samples)
+    }
+
+    fn make(&self, cluster: &Path, workload: &Workload, Variant { primary, channel }: &Variant) -> Result<()> {
+        let vms: String =
+            workload.vms.iter().map(|name| format!("[[vm]]\nname = '{name}'\nmemory_mib = 128\n")).collect();
+        let description = cluster.with_extension("toml");
+        let node = format!("version = 1\nmemory_mib = 512\nprimary = '{primary}'\nchannel = '{channel}'\n");
+        std::fs::write(&description, node + &vms)?;
+        let (mut up, [hafnium, kitten]) = (self.secmpi(&["vm", "up"], cluster), &self.binaries);
+        up.args(["--platform", "hafnium", "--nodes", workload.nodes, "--hafnium", hafnium, "--kitten", kitten]);
+        up.arg("--description").arg(description);
+        shell::output(up).map(drop)
+    }
+
+    fn secmpi(&self, words: &[&str], cluster: &Path) -> Command {
+        let mut command = Command::new("timeout");
+        command.args(["--foreground", &self.options.timeout.to_string(), &self.secmpi]);
+        command.args(words).arg("--cluster").arg(cluster);
+        command
+    }
+}
+
+/// A line of `bench/kitten`.
+fn parse(line: &str) -> Result<Sample> {
+    let [group, measure, unit, value] = line.split(';').collect::<Vec<_>>()[..] else { bail!("it printed {line:?}") };
+    let group = serde_json::from_value::<Group>(group.into())?;
+    Ok(Sample::new(group, measure, unit, value.parse()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_whole_figures_are_taken() {
+        let sample = parse("noise;longest detour;us;12.5").unwrap();
+        assert!(sample.group == Group::Noise && (&*sample.measure, sample.value) == ("longest detour", 12.5));
+        for line in ["noise;detours;us", "noise;detours;us;many", "other;detours;us;1"] {
+            assert!(parse(line).is_err(), "{line}");
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! What a run was measured on.
+
+use std::process::Command;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use crate::job::Testbed;
+use crate::options::Options;
+use crate::shell;
+
+const PROCESSOR: &str = "echo \"$(LC_ALL=C lscpu | sed -n 's/^Model name: *//p' | head -n 1), $(nproc) CPUs\"";
+
+#[derive(Serialize)]
+#[serde(untagged)]
+pub(crate) enum Setup {
+    Mpi(MpiSetup),
+    Arm(ArmSetup),
+}
+
+#[derive(Default, Serialize)]
+pub(crate) struct MpiSetup {
+    secmpi: &'static str,
+    open_mpi: String,
+    ucx: Option<String>,
+    nodes: String,
+    /// These three describe the first node.
+    processor: String,
+    kernel: String,
+    mtu: Option<u32>,
+    cores: [u32; 2],
+    rounds: usize,
+    app_rounds: usize,
+    seconds: f64,
+}
+
+#[derive(Serialize)]
+pub(crate) struct ArmSetup {
+    secmpi: &'static str,
+    emulator: String,
+    /// Of the machine that emulates.
+    processor: String,
+    rounds: usize,
+    seconds: f64,
+}
+
+impl Setup {
+    /// Heads the tables and every plot.
+    pub(super) fn summary(&self) -> String {
+        match self {
+            Self::Mpi(MpiSetup { open_mpi, ucx, nodes, processor, .. }) => {
+                let ucx = ucx.as_deref().unwrap_or("of unknown version");
+                format!("Open MPI {open_mpi}, UCX {ucx}; {nodes}; {processor}")
+            }
+            Self::Arm(ArmSetup { emulator, processor, .. }) => {
+                format!("EMULATED by {emulator} on {processor}: these are not an Arm board's figures")
+            }
+        }
+    }
+}
+
+impl MpiSetup {
+    pub(crate) fn of(testbed: &Testbed, options: &Options) -> Result<Self> {
+        let nodes = &testbed.nodes;
+        let ask = |script: &str| nodes.run(0, script).map(|answer| answer.trim().to_owned());
+        Ok(Self {
+            secmpi: env!("CARGO_PKG_VERSION"),
+            open_mpi: testbed.stack.version.clone(),
+            ucx: testbed.stack.ucx_version(nodes),
+            nodes: if nodes.is_local() { "two namespaces on one veth".into() } else { nodes.hosts.join(" and ") },
+            processor: ask(PROCESSOR)?,
+            kernel: ask("uname -sr")?,
+            mtu: ask(&format!("cat /sys/class/net/{}/mtu", nodes.devices[0])).ok().and_then(|mtu| mtu.parse().ok()),
+            cores: testbed.cores,
+            rounds: options.rounds(),
+            app_rounds: options.app_rounds(),
+            seconds: options.seconds(),
+        })
+    }
+}
+
+impl ArmSetup {
+    pub(crate) fn of(options: &Options) -> Result<Self> {
+        let ask = |script: &str| {
+            let mut command = Command::new("sh");
+            command.args(["-c", script]);
+            shell::output(command).map(|answer| answer.trim().to_owned())
+        };
+        let version = ask("qemu-system-aarch64 --version")?;
+        Ok(Self {
+            secmpi: env!("CARGO_PKG_VERSION"),
+            emulator: format!("QEMU {}", version.split_whitespace().nth(3).unwrap_or("of unknown version")),
+            processor: ask(PROCESSOR)?,
+            rounds: options.rounds(),
+            seconds: options.seconds(),
+        })
+    }
+}
