@@ -14,9 +14,7 @@ fn assert_ends_and_names(host: &str, harm: impl FnOnce(&Lab, &str)) {
     let line = job.await_line("rank 1 streams on node1");
     harm(&lab, line.rsplit(' ').next().unwrap());
     let outcome = job.finish_within(PROMISED);
-    // The line that lists the admitted nodes names every host, so look only at what came after it.
-    let named = outcome.stderr.lines().filter(|line| !line.contains("unattested")).any(|line| line.contains(host));
-    outcome.fails().check(named, &format!("a message about {host}"));
+    outcome.fails().says(host);
     lab.assert_nothing_left();
 }
 
@@ -43,6 +41,20 @@ fn a_killed_agent_on_the_first_node() {
 #[test]
 fn a_cut_link() {
     assert_ends_and_names("node1", |lab, _| lab.cut_link(1));
+}
+
+/// The agents' ports stay open, so only the transport can notice.
+#[test]
+fn ranks_that_lose_each_other_while_their_agents_do_not() {
+    let lab = Lab::new(Sandbox::new().with_program("stream.c"), 2);
+    let mut job = lab.secmpi("run", "node0:1,node1:1").words("-x UCX_SECTCP_TIMEOUT=3s ./stream 1000 stop").start();
+    let line = job.await_line("rank 1 streams on node1");
+    let rank = line.rsplit(' ').next().unwrap();
+    let ports = format!("ss -Htnp | awk '/pid={rank},/ && $4 ~ /10.77/ {{ sub(/.*:/, \"\", $4); print $4 }}'");
+    let drop = "nft \"add table inet cut; add chain inet cut in { type filter hook input priority 0; }; \
+                add rule inet cut in tcp dport $port drop\"";
+    lab.admin(1, &format!("for port in $({ports}); do {drop}; done")).succeeds();
+    job.finish().fails().says("lost its link to").says("the peer's machine stopped answering");
 }
 
 #[test]

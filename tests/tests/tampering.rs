@@ -98,7 +98,7 @@ fn a_connection_steered_to_another_rank_is_refused() {
     let lab = lab(2);
     let mut relay = relay(&lab, "other-port");
     let outcome = stream(&lab, "node0:1,node1:2", 1000).finish();
-    assert_names_both_peers(&outcome, "");
+    assert_names_both_peers(&outcome, "steered to another rank");
     relay.await_line("relaying");
     outcome.lacks("streams on node1");
 }
@@ -110,7 +110,7 @@ fn a_connection_steered_to_another_job_is_refused_and_that_job_goes_on() {
     other.await_line("rank 1 streams");
     let mut relay = relay(&lab, "other-host 10.77.0.4");
     let outcome = stream(&lab, "node0:1,node1:1", 1000).finish();
-    assert_names_both_peers(&outcome, "");
+    assert_names_both_peers(&outcome, "did not prove the key");
     relay.await_line("relaying to 10.77.0.4");
     outcome.lacks("streams on node1");
     lab.sandbox.write("stop", "");

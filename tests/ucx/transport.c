@@ -60,6 +60,7 @@ static void start(void) {
     for (unsigned i = 0; i < count; i++) {
         uct_component_attr_t attr = {.field_mask = UCT_COMPONENT_ATTR_FIELD_NAME | UCT_COMPONENT_ATTR_FIELD_FLAGS};
         OK(uct_component_query(components[i], &attr));
+        CHECK(strcmp(attr.name, "ib") && strcmp(attr.name, "rdmacm"));
         CHECK(!(attr.flags & UCT_COMPONENT_FLAG_CM));
         tcp = strcmp(attr.name, "tcp") ? tcp : components[i];
     }

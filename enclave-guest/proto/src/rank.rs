@@ -13,7 +13,7 @@ use std::io::{self, Read};
 pub const SOCKET_VARIABLE: &str = "SECMPI_AGENT_SOCKET";
 /// Changes whenever a message of this module does.
 pub const VERSION: u32 = 1;
-/// The longest encoded [`Report`] that an agent need accept.
+/// An agent keeps no more than this of a [`Report`]'s text.
 pub const MAX_REPORT: usize = 16 << 10;
 /// The longest encoded [`Grant`] that a rank accepts.
 pub const MAX_GRANT: usize = 64 << 20;

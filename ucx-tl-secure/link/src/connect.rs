@@ -8,7 +8,7 @@ use crate::settings::{
 use crate::setup::{Setup, SetupError, is_out_of_files, is_transient};
 use crate::state::{Event, Phase, State, Stranger, Watched};
 use crate::{Cause, Memory, Network, PeerId};
-use secmpi_wire::handshake::{Handshake, Interface, Session};
+use secmpi_wire::handshake::{Handshake, HandshakeError, Interface, Session};
 use std::io;
 use std::time::Duration;
 
@@ -16,8 +16,7 @@ impl<N: Network, M: Memory, T> State<N, M, T> {
     pub(crate) fn start_dialling(&mut self, peer: PeerId) {
         let addresses = self.peers[peer.0].addresses.len();
         if addresses == 0 {
-            return self
-                .fail(peer, Cause::Unreachable("none of its addresses is allowed; check UCX_NET_DEVICES".into()));
+            return self.fail(peer, Cause::Unreachable("it has no address".into()));
         }
         self.peers[peer.0].phase = Phase::Dialling(Box::new(Dial::new(addresses, &self.clock)));
         self.dialling.push(peer);
@@ -68,7 +67,10 @@ impl<N: Network, M: Memory, T> State<N, M, T> {
                 let setup = dial.setup.take().expect("just used");
                 self.bring_up(peer, setup, session);
             }
-            Err(error) => dial.failed(error, &self.clock),
+            Err(error) => {
+                self.shared.events.extend(exhaustion(&error));
+                dial.failed(error, &self.clock);
+            }
         }
     }
 
@@ -126,7 +128,10 @@ impl<N: Network, M: Memory, T> State<N, M, T> {
         let Some(outcome) = outcome.transpose() else { return };
         let setup = self.strangers.remove(at).expect("just used").setup;
         // A stranger's failure is nobody's concern: an honest caller tries again, or reports it from its side.
-        let Ok(session) = outcome else { return };
+        let session = match outcome {
+            Ok(session) => session,
+            Err(error) => return self.shared.events.extend(exhaustion(&error)),
+        };
         // Both ends of a connection to ourselves are here, and only the dialling end is the way to send.
         let peer = if session.peer == self.own { self.add(session.peer) } else { self.find_or_add(session.peer) };
         self.bring_up(peer, setup, session);
@@ -153,6 +158,12 @@ impl<N: Network, M: Memory, T> State<N, M, T> {
             }
         }
     }
+}
+
+/// Record keys are made only for a peer that has proved itself, which would take our hanging up for a truncation.
+fn exhaustion<T>(error: &SetupError) -> Option<Event<T>> {
+    matches!(error, SetupError::Handshake(HandshakeError::KeyMemory(_)))
+        .then(|| Event::Exhausted(io::Error::other(error.to_string())))
 }
 
 fn advance<N: Network>(

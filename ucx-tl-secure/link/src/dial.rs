@@ -4,7 +4,7 @@
 
 use crate::Cause;
 use crate::settings::HANDSHAKE_TIME_IN_A_CROWD;
-use crate::setup::{Setup, SetupError, is_out_of_files};
+use crate::setup::{Setup, SetupError, is_hang_up, is_out_of_files};
 use crate::state::Clock;
 use secmpi_wire::handshake::HandshakeError;
 use std::fmt::Display;
@@ -124,8 +124,7 @@ impl<S> Dial<S> {
 }
 
 fn hung_up(error: &SetupError) -> bool {
-    use ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-    matches!(error, SetupError::Stream(error) if matches!(error.kind(), UnexpectedEof | ConnectionReset | BrokenPipe))
+    matches!(error, SetupError::Stream(error) if is_hang_up(error))
 }
 
 /// Whether someone answered, and then did not complete the handshake as the peer would.

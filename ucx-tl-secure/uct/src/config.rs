@@ -60,7 +60,8 @@ const FIELDS: [(&CStr, &CStr, usize, Type, &CStr); 11] = [
        Further ones wait for the next call, and then share a system call."),
     (c"CONNECTIONS", c"1", offset_of!(Config, connections), NUMBER,
      c"Connections to each peer, 1 to 8. UCX stripes long messages over as many as\n\
-       UCX_MAX_RNDV_RAILS allows. Read from the environment only."),
+       UCX_MAX_RNDV_RAILS allows. Read from the environment only. It has no effect\n\
+       where UCX_NET_DEVICES names devices: each of those is one connection."),
     (c"THREADS", c"0", offset_of!(Config, threads), NUMBER,
      c"Threads, 0 to 7, that seal long transfers beside the rank's own. They need cores."),
     (c"SNDBUF", c"auto", offset_of!(Config, sndbuf), BYTES, c"The size of each socket's send buffer."),

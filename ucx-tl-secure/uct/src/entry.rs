@@ -56,7 +56,19 @@ unsafe fn is_allowed(component: Handle) -> bool {
     attr.field_mask = COMPONENT_ATTR_NAME;
     // SAFETY: UCX has just listed the component.
     let named = unsafe { uct_component_query(component, &mut attr) } == OK;
-    named && CStr::from_bytes_until_nul(&attr.name).is_ok_and(|name| ALLOWED.contains(&name))
+    named && CStr::from_bytes_until_nul(&attr.name).is_ok_and(admit)
+}
+
+/// From UCX 1.18 on, `cuda_ipc` can cross machines, over multi-node NVLink. UCX reads the setting after this listing.
+fn admit(name: &CStr) -> bool {
+    const CROSS_MACHINES: &CStr = c"UCX_CUDA_IPC_ENABLE_MNNVL";
+    // SAFETY: the strings are terminated. The environment is changed at most once, while UCX starts.
+    let confine = || unsafe {
+        let value = libc::getenv(CROSS_MACHINES.as_ptr());
+        !value.is_null() && CStr::from_ptr(value) == c"n"
+            || libc::setenv(CROSS_MACHINES.as_ptr(), c"n".as_ptr(), 1) == 0
+    };
+    ALLOWED.contains(&name) && (name != c"cuda_ipc" || confine())
 }
 
 /// Hides connection managers, which speak in clear.
@@ -118,5 +130,16 @@ extern "C" fn choose_transports() {
     if !kept && std::env::var_os(SOCKET_VARIABLE).is_some() {
         // SAFETY: a preloaded library is set up before the program has threads.
         unsafe { libc::setenv(c"UCX_TLS".as_ptr(), c"all".as_ptr(), 1) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn network_components_are_refused_and_cuda_ipc_stays_within_its_machine() {
+        assert_eq!([c"ib", c"rdmacm", c"ugni", c"posix", c"cuda_ipc"].map(admit), [false, false, false, true, true]);
+        assert_eq!(std::env::var("UCX_CUDA_IPC_ENABLE_MNNVL").unwrap(), "n");
     }
 }

@@ -137,8 +137,11 @@ impl Handler<Ticket> for Events<'_> {
 
     fn exhausted(&mut self, error: &std::io::Error) {
         let who = self.live.job.credentials.describe(&self.live.address.interface);
-        self.end_job(format!(
-            "{who} has no file descriptor left for its peers: {error}; raise `ulimit -n` above the number of ranks"
-        ));
+        self.end_job(match error.raw_os_error() {
+            Some(_) => format!(
+                "{who} has no file descriptor left for its peers: {error}; raise `ulimit -n` above the number of ranks"
+            ),
+            None => format!("{who} {error}"),
+        });
     }
 }

@@ -185,7 +185,9 @@ impl Live {
             }
         })?;
         let address = IfaceAddress { interface, port: tcp.port(), addresses: device.addresses };
-        let link = Link::new(tcp, AnyMemory, job.credentials.clone(), interface, config.settings());
+        let link = secmpi_link::tcp::without_signals(|| {
+            Link::new(tcp, AnyMemory, job.credentials.clone(), interface, config.settings())
+        });
         Ok(Self { job, address, link, peers: RefCell::default(), to_notify: RefCell::default() })
     }
 }

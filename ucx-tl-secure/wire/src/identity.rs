@@ -102,6 +102,12 @@ pub struct SigningKey {
 }
 
 impl SigningKey {
+    /// An impostor's key: it shows `public`, which is not its own.
+    #[cfg(test)]
+    pub(crate) fn claiming(self, public: PublicKey) -> Self {
+        Self { public, ..self }
+    }
+
     pub fn generate() -> Result<Self, KeyMemoryError> {
         Self::from_seed(&Zeroizing::new(random()))
     }

@@ -3,11 +3,10 @@
 use super::{Answer, Awaited, Channel};
 use crate::buffer::Buffer;
 use crate::settings::MAX_UNANSWERED;
-use crate::setup::is_transient;
+use crate::setup::{is_hang_up, is_transient};
 use crate::state::{Event, Shared};
 use crate::{Cause, Memory, Span, Stream};
 use secmpi_wire::record::{HEAD, Head, Kind, RecordError};
-use std::io::ErrorKind;
 use std::ops::Range;
 
 /// How much to read when the next records are short or unknown.
@@ -48,9 +47,7 @@ impl<S: Stream, T> Channel<S, T> {
                 Ok(Fill { count, more: inbox.end == limit })
             }
             Err(error) if is_transient(&error) => Ok(Fill { count: 0, more: false }),
-            Err(error) if matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) => {
-                Err(Cause::Truncated)
-            }
+            Err(error) if is_hang_up(&error) => Err(Cause::Truncated),
             Err(_) => Err(Cause::Silent),
         }
     }

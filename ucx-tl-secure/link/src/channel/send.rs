@@ -3,7 +3,7 @@
 use super::{CACHE_LINE, Channel};
 use crate::buffer::CAPACITY;
 use crate::settings::MAX_UNANSWERED;
-use crate::setup::is_transient;
+use crate::setup::{is_hang_up, is_transient};
 use crate::state::{Event, Shared};
 use crate::{Cause, Memory, Stream};
 use secmpi_wire::record::{Body, HEAD, Kind, RecordError};
@@ -73,7 +73,13 @@ impl<S: Stream, T> Channel<S, T> {
             match self.stream.write(&self.outbox.bytes()[waiting]) {
                 Ok(count) => self.outbox.start += count,
                 Err(error) if is_transient(&error) => {}
-                Err(_) => self.unwritable = true,
+                // The next read gives what the peer still sent, and then the end.
+                Err(error) if is_hang_up(&error) => self.unwritable = true,
+                // The write has taken the stream's error, so a read would see a mere truncation.
+                Err(_) => {
+                    (self.fault, self.unwritable) = (Some(Cause::Silent), true);
+                    self.activate(shared);
+                }
             }
         }
         self.blocked = if self.outbox.len() == tail { None } else { self.blocked.or(Some(0)) };

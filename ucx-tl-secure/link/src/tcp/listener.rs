@@ -69,17 +69,21 @@ fn listen(ip: IpAddr, port: u16, options: SocketOptions) -> io::Result<Socket> {
     Ok(socket)
 }
 
-/// The program's signals are for the program's own threads.
 fn spawn_without_signals(listener: Weak<Shared>) -> io::Result<()> {
     let thread = std::thread::Builder::new().name("sectcp-backlog".into()).stack_size(128 << 10);
+    without_signals(|| thread.spawn(move || shed_backlog(&listener))).map(drop)
+}
+
+/// Threads that `start` makes take no signal: the program's signals are for the program's own threads.
+pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
     // SAFETY: both sets are plain memory, and this thread's mask is restored.
     unsafe {
         let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
         libc::sigfillset(&mut all);
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let spawned = thread.spawn(move || shed_backlog(&listener));
+        let started = start();
         libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
-        spawned.map(drop)
+        started
     }
 }
 

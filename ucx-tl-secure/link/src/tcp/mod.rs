@@ -3,6 +3,7 @@
 mod listener;
 mod stream;
 
+pub use listener::without_signals;
 pub use stream::TcpStream;
 
 use crate::{Network, Token};

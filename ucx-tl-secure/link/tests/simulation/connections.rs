@@ -188,6 +188,23 @@ fn a_clean_close_delivers_all_and_a_dropped_stream_is_a_truncation() {
 }
 
 #[test]
+fn a_machine_that_acknowledges_nothing_fails_after_the_timeout_and_not_before() {
+    let (world, a, _b) = connected_pair();
+    let now = world.borrow().now;
+    world.borrow_mut().silent_since = Some(now);
+    assert!(!run(&world, &[&a], 10 * STEP, 19 * SECOND, || !a.failures.borrow().is_empty()));
+    assert_eq!(only_failure(&world, &[&a], 5 * SECOND).0, Cause::Silent);
+}
+
+#[test]
+fn a_timeout_that_only_a_write_sees_is_not_called_an_attack() {
+    let (world, a, b) = connected_pair();
+    world.borrow_mut().write_error = Some(std::io::ErrorKind::TimedOut);
+    a.submit(a.peer(&b), PING);
+    assert_eq!(only_failure(&world, &[&a], SECOND).0, Cause::Silent);
+}
+
+#[test]
 fn altered_put_data_never_reaches_the_window_and_altered_get_data_is_wiped() {
     for (op, expected) in [
         (Op::Put { from: Span { address: 0, len: 500 }, to: WRITABLE }, [vec![], vec![]]),

@@ -2,6 +2,7 @@
 
 mod connections;
 mod node;
+mod protocol;
 mod traffic;
 mod world;
 

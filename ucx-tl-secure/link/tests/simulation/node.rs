@@ -81,12 +81,16 @@ pub struct Node {
     pub is_closed: Cell<bool>,
 }
 
-/// Node `number` of a job of the nodes 0 to 3.
-pub fn node(world: &Shared, number: u8, suite: Suite, settings: Settings) -> Node {
+/// Those of node `number` in a job of the nodes 0 to 3.
+pub fn credentials(number: u8, suite: Suite) -> Arc<Credentials> {
     let key = |seed| SigningKey::from_seed(&[seed; 32]).unwrap();
     let member = |seed| Member { name: format!("n{seed}"), key: key(seed).public(), level: Assurance::Simulated };
     let roster = Roster { job: JobId([1; 16]), owner: key(9).public(), nodes: (0..4).map(member).collect() };
-    let credentials = Arc::new(Credentials::new(key(number), roster, suite).unwrap());
+    Arc::new(Credentials::new(key(number), roster, suite).unwrap())
+}
+
+pub fn node(world: &Shared, number: u8, suite: Suite, settings: Settings) -> Node {
+    let credentials = credentials(number, suite);
     let mut interface = credentials.new_interface(Some(number.into()));
     world.borrow_mut().random.fill(&mut interface.id.0);
     let written = Written::default();

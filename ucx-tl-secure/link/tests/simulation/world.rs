@@ -27,6 +27,10 @@ pub struct World {
     /// What happens to the byte with this number.
     pub harm: Option<(usize, Harm)>,
     pub capacity: usize,
+    /// What the next write fails with, leaving no trace for a read.
+    pub write_error: Option<ErrorKind>,
+    /// Since when no machine has acknowledged anything.
+    pub silent_since: Option<Duration>,
     /// Bytes that streams have carried, if the test wants them.
     pub capture: Option<Vec<u8>>,
 }
@@ -44,6 +48,8 @@ pub fn world(seed: u64) -> Shared {
         written: 0,
         harm: None,
         capacity,
+        write_error: None,
+        silent_since: None,
         capture: None,
     }))
 }
@@ -97,7 +103,9 @@ impl Write for End {
         let world = self.world.upgrade().unwrap();
         let (pipe, world) = (&mut *self.pipe.borrow_mut(), &mut *world.borrow_mut());
         let most = bytes.len().min(world.capacity - pipe.bytes[1 - self.side].len());
-        if pipe.reset || pipe.closed[1 - self.side] {
+        if let Some(kind) = world.write_error.take() {
+            return Err(kind.into());
+        } else if pipe.reset || pipe.closed[1 - self.side] {
             return Err(ErrorKind::BrokenPipe.into());
         } else if most == 0 || pipe.unconnected {
             return Err(ErrorKind::WouldBlock.into());
@@ -122,6 +130,12 @@ impl Write for End {
 impl Stream for End {
     fn segment(&self) -> usize {
         [1, 20_000][self.side]
+    }
+
+    fn is_silent_for(&self, time: Duration) -> bool {
+        let world = self.world.upgrade().unwrap();
+        let world = world.borrow();
+        world.silent_since.is_some_and(|since| world.now - since >= time)
     }
 }
 

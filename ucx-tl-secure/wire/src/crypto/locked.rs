@@ -94,7 +94,11 @@ fn new_chunk() -> io::Result<usize> {
     // SAFETY: the chunk ends on a page boundary, and its first page belongs to the same allocation.
     unsafe {
         let first_page = chunk as usize & !(libc::sysconf(libc::_SC_PAGESIZE) as usize - 1);
-        libc::madvise(first_page as *mut _, chunk as usize + CHUNK - first_page, libc::MADV_WIPEONFORK);
+        let advise = |advice| libc::madvise(first_page as *mut _, chunk as usize + CHUNK - first_page, advice);
+        // Before Linux 4.14 a child can only be denied the pages. Kitten has neither advice, and no `fork`.
+        if advise(libc::MADV_WIPEONFORK) != 0 {
+            advise(libc::MADV_DONTFORK);
+        }
     }
     Ok(chunk as usize)
 }

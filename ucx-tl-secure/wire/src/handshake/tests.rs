@@ -97,6 +97,47 @@ fn a_node_outside_the_roster_is_refused() {
 }
 
 #[test]
+fn a_members_public_key_is_of_no_use_without_its_secret() {
+    let impostor = || {
+        let key = SigningKey::from_seed(&[9; 32]).unwrap().claiming(member(1).key.public());
+        Arc::new(Credentials::new(key, member(1).roster.clone(), Suite::default()).unwrap())
+    };
+    assert!(matches!(errors(sides(impostor(), member(2), |meant| meant), true)[1], HandshakeError::WrongKey));
+    assert!(matches!(errors(sides(member(2), impostor(), |meant| meant), true)[0], HandshakeError::WrongKey));
+}
+
+#[test]
+fn a_key_outside_the_roster_makes_no_credentials() {
+    let made = Credentials::new(SigningKey::from_seed(&[9; 32]).unwrap(), member(1).roster.clone(), Suite::default());
+    assert!(matches!(made, Err(HandshakeError::NotInRoster)));
+}
+
+#[test]
+fn a_member_that_names_no_protocol_is_refused() {
+    let [mut initiator, responder] = sides(member(1), member(2), |meant| meant);
+    let mut config = (*tls::client_config(initiator.credentials.key.clone(), b"unused", |_| true)).clone();
+    config.alpn_protocols.clear();
+    initiator.tls = ClientConnection::new(config.into(), tls::server_name()).unwrap().into();
+    initiator.say(&Hello { job: JobId([1; 16]), from: initiator.own.id, rank: None, to: responder.own.id }.encode());
+    assert!(matches!(run([initiator, responder], 999, true, |_, _| {})[1], Some(Err(HandshakeError::NotSectcp))));
+}
+
+#[test]
+fn many_short_records_are_cut_off_at_the_same_limit_as_a_long_one() {
+    let [_, mut responder] = sides(member(1), member(2), |meant| meant);
+    // A ClientHello that announces 60,000 bytes, and comes 1,000 at a time.
+    let record = [&[22, 3, 1, 3, 232, 1, 0, 234, 96][..], &[0; 996]].concat();
+    assert!(feed(&mut responder, &mut record.repeat(8), 999, true).is_none());
+    assert!(matches!(feed(&mut responder, &mut record.clone(), 999, true), Some(Err(HandshakeError::NotSectcp))));
+}
+
+#[test]
+fn a_malformed_hello_or_verdict_is_refused() {
+    assert!(Hello::decode(&[0; 52]).is_ok() && Hello::decode(&[0; 51]).is_err() && Hello::decode(&[0; 53]).is_err());
+    assert!(Verdict::decode(&[0]).is_ok() && Verdict::decode(&[4]).is_err() && Verdict::decode(&[0, 0]).is_err());
+}
+
+#[test]
 fn another_job_is_refused_even_with_the_same_keys() {
     let other = node(1, &[1, 2, 3], 2, Suite::default());
     assert!(matches!(
