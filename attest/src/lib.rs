@@ -30,6 +30,7 @@ mod time;
 mod tpm;
 #[cfg(feature = "service")]
 mod vendor;
+mod versioned;
 mod x509;
 
 pub use collect::Attester;
@@ -49,3 +50,4 @@ pub use snp::{Product, Tcb};
 pub use time::Time;
 #[cfg(feature = "service")]
 pub use vendor::Bundle;
+pub use versioned::{VersionedError, versioned_toml};

@@ -19,8 +19,8 @@ pub(crate) trait SnpDevice: Send + Sync {
 }
 
 trait TpmDevice: Send + Sync {
-    /// Extends the owners' PCR unless that has happened since boot.
-    fn measure_owners(&self, digest: &[u8; 32]) -> Collected<()>;
+    /// Extends the owners' PCR if it is untouched; for an agent that starts at boot, unless it names just these owners.
+    fn measure_owners(&self, digest: &[u8; 32], start: Start) -> Collected<()>;
     /// A quote, and the report of the paravisor that holds this TPM if there is one.
     fn quote(&self, nonce: &[u8], wanted: Wanted) -> Collected<(TpmEvidence, Option<SnpEvidence>)>;
     fn activate(&self, credential: &Credential) -> Collected<Bytes>;
@@ -38,12 +38,12 @@ pub struct Attester {
 impl Attester {
     /// Finds the devices of an agent that obeys `owners`. `tcti` names a TPM other than the kernel's.
     ///
-    /// At boot this measures the owners, or checks that the host did, so it must come before anyone is served. An agent that starts later leaves
-    /// the TPM alone until a verifier asks for a quote.
+    /// At boot this measures the owners, or checks that the host did, so it must come before anyone is served. An
+    /// agent that starts later leaves the TPM alone until a verifier asks for a quote.
     pub fn new(owners: &[PublicKey], start: Start, tcti: Option<&str>) -> Result<Self> {
         let tpm = find_tpm(tcti).map_err(Error::Collect)?;
         if let (Some(tpm), Start::AtBoot) = (&tpm, start) {
-            tpm.measure_owners(&owners_digest(owners)).map_err(Error::Collect)?;
+            tpm.measure_owners(&owners_digest(owners), start).map_err(Error::Collect)?;
         }
         let snp = snp::find();
         if let (Some(device), Start::AtBoot) = (&snp, start) {
@@ -85,7 +85,7 @@ impl Attester {
 
     fn collect(&self, binding: &[u8; 64], wanted: Wanted) -> Collected<Evidence> {
         let quote = |tpm: &dyn TpmDevice| {
-            tpm.measure_owners(&owners_digest(&self.owners))?;
+            tpm.measure_owners(&owners_digest(&self.owners), Start::AfterBoot)?;
             tpm.quote(&binding[..32], wanted)
         };
         let (tpm, paravisor) = if wanted.tpm { self.with_tpm(quote)?.unzip() } else { (None, None) };

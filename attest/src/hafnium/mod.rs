@@ -7,21 +7,18 @@
 mod tests;
 
 use crate::appraise::{Case, Verdict};
-use crate::bytes::{Bytes, Hex, Reader};
+use crate::bytes::{Bytes, Hex};
 use crate::error::{one_of, require};
 use crate::evidence::{Answer, Evidence, Question};
 use crate::policy::{Rules, listed};
 use crate::session::sha256;
-use crate::tpm::{QuoteKey, extend};
-use crate::{Check, Policy, Refusal, Request, Response, Session, Start};
+use crate::tpm::{QuoteKey, extend, quote};
+use crate::{Policy, Refusal, Request, Response, Session, Start};
 use secmpi_wire::{Assurance, PublicKey, Signature, SigningKey};
 use serde::{Deserialize, Serialize};
 
 const PURPOSE: &str = "hafnium evidence";
-/// A TPMS_ATTEST begins with TPM_GENERATED_VALUE and, for a quote, TPM_ST_ATTEST_QUOTE.
-const QUOTE_HEADER: [u8; 6] = [0xff, 0x54, 0x43, 0x47, 0x80, 0x18];
-/// A TPML_PCR_SELECTION of PCR 8 in the SHA-256 bank.
-const LOADERS_PCR: [u8; 10] = [0, 0, 0, 1, 0, 0x0b, 3, 0, 1, 0];
+const LOADERS_PCR: (u32, &str) = (1 << 8, "one of PCR 8 in the SHA-256 bank");
 
 /// The `[hafnium]` table of a policy.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -156,16 +153,12 @@ impl HafniumEvidence {
     /// The register must hold the loader's three events and no more: the primary VM, which owns the TPM after the
     /// boot, can add events but remove none.
     fn check_quote(&self, owner: &PublicKey) -> Result<(), Refusal> {
-        QuoteKey::restricted(&self.attestation_key)?.verify(&self.quote, &self.quote_signature)?;
-        let mut reader = Reader::new("quote", &self.quote);
-        require!(reader.array()? == QUOTE_HEADER, Format, "another kind of signed message", "a TPM's quote");
-        let (_signer, _nonce, _clock_and_firmware) = (reader.sized()?, reader.sized()?, reader.take(17 + 8)?);
-        require!(reader.array()? == LOADERS_PCR, Pcr, "a quote of other PCRs", "one of PCR 8 in the SHA-256 bank");
+        let key = QuoteKey::restricted(&self.attestation_key)?;
+        let (_nonce, digest) = quote::open(&key, (&self.quote, &self.quote_signature), LOADERS_PCR)?;
         let events = [sha256(&owner.0), self.bundle.0, sha256(&self.keys)];
         let register = events.iter().fold([0; 32], |register, event| extend(&register, event));
-        if reader.sized()? != sha256(&register) {
-            return Err(Check::Pcr.refusal("a quote of another boot", "one of this owner, bundle and boot keys"));
-        }
-        reader.finish()
+        let wanted = "one of this owner, bundle and boot keys";
+        require!(digest == sha256(&register), Pcr, "a quote of another boot", wanted);
+        Ok(())
     }
 }

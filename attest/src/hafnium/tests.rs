@@ -1,7 +1,9 @@
 //! Each check refuses, with a key of the test's own in the TPM's place. The loader's tests appraise a real quote.
 
 use super::*;
+use crate::Check;
 use crate::Time;
+use crate::evidence::SnpEvidence;
 use crate::evidence::Wanted;
 use aws_lc_rs::rand::SystemRandom;
 use aws_lc_rs::signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair, KeyPair};
@@ -9,6 +11,11 @@ use secmpi_wire::JobId;
 
 const OWNER: PublicKey = PublicKey([1; 32]);
 const BUNDLE: [u8; 32] = [2; 32];
+
+/// A TPMS_ATTEST begins with TPM_GENERATED_VALUE and, for a quote, TPM_ST_ATTEST_QUOTE.
+const QUOTE_HEADER: [u8; 6] = [0xff, 0x54, 0x43, 0x47, 0x80, 0x18];
+/// A TPML_PCR_SELECTION of PCR 8 in the SHA-256 bank.
+const LOADERS_PCR: [u8; 10] = [0, 0, 0, 1, 0, 0x0b, 3, 0, 1, 0];
 
 struct Node {
     tpm: EcdsaKeyPair,
@@ -99,6 +106,16 @@ fn the_primary_cannot_pose_as_a_secondary() {
     });
     let resettable_pcr_16 = [0, 0, 0, 1, 0, 0x0b, 3, 0, 0, 1];
     refuses(Check::Pcr, |node| node.requote(&QUOTE_HEADER, &resettable_pcr_16, &[]));
+    refuses(Check::Format, |node| {
+        node.case.evidence.snp = Some(SnpEvidence { report: Bytes(vec![]), host_table: vec![] })
+    });
+    refuses(Check::Signature, |node| node.evidence().quote_signature.0[1] = 0x1c);
+    refuses(Check::SigningKey, |node| {
+        // P-384 in place of P-256.
+        node.evidence().attestation_key.0[17] = 4;
+        let key = node.evidence().attestation_key.clone();
+        node.policy.trust_simulated_arm_node(&key);
+    });
     refuses(Check::Format, |node| node.requote(&[0; 6], &LOADERS_PCR, &[]));
     refuses(Check::Signature, |node| node.evidence().quote.0[12] ^= 1);
 }

@@ -8,6 +8,7 @@ impl Policy {
     pub fn warnings(&self) -> Vec<String> {
         let (rules, wanted) = (&self.0, self.wanted());
         let no_source = rules.snp.bundle.is_none() && rules.snp.key_service.is_none();
+        let has_makers = !rules.tpm.roots.is_empty() || !rules.tpm.provider_roots.is_empty();
         let general = [
             (
                 rules.images.is_empty() && rules.minimum > Assurance::Unattested,
@@ -21,6 +22,10 @@ impl Policy {
             (
                 wanted.snp && rules.snp.require_crl && no_source,
                 "without snp.bundle or snp.key_service, only hosts that supply AMD's revocation list are admitted",
+            ),
+            (
+                rules.minimum == Assurance::Measured && has_makers && rules.tpm.chips.is_empty(),
+                "without tpm.chips, anyone who controls some TPM of a listed maker or cloud can pose as a node",
             ),
             (wanted.snp && !rules.snp.require_crl, "a signing key that AMD has revoked may be accepted"),
         ];

@@ -16,6 +16,8 @@ pub(crate) struct TpmRules {
     pub provider_roots: Roots,
     #[serde(skip_serializing_if = "Roots::is_empty")]
     pub simulated_roots: Roots,
+    #[serde(deserialize_with = "listed", skip_serializing_if = "Vec::is_empty")]
+    pub chips: Vec<Bytes>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -74,6 +76,7 @@ fn check_lengths(key: &str, values: &[Bytes], digits: &[usize]) -> Result<(), St
 
 impl TpmRules {
     pub(super) fn resolve(&mut self, directory: Option<&Path>) -> Result<(), String> {
+        check_lengths("tpm.chips", &self.chips, &[64])?;
         self.roots.resolve("tpm.roots", directory)?;
         self.provider_roots.resolve("tpm.provider_roots", directory)?;
         self.simulated_roots.resolve("tpm.simulated_roots", directory)

@@ -148,3 +148,22 @@ impl Admission {
         super::lock(&self.nodes)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_late_answer_is_refused() {
+        let session =
+            Session { job: JobId([1; 16]), owner: PublicKey([2; 32]), node: PublicKey([3; 32]), exporter: [4; 32] };
+        let admission = Admission::new(session.job, session.owner);
+        let answer_after = |seconds| {
+            admission.begin(&Policy::builtin(Assurance::Unattested), "a", &session, Start::AtBoot).unwrap();
+            admission.update("a", |node| node.pending.as_mut().unwrap().1 -= Duration::from_secs(seconds));
+            admission.take_pending("a").map(drop).map_err(|error| error.to_string())
+        };
+        assert_eq!(answer_after(200), Ok(()));
+        assert!(answer_after(301).unwrap_err().contains("one within 300s"));
+    }
+}

@@ -5,6 +5,7 @@ use super::protocol::{self, ALPN, Call, MAX_REPLY, Reply, Timed};
 use super::verifier::Backend;
 use super::{Step, lock};
 use crate::error::{printable, require};
+use crate::vendor::Vendor;
 use crate::{Check, Error, Policy, Record, Request, Response, Result, Session, Start};
 use rustls::{AlertDescription, ClientConfig, ClientConnection, StreamOwned};
 use secmpi_wire::{Assurance, JobId, Member, PublicKey, Roster, SignedRoster, SigningKey, tls};
@@ -26,6 +27,8 @@ pub(super) struct Remote {
     link: Link,
     job: JobId,
     own_policy: Policy,
+    /// The revocation lists in the bundle of `own_policy`.
+    own_lists: Vendor,
     service_policy: Policy,
     interval: Mutex<Duration>,
     nodes: Mutex<HashMap<String, Node>>,
@@ -60,7 +63,8 @@ impl Remote {
         let mut service_policy = Policy::parse(&text)?;
         service_policy.0.tpm.simulated_roots.certificates.extend(own_policy.0.tpm.simulated_roots.certificates.clone());
         let interval = Mutex::new(service_policy.interval());
-        Ok(Self { link, job, own_policy, service_policy, interval, nodes: Mutex::default() })
+        let own_lists = Vendor::new(&own_policy.0.snp, None)?;
+        Ok(Self { link, job, own_policy, own_lists, service_policy, interval, nodes: Mutex::default() })
     }
 
     fn start(&self, name: &str, node: Node) -> Result<Request> {
@@ -79,6 +83,10 @@ impl Remote {
         let wanted = format_args!("at least {minimum}; to accept less, give this run a --policy that does");
         require!(level >= minimum, Assurance, format_args!("a node that is {}", record.summary()), wanted);
         if !self.own_policy.images().is_empty() {
+            let mut record = record.clone();
+            if let Some(collateral) = &mut record.case.collateral {
+                self.own_lists.add_bundled_crls(collateral, &self.own_policy.0.snp)?;
+            }
             record.reappraise(&self.own_policy)?;
         }
         lock(&self.nodes).insert(name.into(), Node { level: Some(level), ..node });

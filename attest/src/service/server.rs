@@ -133,7 +133,7 @@ impl Service {
         let reply = match call {
             Call::Policy => Ok(Reply::Policy(settings.policy.to_toml())),
             Call::Begin { name, session, start } => {
-                let begun = self.begin(&settings.policy, owner, (&name, &session, start));
+                let begun = self.begin(&settings, owner, (&name, &session, start));
                 begun.map(|request| Reply::Begun { request, interval: settings.policy.interval() })
             }
             Call::Advance { job, name, response, simulated_roots } => {
@@ -150,7 +150,7 @@ impl Service {
 
     fn begin(
         &self,
-        policy: &Policy,
+        settings: &Settings,
         owner: PublicKey,
         (name, session, start): (&str, &Session, Start),
     ) -> Result<Request> {
@@ -160,7 +160,11 @@ impl Service {
         if held >= MAX_NODES && !admission.knows(name) {
             return Err(Error::Service(format!("this owner's recent jobs have {MAX_NODES} nodes, which is the limit")));
         }
-        admission.begin(policy, name, session, start)
+        let request = admission.begin(&settings.policy, name, session, start);
+        if let Err(error) = &request {
+            self.record_refusal(settings, (owner, session.job, name), error)?;
+        }
+        request
     }
 
     fn advance(
@@ -186,16 +190,23 @@ impl Service {
                 self.log(&event).inspect_err(|_| admission.dismiss(node))?;
                 metrics.count(Counter::Admitted);
             }
-            Err(error) => {
-                match error {
-                    Error::Refused(refusal) => metrics.count_refusal(refusal.check),
-                    _ => metrics.count(Counter::Errors),
-                }
-                let node = &crate::error::printable(node);
-                self.log(&Event::Refused { owner, job, node, policy, reason: error.to_string() })?;
-            }
+            Err(error) => self.record_refusal(settings, (owner, job, node), error)?,
         }
         step
+    }
+
+    fn record_refusal(
+        &self,
+        settings: &Settings,
+        (owner, job, node): (PublicKey, JobId, &str),
+        error: &Error,
+    ) -> Result<()> {
+        match error {
+            Error::Refused(refusal) => self.0.metrics.count_refusal(refusal.check),
+            _ => self.0.metrics.count(Counter::Errors),
+        }
+        let node = &crate::error::printable(node);
+        self.log(&Event::Refused { owner, job, node, policy: settings.digest, reason: error.to_string() })
     }
 
     fn roster(&self, owner: PublicKey, job: JobId, names: &[String]) -> Result<Reply> {

@@ -100,6 +100,38 @@ fn an_unlisted_owner_a_wrong_pin_and_a_bad_address_are_refused() {
     fails(remote(format!("{STRANGER}@{}", team.address)), "does not hold the pinned key");
     fails(remote(team.address.to_string()), "KEY@HOST:PORT");
     refused(team.verifier().begin("a", &Session { owner: STRANGER, ..session() }, Start::AtBoot), Check::Owner, "");
+    assert!(fs::read_to_string(team.files.state.join("audit.log")).unwrap().contains("\"refused\""));
+}
+
+#[test]
+fn a_node_may_not_change_its_key_whatever_the_service_remembers() {
+    let team = Team::new(1000);
+    let verifier = team.verifier();
+    admit(&verifier, "a", &session(), &guest()).unwrap();
+    refused(verifier.begin("a", &session(), Start::AtBoot), Check::Binding, "node key");
+    assert!(!team.get("/metrics").contains("check=\"binding\"} 1"), "it was left to the service");
+}
+
+#[test]
+fn a_revocation_in_the_runs_own_bundle_counts() {
+    let team = Team::new(1000);
+    let bundle = team.files.state.join("own.pem");
+    fs::write(&bundle, crate::x509::pem("X509 CRL", &MAKER.crl(-1..9, &[&MAKER.chips]))).unwrap();
+    let verifier = team.connect(snp_policy(&format!("bundle = {bundle:?}")), &OWNER).unwrap();
+    refused(admit(&verifier, "a", &session(), &guest()), Check::Revocation, "a revoked ASK");
+}
+
+#[test]
+fn an_owners_software_tpms_count_for_nothing_at_a_service_that_wants_more() {
+    let (team, authority) = (Team::new(1000), swtpm::Authority::new("Owner"));
+    let Some(tpm) = swtpm::Swtpm::endorsed_by(&authority) else { return };
+    team.reload(&Policy::builtin(Assurance::Simulated).to_toml().replacen("\"simulated\"", "\"measured\"", 1)).unwrap();
+    let mut own = Policy::builtin(Assurance::Simulated);
+    own.trust_simulated_root(authority.der()).unwrap();
+    let (session, attester) = (session(), Attester::new(&owners(), Start::AtBoot, Some(&tpm.tcti)).unwrap());
+    let verifier = team.connect(own, &OWNER).unwrap();
+    let outcome = exchange(&verifier, ("a", &session, Start::AtBoot), |request| attester.answer(&session, request));
+    refused(outcome, Check::Chain, "a TPM certificate");
 }
 
 #[test]

@@ -272,8 +272,47 @@ fn a_policy_drafted_from_a_node_admits_it_until_its_image_changes() {
     let survey = Survey { name: "a \"quoted\" name".into(), roots: vec![root], ..Survey::default() };
     let draft = survey.node::<Error>(&session, |request| Ok(node.attester.answer(&session, &request))).unwrap();
     let policy = Policy::parse(&draft.to_toml()).unwrap();
-    assert_eq!((policy.minimum(), policy.warnings()), (Assurance::Measured, vec![]));
+    assert_eq!(policy.minimum(), Assurance::Measured);
+    assert!(matches!(&policy.warnings()[..], [only] if only.starts_with("without tpm.chips")));
     attest(policy.clone(), &node.attester).unwrap();
     node.tpm.extend(PcrHandle::Pcr9, [9; 32]);
     refused(attest(policy, &node.attester), Check::Pcr, "PCR 9");
+}
+
+#[test]
+fn with_a_list_of_chips_another_tpm_of_the_same_maker_is_refused() {
+    let Some(node) = Node::new() else { return };
+    let Some(loose) = Swtpm::endorsed_by(&node.authority) else { return };
+    let mut policy = hardware(node.authority.der(), Assurance::Measured);
+    attest(policy.clone(), &agent(&loose, &owners())).unwrap();
+    policy.0.tpm.chips = Vec::from_iter(attest(policy.clone(), &node.attester).unwrap().chip);
+    let policy = Policy::parse(&policy.to_toml()).unwrap();
+    assert_eq!(policy.warnings(), [""; 0]);
+    attest(policy.clone(), &node.attester).unwrap();
+    refused(attest(policy, &agent(&loose, &owners())), Check::Chip, "one of tpm.chips");
+}
+
+#[test]
+fn a_node_whose_agent_was_restarted_for_another_owner_is_not_the_firsts_again() {
+    let Some(node) = Node::new() else { return };
+    attest(node.policy(), &agent(&node.tpm, &owners())).unwrap();
+    agent(&node.tpm, &[STRANGER]);
+    refused(attest(node.policy(), &agent(&node.tpm, &owners())), Check::Owner, "PCR 15");
+}
+
+#[test]
+fn oversized_input_and_an_answer_to_another_question_are_refused() {
+    let Some(node) = Node::new() else { return };
+    let long_chain = |tpm: &mut TpmEvidence| {
+        if let Voucher::Endorsement { intermediates, .. } = &mut tpm.voucher {
+            *intermediates = vec![[0][..].into(); 65];
+        }
+    };
+    refused(node.altered(long_chain), Check::Chain, "too many intermediate");
+    fails(Response::from_bytes(&vec![1; crate::MAX_MESSAGE + 1]), "larger than the limit");
+    let (verifier, session) = (verifier(node.policy()), session());
+    refused(verifier.begin(&"a".repeat(321), &session, Start::AtBoot), Check::Format, "a long node name");
+    let evidence = node.attester.answer(&session, &verifier.begin("a", &session, Start::AtBoot).unwrap());
+    assert!(matches!(verifier.advance("a", &evidence), Ok(Step::Ask(_))));
+    refused(verifier.advance("a", &evidence), Check::Format, "the answer to another question");
 }

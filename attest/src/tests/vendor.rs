@@ -189,3 +189,17 @@ fn a_bundle_grows_serves_offline_and_is_kept_when_an_update_fails() {
     let offline = snp_policy(&format!("bundle = {path:?}"));
     [first, second].iter().for_each(|report| check(&vendor(&offline, None), report, &offline).unwrap());
 }
+
+#[test]
+fn a_replayed_list_does_not_erase_a_known_revocation() {
+    let ((evidence, mut files), cache) = (bare_report(), tempfile::tempdir().unwrap());
+    files[1].1 = MAKER.crl(0..30, &[&MAKER.chips]);
+    let (mock, policy) = serve(files, &[]);
+    for _ in 0..3 {
+        refused(check(&vendor(&policy, Some(cache.path())), &evidence, &policy), Check::Revocation, "a revoked ASK");
+        mock.lock().unwrap().files[1].1 = MAKER.crl(-5..30, &[]);
+        let list = std::fs::File::open(cache.path().join("vcek-v1-Genoa-crl.pem")).unwrap();
+        list.set_modified(std::time::SystemTime::UNIX_EPOCH).unwrap();
+    }
+    assert_eq!(requests(&mock), 4);
+}

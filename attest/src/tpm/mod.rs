@@ -2,7 +2,7 @@
 
 pub(crate) mod credential;
 pub(crate) mod event_log;
-mod quote;
+pub(crate) mod quote;
 mod trust;
 
 use crate::bytes::{Bytes, Hex};
@@ -32,7 +32,7 @@ pub(crate) enum Kind {
 #[derive(Debug)]
 pub(crate) struct Quoted {
     pub kind: Kind,
-    /// The SHA-256 of the certified public key, by which a policy can deny this TPM.
+    /// The SHA-256 of the certified public key, by which a policy can list or deny this TPM.
     pub id: Option<Bytes>,
     pub nonce: Bytes,
     pub pcrs: [Hex<32>; PCR_COUNT],

@@ -56,7 +56,7 @@ impl QuoteKey {
     }
 
     /// Checks a TPMT_SIGNATURE (part 2, 11.3.4).
-    pub(crate) fn verify(&self, message: &[u8], signature: &[u8]) -> Result<(), Refusal> {
+    fn verify(&self, message: &[u8], signature: &[u8]) -> Result<(), Refusal> {
         let mut reader = Reader::new("quote signature", signature);
         let verified = match (reader.u16()?, reader.u16()?, self) {
             (ECDSA, SHA256, Self::Encoded(key)) => {
@@ -87,20 +87,29 @@ fn scalar_pair(reader: &mut Reader) -> Result<[u8; 64], Refusal> {
     Ok(pair)
 }
 
-/// The nonce and PCRs of a TPMS_ATTEST (part 2, 10.12.12) that `key` signed.
-pub(super) fn verify(evidence: &TpmEvidence, key: &QuoteKey) -> Result<(Bytes, [Hex<32>; PCR_COUNT]), Refusal> {
-    key.verify(&evidence.quote, &evidence.signature)?;
-    let mut reader = Reader::new("quote", &evidence.quote);
+/// The nonce and the PCRs' digest in a TPMS_ATTEST (part 2, 10.12.12) that `key` signed. It must cover the PCRs of the
+/// SHA-256 bank that have a bit in `selected`, which `wanted` says in words.
+pub(crate) fn open<'a>(
+    key: &QuoteKey,
+    (quote, signature): (&'a [u8], &[u8]),
+    (selected, wanted): (u32, &str),
+) -> Result<(&'a [u8], &'a [u8]), Refusal> {
+    key.verify(quote, signature)?;
+    let mut reader = Reader::new("quote", quote);
     let header = (reader.u32()?, reader.u16()?);
     require!(header == (GENERATED_BY_TPM, ATTEST_QUOTE), Format, "another kind of signed message", "a TPM's quote");
     let (_signer, nonce) = (reader.sized()?, reader.sized()?);
     let _clock_and_firmware = reader.take(17 + 8)?;
-    let selection = (reader.u32()?, reader.u16()?, reader.array()?);
-    let wanted = "all 24 PCRs of the SHA-256 bank";
-    require!(selection == (1, SHA256, [3, 0xff, 0xff, 0xff]), Pcr, "a quote of other PCRs", wanted);
+    let (selection, [low, middle, high, _]) = ((reader.u32()?, reader.u16()?, reader.array()?), selected.to_le_bytes());
+    require!(selection == (1, SHA256, [3, low, middle, high]), Pcr, "a quote of other PCRs", wanted);
     let digest = reader.sized()?;
-    reader.finish()?;
+    reader.finish().map(|()| (nonce, digest))
+}
 
+/// The nonce and PCRs that `key` signed.
+pub(super) fn verify(evidence: &TpmEvidence, key: &QuoteKey) -> Result<(Bytes, [Hex<32>; PCR_COUNT]), Refusal> {
+    let wanted = "all 24 PCRs of the SHA-256 bank";
+    let (nonce, digest) = open(key, (&evidence.quote, &evidence.signature), (0xff_ffff, wanted))?;
     let count = evidence.pcrs.len();
     let pcrs: [Hex<32>; PCR_COUNT] =
         evidence.pcrs[..].try_into().map_err(|_| Check::Pcr.refusal(format_args!("{count} values"), wanted))?;

@@ -1,6 +1,7 @@
 //! Quotes from a TPM: a chip, swtpm, or the vTPM of Azure or Google Cloud.
 
 use super::{Collected, TpmDevice};
+use crate::Start;
 use crate::bytes::{Bytes, Hex};
 use crate::evidence::{Credential, SnpEvidence, TpmEvidence, Voucher, Wanted};
 use crate::session::sha256;
@@ -42,10 +43,12 @@ pub(super) fn find(tcti: Option<&str>) -> Collected<Option<Box<dyn TpmDevice>>> 
 }
 
 impl TpmDevice for Tpm {
-    fn measure_owners(&self, digest: &[u8; 32]) -> Collected<()> {
+    fn measure_owners(&self, digest: &[u8; 32], start: Start) -> Collected<()> {
         let mut tpm = Connection::open(&self.tcti)?;
-        // Any other value stays for the verifier to see.
-        if tpm.pcrs()?[usize::from(crate::tpm::OWNER_PCR)] == [0; 32] { tpm.extend_owner_pcr(digest) } else { Ok(()) }
+        let value = tpm.pcrs()?[usize::from(crate::tpm::OWNER_PCR)];
+        // A node that has been another owner's must not attest for the first again. A mere login leaves that alone.
+        let changes_hands = start == Start::AtBoot && value != crate::tpm::extend(&[0; 32], digest);
+        if value == [0; 32] || changes_hands { tpm.extend_owner_pcr(digest) } else { Ok(()) }
     }
 
     fn quote(&self, nonce: &[u8], wanted: Wanted) -> Collected<(TpmEvidence, Option<SnpEvidence>)> {
