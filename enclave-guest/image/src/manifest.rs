@@ -51,13 +51,6 @@ impl Manifest {
 
 /// Reads a TOML file whose `version` this program knows.
 pub(crate) fn read_versioned<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    #[derive(Deserialize)]
-    struct Header {
-        version: u32,
-    }
     let text = fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let invalid = || format!("{} is not valid", path.display());
-    let Header { version } = toml::from_str(&text).with_context(invalid)?;
-    ensure!(version == VERSION, "{} has format {version}, and this secmpi reads {VERSION}: upgrade it", path.display());
-    toml::from_str(&text).with_context(invalid)
+    secmpi_attest::versioned_toml(&text, VERSION).with_context(|| format!("cannot use {}", path.display()))
 }

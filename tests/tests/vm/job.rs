@@ -37,7 +37,10 @@ echo checked
 #[test]
 #[ignore = "make test-vm"]
 fn plain_mpirun_crosses_two_attested_guests_with_nothing_in_clear() {
-    let guests = Guests::up(user_with(plain_image()), "--nodes 2 --capture link.pcap");
+    let user = user_with(plain_image());
+    // A disk that the host offers must find no driver.
+    user.script("qemu", r#"exec qemu-system-x86_64 "$@" -blockdev null-co,node-name=n -device nvme,drive=n,serial=1"#);
+    let guests = Guests::up(user, "--nodes 2 --capture link.pcap --qemu ./qemu");
     let user = &guests.0;
     up(user, "--nodes 1").run().fails().says("running already");
     user.secmpi("vm reset --cluster cluster node7").run().fails().says("no node \"node7\"");

@@ -31,6 +31,8 @@ const CMDLINE: &[&str] = &[
     "panic=-1 oops=panic",
     // The host's ACPI tables could otherwise offer a store for crash logs, and provoke the crash.
     "erst_disable hest_disable pstore.backend=none",
+    // The one disk driver that is built into Debian's cloud kernel.
+    "initcall_blacklist=nvme_init",
     "random.trust_cpu=on random.trust_bootloader=off rng_core.default_quality=0",
     // Not even root reaches raw memory, I/O ports or the firmware's variables.
     "lockdown=confidentiality efi=noruntime",

@@ -40,7 +40,7 @@ pub(super) struct Package {
     pub(super) name: String,
     version: String,
     sha256: String,
-    /// The user asked for it or for one that depends on it, so all of it goes into the image.
+    /// All of it goes into the image: the user asked for it, or it is a dependency that the base does not also have.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) whole: bool,
 }
