@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
+use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::sync::{Mutex, MutexGuard};
@@ -31,24 +32,45 @@ fn queue() -> MutexGuard<'static, Option<SyncSender<String>>> {
     QUEUE.lock().expect("nothing panics while it holds the queue")
 }
 
-/// Runs `work` with its notes written by another thread: a standard error that nobody reads must not stop heartbeats.
-pub(crate) fn without_blocking<T>(work: impl FnOnce() -> T) -> T {
+/// Runs a future that talks to agents. Another thread writes its notes: a standard error that nobody reads must not
+/// stop heartbeats.
+pub(crate) fn block_on<T>(future: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (sender, notes) = sync_channel::<String>(MAX_QUEUED);
     let writer =
         std::thread::spawn(|| notes.into_iter().for_each(|text| drop(io::stderr().write_all(text.as_bytes()))));
     *queue() = Some(sender);
-    let result = work();
+    let result = runtime.block_on(future);
     *queue() = None;
     let _ = writer.join();
+    // A thread may be waiting for standard input.
+    runtime.shutdown_background();
     result
 }
 
-/// Prints a line on standard output, without control characters. A reader that has left is no error.
+/// Prints a line on standard output, without control characters.
 pub(crate) fn print(line: &str) -> io::Result<()> {
-    match writeln!(io::stdout(), "{}", line.replace(char::is_control, " ")) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => written,
+    print_result(&line.replace(char::is_control, " ")).map(drop)
+}
+
+/// Prints a command's result. A reader that has seen enough, such as `head`, is no error.
+pub(crate) fn print_result(text: &str) -> io::Result<ExitCode> {
+    match writeln!(io::stdout(), "{}", text.trim_end()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error),
+        _ => Ok(ExitCode::SUCCESS),
     }
+}
+
+/// A line for each distinct message, headed by the nodes that it is about.
+pub(crate) fn by_message<'a>(messages: impl IntoIterator<Item = (&'a str, String)>) -> Vec<String> {
+    let mut groups: Vec<(Vec<&str>, String)> = Vec::new();
+    for (name, message) in messages {
+        match groups.iter_mut().find(|(_, known)| *known == message) {
+            Some((names, _)) => names.push(name),
+            None => groups.push((vec![name], message)),
+        }
+    }
+    groups.into_iter().map(|(names, message)| format!("{}: {message}", names.join(", "))).collect()
 }
 
 /// `count` with its noun, such as "1 node" or "2 nodes".

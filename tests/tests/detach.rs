@@ -111,3 +111,18 @@ fn a_job_record_of_a_newer_format_is_refused() {
     sandbox.write("../home/.config/secmpi/jobs/abcd.json", r#"{"version": 2}"#);
     sandbox.secmpi("attach abcd").run().fails().says("format version 2").says("upgrade secmpi");
 }
+
+#[test]
+fn a_node_with_another_key_than_it_was_admitted_with_is_not_attached_to() {
+    let sandbox = Sandbox::new();
+    sandbox.secmpi("shell --local 1 --detach -c").arg("echo output").run().succeeds();
+    let record = sandbox.command("find").arg(sandbox.home()).words("-path */jobs/* -name *.json").run().stdout;
+    let (record, genuine) = (record.trim(), fs::read_to_string(record.trim()).unwrap());
+    let mut state: serde_json::Value = serde_json::from_str(&genuine).unwrap();
+    state["nodes"][0]["key"] = "07".repeat(32).into();
+    fs::write(record, state.to_string()).unwrap();
+    sandbox.secmpi("attach").run().fails().says("another node answered").lacks("output");
+    fs::write(record, genuine).unwrap();
+    sandbox.secmpi("attach").run().succeeds().prints("output");
+    sandbox.assert_nothing_left();
+}

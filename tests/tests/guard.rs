@@ -98,3 +98,18 @@ fn a_transport_that_the_loader_would_skip_stops_the_job() {
     outcome.fails().says("cannot preload").says("libuct_sectcp.so");
     assert!(!sandbox.path("ran").exists());
 }
+
+#[test]
+fn mpirun_does_not_start_without_the_guards_settings() {
+    let script = r#"rm "$(dirname "$SECMPI_AGENT_SOCKET")/guard"; mpirun echo unguarded"#;
+    let sandbox = Sandbox::new();
+    let outcome = sandbox.secmpi("shell --local 1").args(["-c", script]).run();
+    outcome.fails().says("Open MPI would run unprotected").check(!outcome.stdout.contains("unguarded"), "no output");
+}
+
+#[test]
+fn a_hostfile_with_users_works_in_a_shell() {
+    let sandbox = Sandbox::new();
+    sandbox.write("hosts", "ada@node0 slots=1\nada@node1 slots=1\n");
+    sandbox.secmpi("shell --local 2 -c").arg("mpirun --hostfile hosts hostname").run().succeeds().prints("node1");
+}

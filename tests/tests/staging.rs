@@ -1,6 +1,8 @@
 //! `--stage-in` and `--stage-out`.
 
+use std::ffi::OsStr;
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 
 use secmpi_tests::{Lab, Mpi, Run, Sandbox};
@@ -102,4 +104,24 @@ fn if_not_even_the_jobs_record_can_be_written_secmpi_stays_and_tries_again() {
     fs::remove_file(&obstacles[0]).unwrap();
     job.finish().succeeds().lacks("the nodes keep");
     assert_eq!(read(&sandbox, "out/file"), "dear\n");
+}
+
+#[test]
+fn the_whole_working_directory_goes_in_and_comes_back() {
+    let sandbox = Sandbox::new();
+    sandbox.write("data/input", "secret");
+    let mut shell = sandbox.secmpi("shell --local 2 --stage-in . --stage-out . -c");
+    shell.arg("mkdir out && cp data/input out/copy && echo 1 > top").run().succeeds();
+    assert_eq!(["out/copy", "top", "data/input"].map(|path| read(&sandbox, path)), ["secret", "1\n", "secret"]);
+    sandbox.assert_nothing_left();
+}
+
+#[test]
+fn a_name_that_is_not_utf_8_is_refused_before_the_job_runs() {
+    let (sandbox, latin) = (Sandbox::new(), OsStr::from_bytes(b"r\xe9sultat"));
+    let mut shell = sandbox.secmpi("shell --local 1 -c true --stage-out");
+    shell.arg(latin).run().exits(1).says("is not UTF-8: rename it").lacks("admitted");
+    let directory = sandbox.path("").join(latin);
+    fs::create_dir(&directory).unwrap();
+    sandbox.secmpi("run --local 1 true").current_dir(directory).run().exits(1).says("is not UTF-8: rename it");
 }

@@ -62,8 +62,8 @@ pub(crate) struct Member {
 
 impl Job {
     pub fn new(id: JobId, owner: PublicKey, key: Arc<SigningKey>, settings: &Settings) -> Result<Rc<Self>> {
+        ensure!(std::env::current_exe()?.exists(), "secmpi was replaced on this node: restart secmpi-agent");
         let directory = Directory::choose(settings.runtime_dir.as_deref())?;
-
         let keeper = Keeper::start(directory.path())?;
         directory.create()?;
         Ok(Rc::new(Self {

@@ -92,7 +92,9 @@ impl OpenMpi {
         Ok(this)
     }
 
+    /// A hostfile's `user@` is passed over, since the agent there already runs as the job's user.
     pub fn node_named(&self, name: &str) -> Option<usize> {
+        let name = name.rsplit_once('@').map_or(name, |(_, host)| host);
         self.names.iter().position(|known| known == name)
     }
 

@@ -31,29 +31,46 @@ pub(crate) async fn link_to_first(job: &Rc<Job>, port: u16) -> Result<()> {
     let first = &grant.roster.nodes[0];
     let deadline = Instant::now() + LINK_LIMIT;
     let mut attempts = JoinSet::new();
-    for (place, ip) in routes::candidates(&grant.addresses[grant.node], &grant.addresses[0]).into_iter().enumerate() {
-        let dialling = dial((ip, port).into(), job.key.clone(), first.key, deadline);
+    let call = |attempts: &mut JoinSet<_>, address: SocketAddr, delay: Duration| {
+        let dialling = dial(address, job.key.clone(), first.key, deadline);
         attempts.spawn_local(async move {
-            sleep(STAGGER * place as u32).await;
-            dialling.await
+            sleep(delay).await;
+            (address, dialling.await)
         });
+    };
+    for (place, ip) in routes::candidates(&grant.addresses[grant.node], &grant.addresses[0]).into_iter().enumerate() {
+        call(&mut attempts, (ip, port).into(), STAGGER * place as u32);
     }
     let mut failures = Vec::new();
     while let Some(attempt) = attempts.join_next().await {
         match attempt? {
-            Ok(Secured { connection, incoming, .. }) => {
-                connection
-                    .call::<()>(&PeerRequest::Greet)
-                    .await
-                    .with_context(|| format!("lost the link to {}", first.name))?;
-                job.links.borrow_mut().insert(0, connection.clone());
-                spawn_local(keep_link(job.clone(), 0, connection, incoming));
-                return Ok(());
+            (address, Ok(Secured { connection, incoming, .. })) => {
+                match connection.call::<()>(&PeerRequest::Greet).await {
+                    Ok(_) => {
+                        job.links.borrow_mut().insert(0, connection.clone());
+                        spawn_local(keep_link(job.clone(), 0, connection, incoming));
+                        close_all(attempts).await;
+                        return Ok(());
+                    }
+                    // This end's handshake finishes first, so in a crowd the other may still have dropped it.
+                    Err(_) if Instant::now() + STAGGER < deadline => call(&mut attempts, address, STAGGER),
+                    Err(error) => failures.push(format!("{address}: {error}")),
+                }
             }
-            Err(failure) => failures.push(failure),
+            (_, Err(failure)) => failures.push(failure),
         }
     }
     Err(anyhow!("cannot reach {} ({}): open TCP port {port} between the nodes", first.name, failures.join("; ")))
+}
+
+/// A connection that was only dropped would live on, and keep the job's key in the first node's memory.
+async fn close_all(mut attempts: JoinSet<(SocketAddr, Result<Secured, String>)>) {
+    attempts.abort_all();
+    while let Some(attempt) = attempts.join_next().await {
+        if let Ok((_, Ok(other))) = attempt {
+            other.connection.close("another address was chosen");
+        }
+    }
 }
 
 async fn dial(

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use crate::user::User;
 
 const DEFAULT_FILE: &str = "/etc/secmpi/agent.toml";
-const VERSION: i64 = 1;
+const VERSION: u32 = 1;
 const STANDING_PORTS: PortRange = PortRange { first: AGENT_PORT + 1, last: AGENT_PORT + 256 };
 
 #[derive(clap::Args)]
@@ -31,6 +31,9 @@ pub(crate) struct ServeArgs {
 #[derive(clap::Args, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Standing {
+    #[arg(skip)]
+    #[serde(rename = "version")]
+    _version: u32,
     /// Obey this public key; repeat it for more owners
     #[arg(long = "owner", value_name = "KEY")]
     owners: Vec<PublicKey>,
@@ -129,14 +132,7 @@ fn read_file(path: &Path) -> Result<Standing> {
 }
 
 fn parse(text: &str) -> Result<Standing> {
-    let mut table: toml::Table = text.parse()?;
-    let version =
-        table.remove("version").and_then(|value| value.as_integer()).context("it must begin with `version = 1`")?;
-    ensure!(
-        version == VERSION,
-        "it has format version {version}, and this agent reads version {VERSION}; upgrade secmpi"
-    );
-    Ok(table.try_into()?)
+    Ok(secmpi_attest::versioned_toml(text, VERSION)?)
 }
 
 #[cfg(test)]
@@ -152,5 +148,18 @@ mod tests {
         assert!(refusal("version = 2\nnew = 1").contains("upgrade secmpi"));
         assert!(refusal("version = 1\nowner = 'x'").contains("unknown field"));
         assert!(refusal("version = 1\nowners = ['x']").contains("64 hexadecimal digits"));
+    }
+
+    #[test]
+    fn an_agent_needs_an_owner_and_runs_no_job_as_root_by_default() {
+        let settings = |text: &str| {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, text).unwrap();
+            ServeArgs { config: Some(file.path().into()), at_boot: false, flags: Standing::default() }.settings()
+        };
+        assert!(settings("version = 1").err().unwrap().to_string().contains("has no owner"));
+        let refusal = settings(&format!("version = 1\nowners = ['{}']", PublicKey([7; 32]))).err();
+        let as_root = refusal.is_some_and(|error| error.to_string().contains("jobs would run as root"));
+        assert_eq!(as_root, rustix::process::geteuid().is_root());
     }
 }

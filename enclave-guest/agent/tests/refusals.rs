@@ -5,11 +5,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 
 use secmpi_channel::{Connection, Secured};
-use secmpi_proto::control::{Facts, PeerRequest, Placement, Plan, Program, Request, Status};
+use secmpi_proto::control::{Facts, PeerRequest, Placement, Plan, Program, Reply, Request, Status};
 use secmpi_proto::rank::{Grant, Report, VERSION};
 use secmpi_tests::{Job, Run, Sandbox, is_root, skip};
 use secmpi_wire::{Assurance, JobId, Member, PublicKey, Roster, SigningKey, Suite};
-use tokio::net::{TcpStream, UnixStream};
+use tokio::net::{TcpListener, TcpStream, UnixStream};
 
 struct Agent {
     address: String,
@@ -126,6 +126,8 @@ async fn no_other_connection_can_take_or_touch_a_job() {
 
     let other_job = agent.connect(&agent.owners[0]).await.connection;
     assert_refused(other_job.call::<Facts>(&claim).await, "busy with job");
+    let twice = Request::Claim { job: job.roster.job, first: false };
+    assert_refused(other_job.call::<Facts>(&twice).await, "list each node once");
     assert_refused(other_job.call::<()>(&Request::Erase).await, "no job");
     other_job.call::<Status>(&resume).await.unwrap();
     job.erase().await;
@@ -140,6 +142,7 @@ async fn nothing_runs_without_the_right_roster() {
     for (roster, cause) in [
         (Roster { job: JobId::random(), ..job.roster.clone() }, "of another job"),
         (Roster { owner: agent.owners[1].public(), ..job.roster.clone() }, "of another owner"),
+        (Roster { nodes: job.roster.nodes[..1].to_vec(), ..job.roster.clone() }, "does not fit the roster"),
         (without_this_node, "does not list this node"),
     ] {
         assert_refused(job.join(&roster, owner, owner.public()).await, cause);
@@ -159,7 +162,10 @@ async fn a_node_of_an_earlier_job_is_refused_and_each_job_has_a_new_key() {
     let earlier = agent.joined().await;
     let link = agent.connect(&earlier.peer).await;
     link.connection.call::<()>(&PeerRequest::Greet).await.unwrap();
+    let early_owner = agent.connect(&agent.owners[0]).await.connection;
     earlier.erase().await;
+    let claim = Request::Claim { job: JobId::random(), first: true };
+    assert_refused(early_owner.call::<Facts>(&claim).await, "was busy with another job");
     assert!(link.connection.call::<()>(&PeerRequest::Daemon("true".into())).await.is_err());
 
     let job = agent.joined().await;
@@ -168,6 +174,28 @@ async fn a_node_of_an_earlier_job_is_refused_and_each_job_has_a_new_key() {
         agent.connect(&earlier.peer).await.connection.call::<()>(&PeerRequest::Greet).await,
         "refused this key",
     );
+    job.erase().await;
+}
+
+#[tokio::test]
+async fn a_node_links_only_to_the_first_nodes_key_and_tries_again_when_it_is_dropped() {
+    let agent = Agent::start();
+    let (mut job, owner) = (agent.claim().await, &agent.owners[0]);
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    job.facts.port = Some(listener.local_addr().unwrap().port());
+    job.roster.nodes.reverse();
+    let answer = async |key| secmpi_channel::accept(listener.accept().await.unwrap().0, key, |_| true).await;
+    let first_node = async {
+        assert!(answer(key()).await.is_err(), "the agent shook hands with an impostor");
+        answer(job.peer.clone()).await.unwrap().connection.close("the node is crowded");
+        let mut link = answer(job.peer.clone()).await.unwrap();
+        let mut stream = link.incoming.recv().await.unwrap();
+        assert!(matches!(secmpi_channel::receive(&mut stream).await, Ok(PeerRequest::Greet)));
+        secmpi_channel::send(&mut stream, &Reply::Ok(())).await.unwrap();
+        link
+    };
+    let (joined, _link) = tokio::join!(job.join(&job.roster, owner, owner.public()), first_node);
+    joined.unwrap();
     job.erase().await;
 }
 

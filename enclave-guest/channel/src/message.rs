@@ -24,3 +24,14 @@ pub async fn receive<T: DeserializeOwned>(input: &mut (impl AsyncRead + Unpin)) 
     input.read_exact(&mut bytes).await?;
     postcard::from_bytes(&bytes).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_long_message_is_refused_by_its_length_alone() {
+        let error = receive::<()>(&mut &(MAX_MESSAGE + 1).to_le_bytes()[..]).await.unwrap_err();
+        assert!(error.to_string().ends_with("is too long"), "{error}");
+    }
+}

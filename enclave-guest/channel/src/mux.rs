@@ -287,11 +287,13 @@ mod tests {
     #[tokio::test]
     async fn a_peer_that_ignores_the_limits_is_dropped() {
         let header = |kind, number: usize| [&[kind, 1, 0, 0, 0][..], &(number as u32).to_le_bytes()].concat();
+        let open = |id: u32| [&[OPEN][..], &id.to_le_bytes(), &[0; 4]].concat();
         let full = [header(DATA, MAX_DATA), vec![0; MAX_DATA]].concat();
         let cases = [
             (header(DATA, MAX_DATA + 1), "a frame of a wrong size"),
             (header(DATA, 0), "a frame of a wrong size"),
             (header(OPEN, 0).repeat(2), "a stream out of turn"),
+            ((0..=MAX_STREAMS as u32).flat_map(open).collect(), "too many requests at once"),
             (header(9, 0), "an unknown frame"),
             ([header(OPEN, 0), full.repeat(WINDOW as usize / MAX_DATA + 3)].concat(), "more than its window"),
         ];

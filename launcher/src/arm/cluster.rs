@@ -5,7 +5,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use secmpi_attest::Policy;
+use secmpi_attest::{Policy, versioned_toml};
 use secmpi_hafnium::{Machine, Node};
 use secmpi_stream::Address;
 use secmpi_wire::Assurance;
@@ -22,7 +22,6 @@ const KITTEN: &str = "kitten.bin";
 
 #[derive(Deserialize)]
 struct Summary {
-    version: u32,
     #[serde(default)]
     nodes: u8,
 }
@@ -93,8 +92,7 @@ impl Cluster {
     pub(crate) fn open(directory: &Path) -> Result<Self> {
         let (_lock, state) = (lock(directory)?, directory.join(STATE));
         let text = |name| anyhow::Ok(String::from_utf8(read(&state.join(name))?)?);
-        let Summary { version, nodes } = toml::from_str(&text(SUMMARY)?).context("its cluster.toml is not valid")?;
-        ensure!(version == VERSION, "it has format version {version}, and this secmpi reads {VERSION}; upgrade secmpi");
+        let Summary { nodes } = versioned_toml(&text(SUMMARY)?, VERSION).context("cannot use its cluster.toml")?;
         ensure!(nodes > 0, "its cluster.toml lists no nodes");
         let node = Node::parse(&text(DESCRIPTION)?).context("its node.toml is not valid")?;
         Ok(Self { state, nodes: nodes.into(), node, _lock })
@@ -110,12 +108,12 @@ impl Cluster {
         Ok(fs::remove_dir_all(&self.state)?)
     }
 
-    pub(crate) fn list(&self, json: bool) {
+    pub(crate) fn listing(&self, json: bool) -> String {
         let names = self.vms().into_iter().map(|(name, _)| name);
         if json {
-            println!("{:#}", serde_json::Value::from_iter(names.map(|name| serde_json::json!({ "name": name }))));
+            format!("{:#}", serde_json::Value::from_iter(names.map(|name| serde_json::json!({ "name": name }))))
         } else {
-            names.for_each(|name| println!("{name}: off until a job starts"));
+            names.map(|name| format!("{name}: off until a job starts\n")).collect()
         }
     }
 

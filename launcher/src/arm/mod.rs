@@ -10,6 +10,7 @@ mod switch;
 
 use std::path::{Path, PathBuf};
 
+use crate::console;
 use anyhow::{Context, Result};
 use secmpi_kitten::Assignment;
 
@@ -48,7 +49,10 @@ pub(crate) fn up(directory: &Path, options: &UpOptions, nodes: u8, cores: u8, me
         cluster.remove()?;
         return Err(error);
     }
-    eprintln!("secmpi: each `secmpi run --cluster {}` boots the nodes anew, with its program", directory.display());
+    console::note(format_args!(
+        "each `secmpi run --cluster {}` boots the nodes anew, with its program",
+        directory.display()
+    ));
     Ok(())
 }
 

@@ -3,7 +3,6 @@
 pub(crate) mod evidence;
 mod service;
 
-use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -65,13 +64,5 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
         Command::Serve(args) => return service::serve(args),
         Command::Log(args) => service::log(&args)?,
     };
-    print(&output)
-}
-
-/// Prints a command's result. A reader that has seen enough, such as `head`, is no error.
-pub(crate) fn print(output: &str) -> Result<ExitCode> {
-    match writeln!(io::stdout(), "{}", output.trim_end()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(ExitCode::SUCCESS),
-    }
+    Ok(crate::console::print_result(&output)?)
 }

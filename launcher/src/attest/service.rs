@@ -51,7 +51,7 @@ pub(crate) struct LogArgs {
 }
 
 pub(super) fn serve(ServeArgs { policy, owners, state, listen, metrics, rate_limit }: ServeArgs) -> Result<ExitCode> {
-    crate::job::block_on(async {
+    crate::console::block_on(async {
         let (mut reload, mut terminate, mut interrupt) =
             (signal(SignalKind::hangup())?, signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         // A limit on the size of files then fails a write to the log, as a full disk does, instead of ending us.

@@ -1,7 +1,7 @@
 //! What the probe says about each node, and what follows from it.
 
 use super::report::Report;
-use crate::job::by_message;
+use crate::console::by_message;
 
 /// With one descriptor for each peer, this leaves room for a job of several hundred ranks and for its own files.
 const MIN_FILES: u64 = 1024;

@@ -42,9 +42,10 @@ pub(crate) fn run(mut args: Args) -> Result<ExitCode> {
     let mut report = Report::default();
     if is_installed(&install::prefix()?, &mut report) {
         let command = probe_command(args.mpirun.as_deref())?;
+        let mpirun = mpirun_word(args.mpirun.as_deref())?;
         let trials = Trials::new(args.nodes, args.mpirun, args.ports, &install::find(PROBE)?);
         match trials.and_then(|trials| Ok((trials.run(trials.targets(), &command)?, trials))) {
-            Ok((trial, trials)) => examine(&trial, &trials, &mut report),
+            Ok((trial, trials)) => examine(&trial, &trials, &mpirun, &mut report),
             Err(error) => report.fail(
                 "nodes",
                 &format!("{error:#}"),
@@ -66,17 +67,23 @@ fn is_installed(prefix: &Path, report: &mut Report) -> bool {
     missing.is_empty()
 }
 
+/// The agent puts its directory first in `PATH`.
+fn mpirun_word(mpirun: Option<&Path>) -> Result<String> {
+    let name = mpirun.and_then(Path::file_name).map_or("mpirun".into(), |name| name.to_string_lossy());
+    Ok(shlex::try_quote(&name)?.into_owned())
+}
+
 /// One rank on each node, in their order.
 fn probe_command(mpirun: Option<&Path>) -> Result<String> {
     // The probe was built for one Open MPI, and runs with the library of any later one.
-    let libraries =
-        mpirun.map(std::path::absolute).transpose()?.and_then(|path| Some(path.parent()?.with_file_name("lib")));
+    let located = mpirun.filter(|path| path.components().count() > 1).map(std::path::absolute).transpose()?;
+    let libraries = located.and_then(|path| Some(path.parent()?.with_file_name("lib")));
     let setting = libraries.map(|path| format!("LD_LIBRARY_PATH={}", path.display()));
     let export = setting.map(|setting| shlex::try_join(["-x", &setting])).transpose()?.unwrap_or_default();
-    Ok(format!("mpirun --map-by ppr:1:node {export} {RUN_PROBE}"))
+    Ok(format!("{} --map-by ppr:1:node {export} {RUN_PROBE}", mpirun_word(mpirun)?))
 }
 
-fn examine(trial: &Trial, trials: &Trials, report: &mut Report) {
+fn examine(trial: &Trial, trials: &Trials, mpirun: &str, report: &mut Report) {
     let names: Vec<&str> = trials.targets().iter().map(|target| target.name.as_str()).collect();
     report.pass("nodes", &format!("{} reached, and linked to the first", counted(names.len(), "agent")));
     report.pass("evidence", &format!("every node meets the policy; the job's level is {}", trial.level));
@@ -84,7 +91,7 @@ fn examine(trial: &Trial, trials: &Trials, report: &mut Report) {
     if probed.len() < names.len() {
         let fix = "every node needs the same Open MPI, 4.1 or 5.0, built with UCX; name it with --mpirun";
         report.fail("plug-in", &format!("MPI did not start on every node\n{}", trial.complaints), fix);
-        return compare_mpiruns(trials, report);
+        return compare_mpiruns(trials, mpirun, report);
     }
     report.pass("plug-in", "MPI starts over sectcp on every node");
     findings::judge(&probed, report);
@@ -100,9 +107,9 @@ fn examine(trial: &Trial, trials: &Trials, report: &mut Report) {
 }
 
 /// Each node alone, since daemons of different versions cannot start each other.
-fn compare_mpiruns(trials: &Trials, report: &mut Report) {
+fn compare_mpiruns(trials: &Trials, mpirun: &str, report: &mut Report) {
     let versions = trials.targets().chunks(1).map(|alone| {
-        let answer = match trials.run(alone, "mpirun --version") {
+        let answer = match trials.run(alone, &format!("{mpirun} --version")) {
             Ok(trial) if trial.succeeded => trial.output,
             Ok(_) => "no mpirun that runs".into(),
             Err(error) => format!("{error:#}"),

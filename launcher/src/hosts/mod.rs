@@ -5,7 +5,7 @@ mod file;
 mod slurm;
 
 use std::collections::HashMap;
-use std::io::{self, Write};
+use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -94,13 +94,10 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         _ => from_slurm()?.ok_or_else(|| anyhow::anyhow!("give --host or --hostfile, or run in a Slurm allocation"))?,
     };
     let text = match args.json {
-        true => serde_json::to_string_pretty(&hosts)? + "\n",
+        true => serde_json::to_string_pretty(&hosts)?,
         false => hosts.iter().map(hostfile_line).collect(),
     };
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(ExitCode::SUCCESS),
-    }
+    Ok(crate::console::print_result(&text)?)
 }
 
 fn hostfile_line(host: &Host) -> String {

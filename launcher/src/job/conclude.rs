@@ -5,7 +5,8 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use secmpi_proto::control::{Request, Status};
 
-use super::supervise::{Signals, Watched, show_faults};
+use super::signals::Signals;
+use super::supervise::{Watched, show_faults};
 use super::{Ending, Job, staging};
 use crate::console::{counted, note};
 use crate::nodes::Links;
@@ -26,6 +27,8 @@ pub(super) async fn conclude(mut job: Job, watched: Watched, links: &Links, sign
     }
     let results = loop {
         let error = tokio::select! {
+            // With nothing to fetch, a signal that came late must not leave the job on its nodes.
+            biased;
             delivered = deliver(&job, &reachable, &outcome, links) => match delivered {
                 Ok(results) => break results,
                 Err(error) => error,

@@ -8,9 +8,10 @@ use futures_util::future::join_all;
 use secmpi_proto::control::{Request, Status};
 
 use super::conclude::{conclude, reported_failure};
+use super::signals::Signals;
 use super::state::{Node, State};
-use super::supervise::{self, Signals, Watched};
-use super::{Ending, Job, all_nodes, block_on};
+use super::supervise::{self, Watched};
+use super::{Ending, Job, all_nodes, block_on, enrol};
 use crate::console::{counted, note, print};
 use crate::nodes::{Links, Purpose};
 
@@ -61,7 +62,8 @@ async fn resume(state: State, links: &Links) -> (Job, Vec<Result<Status>>) {
 }
 
 /// Runs `command`, and then disconnects without erasing anything.
-fn with_links(command: impl AsyncFnOnce(&Links) -> Result<u8>) -> Result<ExitCode> {
+fn with_links(nodes: usize, command: impl AsyncFnOnce(&Links) -> Result<u8>) -> Result<ExitCode> {
+    enrol::allow_descriptors_for(nodes);
     let links = Links::new(secmpi_attest::owner_key()?);
     block_on(async {
         let code = command(&links).await;
@@ -79,7 +81,7 @@ pub(crate) fn attach(args: AttachArgs) -> Result<ExitCode> {
     state.results = args.results.map_or(Ok(state.results), std::path::absolute)?;
     state.receipt = args.receipt.map(std::path::absolute).transpose()?.or(state.receipt);
     let id = state.short_id();
-    with_links(async |links| {
+    with_links(state.nodes.len(), async |links| {
         let (job, statuses) = resume(state, links).await;
         let mut signals = Signals::new()?;
         let mut watched = Watched::new(&job, 1);
@@ -121,7 +123,7 @@ pub(crate) fn status(args: StatusArgs) -> Result<ExitCode> {
     if states.is_empty() {
         note("there is no detached job");
     }
-    with_links(async |links| {
+    with_links(states.iter().map(|state| state.nodes.len()).sum(), async |links| {
         for (job, statuses) in join_all(states.into_iter().map(|state| resume(state, links))).await {
             let (admission, nodes) = (&job.state.admission, counted(job.state.admission.nodes.len(), "node"));
             let condition = condition(&job, statuses);
@@ -152,7 +154,7 @@ fn condition(job: &Job, statuses: Vec<Result<Status>>) -> String {
 
 pub(crate) fn stop(args: StopArgs) -> Result<ExitCode> {
     let state = State::find(args.job.as_deref())?;
-    with_links(async |links| {
+    with_links(state.nodes.len(), async |links| {
         let (job, statuses) = resume(state, links).await;
         if args.force {
             job.call_all::<()>(&Request::Erase).await;

@@ -16,10 +16,10 @@ use crate::console::{counted, note};
 use crate::nodes::{Link, Links, Nodes, Purpose, Target};
 use crate::receipt::Admission;
 
-/// Three pipes and a handle for each login. The limit is raised only if need be, since local nodes inherit it.
+/// Three pipes, a handle and a staged file for each login. The limit is raised only if need be, since local nodes inherit it.
 pub(super) fn allow_descriptors_for(nodes: usize) {
     let limit = getrlimit(Resource::Nofile);
-    if limit.current.is_some_and(|current| current < 4 * nodes as u64 + 32) {
+    if limit.current.is_some_and(|current| current < 5 * nodes as u64 + 32) {
         let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
     }
 }

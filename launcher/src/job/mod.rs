@@ -5,6 +5,7 @@ mod conclude;
 pub(crate) mod detached;
 mod enrol;
 mod plan;
+mod signals;
 mod staging;
 mod state;
 mod supervise;
@@ -21,10 +22,11 @@ use secmpi_proto::control::{PortRange, Program, Request};
 use secmpi_wire::Suite;
 use serde::de::DeserializeOwned;
 
+use crate::console::{block_on, by_message};
 use crate::nodes::{self, Link, Links, NodeArgs, Nodes};
 use crate::{arm, console, receipt};
+use signals::Signals;
 use state::State;
-use supervise::Signals;
 
 #[derive(clap::Args)]
 #[command(override_usage = "secmpi run NODES [OPTIONS] [MPIRUN OPTIONS] PROGRAM [ARGS]")]
@@ -134,28 +136,18 @@ fn all_nodes<'a, T>(names: impl Iterator<Item = &'a str>, results: Vec<Result<T>
     Ok(values)
 }
 
-/// A line for each distinct message, headed by the nodes that it is about.
-pub(crate) fn by_message<'a>(messages: impl IntoIterator<Item = (&'a str, String)>) -> Vec<String> {
-    let mut groups: Vec<(Vec<&str>, String)> = Vec::new();
-    for (name, message) in messages {
-        match groups.iter_mut().find(|(_, known)| *known == message) {
-            Some((names, _)) => names.push(name),
-            None => groups.push((vec![name], message)),
-        }
-    }
-    groups.into_iter().map(|(names, message)| format!("{}: {message}", names.join(", "))).collect()
-}
-
-/// Runs a future that talks to agents.
-pub(crate) fn block_on<T>(future: impl Future<Output = Result<T>>) -> Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = console::without_blocking(|| runtime.block_on(future));
-    // A thread may be waiting for standard input.
-    runtime.shutdown_background();
-    result
-}
-
 impl Options {
+    /// The plan and the job's record hold these paths as text.
+    fn check_names(&self) -> Result<()> {
+        let is_recorded = self.detach || !self.stage_out.is_empty();
+        let here = (is_recorded || self.stage_in.is_empty()).then(std::env::current_dir).transpose()?;
+        let receipt = self.receipt.iter().filter(|_| is_recorded);
+        for path in here.iter().chain(&self.stage_out).chain(&self.mpirun).chain(receipt) {
+            ensure!(path.to_str().is_some(), "{} is not UTF-8: rename it", path.display());
+        }
+        Ok(())
+    }
+
     /// `None` unless the nodes are those of an Arm cluster.
     fn for_arm(&self) -> Result<Option<arm::RunOptions<'_>>> {
         let Some(cluster) = self.nodes.cluster.as_deref().filter(|path| arm::Cluster::is_at(path)) else {
@@ -194,6 +186,7 @@ struct Ending {
 
 fn start(options: &Options, program: Program) -> Result<ExitCode> {
     let staging = staging::Paths::check(&options.stage_in, &options.stage_out)?;
+    options.check_names()?;
     options.receipt.as_deref().map(receipt::check_destination).transpose()?;
     if !options.stage_in.is_empty() && options.stage_out.is_empty() {
         console::note(

@@ -25,10 +25,6 @@ pub(super) fn make(options: &Options, nodes: &Nodes, facts: &[Facts], admission:
         slots: target.slots.or(default_slots),
         max_slots: target.max_slots,
     };
-    let is_local = |name: &OsString| {
-        let name = name.to_string_lossy();
-        LOCAL_NAMES.contains(&&*name) || LOCAL_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
-    };
     // The owner's own settings come later, and so win.
     let defaults = defaults(nodes.spread, facts).into_iter().map(|(name, value)| (name.into(), value.into()));
     let environment = defaults.chain(std::env::vars_os().filter(|(name, _)| !is_local(name))).collect();
@@ -49,6 +45,11 @@ pub(super) fn make(options: &Options, nodes: &Nodes, facts: &[Facts], admission:
         umask: umask(),
         mpirun: mpirun.transpose()?,
     })
+}
+
+fn is_local(name: &OsString) -> bool {
+    let name = name.to_string_lossy();
+    LOCAL_NAMES.contains(&&*name) || LOCAL_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
 /// The only way to read it is to set it, so for that moment it is the strictest.
@@ -84,4 +85,15 @@ fn defaults(spread: bool, facts: &[Facts]) -> Vec<(&'static str, &'static str)> 
         settings.push(("OMPI_MCA_mpi_yield_when_idle", "1"));
     }
     settings
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn credentials_for_the_owners_machine_stay_there() {
+        assert!(["SSH_AUTH_SOCK", "KRB5CCNAME", "SLURM_JWT", "SECMPI_HOME"].iter().all(|name| is_local(&name.into())));
+        assert!(!["PATH", "SLURM_JOB_ID", "OMP_NUM_THREADS"].iter().any(|name| is_local(&name.into())));
+    }
 }

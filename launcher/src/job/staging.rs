@@ -23,7 +23,8 @@ pub(super) struct Paths {
     pub outputs: Vec<PathBuf>,
 }
 
-/// A path below the working directory keeps its place, so that the same command line works. Others go to the top.
+/// A relative path keeps its place, so that the same command line works. An absolute one, or one with `..`, goes to
+/// the top.
 fn name_on_nodes(path: &Path) -> Option<PathBuf> {
     confined(path).or_else(|| path.file_name().map(PathBuf::from))
 }
@@ -171,6 +172,9 @@ pub(super) async fn stage_out(job: &Job, nodes: &[usize]) -> Result<Results> {
     if paths.is_empty() {
         return Ok(results);
     }
+    // The working directory itself is kept as the empty path, which an agent's command line cannot carry.
+    let asked: Vec<_> =
+        paths.iter().map(|path| if path == Path::new("") { ".".into() } else { path.clone() }).collect();
     let progress = Progress::new("staging out");
     let inputs = job.state.staged_in.iter().map(|file| (&*file.path, &*file.sha256)).collect();
     let written = earlier.iter().map(|file| (file.path.clone().into(), file.sha256.clone())).collect();
@@ -178,7 +182,7 @@ pub(super) async fn stage_out(job: &Job, nodes: &[usize]) -> Result<Results> {
     let mut failure = None;
     for &node in nodes {
         let fetch = async {
-            let ((), mut stream) = job.call(node, &Request::StageOut(paths.clone())).await?;
+            let ((), mut stream) = job.call(node, &Request::StageOut(asked.clone())).await?;
             let place = |file: &File, path: PathBuf| {
                 results.missing.retain(|wanted| *wanted != path);
                 merge.place(file, path, job.name(node))

@@ -9,7 +9,7 @@ use secmpi_proto::control::{Output, PortRange, Program, Request, Status};
 use secmpi_wire::{Assurance, Suite};
 use tokio::io::AsyncWriteExt;
 
-use super::supervise::Signals;
+use super::signals::Signals;
 use super::{Options, block_on, enrol, staging};
 use crate::nodes::{Links, NodeArgs, Nodes, Target};
 

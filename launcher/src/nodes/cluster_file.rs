@@ -9,11 +9,13 @@ use serde::Deserialize;
 
 use super::{Route, Target};
 
-const VERSION: i64 = 1;
+const VERSION: u32 = 1;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct File {
+    #[serde(rename = "version")]
+    _version: u32,
     #[serde(default)]
     node: Vec<Node>,
 }
@@ -36,14 +38,7 @@ pub(super) fn read(directory: &Path) -> Result<Vec<Target>> {
 }
 
 fn parse(text: &str) -> Result<Vec<Target>> {
-    let mut table: toml::Table = text.parse()?;
-    let version =
-        table.remove("version").and_then(|value| value.as_integer()).context("it must begin with `version = 1`")?;
-    ensure!(
-        version == VERSION,
-        "it has format version {version}, and this secmpi reads version {VERSION}; upgrade secmpi"
-    );
-    let file: File = table.try_into()?;
+    let file: File = secmpi_attest::versioned_toml(text, VERSION)?;
     ensure!(!file.node.is_empty(), "it has no [[node]]");
     let mut names = std::collections::HashSet::new();
     let target = |node: Node| {

@@ -2,17 +2,17 @@
 
 use std::ffi::OsString;
 use std::io::Write;
-use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode, Stdio};
+use std::path::PathBuf;
+use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use secmpi_attest::{Covers, Draft, Policy, Survey, owner_key};
 use secmpi_wire::JobId;
 
 use crate::attest::evidence::Files;
 use crate::nodes::{Links, Purpose, Route};
-use crate::{console, install};
+use crate::{console, external};
 
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("source").args(["image", "node", "report", "quote"]).multiple(true).required(true)))]
@@ -67,17 +67,26 @@ fn covers() -> impl TypedValueParser<Value = Covers> {
 
 pub(super) fn run(args: &Args) -> Result<ExitCode> {
     let text = match (&args.image, &args.node) {
-        (Some(image), _) => measure(image, &args.measure)?,
+        (Some(image), _) => external::measure_image(image, &args.measure)?,
         (_, Some(address)) => {
-            ask_node(&args.observed.survey(), address).with_context(|| format!("node {address}"))?.to_toml()
+            let draft = ask_node(&args.observed.survey(), address).with_context(|| format!("node {address}"))?;
+            for owner in &draft.co_owners {
+                let advice = "remove it from co_owners unless you trust whoever holds it";
+                console::note(format_args!(
+                    "warning: the node also obeys {owner}, and the draft allows that: {advice}"
+                ));
+            }
+            draft.to_toml()
         }
         _ => args.observed.survey().saved(&args.files.saved(), args.files.at())?.to_toml(),
     };
     if args.image.is_none() {
-        console::note("this draft accepts whatever that node runs: use it only if you know that node to be sound");
+        console::note(
+            "this draft accepts whatever that node runs: use it only if you know that node, and the way to it, to be sound",
+        );
     }
     Policy::parse(&text).iter().for_each(super::warn);
-    let Some(path) = &args.out else { return crate::attest::print(&text) };
+    let Some(path) = &args.out else { return Ok(console::print_result(&text)?) };
     let written = std::fs::File::create_new(path).and_then(|mut file| file.write_all(text.as_bytes()));
     written.with_context(|| format!("cannot write the new file {}", path.display()))?;
     Ok(ExitCode::SUCCESS)
@@ -95,13 +104,6 @@ impl Observed {
             key_service: self.key_service.clone(),
         }
     }
-}
-
-fn measure(image: &Path, options: &[OsString]) -> Result<String> {
-    let mut command = Command::new(install::find("libexec/secmpi/secmpi-image")?);
-    let output = command.args(["measure", "--image"]).arg(image).args(options).stderr(Stdio::inherit()).output()?;
-    ensure!(output.status.success(), "cannot measure the image {}", image.display());
-    Ok(String::from_utf8(output.stdout)?)
 }
 
 fn ask_node(survey: &Survey, address: &str) -> Result<Draft> {

@@ -39,7 +39,7 @@ fn check(policy: &Policy) -> Result<ExitCode> {
         text.extend(image.snp_measurements.iter().map(|digest| format!("\n  SNP     {}", hex::encode(digest))));
         text.extend(image.pcrs.iter().map(|(index, value)| format!("\n  PCR {index:<4}{}", hex::encode(value))));
     }
-    crate::attest::print(&text)
+    Ok(console::print_result(&text)?)
 }
 
 fn warn(policy: &Policy) {

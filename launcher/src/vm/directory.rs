@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+use crate::console;
 use anyhow::{Context, Result, ensure};
 use secmpi_qemu::{Cluster, Node};
 
@@ -45,7 +46,7 @@ impl Directory {
             let unused = (1..).map(|n| self.path.join(format!("{POLICY}.{n}"))).find(|path| !path.exists());
             let kept = unused.expect("some number is unused");
             fs::rename(&policy_path, &kept)?;
-            eprintln!("secmpi: your earlier policy is now {}", kept.display());
+            console::note(format_args!("your earlier policy is now {}", kept.display()));
         }
         fs::write(self.state_file(POLICY), policy)?;
         fs::write(policy_path, policy)?;
@@ -62,7 +63,7 @@ impl Directory {
     pub(super) fn take_down(&self) -> Result<()> {
         ensure!(self.path.is_dir(), "there is no such directory");
         if !self.guests.exists() {
-            eprintln!("secmpi: {} has no guests", self.path.display());
+            console::note(format_args!("{} has no guests", self.path.display()));
             return Ok(());
         }
         let written = fs::read(self.state_file(POLICY)).ok();

@@ -10,6 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use secmpi_qemu::{Node, State};
 
+use crate::console;
 use directory::Directory;
 
 #[derive(clap::Args)]
@@ -64,7 +65,9 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let is_arm = crate::arm::Cluster::is_at(&cluster.path);
     match &args.verb {
         Verb::Up { .. } if is_arm => Err(anyhow::anyhow!("it holds a cluster already: end that with `secmpi vm down`")),
-        Verb::List { json, .. } if is_arm => crate::arm::Cluster::open(&cluster.path).map(|arm| arm.list(*json)),
+        Verb::List { json, .. } if is_arm => {
+            Ok(console::print_result(&crate::arm::Cluster::open(&cluster.path)?.listing(*json)).map(drop)?)
+        }
         Verb::Reset { .. } if is_arm => Err(anyhow::anyhow!("Arm nodes need no reset: each job boots them anew")),
         Verb::Down { .. } if is_arm => crate::arm::Cluster::take_down(&cluster.path),
         Verb::Up { options, .. } => up::run(&directory, options),
@@ -112,20 +115,20 @@ fn describe(state: &State) -> String {
 }
 
 fn show_progress(node: &Node) {
-    eprintln!("secmpi: {}: {}", node.name, describe(&node.state));
+    console::note(format_args!("{}: {}", node.name, describe(&node.state)));
 }
 
 fn list(directory: &Directory, json: bool) -> Result<()> {
     let nodes = directory.guests.nodes()?;
-    if json {
-        println!("{}", serde_json::to_string_pretty(&nodes)?);
-        return Ok(());
-    }
-    println!("{:8} {:22} {:12} STATE", "NODE", "AGENT", "ADDRESS");
-    for Node { name, agent, address, state } in nodes {
-        println!("{name:8} {agent:22} {address:12} {}", describe(&state));
-    }
-    Ok(())
+    let text = if json {
+        serde_json::to_string_pretty(&nodes)?
+    } else {
+        let row =
+            |Node { name, agent, address, state }| format!("{name:8} {agent:22} {address:12} {}\n", describe(&state));
+        format!("{:8} {:22} {:12} STATE\n", "NODE", "AGENT", "ADDRESS")
+            + &nodes.into_iter().map(row).collect::<String>()
+    };
+    Ok(console::print_result(&text).map(drop)?)
 }
 
 fn reset(directory: &Directory, chosen: &[String]) -> Result<()> {

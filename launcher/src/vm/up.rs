@@ -1,9 +1,7 @@
 //! `secmpi vm up`: chooses how to launch, boots the guests, and writes the policy that admits them.
 
-use std::ffi::OsString;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf, absolute};
-use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -12,7 +10,7 @@ use secmpi_qemu::{Accelerator, MAX_NODES, Security, Spec, host_has_snp};
 use secmpi_wire::PublicKey;
 
 use super::directory::Directory;
-use crate::install;
+use crate::{console, external, install};
 
 const TPM_FIRMWARE: (&str, &str) = ("/usr/share/ovmf/OVMF.fd", "ovmf");
 const SNP_FIRMWARE: (&str, &str) = ("/usr/share/ovmf/OVMF.amdsev.fd", "ovmf-amdsev");
@@ -105,26 +103,29 @@ pub(super) fn run(directory: &Directory, options: &Options) -> Result<()> {
     let snp_policy = (spec.security != Security::Tpm).then(|| snp_policy(&spec)).transpose()?;
     let _claim = directory.claim()?;
     let speed = if spec.accelerator == Accelerator::Tcg { "software emulation, which is slow" } else { "KVM" };
-    eprintln!("secmpi: starting {} x {} vCPU, {} MiB, under {speed}", spec.nodes, spec.vcpus, spec.memory_mib);
+    console::note(format_args!(
+        "starting {} x {} vCPU, {} MiB, under {speed}",
+        spec.nodes, spec.vcpus, spec.memory_mib
+    ));
 
     let guests = &directory.guests;
     let starting = guests.start(&install::find("libexec/secmpi/secmpi-qemu")?, &spec)?;
     let nodes = guests.nodes()?;
     let policy = snp_policy.map_or_else(|| tpm_policy(&spec, directory), Ok)?;
     guests.wait(&Vec::from_iter(nodes.iter().map(|node| node.name.clone())), super::show_progress)?;
-    directory.write(&nodes, spec.vcpus, &policy)?;
+    directory.write(&nodes, spec.vcpus, policy.as_bytes())?;
     starting.keep()?;
 
     match spec.security {
         Security::Tpm => {
-            eprintln!("secmpi: the guests are simulated: they are not confidential, as this host can read them")
+            console::note("the guests are simulated: they are not confidential, as this host can read them")
         }
-        Security::Snp { .. } => eprintln!("secmpi: the guests run under SEV-SNP, so a reset boots them anew"),
+        Security::Snp { .. } => console::note("the guests run under SEV-SNP, so a reset boots them anew"),
     }
-    eprintln!(
-        "secmpi: use them with `secmpi run --cluster {0}`; end them with `secmpi vm down --cluster {0}`",
+    console::note(format_args!(
+        "use them with `secmpi run --cluster {0}`; end them with `secmpi vm down --cluster {0}`",
         directory.path.display()
-    );
+    ));
     Ok(())
 }
 
@@ -185,7 +186,7 @@ impl Options {
         struct Image {
             owners: Vec<PublicKey>,
         }
-        let Image { owners } = serde_json::from_slice(&measure(self.image()?, &["--json".into()])?)?;
+        let Image { owners } = serde_json::from_str(&external::measure_image(self.image()?, &["--json".into()])?)?;
         match self.owner {
             _ if !owners.is_empty() => {
                 ensure!(self.owner.is_none(), "the image has its owners built in: leave out --owner");
@@ -197,22 +198,15 @@ impl Options {
     }
 }
 
-fn snp_policy(spec: &Spec) -> Result<Vec<u8>> {
+fn snp_policy(spec: &Spec) -> Result<String> {
     let vcpus = format!("--vcpus={}", spec.vcpus);
-    measure(&spec.image, &["--snp-firmware".into(), spec.firmware.clone().into(), vcpus.into()])
+    external::measure_image(&spec.image, &["--snp-firmware".into(), spec.firmware.clone().into(), vcpus.into()])
 }
 
 /// The values are predicted from the image, and never read from the guests.
-fn tpm_policy(spec: &Spec, directory: &Directory) -> Result<Vec<u8>> {
-    measure(&spec.image, &["--simulated-root".into(), absolute(directory.guests.tpm_authority())?.into()])
-}
-
-fn measure(image: &Path, options: &[OsString]) -> Result<Vec<u8>> {
-    let program = install::find("libexec/secmpi/secmpi-image")?;
-    let output = Command::new(program).args(["measure", "--image"]).arg(absolute(image)?).args(options).output();
-    let output = output.context("cannot run secmpi-image")?;
-    let message = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "{}", message.trim().trim_start_matches("secmpi: "));
-    eprint!("{message}");
-    Ok(output.stdout)
+fn tpm_policy(spec: &Spec, directory: &Directory) -> Result<String> {
+    external::measure_image(
+        &spec.image,
+        &["--simulated-root".into(), absolute(directory.guests.tpm_authority())?.into()],
+    )
 }

@@ -1,0 +1,45 @@
+//! The signals that the owner sends to a command.
+
+use std::io;
+
+use futures_util::future::select_all;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+pub(super) const ENDING_SIGNALS: [i32; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
+const OTHER_SIGNALS: [i32; 4] = [libc::SIGUSR1, libc::SIGUSR2, libc::SIGWINCH, libc::SIGTSTP];
+
+pub(super) struct Signals(Vec<(i32, Signal)>);
+
+impl Signals {
+    pub fn new() -> io::Result<Self> {
+        // Under nohup, a hang-up is not meant to end the job.
+        // SAFETY: the first call only reads an action into zeroed memory, and ignoring a signal installs no code.
+        let ignores_hang_up = unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(libc::SIGHUP, std::ptr::null(), &mut action);
+            // In the background, reading the terminal then fails, instead of stopping this process and its heartbeat.
+            libc::signal(libc::SIGTTIN, libc::SIG_IGN);
+            action.sa_sigaction == libc::SIG_IGN
+        };
+        let numbers = ENDING_SIGNALS
+            .into_iter()
+            .chain(OTHER_SIGNALS)
+            .filter(|&number| number != libc::SIGHUP || !ignores_hang_up);
+        numbers.map(|number| Ok((number, signal(SignalKind::from_raw(number))?))).collect::<Result<_, _>>().map(Self)
+    }
+
+    pub async fn next(&mut self) -> i32 {
+        let (_, index, _) = select_all(self.0.iter_mut().map(|(_, signal)| Box::pin(signal.recv()))).await;
+        self.0[index].0
+    }
+
+    /// Waits for a signal that ends a command, and returns the exit status that stands for it.
+    pub async fn interruption(&mut self) -> u8 {
+        loop {
+            let number = self.next().await;
+            if ENDING_SIGNALS.contains(&number) {
+                return 128 + number as u8;
+            }
+        }
+    }
+}
