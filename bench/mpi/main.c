@@ -9,7 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { SLICES = 32, MAX_SIZE = 256 << 20, ALIGNMENT = 4096, MEMORY_STEPS = 16, BOOT_ID = 40 };
+enum { MAX_SIZE = 256 << 20, ALIGNMENT = 4096, MEMORY_STEPS = 16, BOOT_ID = 40 };
 
 static const char usage[] =
     "usage: mpirun -np 2 secmpi-bench-mpi [--seconds S] [TEST:BYTES]...\n"
@@ -112,32 +112,25 @@ static void verify(const struct pattern *p, const struct exchange *x, unsigned s
         abort_job("wrong data arrived", p->name);
 }
 
-/* `value` covers the whole timed run; `best` is its fastest slice, which other load disturbs least. */
 static void measure(const struct pattern *p, const struct exchange *x, double seconds)
 {
     static const char *const units[] = {"us", "MB/s", "msg/s"};
     bool shared = share_a_machine();
     exchange_fill(x, 1);
-    long steps = calibrate(p, x, seconds), slices = steps < SLICES ? steps : SLICES, each = steps / slices;
+    long steps = calibrate(p, x, seconds);
     verify(p, x, 1);
 
     exchange_fill(x, 2);
     MPI_Barrier(MPI_COMM_WORLD);
-    double busy = busy_seconds(), total = 0, best = 0;
-    for (long i = 0; i < slices; i++) {
-        double taken = time_steps(p, x, each);
-        total += taken;
-        best = i == 0 || taken < best ? taken : best;
-    }
+    double busy = busy_seconds(), total = time_steps(p, x, steps);
     busy = combine(busy_seconds() - busy, shared ? MPI_MAX : MPI_SUM);
     verify(p, x, 2);
     MPI_Barrier(MPI_COMM_WORLD);
 
     if (rank == 0)
-        printf("{\"test\":\"%s\",\"size\":%zu,\"value\":%.6g,\"best\":%.6g,\"unit\":\"%s\",\"bytes\":%ld,"
-               "\"cpu_seconds\":%.2f}\n",
-               p->name, x->size, figure(p, x->size, slices * each, total), figure(p, x->size, each, best),
-               units[p->unit], slices * each * p->messages(x->size) * (long)x->size, busy);
+        printf("{\"test\":\"%s\",\"size\":%zu,\"value\":%.6g,\"unit\":\"%s\",\"bytes\":%ld,\"cpu_seconds\":%.2f}\n",
+               p->name, x->size, figure(p, x->size, steps, total), units[p->unit],
+               steps * p->messages(x->size) * (long)x->size, busy);
 }
 
 /* The larger rank's resident memory after some messages, and after ten times as many. */

@@ -93,7 +93,12 @@ fn usable_workloads<'a>(
     for workload in &selection.workloads {
         let check = |program| testbed.stack.check_program(&testbed.nodes, program, &reference);
         if !links.iter().any(|link| workload.runs_on(link)) {
-            report.skip(&workload.name(), "it runs on none of the usable links (see --links and --app-links)");
+            let reason = "it runs on none of the usable links (see --links and --app-links)";
+            if selection.named.contains(&workload.name()) {
+                report.fail(&workload.name(), None, reason.into());
+            } else {
+                report.skip(&workload.name(), reason);
+            }
         } else if let Some(Err(error)) = workload.foreign_program().map(check) {
             report.fail(&workload.name(), None, format!("{error:#}"));
         } else {

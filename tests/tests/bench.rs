@@ -96,3 +96,12 @@ fn bad_options_are_refused_before_anything_runs() {
         bench(&sandbox, options).fails().says(message).lacks("Trying");
     }
 }
+
+#[test]
+fn a_workload_that_was_named_and_runs_on_no_link_is_a_failure() {
+    let sandbox = Sandbox::new();
+    sandbox.script("bin/hpcc", "exit 1");
+    let mut command = sandbox.secmpi(&format!("{BRIEFLY} --links tcp-tuned --workloads hpcc"));
+    command.env("PATH", format!("{}:/usr/bin:/bin", sandbox.path("bin").display()));
+    command.run().exits(1).prints("runs on none of the usable links");
+}

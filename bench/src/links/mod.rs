@@ -162,6 +162,7 @@ pub(crate) fn select(options: &Options) -> Result<Vec<Link>> {
     }
     links.retain(|link| link.required || options.links.is_empty());
     check_names("--app-links", &options.app_links, &links)?;
+    links.iter_mut().for_each(|link| link.required |= among(link, &options.app_links));
     Ok(links)
 }
 

@@ -153,7 +153,7 @@ mod tests {
     fn job(link_bytes: u64) -> Finished {
         let stdout = r#"[1.0] UCX WARN something
 {"library":"Open MPI v4.1.4","cores":[0,1]}
-{"test":"latency","size":8,"value":9.5,"best":9,"unit":"us","bytes":8000,"cpu_seconds":0.6}"#;
+{"test":"latency","size":8,"value":9.5,"unit":"us","bytes":8000,"cpu_seconds":0.6}"#;
         Finished { stdout: stdout.into(), seconds: 1.0, link_bytes }
     }
 

@@ -86,6 +86,8 @@ pub(crate) trait Workload {
 #[derive(Default)]
 pub(crate) struct Selection {
     pub workloads: Vec<Box<dyn Workload>>,
+    /// The names of those that the user asked for, so that not running one is a failure.
+    pub named: Vec<String>,
     /// The program that measures idle connections, if that is wanted. It needs no nodes.
     pub idle: Option<String>,
     /// Workloads that are not installed, with the reason.
@@ -122,9 +124,13 @@ pub(crate) fn select(options: &Options) -> Result<Selection> {
     let mut selection = Selection::default();
     selection.workloads.extend(builtin::Micro::of(&kinds, options.seconds()));
     for kind in kinds {
+        let known = selection.workloads.len();
         match selection.add(kind, options) {
             Err(error) if required(kind) => return Err(error),
             Err(error) => selection.skipped.push((kind.name(), format!("{error:#}"))),
+            Ok(()) if required(kind) => {
+                selection.named.extend(selection.workloads[known..].iter().map(|one| one.name()))
+            }
             Ok(()) => {}
         }
     }
