@@ -7,8 +7,10 @@ Each rank appends `OUTCOME TEST` lines to LOG.RANK. EXCLUDED is a file of tests 
 import faulthandler
 import os
 import sys
+import threading
 import unittest
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from mpi4py import MPI
@@ -25,10 +27,31 @@ def flatten(suite: unittest.TestSuite) -> Iterator[unittest.TestCase]:
             yield item
 
 
+@contextmanager
+def polling() -> Iterator[None]:
+    """Polls MPI from a second thread.
+
+    The locks of test_util_sync spin on a window without polling. Over TCP, encrypted or not, a put lands only when its
+    target polls, so left alone they hang or pass by chance.
+    """
+    done = threading.Event()
+
+    def poll() -> None:
+        while not done.wait(0.0005):
+            MPI.COMM_SELF.Iprobe()
+
+    thread = threading.Thread(target=poll)
+    thread.start()
+    yield
+    done.set()
+    thread.join()
+
+
 def run(test: unittest.TestCase) -> str:
     result = unittest.TestResult()
     # A suite, so that class and module fixtures run.
-    unittest.TestSuite([test]).run(result)
+    with polling() if test.id().startswith("test_util_sync.") else nullcontext():
+        unittest.TestSuite([test]).run(result)
     for _, trace in result.errors + result.failures:
         print(test.id(), trace, file=sys.stderr)
     if not result.wasSuccessful():
@@ -37,8 +60,9 @@ def run(test: unittest.TestCase) -> str:
 
 
 def main(directory: str, log_prefix: str, excluded_file: str) -> None:
-    # Two ranks fill the job's slots, and then each test of MPI_Comm_spawn hangs, over plaintext too.
-    os.environ["MPI4PY_TEST_SPAWN"] = "0"
+    if MPI.get_vendor()[1] >= (5, 0, 0):
+        # Across hosts, Open MPI 5 crashes or hangs in these tests at random, over plaintext too.
+        os.environ["MPI4PY_TEST_SPAWN"] = "0"
     excluded = set(Path(excluded_file).read_text().splitlines())
     tests = [test for test in flatten(unittest.defaultTestLoader.discover(directory)) if test.id() not in excluded]
     world = MPI.COMM_WORLD.Dup()

@@ -1,6 +1,7 @@
 //! mpi4py's own test suite across two nodes: whatever passes over plaintext UCX tcp must pass over sectcp.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
@@ -13,8 +14,8 @@ const LEAST_PASSES: usize = 1000;
 const MOST_RESTARTS: usize = 150;
 const PLAINTEXT: &str = "--mca pml ucx --mca osc ucx --mca btl self --mca opal_common_ucx_tls any \
                          --mca opal_common_ucx_devices any -x UCX_TLS=tcp,self -x UCX_NET_DEVICES=eth0";
-/// Yielding keeps a small machine usable, and changes no result.
-const JOB: &str = "-np 2 --map-by node --bind-to none --mca mpi_yield_when_idle 1";
+/// Spawned ranks need room. Yielding keeps a small machine usable, and changes no result.
+const JOB: &str = "-np 2 --map-by node:OVERSUBSCRIBE --bind-to none --mca mpi_yield_when_idle 1";
 
 /// Each test's worst outcome on any rank. One that was only `started` crashed or hung.
 type Outcomes = BTreeMap<String, String>;
@@ -22,33 +23,43 @@ type Outcomes = BTreeMap<String, String>;
 struct Suite {
     lab: Lab,
     mpirun: PathBuf,
+    /// Spawned ranks inherit it from the daemons.
+    environment: [(&'static str, OsString); 2],
     /// The command of a rank, up to its log and its exclusions.
-    rank: Vec<String>,
+    rank: [PathBuf; 3],
 }
 
 impl Suite {
     fn new(prefix: &Path) -> Option<Self> {
         let (python, tests) = (fetched("python/bin/python")?, fetched("mpi4py/test")?);
-        let libraries = format!("LD_LIBRARY_PATH={}", prefix.join("lib").display());
-        let paths = [python, repository("tests/compat/mpi4py_suite.py"), tests].map(|path| path.display().to_string());
-        let rank = ["env".into(), libraries, "PYTHONDONTWRITEBYTECODE=1".into()].into_iter().chain(paths).collect();
-        Some(Self { lab: Lab::new(Sandbox::new(), 2), mpirun: prefix.join("bin/mpirun"), rank })
+        Some(Self {
+            lab: Lab::new(Sandbox::new(), 2),
+            mpirun: prefix.join("bin/mpirun"),
+            environment: [("LD_LIBRARY_PATH", prefix.join("lib").into()), ("PYTHONDONTWRITEBYTECODE", "1".into())],
+            rank: [python, repository("tests/compat/mpi4py_suite.py"), tests],
+        })
     }
 
     fn over_plaintext(&self, files: [PathBuf; 2]) -> Outcome {
         // One host cannot enter another, so the remote shell hands its command over through a named pipe.
         self.lab.admin(0, "rm -f commands; mkfifo commands");
         let relay = self.lab.sandbox.script("relay-shell", "shift; echo \"$@\" >commands");
-        let _remote = self.lab.command(1, "sh").args(["-c", "sh <commands"]).start();
+        let _remote = self.lab.command(1, "sh").args(["-c", "sh <commands"]).envs(self.environment.clone()).start();
         let mut mpirun = self.lab.command(0, &self.mpirun);
         mpirun.words("--allow-run-as-root --host node0,node1 --mca plm_rsh_agent").arg(relay).words(PLAINTEXT);
-        mpirun.words(JOB).args(&self.rank).args(files).start().finish_within(LONG_PATIENCE)
+        mpirun
+            .words(JOB)
+            .args(&self.rank)
+            .args(files)
+            .envs(self.environment.clone())
+            .start()
+            .finish_within(LONG_PATIENCE)
     }
 
     fn over_sectcp(&self, files: [PathBuf; 2]) -> Outcome {
         let mut secmpi = self.lab.secmpi("run", "node0,node1");
         secmpi.arg("--mpirun").arg(&self.mpirun).words(JOB).args(&self.rank).args(files);
-        secmpi.start().finish_within(LONG_PATIENCE)
+        secmpi.envs(self.environment.clone()).start().finish_within(LONG_PATIENCE)
     }
 
     /// Runs all tests but `excluded`, going on after each that takes the job down.
