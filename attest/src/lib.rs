@@ -11,6 +11,8 @@ mod collect;
 mod error;
 mod evidence;
 mod files;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod hafnium;
 mod keys;
 mod policy;

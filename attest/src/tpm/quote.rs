@@ -107,7 +107,7 @@ pub(crate) fn open<'a>(
 }
 
 /// The nonce and PCRs that `key` signed.
-pub(super) fn verify(evidence: &TpmEvidence, key: &QuoteKey) -> Result<(Bytes, [Hex<32>; PCR_COUNT]), Refusal> {
+pub(crate) fn verify(evidence: &TpmEvidence, key: &QuoteKey) -> Result<(Bytes, [Hex<32>; PCR_COUNT]), Refusal> {
     let wanted = "all 24 PCRs of the SHA-256 bank";
     let (nonce, digest) = open(key, (&evidence.quote, &evidence.signature), (0xff_ffff, wanted))?;
     let count = evidence.pcrs.len();

@@ -1,0 +1,29 @@
+//! Every message between launcher, agent, rank and attestation service. What decodes must encode to a stable form.
+#![no_main]
+
+use secmpi_proto::{control, rank};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+fn check<T: DeserializeOwned + Serialize>(bytes: &[u8]) {
+    let read = |mut frame: &[u8]| rank::read_frame::<T>(&mut frame, 1 << 20);
+    let _ = read(bytes);
+    let Ok(message) = read(&[&(bytes.len() as u32).to_le_bytes(), bytes].concat()) else { return };
+    let encoded = rank::frame(&message);
+    assert_eq!(rank::frame(&read(&encoded).unwrap()), encoded);
+}
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let Some((choice, bytes)) = input.split_first() else { return };
+    match choice % 9 {
+        0 => check::<rank::Report>(bytes),
+        1 => check::<rank::Grant>(bytes),
+        2 => check::<control::Request>(bytes),
+        3 => check::<control::PeerRequest>(bytes),
+        4 => check::<control::Reply<control::Facts>>(bytes),
+        5 => check::<control::Output>(bytes),
+        6 => check::<control::Status>(bytes),
+        7 => drop(secmpi_attest::Request::from_bytes(bytes)),
+        _ => drop(secmpi_attest::Response::from_bytes(bytes)),
+    }
+});
