@@ -19,7 +19,7 @@ fn case(before: &str, name: &str) -> Outcome {
 
 #[test]
 fn every_advertised_operation_works() {
-    case("", "operations").succeeds().prints("operations ok");
+    case("", "operations").succeeds().prints("operations ok").prints("invalid length 2049: the most is 2048");
 }
 
 #[test]

@@ -151,6 +151,8 @@ static void messages_of_each_kind(uct_ep_h ep, char *data) {
         expect(data, header * 501);
     }
     CHECK(uct_ep_am_short(ep, ID, 0, data, LONG) == UCS_ERR_INVALID_PARAM);
+    CHECK(uct_ep_am_short(ep, 200, 0, data, 1) == UCS_ERR_INVALID_PARAM);
+    CHECK(uct_ep_put_short(ep, data, 2049, 0, 0) == UCS_ERR_INVALID_PARAM);
 }
 
 static void puts_and_gets(uct_ep_h ep, char *data) {

@@ -16,6 +16,7 @@ mod iface;
 mod job;
 #[cfg(feature = "kitten")]
 mod kitten;
+mod limits;
 mod operations;
 mod pending;
 mod query;

@@ -5,10 +5,11 @@
 use crate::ep::Ep;
 use crate::events::{Bounce, Ticket};
 use crate::iface::Iface;
+use crate::limits::{MAX_HEADER, MAX_SHORT_PUT, fits, fits_message};
 use crate::pending;
 use crate::ucx::abi::{
-    AM_ID_MAX, Completion, ERR_INVALID_PARAM, ERR_UNSUPPORTED, FLUSH_FLAG_CANCEL, Handle, INPROGRESS, Iov, OK, Pack,
-    Status, Unpack,
+    Completion, ERR_INVALID_PARAM, ERR_UNSUPPORTED, FLUSH_FLAG_CANCEL, Handle, INPROGRESS, Iov, OK, Pack, Status,
+    Unpack,
 };
 use secmpi_link::{PeerId, Refusal, Span, Started};
 use std::ffi::c_uint;
@@ -28,14 +29,15 @@ pub(crate) unsafe extern "C" fn am_zcopy(
 ) -> Status {
     // SAFETY: see the module's note.
     unsafe {
-        let Some(span) = one_span(iov, count) else { return ERR_INVALID_PARAM };
+        let span = one_span(iov, count).filter(|_| fits(ep, header_length as usize, MAX_HEADER));
+        let Some(span) = span else { return ERR_INVALID_PARAM };
         message(ep, id, slice(header, header_length as usize), slice(span.address as *const u8, span.len))
     }
 }
 
 #[inline]
 fn message(ep: &Ep, id: u8, header: &[u8], payload: &[u8]) -> Status {
-    if !fits(ep, id, header.len() + payload.len()) {
+    if !fits_message(ep, id, header.len() + payload.len()) {
         return ERR_INVALID_PARAM;
     }
     ep.start(|peer| ep.live.link.message(peer, id, header, payload)).err().unwrap_or(OK)
@@ -46,7 +48,7 @@ pub(crate) unsafe extern "C" fn am_short_iov(ep: &Ep, id: u8, iov: *const Iov, c
     let parts =
         || unsafe { slice(iov, count).iter().map(|part| slice(part.buffer, part.length * part.count as usize)) };
     let length = parts().map(<[u8]>::len).sum();
-    if !fits(ep, id, length) {
+    if !fits_message(ep, id, length) {
         return ERR_INVALID_PARAM;
     }
     let gather = |out: &mut [u8]| {
@@ -59,7 +61,7 @@ pub(crate) unsafe extern "C" fn am_short_iov(ep: &Ep, id: u8, iov: *const Iov, c
 }
 
 pub(crate) unsafe extern "C" fn am_bcopy(ep: &Ep, id: u8, pack: Pack, arg: Handle) -> isize {
-    if !fits(ep, id, 0) {
+    if !fits_message(ep, id, 0) {
         return ERR_INVALID_PARAM.into();
     }
     // SAFETY: the callback writes at most the `max_bcopy` bytes that we advertise.
@@ -68,7 +70,7 @@ pub(crate) unsafe extern "C" fn am_bcopy(ep: &Ep, id: u8, pack: Pack, arg: Handl
 }
 
 pub(crate) extern "C" fn put_short(ep: &Ep, buffer: *const u8, length: c_uint, to: u64) -> Status {
-    if !fits(ep, 0, length as usize) {
+    if !fits(ep, length as usize, MAX_SHORT_PUT) {
         return ERR_INVALID_PARAM;
     }
     let copy = |out: &mut [u8]| {
@@ -120,7 +122,7 @@ pub(crate) extern "C" fn get_bcopy(
     _rkey: usize,
     done: *mut Completion,
 ) -> Status {
-    if !fits(ep, 0, len) {
+    if !fits(ep, len, usize::MAX) {
         return ERR_INVALID_PARAM;
     }
     transfer(ep, |peer| {
@@ -159,11 +161,6 @@ pub(crate) extern "C" fn ep_fence(ep: &Ep) -> Status {
 pub(crate) extern "C" fn iface_fence(iface: &Iface) -> Status {
     iface.live.iter().for_each(|live| live.link.fence(None));
     OK
-}
-
-#[inline]
-fn fits(ep: &Ep, id: u8, length: usize) -> bool {
-    usize::from(id) < AM_ID_MAX && length <= ep.iface.config.seg_size
 }
 
 fn transfer(ep: &Ep, operation: impl FnOnce(PeerId) -> Result<Started, Refusal>) -> Status {

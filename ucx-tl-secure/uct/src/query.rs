@@ -2,6 +2,7 @@
 
 use crate::address::{DEVICE_LEN, IfaceAddress};
 use crate::iface::Iface;
+use crate::limits::{MAX_HEADER, MAX_SHORT_PUT};
 use crate::ucx::abi::{
     ERR_NO_DEVICE, IfaceAttr, Limits, OK, PEER_PARAM_DEVICE_ADDR, PEER_PARAM_IFACE_ADDR, PeerParams,
     REACHABLE_PARAM_SCOPE, ReachableParams, SCOPE_DEVICE, Status, flag,
@@ -13,8 +14,6 @@ use std::ffi::c_int;
 const OVERHEAD: f64 = 2e-6;
 const LATENCY: f64 = 5e-6;
 const BANDWIDTH: f64 = 4e9;
-/// UCP's longest header of an active message fits with room to spare.
-pub(crate) const MAX_HEADER: usize = 256;
 /// Longer transfers are split by UCP.
 const MAX_TRANSFER: usize = 1 << 30;
 
@@ -34,7 +33,7 @@ pub(crate) unsafe extern "C" fn attributes(iface: &Iface, attr: *mut IfaceAttr) 
         align_mtu: 1,
     };
     (attr.am, attr.am_max_iov, attr.am_max_hdr) = (limits(segment, segment), 1, MAX_HEADER);
-    (attr.put, attr.put_max_iov) = (limits(segment.min(2048), MAX_TRANSFER), 1);
+    (attr.put, attr.put_max_iov) = (limits(segment.min(MAX_SHORT_PUT), MAX_TRANSFER), 1);
     (attr.get, attr.get_max_iov) = (limits(0, MAX_TRANSFER), 1);
     let since = |minor, flag| if iface.ucx.minor >= minor { flag } else { 0 };
     attr.flags = flag::AM_SHORT_BCOPY_ZCOPY
