@@ -17,6 +17,8 @@ from mpi4py import MPI
 
 # A test that hangs ends the job after this long, with a traceback.
 PATIENCE_SECONDS = 60
+# The tests of locks are short, and under Open MPI 5 many hang over plaintext.
+LOCK_PATIENCE_SECONDS = 12
 
 
 def flatten(suite: unittest.TestSuite) -> Iterator[unittest.TestCase]:
@@ -25,6 +27,10 @@ def flatten(suite: unittest.TestSuite) -> Iterator[unittest.TestCase]:
             yield from flatten(item)
         else:
             yield item
+
+
+def is_of_locks(test: unittest.TestCase) -> bool:
+    return test.id().startswith("test_util_sync.")
 
 
 @contextmanager
@@ -50,7 +56,7 @@ def polling() -> Iterator[None]:
 def run(test: unittest.TestCase) -> str:
     result = unittest.TestResult()
     # A suite, so that class and module fixtures run.
-    with polling() if test.id().startswith("test_util_sync.") else nullcontext():
+    with polling() if is_of_locks(test) else nullcontext():
         unittest.TestSuite([test]).run(result)
     for _, trace in result.errors + result.failures:
         print(test.id(), trace, file=sys.stderr)
@@ -68,7 +74,7 @@ def main(directory: str, log_prefix: str, excluded_file: str) -> None:
     world = MPI.COMM_WORLD.Dup()
     with open(f"{log_prefix}.{world.rank}", "a", buffering=1) as log:
         for test in tests:
-            faulthandler.dump_traceback_later(PATIENCE_SECONDS, exit=True)
+            faulthandler.dump_traceback_later(LOCK_PATIENCE_SECONDS if is_of_locks(test) else PATIENCE_SECONDS, exit=True)
             print("started", test.id(), file=log)
             outcome = run(test)
             # Keeps a crash or a hang with the test that caused it.

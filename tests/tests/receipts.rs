@@ -62,3 +62,9 @@ fn a_receipt_that_cannot_be_written_is_refused_before_the_job() {
     let outcome = Sandbox::new().secmpi("run --local 1 --receipt absent/receipt.json true").run();
     outcome.fails().says("no directory absent").lacks("admitted");
 }
+
+#[test]
+fn control_characters_in_a_message_do_not_reach_the_terminal() {
+    let sandbox = Sandbox::new();
+    sandbox.secmpi("receipt verify").arg("\x1b[2Jabsent").run().fails().says("\u{fffd}[2Jabsent").lacks("\x1b");
+}
