@@ -123,10 +123,8 @@ fn only_agents_and_ranks_listen_on_the_network() {
     for node in 0..2 {
         let listeners = lab.admin(node, "ss -Hltunp").stdout;
         assert!(listeners.contains("\"stream\""), "{listeners}");
-        assert!(
-            listeners.lines().all(|line| line.contains("\"stream\"") || line.contains("\"secmpi-agent\"")),
-            "{listeners}"
-        );
+        // An agent lets no process of an ordinary user look into it, so it is known by its port.
+        assert!(listeners.lines().all(|line| line.contains("\"stream\"") || line.contains(":7420 ")), "{listeners}");
     }
     lab.sandbox.write("stop", "");
     job.finish().succeeds();
