@@ -9,7 +9,8 @@ fn an_interactive_shell_has_a_terminal_that_takes_ctrl_c_and_is_restored() {
         test $before = $(stty -g) && echo restored after $status";
     let mut terminal = sandbox.command("script").args(["-qec", session, "/dev/null"]).start();
     terminal.await_line("admitted");
-    terminal.send("echo size $(stty size); mpirun hostname | sed s/node/host/\n").await_line("size 31 99");
+    // mpirun would swallow the next command, if that came before its end.
+    terminal.send("echo size $(stty size); mpirun hostname </dev/null | sed s/node/host/\n").await_line("size 31 99");
     terminal.await_line("host1");
     terminal.send("sh -c 'echo wait$((1+1)); sleep 600'\n").await_line("wait2");
     terminal.send("\x03").send("echo back$((1+2))\n").await_line("back3");
