@@ -74,7 +74,8 @@ def main(directory: str, log_prefix: str, excluded_file: str) -> None:
     world = MPI.COMM_WORLD.Dup()
     with open(f"{log_prefix}.{world.rank}", "a", buffering=1) as log:
         for test in tests:
-            faulthandler.dump_traceback_later(LOCK_PATIENCE_SECONDS if is_of_locks(test) else PATIENCE_SECONDS, exit=True)
+            patience = LOCK_PATIENCE_SECONDS if is_of_locks(test) else PATIENCE_SECONDS
+            faulthandler.dump_traceback_later(patience, exit=True)
             print("started", test.id(), file=log)
             outcome = run(test)
             # Keeps a crash or a hang with the test that caused it.

@@ -32,7 +32,7 @@ fn a_package_that_differs_from_the_lock_is_refused() {
     sandbox.write("lock", format!("{before}sha256 = \"{}{}", "0".repeat(64), &after[64..]));
     image_build(&sandbox, "--out image --lock lock").slowly().fails().says("does not have the SHA-256");
     sandbox.write("lock", lock.replacen("version = 1", "version = 2", 1));
-    image_build(&sandbox, "--out image --lock lock").run().fails().says("has format 2");
+    image_build(&sandbox, "--out image --lock lock").run().fails().says("has format version 2");
 }
 
 #[test]
