@@ -119,8 +119,7 @@ impl<'a> Bench<'a> {
     }
 
     fn secmpi(&self, words: &[&str], cluster: &Path) -> Command {
-        let mut command = Command::new("timeout");
-        command.args(["--foreground", &self.options.timeout.to_string(), &self.secmpi]);
+        let mut command = shell::within(self.options.timeout, &self.secmpi);
         command.args(words).arg("--cluster").arg(cluster);
         command
     }

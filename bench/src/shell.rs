@@ -23,6 +23,13 @@ pub(crate) fn with_args(script: &str, args: &[&str]) -> String {
     format!("set -- {}\n{script}", join(args))
 }
 
+/// A command that is ended after so many seconds, which [`output`] then says.
+pub(crate) fn within(seconds: u32, program: &str) -> Command {
+    let mut command = Command::new("timeout");
+    command.args(["--foreground", &seconds.to_string(), program]);
+    command
+}
+
 /// Returns the standard output, or fails with the end of what the command said.
 pub(crate) fn output(mut command: Command) -> Result<String> {
     let program = command.get_program().display().to_string();

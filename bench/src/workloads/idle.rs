@@ -1,7 +1,5 @@
 //! The cost of idle connections, which secmpi-link-bench measures below MPI, on this machine.
 
-use std::process::Command;
-
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
@@ -20,7 +18,6 @@ pub(super) fn program() -> Result<String> {
 }
 
 pub(crate) fn run(program: &str, timeout: u32) -> Result<Idle> {
-    let mut command = Command::new("timeout");
-    command.args(["--foreground", &timeout.to_string(), program]);
+    let command = shell::within(timeout, program);
     serde_json::from_str(&shell::output(command)?).context("cannot read the output of secmpi-link-bench")
 }

@@ -41,8 +41,8 @@ pub(crate) fn run(mut args: Args) -> Result<ExitCode> {
     }
     let mut report = Report::default();
     if is_installed(&install::prefix()?, &mut report) {
-        let command = probe_command(args.mpirun.as_deref())?;
         let mpirun = mpirun_word(args.mpirun.as_deref())?;
+        let command = format!("{mpirun} {}", probe_arguments(args.mpirun.as_deref())?);
         let trials = Trials::new(args.nodes, args.mpirun, args.ports, &install::find(PROBE)?);
         match trials.and_then(|trials| Ok((trials.run(trials.targets(), &command)?, trials))) {
             Ok((trial, trials)) => examine(&trial, &trials, &mpirun, &mut report),
@@ -74,13 +74,13 @@ fn mpirun_word(mpirun: Option<&Path>) -> Result<String> {
 }
 
 /// One rank on each node, in their order.
-fn probe_command(mpirun: Option<&Path>) -> Result<String> {
+fn probe_arguments(mpirun: Option<&Path>) -> Result<String> {
     // The probe was built for one Open MPI, and runs with the library of any later one.
     let located = mpirun.filter(|path| path.components().count() > 1).map(std::path::absolute).transpose()?;
     let libraries = located.and_then(|path| Some(path.parent()?.with_file_name("lib")));
     let setting = libraries.map(|path| format!("LD_LIBRARY_PATH={}", path.display()));
     let export = setting.map(|setting| shlex::try_join(["-x", &setting])).transpose()?.unwrap_or_default();
-    Ok(format!("{} --map-by ppr:1:node {export} {RUN_PROBE}", mpirun_word(mpirun)?))
+    Ok(format!("--map-by ppr:1:node {export} {RUN_PROBE}"))
 }
 
 fn examine(trial: &Trial, trials: &Trials, mpirun: &str, report: &mut Report) {
