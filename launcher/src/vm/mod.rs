@@ -65,9 +65,7 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let is_arm = crate::arm::Cluster::is_at(&cluster.path);
     match &args.verb {
         Verb::Up { .. } if is_arm => Err(anyhow::anyhow!("it holds a cluster already: end that with `secmpi vm down`")),
-        Verb::List { json, .. } if is_arm => {
-            Ok(console::print_result(&crate::arm::Cluster::open(&cluster.path)?.listing(*json)).map(drop)?)
-        }
+        Verb::List { json, .. } if is_arm => list_arm(&cluster.path, *json),
         Verb::Reset { .. } if is_arm => Err(anyhow::anyhow!("Arm nodes need no reset: each job boots them anew")),
         Verb::Down { .. } if is_arm => crate::arm::Cluster::take_down(&cluster.path),
         Verb::Up { options, .. } => up::run(&directory, options),
@@ -129,6 +127,10 @@ fn list(directory: &Directory, json: bool) -> Result<()> {
             + &nodes.into_iter().map(row).collect::<String>()
     };
     Ok(console::print_result(&text).map(drop)?)
+}
+
+fn list_arm(cluster: &Path, json: bool) -> Result<()> {
+    Ok(console::print_result(&crate::arm::Cluster::open(cluster)?.listing(json)).map(drop)?)
 }
 
 fn reset(directory: &Directory, chosen: &[String]) -> Result<()> {
