@@ -123,8 +123,10 @@ fn only_agents_and_ranks_listen_on_the_network() {
     for node in 0..2 {
         let listeners = lab.admin(node, "ss -Hltunp").stdout;
         assert!(listeners.contains("\"stream\""), "{listeners}");
-        // An agent lets no process of an ordinary user look into it, so it is known by its port.
-        assert!(listeners.lines().all(|line| line.contains("\"stream\"") || line.contains(":7420 ")), "{listeners}");
+        // An agent lets no process of an ordinary user look into it, so to such a user only its port shows.
+        let hidden_agent = |line: &str| !secmpi_tests::is_root() && line.contains(":7420 ") && !line.contains("users:");
+        let known = |line: &str| line.contains("\"stream\"") || line.contains("\"secmpi-agent\"") || hidden_agent(line);
+        assert!(listeners.lines().all(known), "{listeners}");
     }
     lab.sandbox.write("stop", "");
     job.finish().succeeds();

@@ -55,6 +55,20 @@ fn agents_serve_their_owners_jobs_one_after_another_and_nobody_elses() {
 }
 
 #[test]
+fn an_agent_whose_program_was_replaced_takes_no_job() {
+    let lab = Lab::new(Sandbox::unprivileged(), 1);
+    let run = |words: &str| lab.command(0, "env").words(words).run();
+    let install = format!("install -D {} bin/secmpi-agent", lab.sandbox.installed("bin/secmpi-agent").display());
+    run(&install).succeeds();
+    let owner = run("secmpi attest key").succeeds().stdout.trim().to_owned();
+    let _agent = lab.serve(0, 7420, &format!("bin/secmpi-agent serve --owner {owner}"));
+    run(&install).succeeds();
+    lab.sandbox.write("cluster.toml", "version = 1\nnode = [{ name = 'node0' }]");
+    run("secmpi run --cluster . --policy unattested.toml touch ran").fails().says("restart secmpi-agent");
+    assert!(!lab.sandbox.path("ran").exists());
+}
+
+#[test]
 fn systemd_accepts_the_unit() {
     if which("systemd-analyze").is_none() {
         return skip("systemd is not installed; `scripts/setup cluster` installs it");

@@ -152,6 +152,7 @@ static void messages_of_each_kind(uct_ep_h ep, char *data) {
     }
     CHECK(uct_ep_am_short(ep, ID, 0, data, LONG) == UCS_ERR_INVALID_PARAM);
     CHECK(uct_ep_am_short(ep, 200, 0, data, 1) == UCS_ERR_INVALID_PARAM);
+    CHECK(uct_ep_am_zcopy(ep, ID, data, 257, parts, 1, 0, NULL) == UCS_ERR_INVALID_PARAM);
     CHECK(uct_ep_put_short(ep, data, 2049, 0, 0) == UCS_ERR_INVALID_PARAM);
 }
 

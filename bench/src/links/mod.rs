@@ -186,6 +186,12 @@ mod tests {
     }
 
     #[test]
+    fn a_link_named_for_the_applications_may_not_be_left_out() {
+        let required = |args| chosen(args).unwrap().iter().any(|link| link.name == "wireguard" && link.required);
+        assert!(required("--app-links wireguard") && !required(""));
+    }
+
+    #[test]
     fn bad_choices_are_refused() {
         for (args, message) in [
             ("--links ipsec", "choose from tcp, tcp-tuned"),

@@ -74,15 +74,18 @@ fn panel(rows: &[(&LinkInfo, &Series)]) -> String {
 
 #[cfg(test)]
 mod tests {
+    use super::super::Setup;
     use super::super::tests::report;
     use super::*;
     use crate::workloads::Group;
 
     #[test]
     fn bars_are_to_scale_and_names_stay_text() {
-        let report = report(&[("m", "us", "tcp", 10.0), ("m", "us", "<a&b>", 5.0)]);
+        let mut report = report(&[("m", "us", "tcp", 10.0), ("m", "us", "<c&d>", 5.0)]);
+        let Setup::Mpi(setup) = &mut report.setup else { unreachable!() };
+        setup.nodes = "<a&b>".into();
         let svg = render(&report, "title", &report.measures(Group::Bandwidth));
         assert!(svg.contains("width=\"210.0\"") && svg.contains("width=\"105.0\""), "{svg}");
-        assert!(svg.contains("&lt;a&amp;b&gt;"));
+        assert!(svg.contains("&lt;a&amp;b&gt;") && svg.contains("&lt;c&amp;d&gt;"));
     }
 }

@@ -23,7 +23,7 @@ pub(crate) struct MpiSetup {
     secmpi: &'static str,
     open_mpi: String,
     ucx: Option<String>,
-    nodes: String,
+    pub(super) nodes: String,
     /// These three describe the first node.
     processor: String,
     kernel: String,
