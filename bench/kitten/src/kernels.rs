@@ -4,7 +4,7 @@ use crate::{Figure, Outcome};
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
-/// A gap between two looks at the clock is a detour from this length on. Emulated, a look takes a tenth of it or less.
+/// A gap between two looks at the clock is a detour from this length on.
 const DETOUR: Duration = Duration::from_micros(5);
 /// Three arrays of 16 MiB, and a table of 32 MiB.
 const ELEMENTS: usize = 2 << 20;
