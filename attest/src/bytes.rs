@@ -1,6 +1,6 @@
 //! Byte strings that are hex in text formats, and the one bounds-checked reader for binary ones.
 
-use crate::{Check, Refusal};
+use crate::error::{Check, Refusal};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::fmt;

@@ -93,7 +93,7 @@ macro_rules! require {
     ($holds:expr, $check:ident, $found:expr, $wanted:expr $(,)?) => {
         let holds: bool = $holds;
         if !holds {
-            return Err($crate::Check::$check.refusal($found, $wanted).into());
+            return Err($crate::error::Check::$check.refusal($found, $wanted).into());
         }
     };
 }

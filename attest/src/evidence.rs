@@ -1,8 +1,9 @@
 //! The messages between verifier and agent, and the evidence in them.
 
 use crate::bytes::{Bytes, Hex};
-use crate::{Error, Result, Start};
-use secmpi_wire::PublicKey;
+use crate::error::{Error, Result};
+use crate::session::Start;
+use secmpi_wire::{PublicKey, Signature};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -56,7 +57,7 @@ pub(crate) struct Evidence {
     pub start: Start,
     pub snp: Option<SnpEvidence>,
     pub tpm: Option<TpmEvidence>,
-    pub hafnium: Option<crate::hafnium::HafniumEvidence>,
+    pub hafnium: Option<HafniumEvidence>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -87,6 +88,18 @@ pub(crate) enum Voucher {
     Provider { certificate: Bytes, event_log: Bytes },
     /// The claims of Azure's paravisor, which name the key and whose hash is in the SNP report.
     Paravisor { claims: Bytes },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct HafniumEvidence {
+    pub bundle: Hex<32>,
+    pub keys: Bytes,
+    pub attestation_key: Bytes,
+    pub quote: Bytes,
+    pub quote_signature: Bytes,
+    pub boot_key: PublicKey,
+    /// The boot key's, over the session's binding.
+    pub signature: Signature,
 }
 
 pub(crate) fn encode(message: &impl Serialize) -> Vec<u8> {

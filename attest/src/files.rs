@@ -1,6 +1,6 @@
 //! Reading users' files, and the places where secmpi keeps its own.
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 use std::fs::{DirBuilder, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::DirBuilderExt;

@@ -1,12 +1,17 @@
 //! The way in for `fuzz/targets/evidence.rs`. It vouches for whatever it is given, to reach the parsers behind a signature.
 
-use crate::Time;
 use crate::bytes::{Bytes, Hex};
 use crate::evidence::{TpmEvidence, Voucher};
+use crate::pcr::PCR_COUNT;
 use crate::session::sha256;
-use crate::snp::{Report, Vek, at, azure, policy};
-use crate::tpm::{PCR_COUNT, QuoteKey, credential, event_log, quote};
-use crate::x509::{self, Certificate, Crl};
+use crate::time::Time;
+use crate::verify::azure;
+use crate::verify::snp::report::{Report, at, policy};
+use crate::verify::snp::vek::Vek;
+use crate::verify::tpm::quote::QuoteKey;
+use crate::verify::tpm::{credential, event_log, quote};
+use crate::x509;
+use crate::x509::{Certificate, Crl};
 use aws_lc_rs::rand::SystemRandom;
 use aws_lc_rs::signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair, KeyPair};
 use std::sync::LazyLock;

@@ -1,6 +1,7 @@
 //! The two keys that are kept on disk: the owner's and the service's.
 
-use crate::{Error, Result, files};
+use crate::error::{Error, Result};
+use crate::files;
 use secmpi_wire::SigningKey;
 use std::io::ErrorKind;
 use std::os::unix::fs::PermissionsExt;

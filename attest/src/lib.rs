@@ -5,7 +5,6 @@
 #![forbid(unsafe_code)]
 #![cfg_attr(not(all(feature = "service", feature = "tpm")), allow(dead_code, unused_imports))]
 
-mod appraise;
 mod bytes;
 mod collect;
 mod error;
@@ -13,43 +12,43 @@ mod evidence;
 mod files;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
-mod hafnium;
 mod keys;
+mod pcr;
 mod policy;
-mod record;
-#[cfg(feature = "service")]
-mod saved;
 #[cfg(feature = "service")]
 mod service;
 mod session;
-mod snp;
 #[cfg(any(test, debug_assertions))]
 #[doc(hidden)]
 pub mod synthetic;
 #[cfg(all(test, feature = "service", feature = "tpm"))]
 mod tests;
 mod time;
-mod tpm;
-#[cfg(feature = "service")]
-mod vendor;
+mod verify;
 mod versioned;
 mod x509;
 
-pub use collect::Attester;
+pub use collect::attester::Attester;
+pub use collect::hafnium::{HafniumAttester, HafniumBoot};
 pub use error::{Check, Error, Refusal, Result};
 pub use evidence::{MAX_MESSAGE, Request, Response};
 pub use files::home;
-pub use hafnium::{HafniumAttester, HafniumBoot};
 pub use keys::owner_key;
-pub use policy::{Covers, Draft, Image, Policy};
-pub use record::Record;
+pub use policy::draft::Draft;
+pub use policy::image::{Covers, Image};
+pub use policy::product::{Product, Tcb};
+pub use policy::rules::Policy;
 #[cfg(feature = "service")]
-pub use saved::{Finding, Inspection, Saved, SavedQuote};
-#[cfg(feature = "service")]
-pub use service::{AuditSummary, Service, ServiceFiles, Step, Survey, Verifier, check_audit_log};
+pub use service::{
+    admission::Step,
+    audit::{AuditSummary, check_audit_log},
+    bundle::Bundle,
+    saved::{Finding, Saved, SavedQuote, inspection::Inspection},
+    server::{Service, ServiceFiles},
+    survey::Survey,
+    verifier::Verifier,
+};
 pub use session::{Session, Start, owners_digest};
-pub use snp::{Product, Tcb};
 pub use time::Time;
-#[cfg(feature = "service")]
-pub use vendor::Bundle;
+pub use verify::record::Record;
 pub use versioned::{VersionedError, versioned_toml};

@@ -1,6 +1,6 @@
 //! The clock, as a value that appraisal is given.
 
-use crate::Error;
+use crate::error::Error;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::str::FromStr;

@@ -1,8 +1,9 @@
 //! Certificates and revocation lists, kept with the bytes that were signed.
 
 use crate::bytes::parse_hex;
-use crate::error::require;
-use crate::{Check, Refusal, Time, files};
+use crate::error::{Check, Refusal, require};
+use crate::files;
+use crate::time::Time;
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
 use x509_cert::der::{AnyRef, Decode, Reader, SliceReader, oid::ObjectIdentifier};
 

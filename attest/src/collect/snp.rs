@@ -1,7 +1,7 @@
 //! SNP reports from the kernel: configfs-tsm (Linux 6.7 and later), or else `/dev/sev-guest`.
 
-use super::{Collected, SnpDevice};
 use crate::bytes::{Bytes, Reader};
+use crate::collect::device::{Collected, SnpDevice};
 use crate::evidence::SnpEvidence;
 use std::path::{Path, PathBuf};
 use std::{fs, io};

@@ -1,6 +1,7 @@
 //! What is valid in a policy but probably not meant.
 
-use super::{Covers, Image, Policy};
+use crate::policy::image::{Covers, Image};
+use crate::policy::rules::Policy;
 use secmpi_wire::Assurance;
 
 impl Policy {

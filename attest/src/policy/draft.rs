@@ -1,7 +1,8 @@
 //! Writes a commented policy, so that nobody copies hashes by hand.
 
-use super::{Covers, Image, VERSION};
-use crate::snp::{Product, Tcb};
+use crate::policy::image::{Covers, Image};
+use crate::policy::product::{Product, Tcb};
+use crate::policy::rules::VERSION;
 use secmpi_wire::{Assurance, PublicKey};
 
 /// The contents of a new policy.

@@ -1,8 +1,8 @@
 //! An `[[image]]` of a policy: the measurements of one accepted boot.
 
-use super::sections::listed;
 use crate::bytes::Hex;
-use crate::tpm::OWNER_PCR;
+use crate::pcr::OWNER_PCR;
+use crate::policy::list::listed;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 

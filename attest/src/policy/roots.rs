@@ -1,7 +1,8 @@
 //! A policy's list of trusted certificates, written as paths or as PEM.
 
-use super::sections::listed;
-use crate::x509::{self, Certificate};
+use crate::policy::list::listed;
+use crate::x509;
+use crate::x509::Certificate;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::path::Path;
 

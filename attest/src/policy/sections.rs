@@ -1,9 +1,10 @@
-//! The `[tpm]`, `[snp]` and `[deny]` tables of a policy.
+//! The `[tpm]`, `[snp]`, `[hafnium]` and `[deny]` tables of a policy.
 
-use super::Roots;
-use crate::bytes::Bytes;
-use crate::snp::{Product, Tcb};
-use serde::{Deserialize, Deserializer, Serialize};
+use crate::bytes::{Bytes, Hex};
+use crate::policy::list::listed;
+use crate::policy::product::{Product, Tcb};
+use crate::policy::roots::Roots;
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
@@ -61,12 +62,6 @@ pub(crate) struct Deny {
     pub images: Vec<Bytes>,
 }
 
-/// An allow-list. An empty one is an error, since a reader could take it for "none" or for "all".
-pub(crate) fn listed<'de, D: Deserializer<'de>, T: Deserialize<'de>>(input: D) -> Result<Vec<T>, D::Error> {
-    let empty = || serde::de::Error::custom("this list is empty; name what is allowed, or remove the key");
-    Some(Vec::deserialize(input)?).filter(|items| !items.is_empty()).ok_or_else(empty)
-}
-
 fn check_lengths(key: &str, values: &[Bytes], digits: &[usize]) -> Result<(), String> {
     match values.iter().find(|value| !digits.contains(&(2 * value.len()))) {
         Some(value) => Err(format!("{key}: \"{value}\" must have {} hex digits", crate::error::one_of(digits))),
@@ -122,7 +117,7 @@ impl SnpRules {
             return Err(format!("snp.vmpl is {}; use 0 to 3", self.vmpl));
         }
         if let Some(url) = &self.key_service {
-            crate::snp::check_key_service(url).map_err(|cause| format!("snp.key_service: {cause}"))?;
+            check_key_service(url).map_err(|cause| format!("snp.key_service: {cause}"))?;
         }
         for (product, minimum) in &self.minimum_tcb {
             if minimum.fmc.is_some() != (*product == Product::Turin) {
@@ -145,4 +140,28 @@ impl Deny {
         check_lengths("deny.chips", &self.chips, &[16, 64, 128])?;
         check_lengths("deny.images", &self.images, &[64, 96])
     }
+}
+
+/// The `[hafnium]` table of a policy.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct HafniumRules {
+    /// The SHA-256 of each TPM's attestation key.
+    #[serde(deserialize_with = "listed", skip_serializing_if = "Vec::is_empty")]
+    pub simulated_tpms: Vec<Hex<32>>,
+    #[serde(deserialize_with = "listed", skip_serializing_if = "Vec::is_empty")]
+    pub bundles: Vec<Hex<32>>,
+}
+
+impl HafniumRules {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+/// Checks the form of a key service's URL. Plain HTTP is allowed, for mirrors: all that it serves is signed.
+pub(crate) fn check_key_service(url: &str) -> Result<(), String> {
+    let rest = url.strip_prefix("https://").or_else(|| url.strip_prefix("http://")).unwrap_or_default();
+    let usable = !rest.is_empty() && rest.bytes().all(|byte| byte.is_ascii_graphic() && !b"?#".contains(&byte));
+    usable.then_some(()).ok_or_else(|| format!("{url:?} is not a URL such as https://kdsintf.amd.com"))
 }

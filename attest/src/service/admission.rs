@@ -1,12 +1,17 @@
 //! The verifier's side of the exchange, for the nodes of one job.
 
-use crate::appraise::Case;
 use crate::bytes::Hex;
-use crate::error::{printable, require};
-use crate::evidence::{Answer, Evidence, Question, TpmEvidence, Voucher};
-use crate::vendor::Vendor;
+use crate::error::{Check, Error, Result, printable, require};
+use crate::evidence::{Answer, Evidence, Question, Request, Response, TpmEvidence, Voucher};
+use crate::policy::rules::Policy;
+use crate::service::lock::lock;
+use crate::service::vendor::Vendor;
+use crate::session::{Session, Start};
+use crate::time::Time;
+use crate::verify::case::Case;
+use crate::verify::record::Record;
+use crate::verify::tpm;
 use crate::x509::Certificate;
-use crate::{Check, Error, Policy, Record, Request, Response, Result, Session, Start, Time, tpm};
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use secmpi_wire::{Assurance, JobId, Member, PublicKey, Roster, random};
 use serde::{Deserialize, Serialize};
@@ -145,7 +150,7 @@ impl Admission {
     }
 
     fn nodes(&self) -> MutexGuard<'_, HashMap<String, Node>> {
-        super::lock(&self.nodes)
+        lock(&self.nodes)
     }
 }
 

@@ -1,10 +1,11 @@
 //! The audit log: one JSON object on each line, which holds the hash of the line before and ends in a signature.
 
-use super::lock;
-use crate::appraise::Verdict;
 use crate::bytes::{Bytes, Hex};
+use crate::error::{Error, Result};
+use crate::service::lock::lock;
 use crate::session::sha256;
-use crate::{Error, Result, Time};
+use crate::time::Time;
+use crate::verify::claims::Verdict;
 use secmpi_wire::{Assurance, JobId, PublicKey, Signature, SigningKey};
 use serde::{Deserialize, Serialize};
 use std::fs::{File, OpenOptions};

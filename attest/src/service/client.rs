@@ -1,12 +1,16 @@
 //! The launcher's side of a stand-alone service.
 
-use super::limits::Slots;
-use super::protocol::{self, ALPN, Call, MAX_REPLY, Reply, Timed};
-use super::verifier::Backend;
-use super::{Step, lock};
-use crate::error::{printable, require};
-use crate::vendor::Vendor;
-use crate::{Check, Error, Policy, Record, Request, Response, Result, Session, Start};
+use crate::error::{Check, Error, Result, printable, require};
+use crate::evidence::{Request, Response};
+use crate::policy::rules::Policy;
+use crate::service::admission::Step;
+use crate::service::backend::Backend;
+use crate::service::limits::Slots;
+use crate::service::lock::lock;
+use crate::service::protocol::{self, ALPN, Call, MAX_REPLY, Reply, Timed};
+use crate::service::vendor::Vendor;
+use crate::session::{Session, Start};
+use crate::verify::record::Record;
 use rustls::{AlertDescription, ClientConfig, ClientConnection, StreamOwned};
 use secmpi_wire::{Assurance, JobId, Member, PublicKey, Roster, SignedRoster, SigningKey, tls};
 use std::collections::HashMap;

@@ -1,6 +1,6 @@
 //! Bounds on the rate and the number of things that are done at once.
 
-use super::lock;
+use crate::service::lock::lock;
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Instant;
 

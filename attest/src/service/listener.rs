@@ -1,9 +1,10 @@
 //! The connections of a stand-alone service, and what strangers may cost it.
 
-use super::limits::Slots;
-use super::metrics::Counter;
-use super::protocol::{self, ALPN, MAX_CALL, Reply, Timed};
-use super::{Service, lock};
+use crate::service::limits::Slots;
+use crate::service::lock::lock;
+use crate::service::metrics::Counter;
+use crate::service::protocol::{self, ALPN, MAX_CALL, Reply, Timed};
+use crate::service::server::Service;
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use secmpi_wire::{PublicKey, tls};
 use std::collections::{BTreeMap, HashMap};

@@ -1,9 +1,10 @@
 //! Between a launcher and a stand-alone service: one call and its reply on each mutual TLS connection.
 
-use super::Step;
 use crate::bytes::Bytes;
-use crate::evidence::{decode, encode};
-use crate::{Refusal, Request, Response, Session, Start};
+use crate::error::Refusal;
+use crate::evidence::{Request, Response, decode, encode};
+use crate::service::admission::Step;
+use crate::session::{Session, Start};
 use secmpi_wire::{JobId, SignedRoster};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};

@@ -1,15 +1,18 @@
 //! The stand-alone service: the embedded one's admission, for many owners and jobs, with every decision logged.
 
-use super::admission::Admission;
-use super::audit::{AuditLog, Event};
-use super::limits::Rate;
-use super::metrics::{Counter, Metrics};
-use super::protocol::{Call, Reply};
-use super::{Step, lock};
 use crate::bytes::{Bytes, Hex};
-use crate::session::sha256;
-use crate::vendor::Vendor;
-use crate::{Error, Policy, Request, Response, Result, Session, Start, files, keys};
+use crate::error::{Error, Result};
+use crate::evidence::{Request, Response};
+use crate::policy::rules::Policy;
+use crate::service::admission::{Admission, Step};
+use crate::service::audit::{AuditLog, Event};
+use crate::service::limits::Rate;
+use crate::service::lock::lock;
+use crate::service::metrics::{Counter, Metrics};
+use crate::service::protocol::{Call, Reply};
+use crate::service::vendor::Vendor;
+use crate::session::{Session, Start, sha256};
+use crate::{files, keys};
 use secmpi_wire::{Assurance, JobId, PublicKey, SigningKey};
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};

@@ -1,13 +1,19 @@
 //! Drafts a policy from what a running node, or a saved report, shows.
 
-use super::admission::open_case;
-use crate::appraise::Facts;
 use crate::bytes::Hex;
-use crate::error::printable;
-use crate::evidence::{Answer, Question, Wanted};
-use crate::tpm::Kind;
-use crate::vendor::Vendor;
-use crate::{Covers, Draft, Error, Image, Policy, Request, Response, Result, Saved, Session, Start, Time, files, x509};
+use crate::error::{Error, Result, printable};
+use crate::evidence::{Answer, Question, Request, Response, Wanted};
+use crate::policy::draft::Draft;
+use crate::policy::image::{Covers, Image};
+use crate::policy::rules::Policy;
+use crate::service::admission::open_case;
+use crate::service::saved::Saved;
+use crate::service::vendor::Vendor;
+use crate::session::{Session, Start};
+use crate::time::Time;
+use crate::verify::facts::Facts;
+use crate::verify::tpm::trust::Kind;
+use crate::{files, x509};
 use secmpi_wire::{Assurance, random};
 use std::path::PathBuf;
 
@@ -78,14 +84,18 @@ impl Survey {
                 .iter()
                 .try_for_each(|path| roots.add(&files::read(path)?).map_err(|cause| Error::file(path, cause)))?;
         }
-        self.key_service.as_deref().map(crate::snp::check_key_service).transpose().map_err(Error::Input)?;
+        self.key_service
+            .as_deref()
+            .map(crate::policy::sections::check_key_service)
+            .transpose()
+            .map_err(Error::Input)?;
         let absolute = |path: &PathBuf| std::path::absolute(path).map_err(|cause| Error::file(path, cause));
         (snp.bundle, snp.key_service) = (self.bundle.as_ref().map(absolute).transpose()?, self.key_service.clone());
         Ok(policy)
     }
 
     fn draft(&self, Policy(rules): &Policy, facts: &Facts) -> Result<Draft> {
-        let pem = |roots: &crate::policy::Roots| {
+        let pem = |roots: &crate::policy::roots::Roots| {
             roots.certificates.iter().map(|root| x509::pem("CERTIFICATE", &root.der)).collect()
         };
         let mut draft = Draft {

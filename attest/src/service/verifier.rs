@@ -1,9 +1,13 @@
 //! The launcher's handle on the service that admits its job's nodes.
 
-use super::admission::{Admission, Step};
-use super::client::Remote;
-use crate::vendor::Vendor;
-use crate::{Policy, Request, Response, Result, Session, Start};
+use crate::error::Result;
+use crate::evidence::{Request, Response};
+use crate::policy::rules::Policy;
+use crate::service::admission::{Admission, Step};
+use crate::service::backend::Backend;
+use crate::service::client::Remote;
+use crate::service::vendor::Vendor;
+use crate::session::{Session, Start};
 use secmpi_wire::{JobId, PublicKey, SignedRoster, SigningKey};
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,15 +15,6 @@ use std::time::Duration;
 /// Admits the nodes of one job. Its methods may block on the network, and may be called from many threads at once.
 #[derive(Clone)]
 pub struct Verifier(Arc<dyn Backend>);
-
-pub(super) trait Backend: Send + Sync {
-    fn begin(&self, name: &str, session: &Session, start: Start) -> Result<Request>;
-    fn advance(&self, name: &str, response: &Response) -> Result<Step>;
-    fn roster(&self, names: &[String]) -> Result<SignedRoster>;
-    fn signer(&self) -> PublicKey;
-    fn interval(&self) -> Duration;
-    fn policy(&self) -> Policy;
-}
 
 impl Verifier {
     /// A service within this process, which signs the roster with the owner's key.

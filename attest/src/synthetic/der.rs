@@ -1,7 +1,6 @@
 //! Certificates and revocation lists as AMD writes them: RSA-PSS with SHA-384, which no certificate builder offers.
 
-use super::in_days;
-use crate::Time;
+use crate::time::Time;
 use aws_lc_rs::encoding::AsDer;
 use aws_lc_rs::rsa::KeySize;
 use aws_lc_rs::signature::{EcdsaKeyPair, KeyPair, RSA_PSS_SHA384, RsaKeyPair};
@@ -97,4 +96,8 @@ fn tagged(tag: u8, contents: &[u8]) -> Vec<u8> {
 
 fn der(value: &impl Encode) -> Vec<u8> {
     value.to_der().expect("a value that DER can encode")
+}
+
+pub(crate) fn in_days(days: i64) -> Time {
+    Time(Time::now().0.saturating_add_signed(days * 24 * 3600))
 }

@@ -3,14 +3,16 @@
 mod der;
 
 use crate::bytes::Bytes;
-use crate::collect::{Collected, SnpDevice};
+use crate::collect::device::{Collected, SnpDevice};
 use crate::evidence::SnpEvidence;
-use crate::snp::vek::oid;
-use crate::snp::{Product, Report, at, policy};
-use crate::{Attester, Start, Time, owners_digest, x509};
+use crate::policy::product::Product;
+use crate::session::owners_digest;
+use crate::verify::snp::report::{Report, at, policy};
+use crate::verify::snp::vek::oid;
+use crate::x509;
 use aws_lc_rs::rand::SystemRandom;
 use aws_lc_rs::signature::{ECDSA_P384_SHA384_FIXED_SIGNING as P384, EcdsaKeyPair};
-pub(crate) use der::Issuer;
+pub(crate) use der::{Issuer, in_days};
 use secmpi_wire::{PublicKey, random};
 use serde::{Deserialize, Serialize};
 use std::path::Path;
@@ -18,7 +20,6 @@ use std::path::Path;
 /// Names a file, written by [`Guest::save`], that an agent then takes for its processor.
 pub const VARIABLE: &str = "SECMPI_SYNTHETIC_SNP";
 pub const MEASUREMENT: [u8; 48] = [0x4d; 48];
-const DAY: u64 = 24 * 3600;
 
 /// A root key, and the key that certifies chips.
 pub struct Maker {
@@ -83,10 +84,6 @@ impl Maker {
     }
 }
 
-pub(crate) fn in_days(days: i64) -> Time {
-    Time(Time::now().0.saturating_add_signed(days * DAY as i64))
-}
-
 impl Guest {
     /// Changes the bytes of its reports at `offset`.
     pub fn set(&mut self, offset: usize, bytes: &[u8]) {
@@ -102,15 +99,13 @@ impl Guest {
         crate::files::stage(path, &serde_json::to_vec(self)?)?.persist(path).map(drop).map_err(|failed| failed.error)
     }
 
-    /// The agent that this guest starts at boot.
-    pub fn attester(self, owners: &[PublicKey]) -> Attester {
-        Attester::bare(owners, Start::AtBoot).with_snp(self)
-    }
-
     /// A certificate for its key and reported TCB: a VCEK, or with a provider's name a VLEK.
     pub(crate) fn certificate(&self, issuer: &Issuer, product: Product, provider: Option<&str>) -> Bytes {
-        let tcb = crate::Tcb::parse(product, *self.report[at::REPORTED_TCB..].first_chunk().expect("8 bytes"))
-            .expect("a TCB");
+        let tcb = crate::policy::product::Tcb::parse(
+            product,
+            *self.report[at::REPORTED_TCB..].first_chunk().expect("8 bytes"),
+        )
+        .expect("a TCB");
         let versions = [
             (oid::BOOTLOADER, tcb.bootloader),
             (oid::TEE, tcb.tee),

@@ -3,7 +3,7 @@
 use super::swtpm::{Authority, Swtpm, primary};
 use super::*;
 use crate::Covers;
-use crate::collect::SnpDevice;
+use crate::collect::device::SnpDevice;
 use crate::session::sha256;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use rcgen::KeyUsagePurpose;
@@ -26,7 +26,7 @@ fn template(digits: &str) -> Public {
 fn policy(covers: Covers, more: &str) -> Policy {
     let mut policy = snp_policy(more);
     policy.0.images[0].snp_covers = Some(covers);
-    policy.0.images[0].pcrs = [(4, crate::tpm::extend(&[0; 32], &KERNEL)), (9, [0; 32])].into();
+    policy.0.images[0].pcrs = [(4, crate::pcr::extend(&[0; 32], &KERNEL)), (9, [0; 32])].into();
     policy
 }
 
@@ -44,7 +44,7 @@ fn azure(tpm: &Swtpm, vmpl: u8) -> String {
     let claims = format!(r#"{{"keys":[{{"kid":"HCLAkPub","kty":"RSA","e":"AQAB","n":"{modulus}"}}]}}"#);
 
     let mut guest = MAKER.guest(Product::Genoa, &[]);
-    guest.set(crate::snp::at::VMPL, &[vmpl]);
+    guest.set(crate::verify::snp::report::at::VMPL, &[vmpl]);
     let snp = guest.report(&[sha256(claims.as_bytes()), [0; 32]].concat().try_into().unwrap()).unwrap();
     let request = [20 + claims.len() as u32, 1, 2, 1, claims.len() as u32].map(u32::to_le_bytes);
     tpm.store(
@@ -53,7 +53,7 @@ fn azure(tpm: &Swtpm, vmpl: u8) -> String {
     );
     tpm.extend(PcrHandle::Pcr4, KERNEL);
 
-    let (mut pool, bundle) = (crate::vendor::Pool::default(), tpm.state.path().join("bundle.pem"));
+    let (mut pool, bundle) = (crate::service::vendor::pool::Pool::default(), tpm.state.path().join("bundle.pem"));
     snp.host_table.iter().for_each(|entry| pool.add(entry).unwrap());
     pool.save(&bundle).unwrap();
     format!("bundle = {bundle:?}")

@@ -1,7 +1,7 @@
 //! Evidence that real processors and clouds signed, read from `../shared/evidence` beside the checkout.
 
 use super::*;
-use crate::snp::{Authority, Collateral, Genuine};
+use crate::verify::snp::chain::{Authority, Collateral, Genuine};
 use crate::{Bundle, Covers, Saved, SavedQuote, Survey, Time, x509};
 use secmpi_wire::Assurance;
 use serde_json::Value;
@@ -183,7 +183,11 @@ fn googles_quote_is_measured_and_its_log_replays() {
     refused(survey("tpm_ek_intermediate_3.crt").saved(&saved("eventlog.bin"), at), Check::Chain, "provider_roots");
 
     let log = fs::read(path("eventlog.bin")).unwrap();
-    refused(crate::tpm::event_log::replay(&log[..log.len() - 1]).map_err(Error::from), Check::Format, "truncated");
+    refused(
+        crate::verify::tpm::event_log::replay(&log[..log.len() - 1]).map_err(Error::from),
+        Check::Format,
+        "truncated",
+    );
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Tests of whole exchanges. Here is what they share.
 
 mod clouds;
+mod hafnium;
 mod hardware;
 mod policy;
 mod service;

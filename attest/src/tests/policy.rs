@@ -54,8 +54,8 @@ fn mistakes_are_errors_that_name_their_cause() {
             text.replace("IMAGE", "[[image]]\nname = \"a\"").replace("PCR", &pcr).replace("DIGESTS", &measurement);
         fails(load(format!("version = 1\n{}", text.replace("TCB", tcb)).as_bytes()), cause);
     }
-    fails(load(b""), "begins with `version = 1`");
-    fails(load(b"version = 2\nnew_key = true"), "has version 2");
+    fails(load(b""), "begin with `version = 1`");
+    fails(load(b"version = 2\nnew_key = true"), "has format version 2");
     fails(load(b"version = 1 # \xe9"), "not UTF-8");
 }
 

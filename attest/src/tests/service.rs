@@ -1,7 +1,8 @@
 //! The stand-alone service and its audit log, on loopback.
 
 use super::*;
-use crate::{AuditSummary, Service, ServiceFiles, check_audit_log};
+use crate::service::audit::check_audit_log;
+use crate::{AuditSummary, Service, ServiceFiles};
 use secmpi_wire::Assurance;
 use std::fs;
 use std::io::Read;

@@ -1,8 +1,8 @@
 //! Each check of an SNP report, on synthetic evidence that is validly signed and wrong in one way.
 
 use super::*;
-use crate::snp::{at, policy as bits};
 use crate::synthetic::{Issuer, MEASUREMENT, in_days};
+use crate::verify::snp::report::{at, policy as bits};
 use crate::{Covers, Image};
 use secmpi_wire::Assurance;
 
@@ -208,7 +208,7 @@ fn the_operators_copy_of_the_image_is_refused() {
 
 #[test]
 fn an_agent_does_not_serve_others_than_its_host_data_names() {
-    use crate::collect::check_host_data;
+    use crate::collect::attester::check_host_data;
     refused(check_host_data(&guest(), &[STRANGER]), Check::Owner, "this agent's owners");
     refused(check_host_data(&guest(), &[OWNER.public(), STRANGER]), Check::Owner, "this agent's owners");
     check_host_data(&guest(), &owners()).unwrap();

@@ -238,7 +238,7 @@ fn a_denied_tpm_or_pcr_value_is_refused() {
     by_chip.0.deny.chips.extend(attest(node.policy(), &node.attester).unwrap().chip);
     refused(attest(by_chip, &node.attester), Check::DenyList, "deny.chips");
     node.tpm.extend(PcrHandle::Pcr8, [8; 32]);
-    by_image.0.deny.images.push(crate::tpm::extend(&[0; 32], &[8; 32])[..].into());
+    by_image.0.deny.images.push(crate::pcr::extend(&[0; 32], &[8; 32])[..].into());
     refused(attest(by_image, &node.attester), Check::DenyList, "deny.images");
 }
 

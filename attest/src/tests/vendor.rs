@@ -2,11 +2,12 @@
 
 use super::*;
 use crate::bytes::Bytes;
-use crate::collect::SnpDevice;
+use crate::collect::device::SnpDevice;
 use crate::evidence::SnpEvidence;
-use crate::snp::{Genuine, at};
+use crate::service::vendor::Vendor;
 use crate::synthetic::{Issuer, in_days};
-use crate::vendor::Vendor;
+use crate::verify::snp::chain::Genuine;
+use crate::verify::snp::report::at;
 use crate::{Bundle, Time, x509};
 use std::collections::VecDeque;
 use std::io::{BufRead, BufReader};

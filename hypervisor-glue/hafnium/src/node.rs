@@ -1,5 +1,6 @@
 //! The description of a node, and where in memory its VMs land.
 
+use secmpi_attest::{VersionedError, versioned_toml};
 use secmpi_boot::board::{BUNDLE, BUNDLE_LIMIT, MIB, RAM};
 use secmpi_boot::bundle::MAX_SECONDARIES;
 use serde::Deserialize;
@@ -18,9 +19,7 @@ const MAX_NAME: usize = 31;
 #[derive(Debug, thiserror::Error)]
 pub enum NodeError {
     #[error(transparent)]
-    Syntax(#[from] toml::de::Error),
-    #[error("the description has format version {0}, and this secmpi reads version {VERSION}; upgrade secmpi")]
-    Version(u32),
+    Format(#[from] VersionedError),
     #[error("a node has 1 to {MAX_SECONDARIES} [[vm]] tables, not {0}")]
     Count(usize),
     #[error("{0:?} cannot name a VM: use 1 to {MAX_NAME} letters, digits, '-' or '_'")]
@@ -36,11 +35,6 @@ pub enum NodeError {
          give the node memory_mib = {1} or more"
     )]
     Overlap(String, u64),
-}
-
-#[derive(Deserialize)]
-struct Versioned {
-    version: u32,
 }
 
 #[derive(Deserialize)]
@@ -103,10 +97,7 @@ pub struct Partition {
 
 impl Node {
     pub fn parse(text: &str) -> Result<Self, NodeError> {
-        match toml::from_str::<Versioned>(text)?.version {
-            VERSION => Self::lay_out(toml::from_str(text)?),
-            other => Err(NodeError::Version(other)),
-        }
+        Self::lay_out(versioned_toml(text, VERSION)?)
     }
 
     /// The description of a node that has one VM.
@@ -230,7 +221,10 @@ mod tests {
             Node::parse(&format!("version = 1\nmemory_mib = 512\n[[vm]]\nname = 'a'\nmemory_mib = 64\n{line}"))
         };
         assert!(matches!(with("cores = 0"), Err(NodeError::Cores(_, 0))));
-        assert!(matches!(with("core = 1"), Err(NodeError::Syntax(_))));
-        assert!(matches!(Node::parse("version = 2\nnew = 1"), Err(NodeError::Version(2))));
+        assert!(matches!(with("core = 1"), Err(NodeError::Format(VersionedError::Syntax(_)))));
+        assert!(matches!(
+            Node::parse("version = 2\nnew = 1"),
+            Err(NodeError::Format(VersionedError::Other { found: 2, .. }))
+        ));
     }
 }

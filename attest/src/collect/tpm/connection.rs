@@ -1,9 +1,9 @@
 //! The TPM commands that collection needs, through libtss2. Dropping a connection flushes its keys and sessions.
 
 use crate::bytes::Bytes;
-use crate::collect::Collected;
+use crate::collect::device::Collected;
 use crate::evidence::Credential;
-use crate::tpm::PCR_COUNT;
+use crate::pcr::PCR_COUNT;
 use tss_esapi::abstraction::{AsymmetricAlgorithmSelection, DefaultKey, ek, nv, pcr};
 use tss_esapi::attributes::ObjectAttributesBuilder;
 use tss_esapi::constants::{CapabilityType, SessionType};
@@ -70,7 +70,7 @@ impl Connection {
     }
 
     pub fn extend_owner_pcr(&mut self, digest: &[u8; 32]) -> Collected<()> {
-        const _: () = assert!(crate::tpm::OWNER_PCR == 15);
+        const _: () = assert!(crate::pcr::OWNER_PCR == 15);
         self.run("measure the owners", |context| {
             let mut values = DigestValues::new();
             values.set(Sha256, digest[..].try_into()?);

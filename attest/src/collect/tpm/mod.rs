@@ -1,11 +1,10 @@
 //! Quotes from a TPM: a chip, swtpm, or the vTPM of Azure or Google Cloud.
 
-use super::{Collected, TpmDevice};
-use crate::Start;
 use crate::bytes::{Bytes, Hex};
+use crate::collect::device::{Collected, TpmDevice};
 use crate::evidence::{Credential, SnpEvidence, TpmEvidence, Voucher, Wanted};
-use crate::session::sha256;
-use crate::snp::azure;
+use crate::session::{Start, sha256};
+use crate::verify::azure;
 use crate::x509;
 use connection::Connection;
 use std::path::{Path, PathBuf};
@@ -45,9 +44,9 @@ pub(super) fn find(tcti: Option<&str>) -> Collected<Option<Box<dyn TpmDevice>>> 
 impl TpmDevice for Tpm {
     fn measure_owners(&self, digest: &[u8; 32], start: Start) -> Collected<()> {
         let mut tpm = Connection::open(&self.tcti)?;
-        let value = tpm.pcrs()?[usize::from(crate::tpm::OWNER_PCR)];
+        let value = tpm.pcrs()?[usize::from(crate::pcr::OWNER_PCR)];
         // A node that has been another owner's must not attest for the first again. A mere login leaves that alone.
-        let changes_hands = start == Start::AtBoot && value != crate::tpm::extend(&[0; 32], digest);
+        let changes_hands = start == Start::AtBoot && value != crate::pcr::extend(&[0; 32], digest);
         if value == [0; 32] || changes_hands { tpm.extend_owner_pcr(digest) } else { Ok(()) }
     }
 

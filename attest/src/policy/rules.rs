@@ -1,0 +1,147 @@
+//! A whole policy, read and checked.
+
+use crate::bytes::Hex;
+use crate::error::{Error, Result};
+use crate::evidence::Wanted;
+use crate::files;
+use crate::policy::image::Image;
+use crate::policy::list::listed;
+use crate::policy::sections::{Deny, HafniumRules, SnpRules, TpmRules};
+use crate::session::sha256;
+use crate::versioned::versioned_toml;
+use secmpi_wire::{Assurance, PublicKey};
+use serde::{Deserialize, Serialize};
+use std::path::Path;
+use std::time::Duration;
+
+pub(super) const VERSION: u32 = 1;
+const DEFAULT_REATTEST_SECONDS: u32 = 300;
+
+/// A policy that has been checked and needs no other file to appraise evidence.
+#[derive(Clone, Debug)]
+pub struct Policy(pub(crate) Rules);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Rules {
+    version: u32,
+    #[serde(default = "confidential")]
+    pub minimum: Assurance,
+    #[serde(default, deserialize_with = "listed", skip_serializing_if = "Vec::is_empty")]
+    pub co_owners: Vec<PublicKey>,
+    pub reattest_seconds: Option<u32>,
+    #[serde(default, rename = "image", deserialize_with = "listed", skip_serializing_if = "Vec::is_empty")]
+    pub images: Vec<Image>,
+    #[serde(default)]
+    pub tpm: TpmRules,
+    #[serde(default)]
+    pub snp: SnpRules,
+    #[serde(default, skip_serializing_if = "HafniumRules::is_empty")]
+    pub hafnium: HafniumRules,
+    #[serde(default)]
+    pub deny: Deny,
+}
+
+fn confidential() -> Assurance {
+    Assurance::Confidential
+}
+
+impl Policy {
+    /// Reads a policy file. Paths in it are relative to its directory.
+    pub fn load(path: &Path) -> Result<Self> {
+        let text = files::text(&files::read(path)?).ok_or_else(|| Error::file(path, "the policy is not UTF-8 text"))?;
+        Self::read(&text, path.parent()).map_err(|cause| Error::file(path, cause))
+    }
+
+    /// Reads a policy that holds its certificates in line, as [`Self::to_toml`] writes it. No file is opened.
+    pub fn parse(text: &str) -> Result<Self> {
+        Self::read(text, None).map_err(|cause| Error::Input(format!("invalid policy: {cause}")))
+    }
+
+    /// The shipped policy for a level. Those above `simulated` list no image, and so admit no node.
+    pub fn builtin(minimum: Assurance) -> Self {
+        let text = match minimum {
+            Assurance::Unattested => include_str!("../../../configs/policies/unattested.toml"),
+            Assurance::Simulated => include_str!("../../../configs/policies/simulated.toml"),
+            Assurance::Measured | Assurance::Confidential => {
+                include_str!("../../../configs/policies/confidential.toml")
+            }
+        };
+        Self(Rules { minimum, ..Self::parse(text).expect("the shipped policies are valid").0 })
+    }
+
+    /// Also accepts, as `simulated`, the TPMs that this authority (PEM or DER) has endorsed.
+    pub fn trust_simulated_root(&mut self, certificates: &[u8]) -> Result<()> {
+        let added = self.0.tpm.simulated_roots.add(certificates);
+        added.map_err(|cause| Error::Input(format!("cannot use the software TPMs' root certificate: {cause}")))
+    }
+
+    /// Accepts, as `simulated`, the Arm node whose software TPM has this attestation key (a TPMT_PUBLIC).
+    pub fn trust_simulated_arm_node(&mut self, attestation_key: &[u8]) {
+        self.0.hafnium.simulated_tpms.push(Hex(sha256(attestation_key)));
+    }
+
+    /// Accepts the bundle with this digest, unless the policy lists its own.
+    pub fn default_arm_bundle(&mut self, digest: [u8; 32]) {
+        if self.0.hafnium.bundles.is_empty() {
+            self.0.hafnium.bundles.push(Hex(digest));
+        }
+    }
+
+    /// The lowest level that the policy accepts.
+    pub fn minimum(&self) -> Assurance {
+        self.0.minimum
+    }
+
+    pub fn images(&self) -> &[Image] {
+        &self.0.images
+    }
+
+    pub fn to_toml(&self) -> String {
+        toml::to_string(&self.0).expect("a policy can be written as TOML")
+    }
+
+    /// Whether it says more than a minimum, an interval and the authorities of software TPMs.
+    pub(crate) fn has_rules(&self) -> bool {
+        let mut bare = Self::builtin(Assurance::Unattested);
+        (bare.0.minimum, bare.0.reattest_seconds) = (self.0.minimum, self.0.reattest_seconds);
+        bare.0.tpm.simulated_roots = self.0.tpm.simulated_roots.clone();
+        bare.to_toml() != self.to_toml()
+    }
+
+    pub(crate) fn interval(&self) -> Duration {
+        Duration::from_secs(self.0.reattest_seconds.unwrap_or(DEFAULT_REATTEST_SECONDS).into())
+    }
+
+    pub(crate) fn wanted(&self) -> Wanted {
+        Wanted {
+            snp: self.images().iter().any(|image| !image.snp_measurements.is_empty()),
+            tpm: self.images().iter().any(|image| !image.pcrs.is_empty()),
+            provider_key: !self.0.tpm.provider_roots.is_empty(),
+        }
+    }
+
+    fn read(text: &str, directory: Option<&Path>) -> Result<Self, String> {
+        let mut rules: Rules =
+            versioned_toml(text, VERSION).map_err(|error| error.to_string().trim_end().to_owned())?;
+        rules.tpm.resolve(directory)?;
+        rules.snp.resolve(directory)?;
+        rules.check()?;
+        Ok(Self(rules))
+    }
+}
+
+impl Rules {
+    fn check(&self) -> Result<(), String> {
+        if self.reattest_seconds == Some(0) {
+            return Err("reattest_seconds must be at least 1".into());
+        }
+        for (index, image) in self.images.iter().enumerate() {
+            if self.images[..index].iter().any(|earlier| earlier.name == image.name) {
+                return Err(format!("two images are named {:?}; give each its own name", image.name));
+            }
+        }
+        self.snp.check()?;
+        self.deny.check()
+    }
+}
