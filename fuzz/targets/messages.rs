@@ -1,16 +1,16 @@
 //! Every message between launcher, agent, rank and attestation service. What decodes must encode to a stable form.
 #![no_main]
 
-use secmpi_proto::{control, rank};
+use secmpi_proto::{control, frame, rank};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 fn check<T: DeserializeOwned + Serialize>(bytes: &[u8]) {
-    let read = |mut frame: &[u8]| rank::read_frame::<T>(&mut frame, 1 << 20);
+    let read = |mut input: &[u8]| frame::read::<T>(&mut input, 1 << 20);
     let _ = read(bytes);
     let Ok(message) = read(&[&(bytes.len() as u32).to_le_bytes(), bytes].concat()) else { return };
-    let encoded = rank::frame(&message);
-    assert_eq!(rank::frame(&read(&encoded).unwrap()), encoded);
+    let encoded = frame::encode(&message);
+    assert_eq!(frame::encode(&read(&encoded).unwrap()), encoded);
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use arbitrary::Arbitrary;
-use secmpi_proto::rank::frame;
+use secmpi_proto::frame::encode;
 
 /// With few entries, short paths and a deep sandbox, even an escape stays in the fuzzer's own directory.
 const MOST_ENTRIES: usize = 6;
@@ -49,13 +49,13 @@ impl Name {
 fn encode(steps: &[Step], base: &Path) -> Vec<u8> {
     let entry = |step: &Step| match step {
         // The owner keeps its access, so that the sandbox can be inspected and removed.
-        Step::Directory(name, mode) => frame(&(0u32, name.text(base), u32::from(mode | 0o700))),
+        Step::Directory(name, mode) => encode(&(0u32, name.text(base), u32::from(mode | 0o700))),
         Step::File(name, mode, size) => {
-            [frame(&(1u32, name.text(base), u32::from(*mode), u64::from(*size))), vec![0; (*size).into()]].concat()
+            [encode(&(1u32, name.text(base), u32::from(*mode), u64::from(*size))), vec![0; (*size).into()]].concat()
         }
-        Step::Link(name, target) => frame(&(2u32, name.text(base), target.text(base))),
+        Step::Link(name, target) => encode(&(2u32, name.text(base), target.text(base))),
     };
-    steps.iter().take(MOST_ENTRIES).flat_map(entry).chain(frame(&5u32)).collect()
+    steps.iter().take(MOST_ENTRIES).flat_map(entry).chain(encode(&5u32)).collect()
 }
 
 fn inspect(directory: &Path, tree: &Path) {

@@ -10,7 +10,8 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, anyhow, ensure};
 use secmpi_channel::stage;
 use secmpi_proto::control::{BANNER, Output, Reply};
-use secmpi_proto::rank::{SOCKET_VARIABLE, frame, read_frame};
+use secmpi_proto::frame;
+use secmpi_proto::rank::SOCKET_VARIABLE;
 
 use crate::keeper::{self, Mark};
 use crate::{block_on, process};
@@ -72,10 +73,10 @@ fn ensure_loaded(library: &Path) -> Result<()> {
 fn rsh(host: String, line: OsString) -> Result<ExitCode> {
     let socket = PathBuf::from(std::env::var_os(SOCKET_VARIABLE).context("this process is in no job")?);
     let mut agent = UnixStream::connect(socket.with_file_name("launch")).context("cannot reach the agent")?;
-    agent.write_all(&frame(&(&host, line)))?;
-    read_frame::<Reply<()>>(&mut agent, MAX_PIECE)?.map_err(|refusal| anyhow!(refusal))?;
+    agent.write_all(&frame::encode(&(&host, line)))?;
+    frame::read::<Reply<()>>(&mut agent, MAX_PIECE)?.map_err(|refusal| anyhow!(refusal))?;
     loop {
-        match read_frame(&mut agent, MAX_PIECE).map_err(|_| anyhow!("lost the daemon on {host}"))? {
+        match frame::read(&mut agent, MAX_PIECE).map_err(|_| anyhow!("lost the daemon on {host}"))? {
             Output::Stdout(data) => io::stdout().write_all(&data.0)?,
             Output::Stderr(data) => io::stderr().write_all(&data.0)?,
             Output::Exit(code) => return Ok(code.into()),

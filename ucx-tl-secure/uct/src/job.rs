@@ -4,6 +4,7 @@ use crate::complain;
 use secmpi_link::Stats;
 use secmpi_link::wire::handshake::Credentials;
 use secmpi_link::wire::{JobId, PublicKey, SigningKey};
+use secmpi_proto::frame;
 use secmpi_proto::rank::{self, Grant, Report};
 use secmpi_proto::routes::Address;
 use std::error::Error;
@@ -45,8 +46,8 @@ impl Job {
         let mut agent = UnixStream::connect(path)?;
         agent.set_read_timeout(Some(AGENT_TIME))?;
         agent.set_write_timeout(Some(END_TIME))?;
-        agent.write_all(&rank::frame(&Report::Hello { version: rank::VERSION }))?;
-        let Grant { roster, node, suite, addresses, ports } = rank::read_frame(&mut agent, rank::MAX_GRANT)?;
+        agent.write_all(&frame::encode(&Report::Hello { version: rank::VERSION }))?;
+        let Grant { roster, node, suite, addresses, ports } = frame::read(&mut agent, rank::MAX_GRANT)?;
         let mut seed = Zeroizing::new([0; 32]);
         agent.read_exact(&mut seed[..])?;
         let key = SigningKey::from_seed(&seed)?;
@@ -92,6 +93,6 @@ impl Job {
     }
 
     fn report(&self, report: &Report) -> bool {
-        self.agent.lock().unwrap_or_else(PoisonError::into_inner).write_all(&rank::frame(report)).is_ok()
+        self.agent.lock().unwrap_or_else(PoisonError::into_inner).write_all(&frame::encode(report)).is_ok()
     }
 }

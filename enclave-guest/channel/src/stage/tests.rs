@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 
-use secmpi_proto::rank::frame;
+use secmpi_proto::frame::encode;
 
 use super::*;
 
@@ -49,7 +49,7 @@ async fn paths_and_links_that_lead_outside_are_refused() {
         vec![link("out/a", "."), Entry::Directory { path: "out/a".into(), mode: 0o777 }],
     ];
     for (number, attempt) in attempts.iter().enumerate() {
-        let bytes: Vec<u8> = attempt.iter().chain([&Entry::End]).flat_map(frame).collect();
+        let bytes: Vec<u8> = attempt.iter().chain([&Entry::End]).flat_map(encode).collect();
         let result = unpack_into(&top.path().join(number.to_string()), &bytes).await;
         assert!(matches!(result, Err(Error::Outside(_))), "{attempt:?}: {result:?}");
     }
@@ -60,7 +60,7 @@ async fn paths_and_links_that_lead_outside_are_refused() {
 async fn a_cut_transfer_leaves_the_old_file_and_nothing_else() {
     let to = tempfile::tempdir().unwrap();
     fs::write(to.path().join("out"), "old").unwrap();
-    let bytes = [frame(&Entry::File { path: "out".into(), mode: 0o644, size: 9 }), b"new".to_vec()].concat();
+    let bytes = [encode(&Entry::File { path: "out".into(), mode: 0o644, size: 9 }), b"new".to_vec()].concat();
     assert!(matches!(unpack_into(to.path(), &bytes).await, Err(Error::Stream(_))));
     assert_eq!(fs::read(to.path().join("out")).unwrap(), b"old");
     assert_eq!(fs::read_dir(to.path()).unwrap().count(), 1);

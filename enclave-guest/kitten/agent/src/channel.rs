@@ -3,7 +3,7 @@
 use crate::messages::MAX_MESSAGE;
 use rustls::Connection;
 use secmpi_attest::Session;
-use secmpi_proto::rank::{frame, read_frame};
+use secmpi_proto::frame;
 use secmpi_stream::Stream;
 use secmpi_wire::{JobId, PublicKey, tls};
 use serde::Serialize;
@@ -25,7 +25,7 @@ impl Channel {
 
     /// Queues a message. A broken channel shows at the next [`Self::receive`].
     pub fn send(&mut self, message: &impl Serialize) {
-        let _ = self.tls.writer().write_all(&frame(message)).and_then(|()| self.flush());
+        let _ = self.tls.writer().write_all(&frame::encode(message)).and_then(|()| self.flush());
     }
 
     /// Whether the stream has yet to take some of what was sent.
@@ -36,7 +36,7 @@ impl Channel {
     /// Moves what can be moved, and gives the next message if it is whole.
     pub fn receive<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
         loop {
-            if let Some(message) = self.whole_message()? {
+            if let Some(message) = frame::take(&mut self.inbox, MAX_MESSAGE)? {
                 return Ok(Some(message));
             }
             if !self.advance()? {
@@ -73,17 +73,6 @@ impl Channel {
             Connection::Server(server) => (peer, own, tls::channel_binding(server)),
         };
         Ok(Session { job, owner, node, exporter: exporter.map_err(io::Error::other)? })
-    }
-
-    fn whole_message<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
-        let Some((length, body)) = self.inbox.split_first_chunk() else { return Ok(None) };
-        let length = u32::from_le_bytes(*length) as usize;
-        if length <= MAX_MESSAGE && body.len() < length {
-            return Ok(None);
-        }
-        let message = read_frame(&mut &self.inbox[..], MAX_MESSAGE)?;
-        self.inbox.drain(..4 + length);
-        Ok(Some(message))
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -1,13 +1,11 @@
 //! What a rank and its node's agent say to each other, over the agent's Unix socket.
 //!
 //! The rank connects and sends [`Report::Hello`]. The agent answers with a [`Grant`], followed by the 32 bytes of the
-//! node key's seed. The rank then sends further reports until it exits. Each message is one [`frame`].
+//! node key's seed. The rank then sends further reports until it exits. Each message is one [frame](crate::frame).
 
 use crate::routes::Address;
 use secmpi_wire::{Roster, Suite};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use std::io::{self, Read};
 
 /// The variable that holds the socket's path.
 pub const SOCKET_VARIABLE: &str = "SECMPI_AGENT_SOCKET";
@@ -47,38 +45,4 @@ pub enum Report {
         sealed: u64,
         opened: u64,
     },
-}
-
-/// A message as it is sent: its length in four little-endian bytes, then its postcard encoding.
-pub fn frame(message: &impl Serialize) -> Vec<u8> {
-    let mut bytes = postcard::to_extend(message, vec![0; 4]).expect("these types always encode");
-    let length = u32::try_from(bytes.len() - 4).expect("messages are far below 4 GiB");
-    bytes[..4].copy_from_slice(&length.to_le_bytes());
-    bytes
-}
-
-/// Reads one [`frame`] of at most `limit` bytes, and no byte more.
-pub fn read_frame<T: DeserializeOwned>(input: &mut impl Read, limit: usize) -> io::Result<T> {
-    let mut length = [0; 4];
-    input.read_exact(&mut length)?;
-    let length = u32::from_le_bytes(length) as usize;
-    if length > limit {
-        return Err(io::Error::new(io::ErrorKind::InvalidData, format!("a message of {length} bytes exceeds {limit}")));
-    }
-    let mut bytes = vec![0; length];
-    input.read_exact(&mut bytes)?;
-    postcard::from_bytes(&bytes).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_frame_is_read_back_unless_it_is_too_long() {
-        let report = Report::Fault { message: "x".repeat(100) };
-        let bytes = frame(&report);
-        assert_eq!(read_frame::<Report>(&mut bytes.as_slice(), MAX_REPORT).unwrap(), report);
-        assert_eq!(read_frame::<Report>(&mut bytes.as_slice(), 99).unwrap_err().kind(), io::ErrorKind::InvalidData);
-    }
 }

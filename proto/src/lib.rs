@@ -1,0 +1,6 @@
+//! The messages between launcher, agent and rank, and their one framing.
+
+pub mod control;
+pub mod frame;
+pub mod rank;
+pub mod routes;
