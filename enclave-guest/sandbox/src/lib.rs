@@ -1,0 +1,37 @@
+//! Keeps a job in: its processes, files and sockets. See `docs/sandbox.md`.
+//!
+//! A sandbox is two processes, both copies of the host program. The *keeper* stays outside, and erases what the job
+//! leaves. Its child, *init*, builds the sandbox round itself, becomes the job's user and serves [`Sandbox`]'s calls.
+//! When one of the three processes dies, the others end the job.
+
+mod automounts;
+mod bare;
+mod bind;
+mod capabilities;
+mod directory;
+mod init;
+mod keeper;
+mod message;
+mod mounts;
+mod names;
+mod netlink;
+mod network;
+mod plan;
+mod probe;
+mod processes;
+mod rdma;
+mod sandbox;
+mod seccomp;
+mod serve;
+mod spawn;
+mod spec;
+mod user;
+mod view;
+
+pub use directory::bare_parent;
+pub use keeper::init;
+pub use plan::raise_file_limit;
+pub use probe::{Ability, probe};
+pub use sandbox::{INIT_VERB, Process, Sandbox};
+pub use spec::{Command, Isolation, Network, Place, Spec};
+pub use user::User;

@@ -1,0 +1,81 @@
+//! A [`Spec`], checked and completed for the keeper and init.
+
+use std::hash::{BuildHasher, RandomState};
+use std::path::Path;
+use std::sync::OnceLock;
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use serde::{Deserialize, Serialize};
+
+use crate::message::RawPath;
+use crate::spec::{Isolation, Network, Spec};
+use crate::user::User;
+
+pub(crate) const SHM: &str = "/dev/shm";
+
+static FILE_LIMIT: OnceLock<Rlimit> = OnceLock::new();
+
+fn first_file_limit() -> Rlimit {
+    *FILE_LIMIT.get_or_init(|| getrlimit(Resource::Nofile))
+}
+
+/// Lets this process open as many files as it may. Jobs still get the limit that it was started with.
+pub fn raise_file_limit() {
+    let limit = first_file_limit();
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Plan {
+    pub user: User,
+    pub isolation: Isolation,
+    pub directory: RawPath,
+    /// The node's directory that holds the contents of `directory`, if one was asked for. It may be the same.
+    pub storage: Option<RawPath>,
+    pub shares: Vec<RawPath>,
+    pub network: Option<Network>,
+    pub file_limit: Option<u64>,
+}
+
+impl Plan {
+    pub fn new(spec: Spec) -> Result<Self> {
+        let Spec { user, isolation, directory, backing, shares, network } = spec;
+        ensure!(network.is_some() == (isolation == Isolation::Full), "only a full sandbox has a network, and it must");
+        for path in shares.iter().chain([&directory]) {
+            ensure!(path.is_absolute(), "{} is not an absolute path", path.display());
+        }
+        let mut plan = Self {
+            user,
+            isolation,
+            directory: RawPath::new(&directory),
+            storage: None,
+            shares: shares.iter().map(RawPath::new).collect(),
+            network,
+            file_limit: first_file_limit().current,
+        };
+        if let Some(backing) = backing {
+            let backing = backing.canonicalize().with_context(|| format!("cannot use {}", backing.display()))?;
+            // Random, since nodes may share this file system.
+            let apart = backing.join(format!("secmpi-{:016x}", RandomState::new().hash_one(())));
+            let is_in_place = plan.is_on_node() && directory.starts_with(&backing);
+            plan.storage = Some(RawPath::new(if is_in_place { directory } else { apart }));
+        }
+        Ok(plan)
+    }
+
+    /// Whether the path of the job's directory exists outside the sandbox too.
+    pub fn is_on_node(&self) -> bool {
+        self.isolation == Isolation::Bare || !self.directory.starts_with(SHM)
+    }
+
+    /// The storage, if it is not the directory itself.
+    pub fn storage_apart(&self) -> Option<&Path> {
+        self.storage.as_deref().filter(|storage| **storage != *self.directory)
+    }
+
+    /// What the job has among the node's own files.
+    pub fn paths_on_node(&self) -> impl Iterator<Item = &Path> {
+        self.storage_apart().into_iter().chain(self.is_on_node().then_some(&*self.directory))
+    }
+}

@@ -1,0 +1,74 @@
+//! What the host program asks for, and is told.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::net::{IpAddr, Ipv4Addr};
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::user::User;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Debug, Serialize, Deserialize)]
+pub enum Isolation {
+    /// No namespace. Seccomp refuses Internet sockets, and Landlock guards network file systems and RDMA devices.
+    Bare,
+    /// User, mount, PID and IPC namespaces. Seccomp refuses Internet sockets.
+    NoNetwork,
+    /// Network and UTS namespaces too, whose only way out is a TUN device.
+    Full,
+}
+
+#[derive(Clone, Debug)]
+pub struct Spec {
+    pub user: User,
+    pub isolation: Isolation,
+    /// The job's private directory, as the job sees it.
+    pub directory: PathBuf,
+    /// Keeps that directory's contents below this one, and not in memory.
+    pub backing: Option<PathBuf>,
+    /// Where the job may write to a network file system.
+    pub shares: Vec<PathBuf>,
+    /// `Some` exactly with [`Isolation::Full`].
+    pub network: Option<Network>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Network {
+    pub address: Ipv4Addr,
+    pub prefix: u8,
+    pub hostname: String,
+    /// The lines of `/etc/hosts`, beside localhost's.
+    pub hosts: Vec<(IpAddr, String)>,
+    /// Further addresses that are this node's own.
+    pub aliases: Vec<IpAddr>,
+    /// The only name server.
+    pub resolver: Ipv4Addr,
+}
+
+#[derive(Debug)]
+pub struct Command {
+    /// Searched for in the `PATH` of `environment`.
+    pub program: OsString,
+    pub arguments: Vec<OsString>,
+    pub environment: BTreeMap<OsString, OsString>,
+    pub directory: PathBuf,
+    pub umask: u32,
+    pub streams: [OwnedFd; 3],
+    /// Makes standard input the controlling terminal.
+    pub terminal: bool,
+}
+
+/// A path as the job finds it.
+#[derive(Clone, Debug)]
+pub struct Place {
+    /// Without symbolic links, if it exists.
+    pub real: PathBuf,
+    /// Whether the job can enter this directory, or run this file.
+    pub is_enterable: bool,
+    /// The type of its file system, unless that is known to be local.
+    pub network: Option<String>,
+    pub is_shared: bool,
+    pub is_memory: bool,
+}
