@@ -36,7 +36,7 @@ build/examples/%: examples/%.c
 demo: all
 	build/bin/secmpi run --local 2 -np 2 build/examples/pi
 
-test: all
+test: all synthetic
 	@scripts/setup test
 	$(CARGO) test $(CARGO_FLAGS) --workspace --no-fail-fast -- $(TESTS)
 

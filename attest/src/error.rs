@@ -73,6 +73,8 @@ pub enum Check {
     Nonce,
     Owner,
     Assurance,
+    AliasCheck,
+    Paravisor,
 }
 
 impl Check {

@@ -41,7 +41,7 @@ fn claims(claims: &[u8]) {
     (report[at::VERSION], report[at::SIGNATURE_ALGORITHM]) = (2, 1);
     report[at::POLICY..][..8].copy_from_slice(&policy::ALWAYS_SET.to_le_bytes());
     report[at::REPORT_DATA..][..32].copy_from_slice(&sha256(claims));
-    let _ = azure::attestation_key(claims, &Report::parse(&report).expect("a well-formed report"));
+    let _ = azure::open(claims, &Report::parse(&report).expect("a well-formed report"));
 }
 
 fn signed_quote(bytes: &[u8]) {

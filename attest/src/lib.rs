@@ -18,7 +18,7 @@ mod policy;
 #[cfg(feature = "service")]
 mod service;
 mod session;
-#[cfg(any(test, debug_assertions))]
+#[cfg(feature = "synthetic")]
 #[doc(hidden)]
 pub mod synthetic;
 #[cfg(all(test, feature = "service", feature = "tpm"))]
@@ -28,7 +28,7 @@ mod verify;
 mod versioned;
 mod x509;
 
-pub use collect::attester::Attester;
+pub use collect::attester::{Attester, check_host_data};
 pub use collect::hafnium::{HafniumAttester, HafniumBoot};
 pub use error::{Check, Error, Refusal, Result};
 pub use evidence::{MAX_MESSAGE, Request, Response};

@@ -41,8 +41,9 @@ pub fn which(program: &str) -> Option<PathBuf> {
 /// Says that the calling test is about to return without having run. Under `SECMPI_TEST_ALL=1` that is a failure.
 pub fn skip(reason: &str) {
     assert!(std::env::var_os("SECMPI_TEST_ALL").is_none(), "this test cannot run: {reason}");
-    // Not `eprintln!`, whose output is hidden when a test passes.
-    let _ = writeln!(std::io::stderr(), "SKIPPED {}: {reason}", std::thread::current().name().unwrap_or("a test"));
+    let line = format!("SKIPPED {}: {reason}\n", std::thread::current().name().unwrap_or("a test"));
+    // Not `eprintln!`, whose output is hidden when a test passes; and in one piece, since CI reads it.
+    let _ = std::io::stderr().write_all(line.as_bytes());
 }
 
 pub fn is_root() -> bool {

@@ -40,11 +40,20 @@ impl Sandbox {
 
     /// For an ordinary user, even if root runs the tests. That user gets a copy of the installation.
     pub fn unprivileged() -> Self {
-        let mut sandbox = Self::new();
+        Self::unprivileged_with(built(""))
+    }
+
+    /// The same, with the programs that can make and trust synthetic evidence.
+    pub fn synthetic() -> Self {
+        Self::unprivileged_with(built("tests/synthetic"))
+    }
+
+    fn unprivileged_with(tree: PathBuf) -> Self {
+        let mut sandbox = Self { tree: tree.clone(), ..Self::new() };
         if is_root() {
             sandbox.tree = sandbox.root.path().join("secmpi");
             fs::create_dir(&sandbox.tree).unwrap();
-            let parts = ["bin", "lib", "libexec", "share"].map(built);
+            let parts = ["bin", "lib", "libexec", "share"].map(|part| tree.join(part));
             Command::new("cp").arg("-r").args(parts).arg(&sandbox.tree).run().succeeds();
             Command::new("chown")
                 .words(&format!("-R {0}:{0}", Self::ORDINARY_UID))

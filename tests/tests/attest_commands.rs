@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 
 use secmpi_local::{Cluster, Options, TCTI};
-use secmpi_tests::{PATIENCE, Run, Sandbox, built, eventually, is_root, repository, skip};
+use secmpi_tests::{Lab, PATIENCE, Run, Sandbox, built, eventually, is_root, repository, skip};
 
 const MILAN: &str = "--report sets/snp-milan-stogas/report.bin --vek sets/snp-milan-stogas/vek.der";
 
@@ -100,7 +100,18 @@ fn a_policy_drafted_from_a_listening_agent_admits_it() {
 
     inside("secmpi policy init --node node0").finish().exits(1).says("the chain check failed");
     inside("secmpi policy init --node node0 --tpm-root root.der --out policy.toml").finish().succeeds();
+    inside("secmpi policy init --cluster . --tpm-root root.der").finish().succeeds().prints("pcrs.4 = ");
     inside("secmpi run --cluster . hostname").finish().succeeds().prints("node0").says("level simulated");
+}
+
+#[test]
+fn a_policy_is_drafted_from_all_the_hosts_of_a_list_or_none() {
+    let lab = Lab::new(Sandbox::new(), 1);
+    let init = |words: &str| lab.sandbox.secmpi(&format!("policy init --rsh ./rsh --out policy.toml {words}")).run();
+    init("--host node0").exits(1).says("node node0").says("only the policy unattested.toml fits it");
+    init("--host absent").exits(1).says("node absent");
+    assert!(!lab.sandbox.path("policy.toml").exists());
+    lab.assert_nothing_left();
 }
 
 #[test]
@@ -115,11 +126,10 @@ fn the_shipped_policies_are_valid_and_a_typing_error_is_not() {
 }
 
 #[test]
-fn only_a_debug_build_knows_synthetic_roots() {
+fn the_build_that_is_installed_knows_no_synthetic_roots() {
     let sandbox = Sandbox::new();
     sandbox.write("synthetic.toml", "version = 1\n[snp]\nsynthetic_roots = [\"root.pem\"]\n");
-    let cause = if cfg!(debug_assertions) { "root.pem: No such file" } else { "unknown field `synthetic_roots`" };
-    sandbox.secmpi("policy check synthetic.toml").run().exits(1).says(cause);
+    sandbox.secmpi("policy check synthetic.toml").run().exits(1).says("unknown field `synthetic_roots`");
 }
 
 #[test]

@@ -1,10 +1,12 @@
 //! Answers the verifier from the devices of a Linux node.
 
+use crate::bytes::Hex;
 use crate::collect::device::{Collected, SnpDevice, TpmDevice};
 use crate::collect::snp;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, require};
 use crate::evidence::{Answer, Evidence, Question, Request, Response, Wanted};
 use crate::session::{Session, Start, owners_digest};
+use crate::verify::snp::report::Report;
 use secmpi_wire::PublicKey;
 use std::sync::{Mutex, PoisonError};
 
@@ -23,13 +25,24 @@ impl Attester {
     /// At boot this measures the owners, or checks that the host did, so it must come before anyone is served. An
     /// agent that starts later leaves the TPM alone until a verifier asks for a quote.
     pub fn new(owners: &[PublicKey], start: Start, tcti: Option<&str>) -> Result<Self> {
-        let tpm = find_tpm(tcti).map_err(Error::Collect)?;
+        Self::over(snp::find(), find_tpm(tcti).map_err(Error::Collect)?, owners, start)
+    }
+
+    pub(crate) fn over(
+        snp: Option<Box<dyn SnpDevice>>,
+        tpm: Option<Box<dyn TpmDevice>>,
+        owners: &[PublicKey],
+        start: Start,
+    ) -> Result<Self> {
         if let (Some(tpm), Start::AtBoot) = (&tpm, start) {
             tpm.measure_owners(&owners_digest(owners), start).map_err(Error::Collect)?;
         }
-        let snp = snp::find();
         if let (Some(device), Start::AtBoot) = (&snp, start) {
-            check_host_data(&**device, owners)?;
+            let named = host_data(&**device)?;
+            // Clouds leave it zero, which no policy takes for an owner. There the TPM has just measured them instead.
+            if named != Hex([0; 32]) || tpm.is_none() {
+                check_names(named, owners)?;
+            }
         }
         Ok(Self { owners: owners.to_vec(), start, snp, tpm: tpm.map(Mutex::new) })
     }
@@ -50,12 +63,12 @@ impl Attester {
     }
 
     /// An agent without devices, whatever this machine has.
-    #[cfg(any(test, debug_assertions))]
+    #[cfg(feature = "synthetic")]
     pub(crate) fn bare(owners: &[PublicKey], start: Start) -> Self {
         Self { owners: owners.to_vec(), start, snp: None, tpm: None }
     }
 
-    #[cfg(any(test, debug_assertions))]
+    #[cfg(feature = "synthetic")]
     pub(crate) fn with_snp(self, device: impl SnpDevice + 'static) -> Self {
         Self { snp: Some(Box::new(device)), ..self }
     }
@@ -83,7 +96,7 @@ impl Attester {
     }
 }
 
-#[cfg(any(test, debug_assertions))]
+#[cfg(feature = "synthetic")]
 impl crate::synthetic::Guest {
     /// The agent that this guest starts at boot.
     pub fn attester(self, owners: &[PublicKey]) -> Attester {
@@ -91,13 +104,22 @@ impl crate::synthetic::Guest {
     }
 }
 
+/// Checks that this SEV-SNP guest was launched for exactly these owners.
+pub fn check_host_data(owners: &[PublicKey]) -> Result<()> {
+    let device = snp::find().ok_or_else(|| Error::Collect("it is not an SEV-SNP guest".into()))?;
+    check_names(host_data(&*device)?, owners)
+}
+
+fn host_data(device: &dyn SnpDevice) -> Result<Hex<32>> {
+    Ok(Report::parse(&device.report(&[0; 64]).map_err(Error::Collect)?.report)?.host_data())
+}
+
 /// The host chooses both the host data and the keys that reach the agent. Were they to differ, it could run its own
-/// job in a guest whose reports name someone else. Clouds leave the host data zero, which names nobody.
-pub(crate) fn check_host_data(device: &dyn SnpDevice, owners: &[PublicKey]) -> Result<()> {
-    let report = device.report(&[0; 64]).map_err(Error::Collect)?.report;
-    let (found, digest) = (crate::verify::snp::report::Report::parse(&report)?.host_data(), owners_digest(owners));
-    let wanted = format_args!("{}, the digest of this agent's owners (`secmpi attest host-data`)", hex::encode(digest));
-    crate::error::require!([digest, [0; 32]].contains(&found.0), Owner, format_args!("host data {found}"), wanted);
+/// job in a guest whose reports name someone else.
+fn check_names(found: Hex<32>, owners: &[PublicKey]) -> Result<()> {
+    let digest = Hex(owners_digest(owners));
+    let wanted = format_args!("{digest}, the digest of this agent's owners (`secmpi attest host-data`)");
+    require!(found == digest, Owner, format_args!("host data {found}"), wanted);
     Ok(())
 }
 

@@ -10,7 +10,7 @@ const TSM_REPORTS: &str = "/sys/kernel/config/tsm/report";
 const GUEST_DEVICE: &str = "/dev/sev-guest";
 
 pub(super) fn find() -> Option<Box<dyn SnpDevice>> {
-    #[cfg(debug_assertions)]
+    #[cfg(feature = "synthetic")]
     if let Some(path) = std::env::var_os(crate::synthetic::VARIABLE) {
         return Some(Box::new(crate::synthetic::GuestFile(path.into())));
     }

@@ -1,6 +1,7 @@
 //! What is valid in a policy but probably not meant.
 
 use crate::policy::image::{Covers, Image};
+use crate::policy::list::Allowed;
 use crate::policy::rules::Policy;
 use secmpi_wire::Assurance;
 
@@ -25,8 +26,16 @@ impl Policy {
                 "without snp.bundle or snp.key_service, only hosts that supply AMD's revocation list are admitted",
             ),
             (
-                rules.minimum == Assurance::Measured && has_makers && rules.tpm.chips.is_empty(),
-                "without tpm.chips, anyone who controls some TPM of a listed maker or cloud can pose as a node",
+                has_makers && rules.tpm.chips.is_unset(),
+                "no TPM of a listed maker or cloud is admitted without tpm.chips; `secmpi policy init --cluster` lists them",
+            ),
+            (
+                has_makers && rules.tpm.chips == Allowed::Any,
+                "with tpm.chips = \"any\", whoever controls some TPM of a listed maker or cloud can pose as a node",
+            ),
+            (
+                wanted.snp && !rules.snp.require_alias_check,
+                "a host that has altered its memory modules can read and forge its guests' memory (BadRAM)",
             ),
             (wanted.snp && !rules.snp.require_crl, "a signing key that AMD has revoked may be accepted"),
         ];

@@ -15,6 +15,8 @@ pub struct Draft {
     pub roots: Vec<String>,
     pub provider_roots: Vec<String>,
     pub simulated_roots: Vec<String>,
+    /// The IDs of TPMs, in hex.
+    pub chips: Vec<String>,
     pub minimum_tcb: Vec<(Product, Tcb)>,
     pub vlek_providers: Vec<String>,
     pub vmpl: u32,
@@ -31,6 +33,7 @@ impl Default for Draft {
             roots: Vec::new(),
             provider_roots: Vec::new(),
             simulated_roots: Vec::new(),
+            chips: Vec::new(),
             minimum_tcb: Vec::new(),
             vlek_providers: Vec::new(),
             vmpl: 0,
@@ -41,6 +44,25 @@ impl Default for Draft {
 }
 
 impl Draft {
+    /// Also admits what the draft from another node of the same survey admits.
+    pub fn merge(&mut self, other: Self) {
+        self.minimum = self.minimum.min(other.minimum);
+        for image in other.images {
+            if !self.images.iter().any(|known| *known == Image { name: known.name.clone(), ..image.clone() }) {
+                self.images.push(Image { name: format!("{} {}", image.name, self.images.len() + 1), ..image });
+            }
+        }
+        for (product, tcb) in other.minimum_tcb {
+            match self.minimum_tcb.iter_mut().find(|(known, _)| *known == product) {
+                Some((_, known)) => *known = known.lowest(tcb),
+                None => self.minimum_tcb.push((product, tcb)),
+            }
+        }
+        unite(&mut self.co_owners, other.co_owners);
+        unite(&mut self.chips, other.chips);
+        unite(&mut self.vlek_providers, other.vlek_providers);
+    }
+
     pub fn to_toml(&self) -> String {
         let mut text =
             format!("# A secmpi policy. After editing it, run `secmpi policy check` on it.\nversion = {VERSION}\n");
@@ -54,6 +76,7 @@ impl Draft {
             text += &list("roots", "Makers of hardware TPMs: their endorsement authorities.", &self.roots);
             text += &list("provider_roots", "Clouds that certify attestation keys.", &self.provider_roots);
             text += &list("simulated_roots", "Software TPMs, never above `simulated`.", &self.simulated_roots);
+            text += &list("chips", "The only TPMs of those makers and clouds that are accepted.", &self.chips);
         }
         if self.images.iter().any(|image| !image.snp_measurements.is_empty()) {
             text += &self.snp();
@@ -84,6 +107,11 @@ impl Draft {
         }
         text
     }
+}
+
+fn unite<T: PartialEq>(items: &mut Vec<T>, mut more: Vec<T>) {
+    more.retain(|item| !items.contains(item));
+    items.extend(more);
 }
 
 fn image(image: &Image) -> String {

@@ -1,9 +1,10 @@
 //! The policy: which nodes a job accepts. `docs/policies.md` describes its keys.
 
 mod advice;
+pub(crate) mod clouds;
 pub(crate) mod draft;
 pub(crate) mod image;
-mod list;
+pub(crate) mod list;
 pub(crate) mod product;
 pub(crate) mod roots;
 pub(crate) mod rules;

@@ -4,8 +4,9 @@ use crate::bytes::Hex;
 use crate::error::{Error, Result};
 use crate::evidence::Wanted;
 use crate::files;
+use crate::policy::clouds::{AzureRules, is_default};
 use crate::policy::image::Image;
-use crate::policy::list::listed;
+use crate::policy::list::{Allowed, listed};
 use crate::policy::sections::{Deny, HafniumRules, SnpRules, TpmRules};
 use crate::session::sha256;
 use crate::versioned::versioned_toml;
@@ -36,10 +37,15 @@ pub(crate) struct Rules {
     pub tpm: TpmRules,
     #[serde(default)]
     pub snp: SnpRules,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub azure: AzureRules,
     #[serde(default, skip_serializing_if = "HafniumRules::is_empty")]
     pub hafnium: HafniumRules,
     #[serde(default)]
     pub deny: Deny,
+    /// It was read from a user's file, and not from a receipt or another record.
+    #[serde(skip)]
+    pub from_file: bool,
 }
 
 fn confidential() -> Assurance {
@@ -127,11 +133,23 @@ impl Policy {
         rules.tpm.resolve(directory)?;
         rules.snp.resolve(directory)?;
         rules.check()?;
+        rules.from_file = directory.is_some();
         Ok(Self(rules))
     }
 }
 
 impl Rules {
+    /// What these rules meant to secmpi 0.1.0, which lacked some keys and so their defaults.
+    pub fn as_first_released(&self) -> Self {
+        let mut rules = self.clone();
+        if rules.tpm.chips.is_unset() {
+            rules.tpm.chips = Allowed::Any;
+        }
+        (rules.snp.require_alias_check, rules.azure.id_keys) = (false, Allowed::Any);
+        rules.azure.allow_pci_devices = true;
+        rules
+    }
+
     fn check(&self) -> Result<(), String> {
         if self.reattest_seconds == Some(0) {
             return Err("reattest_seconds must be at least 1".into());

@@ -1,7 +1,7 @@
 //! The `[tpm]`, `[snp]`, `[hafnium]` and `[deny]` tables of a policy.
 
 use crate::bytes::{Bytes, Hex};
-use crate::policy::list::listed;
+use crate::policy::list::{Allowed, listed};
 use crate::policy::product::{Product, Tcb};
 use crate::policy::roots::Roots;
 use serde::{Deserialize, Serialize};
@@ -17,8 +17,8 @@ pub(crate) struct TpmRules {
     pub provider_roots: Roots,
     #[serde(skip_serializing_if = "Roots::is_empty")]
     pub simulated_roots: Roots,
-    #[serde(deserialize_with = "listed", skip_serializing_if = "Vec::is_empty")]
-    pub chips: Vec<Bytes>,
+    #[serde(skip_serializing_if = "Allowed::is_unset")]
+    pub chips: Allowed<Bytes>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -27,14 +27,15 @@ pub(crate) struct SnpRules {
     pub vmpl: u32,
     pub allow_smt: bool,
     pub require_crl: bool,
+    pub require_alias_check: bool,
     #[serde(deserialize_with = "listed", skip_serializing_if = "Vec::is_empty")]
     pub vlek_providers: Vec<String>,
     #[serde(deserialize_with = "listed", skip_serializing_if = "Vec::is_empty")]
     pub chips: Vec<Bytes>,
     pub bundle: Option<PathBuf>,
     pub key_service: Option<String>,
-    /// Stands in for AMD's roots. To a release build this is an unknown key.
-    #[cfg(any(test, debug_assertions))]
+    /// Stands in for AMD's roots. To any build but the tests' this is an unknown key.
+    #[cfg(feature = "synthetic")]
     #[serde(skip_serializing_if = "Roots::is_empty")]
     pub synthetic_roots: Roots,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -71,7 +72,7 @@ fn check_lengths(key: &str, values: &[Bytes], digits: &[usize]) -> Result<(), St
 
 impl TpmRules {
     pub(super) fn resolve(&mut self, directory: Option<&Path>) -> Result<(), String> {
-        check_lengths("tpm.chips", &self.chips, &[64])?;
+        check_lengths("tpm.chips", self.chips.items(), &[64])?;
         self.roots.resolve("tpm.roots", directory)?;
         self.provider_roots.resolve("tpm.provider_roots", directory)?;
         self.simulated_roots.resolve("tpm.simulated_roots", directory)
@@ -84,11 +85,12 @@ impl Default for SnpRules {
             vmpl: 0,
             allow_smt: true,
             require_crl: true,
+            require_alias_check: true,
             vlek_providers: Vec::new(),
             chips: Vec::new(),
             bundle: None,
             key_service: None,
-            #[cfg(any(test, debug_assertions))]
+            #[cfg(feature = "synthetic")]
             synthetic_roots: Roots::default(),
             minimum_tcb: BTreeMap::new(),
         }
@@ -97,17 +99,18 @@ impl Default for SnpRules {
 
 impl SnpRules {
     pub fn is_synthetic(&self) -> bool {
-        #[cfg(any(test, debug_assertions))]
+        #[cfg(feature = "synthetic")]
         return !self.synthetic_roots.is_empty();
-        #[cfg(not(any(test, debug_assertions)))]
+        #[cfg(not(feature = "synthetic"))]
         false
     }
 
     pub(super) fn resolve(&mut self, directory: Option<&Path>) -> Result<(), String> {
         if let (Some(bundle), Some(directory)) = (&mut self.bundle, directory) {
-            *bundle = directory.join(&bundle);
+            // A job's record holds the policy, and is read again from any directory.
+            *bundle = std::path::absolute(directory.join(&bundle)).map_err(|cause| format!("snp.bundle: {cause}"))?;
         }
-        #[cfg(any(test, debug_assertions))]
+        #[cfg(feature = "synthetic")]
         self.synthetic_roots.resolve("snp.synthetic_roots", directory)?;
         Ok(())
     }

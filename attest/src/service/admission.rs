@@ -22,6 +22,8 @@ use std::time::{Duration, Instant};
 /// How long a node may take over an answer. An emulated guest with an RSA endorsement key needs many seconds.
 const NONCE_LIFETIME: Duration = Duration::from_secs(300);
 const MAX_NAME: usize = 320;
+/// For one node. Several of its owner's processes may attest it at once, each over its own connection.
+const MAX_OPEN_QUESTIONS: usize = 8;
 
 /// What follows a node's response.
 #[derive(Debug, Serialize, Deserialize)]
@@ -40,8 +42,29 @@ pub(crate) struct Admission {
 struct Node {
     key: PublicKey,
     level: Option<Assurance>,
-    /// The open question and when it was asked. Any answer, right or wrong, uses it up.
-    pending: Option<(Pending, Instant)>,
+    /// Oldest first, and at most one for each connection. Any answer, right or wrong, uses its question up.
+    open: Vec<Open>,
+}
+
+struct Open {
+    exporter: [u8; 32],
+    pending: Pending,
+    asked: Instant,
+}
+
+impl Node {
+    fn ask(&mut self, exporter: [u8; 32], pending: Pending) {
+        self.open.retain(|open| open.exporter != exporter);
+        if self.open.len() == MAX_OPEN_QUESTIONS {
+            self.open.remove(0);
+        }
+        self.open.push(Open { exporter, pending, asked: Instant::now() });
+    }
+
+    fn take(&mut self, exporter: Option<[u8; 32]>) -> Option<Open> {
+        let index = self.open.iter().rposition(|open| exporter.is_none_or(|exporter| exporter == open.exporter))?;
+        Some(self.open.remove(index))
+    }
 }
 
 enum Pending {
@@ -65,6 +88,22 @@ pub(super) fn open_case(
     Ok(Case { at: Time::now(), session, nonce, start, evidence, collateral })
 }
 
+/// For an endorsed TPM: a secret, and the request to open it, which it can only if it holds the quote's key.
+pub(super) fn activation(evidence: &Evidence) -> Result<Option<([u8; 32], Request)>> {
+    let Some(TpmEvidence { voucher: Voucher::Endorsement { certificate, key, .. }, .. }) = &evidence.tpm else {
+        return Ok(None);
+    };
+    let secret = random();
+    let credential = tpm::credential::make(&Certificate::parse(certificate)?, key, &secret)?;
+    Ok(Some((secret, Request(Question::Activate(credential)))))
+}
+
+pub(super) fn check_activated(secret: &[u8; 32], opened: &[u8]) -> Result<()> {
+    let same = verify_slices_are_equal(secret, opened).is_ok();
+    require!(same, Activation, "a wrong secret", "proof that the quote's key lives in the endorsed TPM");
+    Ok(())
+}
+
 impl Admission {
     pub fn new(job: JobId, owner: PublicKey) -> Self {
         Self { job, owner, nodes: Mutex::default() }
@@ -76,36 +115,36 @@ impl Admission {
         require!(session.job == self.job, Binding, format_args!("a node of job {}", session.job), self.job);
         require!(session.owner == self.owner, Owner, format_args!("a connection of {}", session.owner), self.owner);
         let mut nodes = self.nodes();
-        let node = nodes.entry(name.into()).or_insert(Node { key: session.node, level: None, pending: None });
+        let node = nodes.entry(name.into()).or_insert(Node { key: session.node, level: None, open: Vec::new() });
         let wanted = format_args!("{}, with which it joined", node.key);
         require!(node.key == session.node, Binding, format_args!("node key {}", session.node), wanted);
         let nonce = Hex(random());
         node.level = None;
-        node.pending = Some((Pending::Evidence { session: *session, start, nonce }, Instant::now()));
+        node.ask(session.exporter, Pending::Evidence { session: *session, start, nonce });
         Ok(Request(Question::Evidence { nonce, wanted: policy.wanted() }))
     }
 
-    pub fn advance(&self, policy: &Policy, vendor: &Vendor, name: &str, response: Response) -> Result<Step> {
-        let record = match (self.take_pending(name)?, response.0) {
+    /// Takes the answer on the connection with this exporter, or without one to the last question.
+    pub fn advance(
+        &self,
+        policy: &Policy,
+        vendor: &Vendor,
+        (name, exporter): (&str, Option<[u8; 32]>),
+        response: Response,
+    ) -> Result<Step> {
+        let record = match (self.take_pending(name, exporter)?, response.0) {
             (_, Answer::Failed(cause)) => return Err(Error::Collect(printable(&cause))),
             (Pending::Evidence { session, start, nonce }, Answer::Evidence(evidence)) => {
                 let case = open_case((session, start, nonce), *evidence, policy, vendor)?;
                 let record = Box::new(Record::new(name, case, policy)?);
-                if let Some(TpmEvidence { voucher: Voucher::Endorsement { certificate, key, .. }, .. }) =
-                    &record.case.evidence.tpm
-                {
-                    let secret = random();
-                    let credential = tpm::credential::make(&Certificate::parse(certificate)?, key, &secret)?;
-                    self.update(name, |node| {
-                        node.pending = Some((Pending::Activation { secret, record }, Instant::now()))
-                    });
-                    return Ok(Step::Ask(Request(Question::Activate(credential))));
+                if let Some((secret, request)) = activation(&record.case.evidence)? {
+                    self.update(name, |node| node.ask(session.exporter, Pending::Activation { secret, record }));
+                    return Ok(Step::Ask(request));
                 }
                 record
             }
             (Pending::Activation { secret, record }, Answer::Activated(opened)) => {
-                let same = verify_slices_are_equal(&secret, &opened).is_ok();
-                require!(same, Activation, "a wrong secret", "proof that the quote's key lives in the endorsed TPM");
+                check_activated(&secret, &opened)?;
                 record
             }
             _ => return Err(Check::Format.refusal("the answer to another question", "one to the last request").into()),
@@ -136,10 +175,10 @@ impl Admission {
         Ok(Roster { job: self.job, owner: self.owner, nodes: names.iter().map(member).collect::<Result<_>>()? })
     }
 
-    fn take_pending(&self, name: &str) -> Result<Pending> {
-        let open = self.nodes().get_mut(name).and_then(|node| node.pending.take());
+    fn take_pending(&self, name: &str, exporter: Option<[u8; 32]>) -> Result<Pending> {
+        let open = self.nodes().get_mut(name).and_then(|node| node.take(exporter));
         let unasked = || Check::Nonce.refusal("an answer to no open request", "one answer to each nonce");
-        let (pending, asked) = open.ok_or_else(unasked)?;
+        let Open { pending, asked, .. } = open.ok_or_else(unasked)?;
         let found = format_args!("an answer after {} s", asked.elapsed().as_secs());
         require!(asked.elapsed() <= NONCE_LIFETIME, Nonce, found, format_args!("one within {NONCE_LIFETIME:?}"));
         Ok(pending)
@@ -165,8 +204,8 @@ mod tests {
         let admission = Admission::new(session.job, session.owner);
         let answer_after = |seconds| {
             admission.begin(&Policy::builtin(Assurance::Unattested), "a", &session, Start::AtBoot).unwrap();
-            admission.update("a", |node| node.pending.as_mut().unwrap().1 -= Duration::from_secs(seconds));
-            admission.take_pending("a").map(drop).map_err(|error| error.to_string())
+            admission.update("a", |node| node.open[0].asked -= Duration::from_secs(seconds));
+            admission.take_pending("a", None).map(drop).map_err(|error| error.to_string())
         };
         assert_eq!(answer_after(200), Ok(()));
         assert!(answer_after(301).unwrap_err().contains("one within 300s"));

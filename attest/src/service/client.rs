@@ -12,6 +12,7 @@ use crate::service::vendor::Vendor;
 use crate::session::{Session, Start};
 use crate::verify::record::Record;
 use rustls::{AlertDescription, ClientConfig, ClientConnection, StreamOwned};
+use secmpi_proto::frame;
 use secmpi_wire::{Assurance, JobId, Member, PublicKey, Roster, SignedRoster, SigningKey, tls};
 use std::collections::HashMap;
 use std::io::{self, ErrorKind};
@@ -91,7 +92,7 @@ impl Remote {
             if let Some(collateral) = &mut record.case.collateral {
                 self.own_lists.add_bundled_crls(collateral, &self.own_policy.0.snp)?;
             }
-            record.reappraise(&self.own_policy)?;
+            record.case.appraise(&self.own_policy.0)?;
         }
         lock(&self.nodes).insert(name.into(), Node { level: Some(level), ..node });
         Ok(())
@@ -113,7 +114,8 @@ impl Backend for Remote {
             open.ok_or_else(|| Check::Nonce.refusal("an answer to no open request", "one answer to each nonce"))?;
         let roots = &self.own_policy.0.tpm.simulated_roots.certificates;
         let simulated_roots = roots.iter().map(|root| root.der[..].into()).collect();
-        let call = Call::Advance { job: self.job, name: name.into(), response: response.clone(), simulated_roots };
+        let (exporter, response) = (node.session.exporter, response.clone());
+        let call = Call::Advance { job: self.job, name: name.into(), exporter, response, simulated_roots };
         match self.link.call(&call, PATIENCE) {
             Ok(Reply::Step(Step::Admitted(record))) => {
                 self.accept(name, node, &record).map(|()| Step::Admitted(record))
@@ -199,7 +201,7 @@ impl Link {
         stream.sock.allow(REPLY_TIMEOUT);
         // A service that refuses the owner may close before the call is written. Its alert says more than that error.
         let sent = protocol::send(&mut stream, call);
-        match (sent, protocol::receive(&mut stream, MAX_REPLY)) {
+        match (sent, frame::read(&mut stream, MAX_REPLY)) {
             (Err(cause), Err(other)) if other.kind() != ErrorKind::InvalidData => Err(cause),
             (_, reply) => reply,
         }
@@ -212,6 +214,9 @@ impl Link {
             }
             Some(rustls::Error::AlertReceived(AlertDescription::AccessDenied)) => {
                 self.error(format!("it does not list this owner; have {} added to its owners file", self.owner))
+            }
+            Some(rustls::Error::AlertReceived(AlertDescription::NoApplicationProtocol)) => {
+                self.error("it speaks another version of the protocol; use the same secmpi on both ends")
             }
             _ => self.error(cause),
         }

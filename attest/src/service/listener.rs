@@ -6,6 +6,7 @@ use crate::service::metrics::Counter;
 use crate::service::protocol::{self, ALPN, MAX_CALL, Reply, Timed};
 use crate::service::server::Service;
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
+use secmpi_proto::frame;
 use secmpi_wire::{PublicKey, tls};
 use std::collections::{BTreeMap, HashMap};
 use std::io;
@@ -99,7 +100,7 @@ impl Listener<'_> {
             return protocol::send(&mut stream, &Reply::Busy);
         };
         stream.sock.allow(TRANSFER_TIMEOUT);
-        let reply = match protocol::receive(&mut stream, MAX_CALL) {
+        let reply = match frame::read(&mut stream, MAX_CALL) {
             Ok(call) => self.service.answer(owner, call),
             Err(cause) => Reply::Failed(format!("it cannot read the call: {cause}")),
         };

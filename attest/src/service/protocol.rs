@@ -2,17 +2,17 @@
 
 use crate::bytes::Bytes;
 use crate::error::Refusal;
-use crate::evidence::{Request, Response, decode, encode};
+use crate::evidence::{Request, Response};
 use crate::service::admission::Step;
 use crate::session::{Session, Start};
+use secmpi_proto::frame;
 use secmpi_wire::{JobId, SignedRoster};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
-pub(super) const ALPN: &[u8] = b"secmpi-attest/1";
+pub(super) const ALPN: &[u8] = b"secmpi-attest/2";
 /// Room for the largest response of a node, or for the names of 65,536 nodes.
 pub(super) const MAX_CALL: usize = 4 << 20;
 pub(super) const MAX_REPLY: usize = 32 << 20;
@@ -29,6 +29,8 @@ pub(super) enum Call {
     Advance {
         job: JobId,
         name: String,
+        /// Of the session that the request was begun for.
+        exporter: [u8; 32],
         response: Response,
         simulated_roots: Vec<Bytes>,
     },
@@ -54,26 +56,8 @@ pub(super) enum Reply {
 }
 
 pub(super) fn send(stream: &mut impl Write, message: &impl Serialize) -> io::Result<()> {
-    let body = encode(message);
-    stream.write_all(&[&(body.len() as u32).to_be_bytes()[..], &body].concat())?;
+    stream.write_all(&frame::encode(message))?;
     stream.flush()
-}
-
-pub(super) fn receive<T: DeserializeOwned>(stream: &mut impl Read, limit: usize) -> io::Result<T> {
-    let mut length = [0; 4];
-    stream.read_exact(&mut length)?;
-    let length = u32::from_be_bytes(length) as usize;
-    if length > limit {
-        return Err(io::Error::new(
-            ErrorKind::InvalidData,
-            format!("a message of {length} bytes; the limit is {limit}"),
-        ));
-    }
-    let mut body = Vec::new();
-    if stream.take(length as u64).read_to_end(&mut body)? < length {
-        return Err(ErrorKind::UnexpectedEof.into());
-    }
-    decode(&body, limit).map_err(|error| io::Error::new(ErrorKind::InvalidData, error.to_string()))
 }
 
 /// A socket with one deadline for all that is done on it, which a peer cannot stretch by trickling bytes.
@@ -114,19 +98,5 @@ impl Write for Timed {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_oversized_newer_or_cut_message_is_refused() {
-        let fault = |bytes: &[u8]| receive::<Call>(&mut &*bytes, MAX_CALL).unwrap_err().to_string();
-        assert!(matches!(receive(&mut &[0, 0, 0, 2, 1, 0][..], MAX_CALL), Ok(Call::Policy)));
-        assert!(fault(&[0, 0x40, 0, 1]).contains("the limit is 4194304"));
-        assert!(fault(&[0, 0, 0, 2, 2, 0]).contains("version 2"));
-        assert!(fault(&[0, 0, 0, 2, 1]).contains("end of file"));
     }
 }

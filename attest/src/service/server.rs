@@ -139,8 +139,8 @@ impl Service {
                 let begun = self.begin(&settings, owner, (&name, &session, start));
                 begun.map(|request| Reply::Begun { request, interval: settings.policy.interval() })
             }
-            Call::Advance { job, name, response, simulated_roots } => {
-                self.advance(&settings, (owner, job, &name), response, &simulated_roots).map(Reply::Step)
+            Call::Advance { job, name, exporter, response, simulated_roots } => {
+                self.advance(&settings, (owner, job, &name), (exporter, response), &simulated_roots).map(Reply::Step)
             }
             Call::Roster { job, names } => self.roster(owner, job, &names),
         };
@@ -174,7 +174,7 @@ impl Service {
         &self,
         settings: &Settings,
         (owner, job, node): (PublicKey, JobId, &str),
-        response: Response,
+        (exporter, response): ([u8; 32], Response),
         simulated_roots: &[Bytes],
     ) -> Result<Step> {
         // An owner's own roots can only ever make its own nodes `simulated`.
@@ -183,7 +183,7 @@ impl Service {
             policy.to_mut().trust_simulated_root(root)?;
         }
         let admission = self.job(owner, job);
-        let step = admission.advance(&policy, &settings.vendor, node, response);
+        let step = admission.advance(&policy, &settings.vendor, (node, Some(exporter)), response);
         let (policy, metrics) = (settings.digest, &self.0.metrics);
         match &step {
             Ok(Step::Ask(_)) => {}

@@ -2,11 +2,11 @@
 
 use crate::bytes::Hex;
 use crate::error::{Error, Result, printable};
-use crate::evidence::{Answer, Question, Request, Response, Wanted};
+use crate::evidence::{Answer, Evidence, Question, Request, Response, Wanted};
 use crate::policy::draft::Draft;
 use crate::policy::image::{Covers, Image};
 use crate::policy::rules::Policy;
-use crate::service::admission::open_case;
+use crate::service::admission::{activation, check_activated, open_case};
 use crate::service::saved::Saved;
 use crate::service::vendor::Vendor;
 use crate::session::{Session, Start};
@@ -39,13 +39,24 @@ impl Survey {
     pub fn node<E: From<Error>>(
         &self,
         session: &Session,
-        ask: impl FnOnce(Request) -> Result<Response, E>,
+        mut ask: impl FnMut(Request) -> Result<Response, E>,
     ) -> Result<Draft, E> {
         let policy = self.policy()?;
         let (nonce, tpm) = (Hex(random()), self.covers != Some(Covers::Kernel));
         let wanted = Wanted { snp: true, tpm, ..policy.wanted() };
-        let response = ask(Request(Question::Evidence { nonce, wanted }))?;
-        Ok(self.answered(&policy, session, nonce, response)?)
+        let evidence = match ask(Request(Question::Evidence { nonce, wanted }))?.0 {
+            Answer::Evidence(evidence) => *evidence,
+            other => return Err(unexpected(other).into()),
+        };
+        let draft = self.answered(&policy, session, nonce, evidence.clone())?;
+        // Without this, whoever answers could name a TPM of which it has only the certificate.
+        if let Some((secret, request)) = activation(&evidence)? {
+            match ask(request)?.0 {
+                Answer::Activated(opened) => check_activated(&secret, &opened)?,
+                other => return Err(unexpected(other).into()),
+            }
+        }
+        Ok(draft)
     }
 
     pub fn saved(&self, saved: &Saved, at: Time) -> Result<Draft> {
@@ -53,12 +64,7 @@ impl Survey {
         self.draft(&policy, &saved.facts(&policy, at)?.0)
     }
 
-    fn answered(&self, policy: &Policy, session: &Session, nonce: Hex<32>, response: Response) -> Result<Draft> {
-        let evidence = match response.0 {
-            Answer::Evidence(evidence) => *evidence,
-            Answer::Failed(cause) => return Err(Error::Collect(printable(&cause))),
-            Answer::Activated(_) => return Err(Error::Collect("it answered another question".into())),
-        };
+    fn answered(&self, policy: &Policy, session: &Session, nonce: Hex<32>, evidence: Evidence) -> Result<Draft> {
         let vendor = Vendor::new(&policy.0.snp, Vendor::user_cache())?;
         let case = open_case((*session, Start::AtBoot, nonce), evidence, policy, &vendor)?;
         let facts = Facts::verify(&case.evidence, case.collateral.as_ref(), &policy.0, case.at)?;
@@ -109,6 +115,7 @@ impl Survey {
         let mut image = Image { name: self.name.clone(), ..Image::default() };
         if let Some(quoted) = &facts.tpm {
             image.pcrs = PINNED_PCRS.iter().map(|&index| (index, quoted.pcrs[usize::from(index)].0)).collect();
+            draft.chips.extend(quoted.id.as_ref().filter(|_| quoted.kind == Kind::Hardware).map(ToString::to_string));
         }
         if let Some(genuine) = &facts.snp {
             let paravisor = (facts.tpm_kind() == Some(Kind::Paravisor)).then_some(Covers::Paravisor);
@@ -131,5 +138,12 @@ impl Survey {
         }
         draft.images = vec![image];
         Policy::parse(&draft.to_toml()).map(|_| draft)
+    }
+}
+
+fn unexpected(answer: Answer) -> Error {
+    match answer {
+        Answer::Failed(cause) => Error::Collect(printable(&cause)),
+        _ => Error::Collect("it answered another question".into()),
     }
 }

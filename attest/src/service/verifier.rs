@@ -33,6 +33,7 @@ impl Verifier {
 
     /// The first request for a node, at the start of its job or to attest it again.
     ///
+    /// A later process needs nothing of the first for this, so it must itself pin the node's key from the roster.
     /// `start` is [`Start::AfterBoot`] if the launcher started this agent, whatever the agent may claim.
     pub fn begin(&self, name: &str, session: &Session, start: Start) -> Result<Request> {
         self.0.begin(name, session, start)
@@ -77,7 +78,7 @@ impl Backend for Embedded {
     }
 
     fn advance(&self, name: &str, response: &Response) -> Result<Step> {
-        self.admission.advance(&self.policy, &self.vendor, name, response.clone())
+        self.admission.advance(&self.policy, &self.vendor, (name, None), response.clone())
     }
 
     fn roster(&self, names: &[String]) -> Result<SignedRoster> {

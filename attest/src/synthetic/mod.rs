@@ -1,4 +1,4 @@
-//! A stand-in for AMD and its processors, for tests. A release build has neither it nor a way to trust its roots.
+//! A stand-in for AMD and its processors, for tests. No other build has it, or a way to trust its roots.
 
 mod der;
 
@@ -8,6 +8,7 @@ use crate::evidence::SnpEvidence;
 use crate::policy::product::Product;
 use crate::session::owners_digest;
 use crate::verify::snp::report::{Report, at, policy};
+use crate::verify::snp::rules::ALIAS_CHECK_COMPLETE;
 use crate::verify::snp::vek::oid;
 use crate::x509;
 use aws_lc_rs::rand::SystemRandom;
@@ -67,6 +68,7 @@ impl Maker {
         guest.set(at::VERSION, &[5]);
         guest.set(at::POLICY, &policy::ALWAYS_SET.to_le_bytes());
         guest.set(at::SIGNATURE_ALGORITHM, &[1]);
+        guest.set(at::PLATFORM_INFO, &ALIAS_CHECK_COMPLETE.to_le_bytes());
         guest.set(at::MEASUREMENT, &MEASUREMENT);
         guest.set(at::HOST_DATA, &owners_digest(owners));
         guest.set(at::CPUID, &cpuid);
@@ -140,10 +142,8 @@ impl SnpDevice for Guest {
 }
 
 /// A saved guest. It is read for each report, so that a test can change a running node.
-#[cfg(debug_assertions)]
 pub(crate) struct GuestFile(pub std::path::PathBuf);
 
-#[cfg(debug_assertions)]
 impl SnpDevice for GuestFile {
     fn report(&self, data: &[u8; 64]) -> Collected<SnpEvidence> {
         let bytes = crate::files::read(&self.0).map_err(|error| error.to_string())?;

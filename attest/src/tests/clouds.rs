@@ -17,6 +17,7 @@ use tss_esapi::traits::UnMarshall;
 /// TPMT_PUBLIC templates of restricted signing keys.
 const RSA_KEY: &str = "0001000b00050072000000100014000b0800000000000000";
 const ECC_KEY: &str = "0023000b00050072000000100018000b0003001000000000";
+const VM: &str = r#""console-enabled":true,"secure-boot":false,"tpm-enabled":true,"vmUniqueId":"AB-12""#;
 const KERNEL: [u8; 32] = [4; 32];
 
 fn template(digits: &str) -> Public {
@@ -31,7 +32,7 @@ fn policy(covers: Covers, more: &str) -> Policy {
 }
 
 /// Leaves the key and the HCL report in the TPM, and returns a policy key for the bundle that Azure's nodes need.
-fn azure(tpm: &Swtpm, vmpl: u8) -> String {
+fn azure(tpm: &Swtpm, vmpl: u8, configuration: &str) -> String {
     let mut context = tpm.context();
     let key = primary(&mut context, template(RSA_KEY));
     let handle = PersistentTpmHandle::new(0x8100_0003).unwrap().into();
@@ -41,13 +42,16 @@ fn azure(tpm: &Swtpm, vmpl: u8) -> String {
     drop(context);
     let Public::Rsa { unique, .. } = key.out_public else { panic!("not RSA") };
     let modulus = BASE64_URL_SAFE_NO_PAD.encode(unique.value());
-    let claims = format!(r#"{{"keys":[{{"kid":"HCLAkPub","kty":"RSA","e":"AQAB","n":"{modulus}"}}]}}"#);
+    let claims = format!(
+        r#"{{"keys":[{{"kid":"HCLAkPub","kty":"RSA","e":"AQAB","n":"{modulus}"}}],"vm-configuration":{{{configuration}}}}}"#
+    );
 
     let mut guest = MAKER.guest(Product::Genoa, &[]);
     guest.set(crate::verify::snp::report::at::VMPL, &[vmpl]);
+    guest.set(crate::verify::snp::report::at::ID_KEY_DIGEST, &snp_policy("").0.azure.id_keys.items()[0].0);
     let snp = guest.report(&[sha256(claims.as_bytes()), [0; 32]].concat().try_into().unwrap()).unwrap();
     let request = [20 + claims.len() as u32, 1, 2, 1, claims.len() as u32].map(u32::to_le_bytes);
-    tpm.store(
+    tpm.store_with_password(
         0x0140_0001,
         &[b"HCLA", &[0; 28][..], &snp.report, request.as_flattened(), claims.as_bytes(), &[0; 99]].concat(),
     );
@@ -62,7 +66,7 @@ fn azure(tpm: &Swtpm, vmpl: u8) -> String {
 #[test]
 fn a_paravisors_vtpm_is_confidential_only_where_the_policy_knows_the_paravisor() {
     let Some(tpm) = Swtpm::blank() else { return };
-    let bundle = azure(&tpm, 0);
+    let bundle = azure(&tpm, 0, VM);
     let attester = Attester::new(&owners(), Start::AtBoot, Some(&tpm.tcti)).unwrap();
     let paravisor = || policy(Covers::Paravisor, &bundle);
     assert_eq!(attest(paravisor(), &attester).unwrap().assurance(), Assurance::Confidential);
@@ -85,12 +89,38 @@ fn a_paravisors_vtpm_is_confidential_only_where_the_policy_knows_the_paravisor()
 #[test]
 fn only_the_paravisor_itself_can_vouch_for_a_key() {
     let Some(tpm) = Swtpm::blank() else { return };
-    let policy = policy(Covers::Paravisor, &(azure(&tpm, 2) + "\nvmpl = 2"));
+    let policy = policy(Covers::Paravisor, &(azure(&tpm, 2, VM) + "\nvmpl = 2"));
     refused(
         attest(policy, &Attester::new(&owners(), Start::AtBoot, Some(&tpm.tcti)).unwrap()),
         Check::Vmpl,
         "claims from VMPL 2",
     );
+}
+
+#[test]
+fn the_paravisors_signer_and_its_claims_about_the_vm_are_checked() {
+    let admit = |configuration: &str, rules: &str| {
+        let tpm = Swtpm::blank()?;
+        let policy = policy(Covers::Paravisor, &format!("{}\n[azure]\n{rules}", azure(&tpm, 0, configuration)));
+        Some(attest(policy, &Attester::new(&owners(), Start::AtBoot, Some(&tpm.tcti)).unwrap()))
+    };
+    let strict = "require_secure_boot = true\nallow_console = false\nallow_persisted_tpm = false\nvms = ['ab-12']";
+    let vm =
+        r#""console-enabled":false,"secure-boot":true,"tpm-enabled":true,"tpm-persisted":false,"vmUniqueId":"AB-12""#;
+    let Some(admitted) = admit(vm, strict) else { return };
+    admitted.unwrap();
+    for (from, to, words) in [
+        (r#""console-enabled":false"#, r#""console-enabled":true"#, "allow_console"),
+        (r#""secure-boot":true"#, r#""secure-boot":false"#, "require_secure_boot"),
+        (r#""tpm-enabled":true"#, r#""tpm-enabled":false"#, "vTPM is off"),
+        (r#""tpm-persisted":false,"#, "", "allow_persisted_tpm"),
+        (r#""vmUn"#, r#""filtered-vpci-devices-allowed":true,"vmUn"#, "allow_pci_devices"),
+        ("AB-12", "CD-34", "azure.vms"),
+    ] {
+        refused(admit(&vm.replace(from, to), strict).unwrap(), Check::Paravisor, words);
+    }
+    refused(admit(vm, &format!("id_keys = ['{}']", "00".repeat(48))).unwrap(), Check::Paravisor, "ID key 942f");
+    refused(admit("", "").unwrap(), Check::Format, "vm-configuration");
 }
 
 /// A log whose one event measures the kernel.
@@ -111,7 +141,8 @@ fn google(tpm: &Swtpm, provider: &Authority, usage: KeyUsagePurpose) -> Attester
 }
 
 fn google_policy(provider: &Authority, minimum: Assurance) -> Policy {
-    let mut policy = policy(Covers::Firmware, &format!("[tpm]\nprovider_roots = ['''{}''']", provider.pem()));
+    let mut policy =
+        policy(Covers::Firmware, &format!("[tpm]\nchips = 'any'\nprovider_roots = ['''{}''']", provider.pem()));
     policy.0.minimum = minimum;
     policy
 }

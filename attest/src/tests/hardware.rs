@@ -75,7 +75,7 @@ fn every_report_gives_its_expected_values() {
 }
 
 #[test]
-fn every_report_passes_its_own_draft_but_the_debug_guest() {
+fn every_report_passes_its_own_draft_but_the_debug_guest_and_those_without_an_alias_check() {
     for set in snp_sets().into_iter().flatten() {
         let (saved, expected) = (set.report(), set.expected());
         let (policy, nonce) =
@@ -83,6 +83,10 @@ fn every_report_passes_its_own_draft_but_the_debug_guest() {
         let verify = |nonce: &[u8], owners: &[PublicKey]| saved.verify(&policy, Some(nonce), owners, set.valid());
         if expected["debug"] == true {
             refused(verify(&nonce, &[]), Check::Debug, "0xb0000");
+            continue;
+        }
+        if expected["report_version"] == 2 {
+            refused(verify(&nonce, &[]), Check::AliasCheck, "too old to say");
             continue;
         }
         assert_eq!(verify(&nonce, &[]).unwrap().not_checked, ["owners"]);

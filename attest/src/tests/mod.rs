@@ -4,6 +4,7 @@ mod clouds;
 mod hafnium;
 mod hardware;
 mod policy;
+mod returning;
 mod service;
 mod snp;
 mod swtpm;
@@ -96,6 +97,7 @@ fn fails<T>(outcome: Result<T>, words: &str) {
 /// Says that the calling test will not run. Under `SECMPI_TEST_ALL=1` that is a failure.
 fn skip<T>(reason: &str) -> Option<T> {
     assert!(std::env::var_os("SECMPI_TEST_ALL").is_none(), "this test cannot run: {reason}");
-    let _ = writeln!(std::io::stderr(), "SKIPPED {}: {reason}", std::thread::current().name().unwrap_or("a test"));
+    let test = std::thread::current().name().map(String::from).unwrap_or_default();
+    let _ = std::io::stderr().write_all(format!("SKIPPED {test}: {reason}\n").as_bytes());
     None
 }

@@ -26,6 +26,7 @@ fn mistakes_are_errors_that_name_their_cause() {
         ("[tpm]\nroots = [\"-----BEGIN CERTIFICATE-----\"]", "damaged PEM"),
         ("[tpm]\nchips = []", "this list is empty"),
         ("[tpm]\nchips = [\"abcd\"]", "must have 64 hex digits"),
+        ("[tpm]\nchips = \"all\"", "a list, or \"any\""),
         ("[snp]\nchips = []", "this list is empty"),
         ("[snp]\nchips = [\"\"]", "16 or 128 hex digits"),
         ("[snp]\nvlek_providers = []", "this list is empty"),

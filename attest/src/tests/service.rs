@@ -9,9 +9,9 @@ use std::io::Read;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use tempfile::TempDir;
 
-struct Team {
+pub struct Team {
     service: Service,
-    files: ServiceFiles,
+    pub files: ServiceFiles,
     address: SocketAddr,
     metrics: SocketAddr,
     _directory: TempDir,
@@ -26,8 +26,21 @@ fn files(directory: &TempDir) -> ServiceFiles {
 }
 
 impl Team {
-    fn new(calls_per_second: u32) -> Self {
+    pub fn new(calls_per_second: u32) -> Self {
+        Self::start(tempfile::tempdir().unwrap(), calls_per_second)
+    }
+
+    /// A service with this one's key and log, which remembers nothing else.
+    pub fn restarted(&self) -> Self {
         let directory = tempfile::tempdir().unwrap();
+        fs::create_dir(directory.path().join("state")).unwrap();
+        for name in ["service.key", "audit.log"] {
+            fs::copy(self.files.state.join(name), directory.path().join("state").join(name)).unwrap();
+        }
+        Self::start(directory, 1000)
+    }
+
+    fn start(directory: TempDir, calls_per_second: u32) -> Self {
         let files = files(&directory);
         let service = Service::open(files.clone(), calls_per_second).unwrap();
         let [address, metrics] = [Service::serve, Service::serve_metrics].map(|serve| {
@@ -43,11 +56,11 @@ impl Team {
         Verifier::remote(&format!("{}@{}", self.service.key(), self.address), policy, owner.clone(), JOB)
     }
 
-    fn verifier(&self) -> Verifier {
+    pub fn verifier(&self) -> Verifier {
         self.connect(Policy::builtin(Assurance::Confidential), &OWNER).unwrap()
     }
 
-    fn reload(&self, policy: &str) -> Result<()> {
+    pub fn reload(&self, policy: &str) -> Result<()> {
         fs::write(&self.files.policy, policy).unwrap();
         self.service.reload()
     }
@@ -60,7 +73,7 @@ impl Team {
     }
 }
 
-fn admit(verifier: &Verifier, name: &str, session: &Session, guest: &Guest) -> Result<Record> {
+pub fn admit(verifier: &Verifier, name: &str, session: &Session, guest: &Guest) -> Result<Record> {
     let attester = guest.clone().attester(&owners());
     exchange(verifier, (name, session, Start::AtBoot), |request| attester.answer(session, request))
 }

@@ -39,9 +39,10 @@ fn every_product_and_report_version_is_confidential() {
         guest.set(at::VERSION, &[version]);
         if version == 2 {
             guest.set(at::CPUID, &[0; 3]);
+            refused(appraise(guest.clone(), ""), Check::AliasCheck, "too old to say");
         }
         assert_eq!(
-            appraise(guest, "").unwrap().summary(),
+            appraise(guest, if version == 2 { "require_alias_check = false" } else { "" }).unwrap().summary(),
             "confidential: SEV-SNP under a synthetic root, image \"synthetic\""
         );
     }
@@ -168,11 +169,26 @@ fn debugging_migration_vmpl_and_smt_are_checked() {
     refused(appraise(with_policy(bits::MIGRATE_MA), ""), Check::Migration, "MIGRATE_MA");
     refused(appraise(with(at::VMPL, &[2]), ""), Check::Vmpl, "VMPL 2");
     appraise(with(at::VMPL, &[2]), "vmpl = 2").unwrap();
-    for guest in [with_policy(bits::SMT), with(at::PLATFORM_INFO, &[1])] {
+    for guest in [with_policy(bits::SMT), with(at::PLATFORM_INFO, &[0x21])] {
         appraise(guest.clone(), "").unwrap();
         refused(appraise(guest, "allow_smt = false"), Check::Smt, "allow_smt");
     }
     appraise(guest(), "allow_smt = false").unwrap();
+}
+
+#[test]
+fn memory_must_have_been_checked_for_aliases_but_in_a_receipt_of_the_first_release() {
+    let unchecked = with(at::PLATFORM_INFO, &[0x1f]);
+    refused(appraise(unchecked.clone(), ""), Check::AliasCheck, "not checked for aliases");
+    let json = serde_json::to_string(&appraise(unchecked, "require_alias_check = false").unwrap()).unwrap();
+    let reread = |version: &str, policy: &Policy| {
+        serde_json::from_str::<Record>(&json.replacen("\"version\":2", version, 1)).unwrap().reappraise(policy)
+    };
+    refused(reread("\"version\":2", &snp_policy("")), Check::AliasCheck, "");
+    assert_eq!(reread("\"version\":1", &snp_policy("")).unwrap(), Assurance::Confidential);
+    let auditors = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&auditors, MAKER.policy()).unwrap();
+    refused(reread("\"version\":1", &Policy::load(auditors.path()).unwrap()), Check::AliasCheck, "");
 }
 
 #[test]
@@ -208,11 +224,11 @@ fn the_operators_copy_of_the_image_is_refused() {
 
 #[test]
 fn an_agent_does_not_serve_others_than_its_host_data_names() {
-    use crate::collect::attester::check_host_data;
-    refused(check_host_data(&guest(), &[STRANGER]), Check::Owner, "this agent's owners");
-    refused(check_host_data(&guest(), &[OWNER.public(), STRANGER]), Check::Owner, "this agent's owners");
-    check_host_data(&guest(), &owners()).unwrap();
-    check_host_data(&with(at::HOST_DATA, &[0; 32]), &owners()).unwrap();
+    let start = |guest: Guest, owners: &[PublicKey]| Attester::over(Some(Box::new(guest)), None, owners, Start::AtBoot);
+    refused(start(guest(), &[STRANGER]), Check::Owner, "this agent's owners");
+    refused(start(guest(), &[OWNER.public(), STRANGER]), Check::Owner, "this agent's owners");
+    refused(start(with(at::HOST_DATA, &[0; 32]), &owners()), Check::Owner, "host data 0000");
+    start(guest(), &owners()).unwrap();
 }
 
 #[test]

@@ -16,7 +16,7 @@ use tss_esapi::interface_types::algorithm::HashingAlgorithm::Sha256;
 use tss_esapi::interface_types::ecc::EccCurve;
 use tss_esapi::interface_types::resource_handles::{Hierarchy, NvAuth, Provision};
 use tss_esapi::interface_types::session_handles::AuthSession::Password;
-use tss_esapi::structures::{CreatePrimaryKeyResult, DigestValues, NvPublic, Public};
+use tss_esapi::structures::{Auth, CreatePrimaryKeyResult, DigestValues, NvPublic, Public};
 
 pub struct Swtpm {
     process: Child,
@@ -127,14 +127,24 @@ impl Swtpm {
     }
 
     pub fn store(&self, index: u32, data: &[u8]) {
-        let attributes = NvIndexAttributes::builder().with_owner_write(true).with_owner_read(true).build().unwrap();
+        self.define(index, data, None);
+    }
+
+    /// As OpenHCL makes the index of its report: for its owner to read, or whoever knows a random password.
+    pub fn store_with_password(&self, index: u32, data: &[u8]) {
+        self.define(index, data, Some(secmpi_wire::random::<8>()[..].try_into().unwrap()));
+    }
+
+    fn define(&self, index: u32, data: &[u8], password: Option<Auth>) {
+        let attributes = NvIndexAttributes::builder().with_owner_write(true).with_owner_read(true);
+        let attributes = attributes.with_auth_read(password.is_some()).with_no_da(true).build().unwrap();
         let public = NvPublic::builder()
             .with_nv_index(NvIndexTpmHandle::new(index).unwrap())
             .with_index_name_algorithm(Sha256)
             .with_index_attributes(attributes)
             .with_data_area_size(data.len());
         self.context().execute_with_session(Some(Password), |tpm| {
-            let handle = tpm.nv_define_space(Provision::Owner, None, public.build().unwrap()).unwrap();
+            let handle = tpm.nv_define_space(Provision::Owner, password, public.build().unwrap()).unwrap();
             for (offset, chunk) in (0..).step_by(512).zip(data.chunks(512)) {
                 tpm.nv_write(NvAuth::Owner, handle, chunk.try_into().unwrap(), offset).unwrap();
             }

@@ -3,6 +3,7 @@
 use super::swtpm::{Authority, Swtpm};
 use super::*;
 use crate::evidence::{Question, TpmEvidence, Voucher};
+use crate::policy::list::Allowed;
 use crate::{Survey, Time};
 use secmpi_wire::Assurance;
 use tss_esapi::handles::PcrHandle;
@@ -43,7 +44,7 @@ fn simulated(root: &[u8]) -> Policy {
 fn hardware(root: &[u8], minimum: Assurance) -> Policy {
     let mut policy = Policy::builtin(Assurance::Simulated);
     policy.0.tpm.roots.add(root).unwrap();
-    policy.0.minimum = minimum;
+    (policy.0.minimum, policy.0.tpm.chips) = (minimum, Allowed::Any);
     policy
 }
 
@@ -70,7 +71,7 @@ fn a_record_is_appraised_again_from_json_and_its_policy_alone() {
     assert_eq!(reread(&json).unwrap(), Assurance::Simulated);
     assert_eq!(reread(&json.replace("\"simulated\"", "\"confidential\"")).unwrap(), Assurance::Simulated);
     refused(reread(&json.replace(&JOB.to_string(), &JobId([9; 16]).to_string())), Check::Binding, "a quote of");
-    fails(reread(&json.replace("\"version\":1", "\"version\":2")), "has version 2");
+    fails(reread(&json.replace("\"version\":2", "\"version\":3")), "has version 3");
 }
 
 #[test]
@@ -273,20 +274,28 @@ fn a_policy_drafted_from_a_node_admits_it_until_its_image_changes() {
     let draft = survey.node::<Error>(&session, |request| Ok(node.attester.answer(&session, &request))).unwrap();
     let policy = Policy::parse(&draft.to_toml()).unwrap();
     assert_eq!(policy.minimum(), Assurance::Measured);
-    assert!(matches!(&policy.warnings()[..], [only] if only.starts_with("without tpm.chips")));
+    assert_eq!(policy.warnings(), [""; 0]);
+    let pretender = |request: Request| match request.0 {
+        Question::Activate(_) => Ok(Response(Answer::Activated([0; 32][..].into()))),
+        _ => Ok(node.attester.answer(&session, &request)),
+    };
+    refused(survey.node::<Error>(&session, pretender), Check::Activation, "a wrong secret");
     attest(policy.clone(), &node.attester).unwrap();
     node.tpm.extend(PcrHandle::Pcr9, [9; 32]);
     refused(attest(policy, &node.attester), Check::Pcr, "PCR 9");
 }
 
 #[test]
-fn with_a_list_of_chips_another_tpm_of_the_same_maker_is_refused() {
+fn a_tpm_that_is_not_listed_is_refused_with_the_line_to_add() {
     let Some(node) = Node::new() else { return };
     let Some(loose) = Swtpm::endorsed_by(&node.authority) else { return };
     let mut policy = hardware(node.authority.der(), Assurance::Measured);
     attest(policy.clone(), &agent(&loose, &owners())).unwrap();
-    policy.0.tpm.chips = Vec::from_iter(attest(policy.clone(), &node.attester).unwrap().chip);
-    let policy = Policy::parse(&policy.to_toml()).unwrap();
+    assert!(policy.warnings()[0].contains("can pose as a node"));
+    policy.0.tpm.chips = Allowed::default();
+    let refusal = attest(policy.clone(), &node.attester).unwrap_err().to_string();
+    let line = refusal.split_once("add under [tpm]: ").unwrap().1;
+    let policy = Policy::parse(&policy.to_toml().replace("[tpm]\n", &format!("[tpm]\n{line}\n"))).unwrap();
     assert_eq!(policy.warnings(), [""; 0]);
     attest(policy.clone(), &node.attester).unwrap();
     refused(attest(policy, &agent(&loose, &owners())), Check::Chip, "one of tpm.chips");

@@ -1,12 +1,14 @@
 //! Azure's confidential VMs, whose paravisor binds its vTPM's attestation key to the SNP report.
 
-use crate::bytes::Reader;
+use crate::bytes::{Hex, Reader};
 use crate::error::{Check, Refusal, require};
+use crate::policy::clouds::AzureRules;
 use crate::session::sha256;
-use crate::verify::snp::report::Report;
+use crate::verify::snp::report::{Report, at};
 use crate::verify::tpm::quote::QuoteKey;
 use aws_lc_rs::signature::RsaPublicKeyComponents;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use serde::Deserialize;
 
 const SNP_REPORT: u32 = 2;
 const SHA256: u32 = 1;
@@ -23,18 +25,66 @@ pub(crate) fn split(hcl_report: &[u8]) -> Result<(&[u8], &[u8]), Refusal> {
     Ok((report, reader.sized_le()?))
 }
 
-/// The vTPM's attestation key, if `report` vouches for the claims that name it.
-pub(crate) fn attestation_key(claims: &[u8], report: &Report) -> Result<QuoteKey, Refusal> {
+/// What a paravisor says of its VM.
+#[derive(Debug)]
+pub(crate) struct Paravisor {
+    /// The digest of the key that signed its launch.
+    id_key: Hex<48>,
+    vm: Configuration,
+}
+
+/// Older paravisors leave some of these out.
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+struct Configuration {
+    tpm_enabled: bool,
+    secure_boot: bool,
+    console_enabled: bool,
+    tpm_persisted: Option<bool>,
+    #[serde(default)]
+    filtered_vpci_devices_allowed: bool,
+    #[serde(rename = "vmUniqueId")]
+    id: String,
+}
+
+/// The vTPM's attestation key and the rest of the claims, if `report` vouches for them.
+pub(crate) fn open(claims: &[u8], report: &Report) -> Result<(QuoteKey, Paravisor), Refusal> {
     // The system under a paravisor can get reports too, over any claims, but not at the paravisor's own level.
     require!(report.vmpl() == 0, Vmpl, format_args!("a paravisor's claims from VMPL {}", report.vmpl()), "VMPL 0");
     let bound = report.report_data().0[..] == [sha256(claims), [0; 32]].concat();
     require!(bound, Binding, "runtime claims that the SNP report does not cover", "their hash as its report data");
-    parse_key(claims).ok_or_else(|| Check::Format.refusal("runtime claims without a usable HCLAkPub", "an RSA key"))
+    let claims: serde_json::Value = serde_json::from_slice(claims).unwrap_or_default();
+    let key = parse_key(&claims);
+    let key = key.ok_or_else(|| Check::Format.refusal("runtime claims without a usable HCLAkPub", "an RSA key"))?;
+    let vm = Configuration::deserialize(&claims["vm-configuration"]).map_err(|cause| {
+        Check::Format.refusal(format_args!("an unusable vm-configuration ({cause})"), "a whole one")
+    })?;
+    Ok((key, Paravisor { id_key: Hex(report.field(at::ID_KEY_DIGEST)), vm }))
 }
 
-fn parse_key(claims: &[u8]) -> Option<QuoteKey> {
-    let claims: serde_json::Value = serde_json::from_slice(claims).ok()?;
+fn parse_key(claims: &serde_json::Value) -> Option<QuoteKey> {
     let key = claims["keys"].as_array()?.iter().find(|key| key["kid"] == "HCLAkPub" && key["kty"] == "RSA")?;
     let number = |name: &str| BASE64_URL_SAFE_NO_PAD.decode(key[name].as_str()?.trim_end_matches('=')).ok();
     Some(QuoteKey::Rsa(RsaPublicKeyComponents { n: number("n")?, e: number("e")? }))
+}
+
+impl Paravisor {
+    pub fn check(&self, rules: &AzureRules) -> Result<(), Refusal> {
+        let Self { id_key, vm } = self;
+        let found = format_args!("a paravisor whose launch was signed by ID key {id_key}");
+        require!(rules.id_keys.allows(id_key), Paravisor, found, "Microsoft's key, or one in azure.id_keys");
+        require!(vm.tpm_enabled, Paravisor, "a VM whose vTPM is off", "one with a vTPM");
+        for (found, allowed, what, key) in [
+            (!vm.secure_boot, !rules.require_secure_boot, "Secure Boot off", "require_secure_boot"),
+            (vm.console_enabled, rules.allow_console, "a serial console", "allow_console"),
+            (vm.tpm_persisted != Some(false), rules.allow_persisted_tpm, "stored vTPM state", "allow_persisted_tpm"),
+            (vm.filtered_vpci_devices_allowed, rules.allow_pci_devices, "the host's PCI devices", "allow_pci_devices"),
+        ] {
+            let wanted = format_args!("one without (azure.{key})");
+            require!(allowed || !found, Paravisor, format_args!("a VM with {what}"), wanted);
+        }
+        let listed = rules.vms.is_empty() || rules.vms.iter().any(|id| id.eq_ignore_ascii_case(&vm.id));
+        require!(listed, Paravisor, format_args!("VM {}", vm.id), "one of azure.vms");
+        Ok(())
+    }
 }

@@ -51,10 +51,7 @@ impl Facts {
             snp::rules::check(genuine, &rules.snp)?;
             genuine.check_revocation(collateral.map_or(&[], |collateral| &collateral.crls), &rules.snp, at)?;
         }
-        let listed = &rules.tpm.chips;
-        if let Some(id) = self.tpm.as_ref().and_then(|quoted| quoted.id.as_ref()).filter(|_| !listed.is_empty()) {
-            require!(listed.contains(id), Chip, format_args!("TPM {id}"), "one of tpm.chips");
-        }
+        self.tpm.iter().try_for_each(|quoted| quoted.check(rules))?;
         self.claims().try_for_each(|claims| claims.check_denied(&rules.deny))?;
         let image = self.best_image(rules)?;
         if let (Some(image), Some(owners)) = (image, owners) {

@@ -10,7 +10,7 @@ use crate::verify::claims::Verdict;
 use secmpi_wire::Assurance;
 use serde::{Deserialize, Serialize};
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 /// A node's evidence, all that was used to check it, and the verdict. It holds no secret.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -55,12 +55,14 @@ impl Record {
     /// That the nonce was fresh, and that a TPM passed credential activation, only the verifier saw: for those, and for
     /// the time, trust the record as far as the signature of whatever holds it.
     pub fn reappraise(&self, policy: &Policy) -> Result<Assurance> {
-        if self.version != VERSION {
+        if !(1..=VERSION).contains(&self.version) {
             let found = self.version;
             return Err(Error::Input(format!(
                 "an attestation record has version {found}, not {VERSION}; upgrade secmpi"
             )));
         }
-        Ok(self.case.appraise(&policy.0)?.0.assurance)
+        // A receipt's own policy keeps the meaning that it had. One that an auditor brings has today's.
+        let then = (self.version == 1 && !policy.0.from_file).then(|| policy.0.as_first_released());
+        Ok(self.case.appraise(then.as_ref().unwrap_or(&policy.0))?.0.assurance)
     }
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod evidence;
 mod service;
+pub(crate) mod visit;
 
 use std::path::PathBuf;
 use std::process::ExitCode;

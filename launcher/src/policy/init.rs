@@ -7,15 +7,15 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use secmpi_attest::{Covers, Draft, Policy, Survey, owner_key};
-use secmpi_wire::JobId;
+use secmpi_attest::{Covers, Draft, Policy, Survey};
 
 use crate::attest::evidence::Files;
-use crate::nodes::{Links, Purpose, Route};
+use crate::attest::visit::{Visited, visit};
+use crate::nodes::Route;
 use crate::{console, external};
 
 #[derive(clap::Args)]
-#[command(group(clap::ArgGroup::new("source").args(["image", "node", "report", "quote"]).multiple(true).required(true)))]
+#[command(group(clap::ArgGroup::new("source").args(["image", "node", "report", "quote"]).multiple(true).conflicts_with("nodes")))]
 pub(crate) struct Args {
     /// Predict the measurements of this image from `secmpi image build`
     #[arg(long, value_name = "DIR", conflicts_with_all = ["node", "report", "quote", "Observed"])]
@@ -29,7 +29,9 @@ pub(crate) struct Args {
     /// With --image: options for `secmpi image measure`, such as --snp-firmware and --vcpus for SEV-SNP
     #[arg(last = true, value_name = "OPTIONS", requires = "image")]
     measure: Vec<OsString>,
-    #[command(flatten, next_help_heading = "With a node or saved evidence")]
+    #[command(flatten)]
+    nodes: Visited,
+    #[command(flatten, next_help_heading = "With nodes or saved evidence")]
     observed: Observed,
     #[command(flatten, next_help_heading = "Saved evidence")]
     files: Files,
@@ -66,23 +68,20 @@ fn covers() -> impl TypedValueParser<Value = Covers> {
 }
 
 pub(super) fn run(args: &Args) -> Result<ExitCode> {
+    let (survey, saved) = (args.observed.survey(), args.files.saved());
     let text = match (&args.image, &args.node) {
         (Some(image), _) => external::measure_image(image, &args.measure)?,
-        (_, Some(address)) => {
-            let draft = ask_node(&args.observed.survey(), address).with_context(|| format!("node {address}"))?;
-            for owner in &draft.co_owners {
-                let advice = "remove it from co_owners unless you trust whoever holds it";
-                console::note(format_args!(
-                    "warning: the node also obeys {owner}, and the draft allows that: {advice}"
-                ));
-            }
-            draft.to_toml()
+        (_, Some(address)) => ask_nodes(&survey, &[(address.clone(), Route::standing(address))])?.to_toml(),
+        _ if saved.report.is_some() || saved.quote.is_some() => survey.saved(&saved, args.files.at())?.to_toml(),
+        _ => {
+            let routes =
+                args.nodes.routes().context("without --image, --node, --report or --quote, nodes are asked")?;
+            ask_nodes(&survey, &routes)?.to_toml()
         }
-        _ => args.observed.survey().saved(&args.files.saved(), args.files.at())?.to_toml(),
     };
     if args.image.is_none() {
         console::note(
-            "this draft accepts whatever that node runs: use it only if you know that node, and the way to it, to be sound",
+            "this draft accepts whatever those nodes run: use it only if you know them, and the way to them, to be sound",
         );
     }
     Policy::parse(&text).iter().for_each(super::warn);
@@ -106,11 +105,18 @@ impl Observed {
     }
 }
 
-fn ask_node(survey: &Survey, address: &str) -> Result<Draft> {
-    // The survey may wait for a key service, so it stays outside the runtime.
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let (links, job) = (Links::new(owner_key()?), JobId::random());
-    let purpose = Purpose::NewJob { ports: None, detach: false };
-    let link = runtime.block_on(links.open(address, &Route::standing(address), purpose))?;
-    survey.node(&link.session(job), |request| runtime.block_on(link.ask(job, &request)))
+fn ask_nodes(survey: &Survey, routes: &[(String, Route)]) -> Result<Draft> {
+    let mut drafts = routes.iter().map(|(name, route)| {
+        let draft = visit(name, route, |session, ask| survey.node(session, ask))?;
+        for owner in &draft.co_owners {
+            let advice = "remove it from co_owners unless you trust whoever holds it";
+            console::note(format_args!("warning: {name} also obeys {owner}, and the draft allows that: {advice}"));
+        }
+        anyhow::Ok(draft)
+    });
+    let mut all = drafts.next().context("there is no node to ask")??;
+    for draft in drafts {
+        all.merge(draft?);
+    }
+    Ok(all)
 }

@@ -12,7 +12,7 @@ use crate::console;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
-    /// Draft a commented policy from an image, a running node or saved evidence
+    /// Draft a commented policy from an image, running nodes or saved evidence
     Init(Box<init::Args>),
     /// Check a policy and the files that it names
     Check {

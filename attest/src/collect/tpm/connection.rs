@@ -43,11 +43,21 @@ impl Connection {
         self.indices.contains(&index)
     }
 
+    /// Reads with the index's own empty password where it has one, since a chip's owner may have set theirs.
     pub fn read(&mut self, index: u32) -> Collected<Vec<u8>> {
+        self.read_by(index, true)
+    }
+
+    /// For an index that has a password which nobody knows.
+    pub fn read_as_owner(&mut self, index: u32) -> Collected<Vec<u8>> {
+        self.read_by(index, false)
+    }
+
+    fn read_by(&mut self, index: u32, prefer_itself: bool) -> Collected<Vec<u8>> {
         self.run(&format!("read NV index {index:#x}"), |context| {
             let index = NvIndexTpmHandle::new(index)?;
             let handle = context.tr_from_tpm_public(index.into())?.into();
-            let by_itself = context.nv_read_public(handle)?.0.attributes().auth_read();
+            let by_itself = prefer_itself && context.nv_read_public(handle)?.0.attributes().auth_read();
             let authority = if by_itself { NvAuth::NvIndex(handle) } else { NvAuth::Owner };
             context.execute_with_session(Some(Password), |context| nv::read_full(context, authority, index))
         })

@@ -54,7 +54,7 @@ impl TpmDevice for Tpm {
         let mut tpm = Connection::open(&self.tcti)?;
         let google = GOOGLE_KEYS.into_iter().find(|(certificate, _)| wanted.provider_key && tpm.has(*certificate));
         if wanted.snp && tpm.has(AZURE_REPORT) {
-            let stored = tpm.read(AZURE_REPORT)?;
+            let stored = tpm.read_as_owner(AZURE_REPORT)?;
             let (report, claims) = azure::split(&stored).map_err(|refusal| refusal.to_string())?;
             let key = tpm.persistent(AZURE_KEY)?;
             let evidence = quote(&mut tpm, key, nonce, Voucher::Paravisor { claims: claims.into() })?;

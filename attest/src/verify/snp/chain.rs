@@ -50,9 +50,9 @@ static PINNED: LazyLock<[[Certificate; 2]; 3]> = LazyLock::new(|| {
 });
 
 impl<'a> Authority<'a> {
-    #[cfg_attr(not(any(test, debug_assertions)), expect(unused_variables))]
+    #[cfg_attr(not(feature = "synthetic"), expect(unused_variables))]
     pub fn of(product: Product, rules: &'a SnpRules) -> Self {
-        #[cfg(any(test, debug_assertions))]
+        #[cfg(feature = "synthetic")]
         if let [root, signing_key] = &rules.synthetic_roots.certificates[..] {
             return Self { product, root, signing_key };
         }

@@ -8,10 +8,13 @@ use crate::verify::snp::report::{at, policy};
 
 /// The bit of the platform information that says SMT is on.
 const SMT_ENABLED: u64 = 1;
+/// The bit that says the firmware found no memory with two addresses (AMD-SB-3015, BadRAM).
+pub(crate) const ALIAS_CHECK_COMPLETE: u64 = 1 << 5;
 
 pub(crate) fn check(genuine: &Genuine, rules: &SnpRules) -> Result<(), Refusal> {
     check_guest(genuine, rules)?;
     check_signer(genuine, rules)?;
+    check_aliases(genuine, rules)?;
     let product = genuine.vek.product;
     let minimum = rules.minimum_tcb.get(&product).ok_or_else(|| {
         let found = format_args!("a {product} processor with TCB {}", genuine.vek.tcb);
@@ -39,6 +42,16 @@ fn check_guest(Genuine { report, .. }: &Genuine, rules: &SnpRules) -> Result<(),
         "neither (snp.allow_smt)"
     );
     Ok(())
+}
+
+fn check_aliases(Genuine { report, .. }: &Genuine, rules: &SnpRules) -> Result<(), Refusal> {
+    let found = match report.version() {
+        _ if !rules.require_alias_check => return Ok(()),
+        2 => "a version 2 report, too old to say whether the host's memory was checked for aliases (BadRAM)",
+        _ if report.u64(at::PLATFORM_INFO) & ALIAS_CHECK_COMPLETE != 0 => return Ok(()),
+        _ => "a host whose memory was not checked for aliases (BadRAM)",
+    };
+    Err(Check::AliasCheck.refusal(found, "a completed check; update the host's firmware (snp.require_alias_check)"))
 }
 
 fn check_signer(Genuine { vek, .. }: &Genuine, rules: &SnpRules) -> Result<(), Refusal> {

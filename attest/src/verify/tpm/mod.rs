@@ -6,13 +6,14 @@ pub(crate) mod quote;
 pub(crate) mod trust;
 
 use crate::bytes::{Bytes, Hex};
-use crate::error::{Check, Refusal};
+use crate::error::{Check, Refusal, require};
 use crate::evidence::{TpmEvidence, Voucher};
 use crate::pcr::PCR_COUNT;
+use crate::policy::rules::Rules;
 use crate::policy::sections::TpmRules;
 use crate::session::sha256;
 use crate::time::Time;
-use crate::verify::azure;
+use crate::verify::azure::{self, Paravisor};
 use crate::verify::claims::{Challenge, Claims};
 use crate::verify::snp::report::Report;
 use crate::x509::Certificate;
@@ -27,9 +28,22 @@ pub(crate) struct Quoted {
     pub id: Option<Bytes>,
     pub nonce: Bytes,
     pub pcrs: [Hex<32>; PCR_COUNT],
+    paravisor: Option<Paravisor>,
 }
 
 impl Quoted {
+    /// Checks that this is a TPM that the policy means. Anyone can buy one of a listed maker, and feed it any PCRs.
+    pub fn check(&self, rules: &Rules) -> Result<(), Refusal> {
+        let chips = &rules.tpm.chips;
+        if let Some(id) = &self.id {
+            // A software TPM's authority is its owner's own, and so names it well enough.
+            let named = chips.allows(id) || (self.kind == Kind::Software && chips.is_unset());
+            let wanted = format_args!("one of tpm.chips; if it is yours, add under [tpm]: chips = [\"{id}\"]");
+            require!(named, Chip, format_args!("TPM {id}"), wanted);
+        }
+        self.paravisor.as_ref().map_or(Ok(()), |paravisor| paravisor.check(&rules.azure))
+    }
+
     pub fn claims(&self) -> Claims {
         Claims {
             challenge: Some(Challenge::Quote(self.nonce.clone())),
@@ -47,6 +61,7 @@ pub(crate) fn verify(
     at: Time,
 ) -> Result<Quoted, Refusal> {
     let id = |certificate: &Certificate| Some(Bytes(sha256(certificate.key()).into()));
+    let mut paravisor = None;
     let (kind, id, key) = match &evidence.voucher {
         Voucher::Endorsement { certificate, intermediates, key } => {
             let certificate = Certificate::parse(certificate)?;
@@ -60,12 +75,14 @@ pub(crate) fn verify(
         Voucher::Paravisor { claims } => {
             let report =
                 report.ok_or_else(|| Check::Chain.refusal("a paravisor's vTPM alone", "its SNP report too"))?;
-            (Kind::Paravisor, None, azure::attestation_key(claims, report)?)
+            let (key, said) = azure::open(claims, report)?;
+            paravisor = Some(said);
+            (Kind::Paravisor, None, key)
         }
     };
     let (nonce, pcrs) = quote::verify(evidence, &key)?;
     if let Voucher::Provider { event_log, .. } = &evidence.voucher {
         event_log::check(event_log, &pcrs)?;
     }
-    Ok(Quoted { kind, id, nonce, pcrs })
+    Ok(Quoted { kind, id, nonce, pcrs, paravisor })
 }

@@ -11,10 +11,17 @@ use std::sync::{Mutex, PoisonError};
 const CHUNK: usize = 8192 - ALIGN;
 const ALIGN: usize = 64;
 
-/// The kernel would not lock memory for a key.
+/// Kitten, for which alone this is built so, has no `fork` and takes no advice about it.
+const CAN_FORK: bool = !cfg!(all(target_arch = "aarch64", target_feature = "crt-static"));
+
+/// The kernel would not protect the memory for a key.
 #[derive(Debug, thiserror::Error)]
-#[error("cannot lock memory for keys: {0}; raise the limit that `ulimit -l` shows to 8192 or more")]
-pub struct KeyMemoryError(#[source] io::Error);
+pub enum KeyMemoryError {
+    #[error("cannot lock memory for keys: {0}; raise the limit that `ulimit -l` shows to 8192 or more")]
+    Lock(#[source] io::Error),
+    #[error("cannot keep keys from forked children: {0}; let this process call madvise")]
+    Fork(#[source] io::Error),
+}
 
 /// Size and address of each free slot. Chunks are never returned to the system.
 static FREE: Mutex<Vec<(usize, usize)>> = Mutex::new(Vec::new());
@@ -42,7 +49,7 @@ impl<const N: usize> Locked<N> {
         let address = match free.iter().rposition(|&(size, _)| size == Self::SIZE) {
             Some(index) => free.swap_remove(index).1,
             None => {
-                let chunk = new_chunk().map_err(KeyMemoryError)?;
+                let chunk = new_chunk()?;
                 free.extend((1..CHUNK / Self::SIZE).map(|index| (Self::SIZE, chunk + index * Self::SIZE)));
                 chunk
             }
@@ -75,32 +82,37 @@ impl<const N: usize> Drop for Locked<N> {
     }
 }
 
-fn new_chunk() -> io::Result<usize> {
+fn new_chunk() -> Result<usize, KeyMemoryError> {
     sodium::init();
     let chunk = sodium::sodium_malloc(CHUNK);
     if chunk.is_null() {
-        return Err(io::ErrorKind::OutOfMemory.into());
+        return Err(KeyMemoryError::Lock(io::ErrorKind::OutOfMemory.into()));
     }
+    // SAFETY: `chunk` came from `sodium_malloc`, and after a failure it is not used again.
+    unsafe { protect(chunk as usize).inspect_err(|_| sodium::sodium_free(chunk)) }.map(|()| chunk as usize)
+}
+
+/// # Safety
+/// `chunk` must be CHUNK bytes from `sodium_malloc`.
+unsafe fn protect(chunk: usize) -> Result<(), KeyMemoryError> {
     // `sodium_malloc` locks too, but hides a failure. A kernel without the call has no swap either.
     // SAFETY: `chunk` is CHUNK bytes long.
-    if unsafe { sodium::sodium_mlock(chunk, CHUNK) } != 0 {
+    if unsafe { sodium::sodium_mlock(chunk as *mut _, CHUNK) } != 0 {
         let error = io::Error::last_os_error();
         if error.raw_os_error() != Some(libc::ENOSYS) {
-            // SAFETY: `chunk` came from `sodium_malloc` and is not used again.
-            unsafe { sodium::sodium_free(chunk) };
-            return Err(error);
+            return Err(KeyMemoryError::Lock(error));
         }
     }
     // SAFETY: the chunk ends on a page boundary, and its first page belongs to the same allocation.
-    unsafe {
-        let first_page = chunk as usize & !(libc::sysconf(libc::_SC_PAGESIZE) as usize - 1);
-        let advise = |advice| libc::madvise(first_page as *mut _, chunk as usize + CHUNK - first_page, advice);
-        // Before Linux 4.14 a child can only be denied the pages. Kitten has neither advice, and no `fork`.
-        if advise(libc::MADV_WIPEONFORK) != 0 {
-            advise(libc::MADV_DONTFORK);
-        }
+    let advise = |advice| unsafe {
+        let first_page = chunk & !(libc::sysconf(libc::_SC_PAGESIZE) as usize - 1);
+        libc::madvise(first_page as *mut _, chunk + CHUNK - first_page, advice) == 0
+    };
+    // Before Linux 4.14 a child can only be denied the pages.
+    if CAN_FORK && !advise(libc::MADV_WIPEONFORK) && !advise(libc::MADV_DONTFORK) {
+        return Err(KeyMemoryError::Fork(io::Error::last_os_error()));
     }
-    Ok(chunk as usize)
+    Ok(())
 }
 
 #[cfg(test)]
@@ -123,6 +135,27 @@ mod tests {
         };
         assert_eq!(status, 0);
         assert_eq!(key.get(), Some(&[7; 32]));
+    }
+
+    #[test]
+    fn there_is_no_key_memory_where_a_child_would_inherit_it() {
+        let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+        let mut steps = [
+            step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+            step(libc::BPF_JMP | libc::BPF_JEQ, 1, libc::SYS_madvise as u32),
+            step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32),
+            step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+        ];
+        let without_madvise = move || {
+            let filter = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+            // SAFETY: the kernel copies the filter, which binds only this thread.
+            unsafe {
+                assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+                assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &filter), 0);
+            }
+            new_chunk()
+        };
+        assert!(matches!(std::thread::spawn(without_madvise).join().unwrap(), Err(KeyMemoryError::Fork(_))));
     }
 
     #[test]
