@@ -76,7 +76,12 @@ fn a_port_range_that_is_too_short_is_named() {
 fn a_firewall_that_blocks_the_ranks_is_reported() {
     let lab = lab();
     on_both(&lab, &firewall("7420"));
-    lab.secmpi("run", "node0:1,node1:1").arg("./alltoall").run().fails().says("node1").says("firewall");
+    lab.secmpi("run", "node0:1,node1:1")
+        .words("-x UCX_SECTCP_TIMEOUT=3s ./alltoall")
+        .run()
+        .fails()
+        .says("node1")
+        .says("firewall");
 }
 
 #[test]
@@ -104,7 +109,7 @@ fn a_low_soft_limit_on_open_files_is_raised() {
 fn a_low_hard_limit_on_open_files_is_named() {
     let lab = lab();
     let mut secmpi = lab.secmpi("run", "node0:1,node1:12");
-    secmpi.words("-np 1 prlimit --nofile=30 ./alltoall : -np 12 ./alltoall").run().fails().says("ulimit -n");
+    secmpi.words("-np 1 prlimit --nofile=37 ./alltoall : -np 12 ./alltoall").run().fails().says("ulimit -n");
     lab.assert_nothing_left();
 }
 

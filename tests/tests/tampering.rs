@@ -37,12 +37,14 @@ fn assert_names_both_peers(outcome: &Outcome, cause: &str) {
 
 #[track_caller]
 fn assert_detected(fault: &str, length: usize) {
+    let cause =
+        if fault.starts_with("truncate") { "ended without its closing record" } else { "authentication failed" };
     let lab = lab(2);
     let mut relay = relay(&lab, fault);
     let mut job = stream(&lab, "node0:1,node1:1", length);
     job.await_line("rank 0 started");
     relay.await_line("struck");
-    assert_names_both_peers(&job.finish_within(PROMPTLY), "authentication failed");
+    assert_names_both_peers(&job.finish_within(PROMPTLY), cause);
     drop(relay);
     lab.assert_nothing_left();
 }

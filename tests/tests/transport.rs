@@ -88,6 +88,15 @@ fn the_plug_in_exports_only_its_entry_points() {
     assert_eq!(symbols.split_whitespace().collect::<Vec<_>>().join(" "), expected);
 }
 
+/// A container's image has no more than these.
+#[test]
+fn the_plug_in_needs_only_the_c_library() {
+    let headers = Command::new("objdump").arg("-p").arg(built(PLUG_IN)).run().stdout;
+    let needed: Vec<_> = headers.lines().filter_map(|line| Some(line.trim().strip_prefix("NEEDED")?.trim())).collect();
+    let is_basic = |name: &&str| ["libc.so", "libgcc_s.so", "ld-linux"].iter().any(|basic| name.starts_with(basic));
+    assert!(!needed.is_empty() && needed.iter().all(is_basic), "{needed:?}");
+}
+
 #[test]
 #[ignore = "needs a second build of the transport: run `make test-wolfssl`"]
 fn wolfcrypt_talks_to_the_default_build() {

@@ -111,10 +111,19 @@ impl Job {
         )?;
         let addresses = plan.nodes.into_iter().map(|node| node.addresses).collect();
         let ports = plan.ports.or(settings.ports).map(|ports| (ports.first, ports.last));
-        let grant = Arc::new(Grant { roster, node, suite: plan.suite, addresses, ports });
+        let grant = Arc::new(Grant {
+            roster,
+            node,
+            suite: plan.suite,
+            addresses,
+            ports,
+            patience: 20,
+            has_private_network: false,
+        });
         self.member.set(Member { grant, open_mpi, launcher }).map_err(|_| anyhow!("the node already has a roster"))?;
 
         self.listen("agent", ranks::serve)?;
+        self.listen(secmpi_proto::rank::SOCKETS, ranks::hand_out_sockets)?;
         self.listen("launch", peers::launch_daemon)?;
         self.listen("channel", peers::carry_channel)?;
         self.directory.hand_to(&self.user)?;

@@ -1,13 +1,14 @@
 //! A rank's connection to its agent: it gets the roster and the node's key, and reports faults and bytes.
 
+use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use secmpi_channel::{receive, send};
-use secmpi_proto::rank::{MAX_REPORT, Report, VERSION};
-use tokio::io::AsyncWriteExt;
+use secmpi_proto::rank::{MAX_REPORT, Report, VERSION, hand_out_socket};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use crate::job::Job;
@@ -24,8 +25,15 @@ pub(crate) async fn serve(job: Rc<Job>, mut stream: UnixStream) -> Result<()> {
     result
 }
 
+pub(crate) async fn hand_out_sockets(_: Rc<Job>, mut stream: UnixStream) -> Result<()> {
+    loop {
+        let family = stream.read_u8().await?;
+        hand_out_socket(stream.as_fd(), family)?;
+    }
+}
+
 async fn converse(job: &Job, stream: &mut UnixStream) -> Result<()> {
-    if receive::<Report>(stream).await? != (Report::Hello { version: VERSION }) {
+    if !matches!(receive(stream).await?, Report::Hello { version: VERSION, .. }) {
         record_fault(
             job,
             "a rank's libuct_sectcp.so is of another version than the agent: install secmpi again".into(),
@@ -49,6 +57,7 @@ async fn converse(job: &Job, stream: &mut UnixStream) -> Result<()> {
                     });
                 }
             }
+            Report::Silence { .. } => {}
             Report::Hello { .. } => bail!("a second hello"),
         }
     }

@@ -206,7 +206,7 @@ async fn another_local_user_does_not_get_the_nodes_key() {
     assert_eq!(job.facts.directory.metadata().unwrap().permissions().mode() & 0o777, 0o700);
     // Root passes the directory's permissions, but it is not the job's user.
     let mut rank = UnixStream::connect(job.facts.directory.join("agent")).await.unwrap();
-    let _ = secmpi_channel::send(&mut rank, &Report::Hello { version: VERSION }).await;
+    let _ = secmpi_channel::send(&mut rank, &Report::Hello { version: VERSION, rank: None }).await;
     assert_eq!(secmpi_channel::receive::<Grant>(&mut rank).await.is_err(), is_root());
     job.erase().await;
     if !is_root() {

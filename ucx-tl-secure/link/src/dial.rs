@@ -13,6 +13,8 @@ use std::time::Duration;
 
 /// Long enough for the kernel to repeat its SYN twice.
 const CONNECT_TIME: Duration = Duration::from_millis(3500);
+/// Calls that fail for this long are worth telling the user.
+const NOTICE_TIME: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(640);
 /// Rounds of all addresses with nothing but plain refusals, after which waiting longer is pointless.
@@ -50,6 +52,19 @@ impl<S> Dial<S> {
         self.setup.as_ref().is_some_and(|setup| setup.handshake.has_heard())
     }
 
+    pub(crate) fn connected_stream(&self) -> Option<&S> {
+        self.setup.as_ref().filter(|setup| setup.connected).map(|setup| &setup.stream)
+    }
+
+    /// Whether every address has failed, and for some time.
+    pub(crate) fn is_failing(&self, clock: &Clock) -> bool {
+        self.connected_stream().is_none() && self.has_failed_for(NOTICE_TIME, clock)
+    }
+
+    fn has_failed_for(&self, time: Duration, clock: &Clock) -> bool {
+        self.failures >= self.errors.len() && self.failing_since.is_some_and(|since| clock.polled - since >= time)
+    }
+
     pub(crate) fn begin(&mut self, setup: Setup<S>, clock: &Clock) {
         (self.setup, self.since, self.began) = (Some(setup), clock.polled, clock.last_poll);
     }
@@ -81,7 +96,7 @@ impl<S> Dial<S> {
             return self.excuse(clock);
         }
         let closed_port = matches!(&error, SetupError::Stream(error) if error.kind() == ErrorKind::ConnectionRefused);
-        self.refusals = if closed_port || is_impostor(&error) { self.refusals + 1 } else { 0 };
+        self.refusals = if closed_port || hung_up(&error) || is_impostor(&error) { self.refusals + 1 } else { 0 };
         self.failures += 1;
         self.failing_since.get_or_insert(clock.polled);
         let address = self.address();
@@ -101,9 +116,10 @@ impl<S> Dial<S> {
 
     /// Why to give up, if it is time to. Every address must have failed first.
     pub(crate) fn verdict(&self, addresses: &[impl Display], clock: &Clock, timeout: Duration) -> Option<Cause> {
-        let late = self.failing_since.is_some_and(|since| clock.polled - since >= timeout);
+        // Each address gets a call after the longest outage.
+        let late = self.has_failed_for(timeout + (CONNECT_TIME + LONGEST_PAUSE) * self.errors.len() as u32, clock);
         let refused = self.refusals >= REFUSED_ROUNDS * self.errors.len();
-        if self.setup.is_some() || self.failures < self.errors.len() || !(late || refused) {
+        if self.setup.is_some() || !(late || refused) {
             return None;
         }
         let errors =
@@ -111,7 +127,7 @@ impl<S> Dial<S> {
         let text = errors().map(|(address, error)| format!("at {address}, {error}")).collect::<Vec<_>>().join("; ");
         // Only the best address counts here: a worse one, such as docker0's, may honestly lead to another rank.
         Some(match &self.errors[0] {
-            Some(error) if is_impostor(error) => Cause::Refused(text),
+            Some(error) if refused && is_impostor(error) => Cause::Refused(text),
             Some(SetupError::Stream(error)) if is_out_of_files(error) => {
                 Cause::Unreachable(format!("{text}; raise `ulimit -n`"))
             }
@@ -127,8 +143,8 @@ fn hung_up(error: &SetupError) -> bool {
     matches!(error, SetupError::Stream(error) if is_hang_up(error))
 }
 
-/// Whether someone answered, and then did not complete the handshake as the peer would.
+/// Whether someone answered, and not as the peer would. A call that is merely cut proves nothing.
 fn is_impostor(error: &SetupError) -> bool {
     use HandshakeError::{NotSectcp, OtherInterface, OtherJob, Tls, WrongKey};
-    hung_up(error) || matches!(error, SetupError::Handshake(NotSectcp | WrongKey | Tls(_) | OtherJob | OtherInterface))
+    matches!(error, SetupError::Handshake(NotSectcp | WrongKey | Tls(_) | OtherJob | OtherInterface))
 }

@@ -9,7 +9,7 @@ pub enum Cause {
     Closed,
     #[error(transparent)]
     Record(#[from] RecordError),
-    #[error("the stream ended without its closing record: it was truncated on the way, or the peer was killed")]
+    #[error("the stream ended without its closing record: the peer was killed, or the connection was cut")]
     Truncated,
     #[error("the peer's machine stopped answering; check that host and the network between the two")]
     Silent,
@@ -31,11 +31,13 @@ impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { cause, own, peer } = self;
         match cause {
-            Cause::Record(RecordError::BadTag) | Cause::Truncated | Cause::Refused(_) => {
+            Cause::Record(RecordError::BadTag) | Cause::Refused(_) => {
                 write!(f, "authentication failed between {own} and {peer}: {cause}")
             }
             Cause::Unreachable(_) => write!(f, "{own} cannot reach {peer}: {cause}"),
-            Cause::Closed | Cause::Record(_) | Cause::Silent => write!(f, "{own} lost its link to {peer}: {cause}"),
+            Cause::Closed | Cause::Truncated | Cause::Record(_) | Cause::Silent => {
+                write!(f, "{own} lost its link to {peer}: {cause}")
+            }
         }
     }
 }

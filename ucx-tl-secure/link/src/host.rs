@@ -1,6 +1,7 @@
 //! What a link needs from its owner: streams, memory, and someone to tell.
 
 use crate::{Failure, PeerId};
+use secmpi_wire::handshake::Interface;
 use std::fmt::Display;
 use std::io::{self, Read, Write};
 use std::time::Duration;
@@ -17,7 +18,12 @@ pub trait Stream: Read + Write {
         true
     }
 
-    /// Whether the other machine has acknowledged nothing for `time`, although data waits for it.
+    /// Whether the latest attempt to reach the other machine is unanswered.
+    fn is_unanswered(&self) -> bool {
+        false
+    }
+
+    /// Whether the other machine has surely been out of reach for more than `time`.
     fn is_silent_for(&self, _time: Duration) -> bool {
         false
     }
@@ -107,6 +113,9 @@ pub trait Handler<T> {
 
     /// The peer is gone for good. This comes before the failed completions of its operations.
     fn failed(&mut self, peer: PeerId, failure: &Failure);
+
+    /// The machine of `peer` has fallen silent, or is no longer waited for.
+    fn silence(&mut self, _peer: &Interface, _is_silent: bool) {}
 
     /// This interface cannot take further connections.
     fn exhausted(&mut self, error: &io::Error);

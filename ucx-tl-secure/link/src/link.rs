@@ -1,9 +1,9 @@
 //! The link as its owner sees it.
 
 use crate::channel::Channel;
-use crate::progress::TICK;
+use crate::progress::{SWEEP, TICK};
 use crate::state::{Clock, Event, Phase, Shared, State};
-use crate::{Memory, Network, Settings, Span, Token};
+use crate::{Memory, Network, Settings, Span, Stream, Token};
 use secmpi_wire::handshake::{Credentials, Interface};
 use secmpi_wire::record::MAX_BODY;
 use std::cell::RefCell;
@@ -211,7 +211,7 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
         match (state.has_work(), state.dialling.is_empty() && state.strangers.is_empty()) {
             (true, _) => Duration::ZERO,
             (false, false) => TICK,
-            (false, true) => state.shared.settings.timeout / 4,
+            (false, true) => SWEEP,
         }
     }
 
@@ -226,7 +226,8 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
     /// Tells every peer that this interface is done. Unfinished operations are dropped without a completion.
     ///
     /// `wait` is called while a peer has not taken all that was sent; it pauses, and returns whether to go on trying.
-    pub fn close(&self, mut wait: impl FnMut() -> bool) {
+    /// Its argument says that an outage is the reason, and is still worth waiting out.
+    pub fn close(&self, mut wait: impl FnMut(bool) -> bool) {
         let mut closing = Vec::new();
         {
             let state = &mut *self.state.borrow_mut();
@@ -239,7 +240,9 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
         }
         loop {
             closing.retain_mut(|(channel, said)| !channel.close(&mut self.state.borrow_mut().shared, said));
-            if closing.is_empty() || !wait() {
+            let timeout = self.state.borrow().shared.settings.timeout;
+            let is_cut_off = |stream: &N::Stream| stream.is_unanswered() && !stream.is_silent_for(timeout);
+            if closing.is_empty() || !wait(closing.iter().any(|(channel, _)| is_cut_off(&channel.stream))) {
                 return;
             }
         }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 /// How often the time limits of handshakes are looked at, and how often those of connections.
 pub(crate) const TICK: Duration = Duration::from_millis(10);
-const SWEEP: Duration = Duration::from_secs(2);
+pub(crate) const SWEEP: Duration = Duration::from_secs(2);
 /// Rounds of sending and handler calls in one poll: a handler's sends go out in the round after its call.
 const ROUNDS: usize = 3;
 
@@ -106,6 +106,7 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
                 Event::Completed(ticket, succeeded) => handler.completed(ticket, succeeded),
                 Event::Writable(peer) => handler.writable(peer),
                 Event::Failed(peer, failure) => handler.failed(peer, &failure),
+                Event::Silence(peer, is_silent) => handler.silence(&peer, is_silent),
                 Event::Exhausted(error) => handler.exhausted(&error),
             }
             count += 1;
@@ -137,12 +138,25 @@ impl<N: Network, M: Memory, T> State<N, M, T> {
         }
     }
 
-    /// Fails the peers whose machines acknowledge nothing. A rank that computes still has a kernel that does.
+    /// Names the peers whose machines are silent, and in the end fails them. A rank that computes, or is stopped, still
+    /// has a kernel that answers.
     fn sweep(&mut self) {
         for index in 0..self.peers.len() {
-            let timeout = self.shared.settings.timeout;
-            if matches!(&self.peers[index].phase, Phase::Up(channel) if channel.stream.is_silent_for(timeout)) {
+            let peer = &mut self.peers[index];
+            let (stream, is_failing) = match &peer.phase {
+                Phase::Up(channel) => (Some(&channel.stream), false),
+                Phase::Dialling(dial) => (dial.connected_stream(), dial.is_failing(&self.clock)),
+                Phase::Idle | Phase::Down => (None, false),
+            };
+            let is_silent_for = |time| stream.is_some_and(|stream| stream.is_silent_for(time));
+            let is_silent = is_failing || is_silent_for(Duration::ZERO);
+            if is_silent && is_silent_for(self.shared.settings.timeout) {
                 self.fail(PeerId(index), Cause::Silent);
+            } else if is_silent != std::mem::replace(&mut peer.is_silent, is_silent) {
+                self.shared.events.push_back(Event::Silence(peer.interface, is_silent));
+                if let (Phase::Up(channel), false) = (&mut peer.phase, is_silent) {
+                    channel.nudge(&mut self.shared);
+                }
             }
         }
     }

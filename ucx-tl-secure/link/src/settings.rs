@@ -29,7 +29,7 @@ pub struct Settings {
     pub burst: u32,
     /// Threads that seal records of long transfers beside the caller's.
     pub sealing_threads: usize,
-    /// The polling time after which a peer whose machine does not answer has failed.
+    /// The longest outage that is waited out. While a peer is dialled, only polling time counts.
     pub timeout: Duration,
 }
 

@@ -33,6 +33,8 @@ pub(crate) struct Peer<N: Network, T> {
     /// Empty for a peer that only ever dialled us.
     pub(crate) addresses: Vec<N::Address>,
     pub(crate) phase: Phase<N::Stream, T>,
+    /// What the owner was last told.
+    pub(crate) is_silent: bool,
 }
 
 pub(crate) enum Phase<S, T> {
@@ -84,6 +86,7 @@ pub(crate) enum Event<T> {
     Completed(T, bool),
     Writable(PeerId),
     Failed(PeerId, Failure),
+    Silence(Interface, bool),
     Exhausted(io::Error),
 }
 
@@ -125,7 +128,7 @@ impl<N: Network, M, T> State<N, M, T> {
     }
 
     pub(crate) fn add(&mut self, interface: Interface) -> PeerId {
-        self.peers.push(Peer { interface, addresses: Vec::new(), phase: Phase::Idle });
+        self.peers.push(Peer { interface, addresses: Vec::new(), phase: Phase::Idle, is_silent: false });
         PeerId(self.peers.len() - 1)
     }
 

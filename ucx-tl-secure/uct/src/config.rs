@@ -1,5 +1,6 @@
 //! The `UCX_SECTCP_*` settings, which UCX parses and `ucx_info -c` shows.
 
+use crate::job::Job;
 use crate::ucx::Ucx;
 use secmpi_link::Settings;
 use secmpi_link::tcp::SocketOptions;
@@ -44,8 +45,8 @@ const BOOL: Type = (["bool", "bool", "int"], c"<y|n>");
 const FIELDS: [(&CStr, &CStr, usize, Type, &CStr); 11] = [
     (c"PORT_RANGE", c"0", offset_of!(Config, port_range), RANGE,
      c"Ports on which ranks listen, unless the job names a range. 0 takes any free port."),
-    (c"TIMEOUT", c"20s", offset_of!(Config, timeout), TIME,
-     c"Polling time after which a peer whose machine does not answer has failed."),
+    (c"TIMEOUT", c"0", offset_of!(Config, timeout), TIME,
+     c"The longest outage that ranks wait out. 0 takes the job's patience."),
     (c"END_JOB", c"y", offset_of!(Config, end_job), BOOL,
      c"End the job when a peer is lost. With n, only UCX's error handler is called.\n\
        A record that fails authentication always ends the job."),
@@ -112,26 +113,35 @@ impl Config {
             ((1..=MAX_EPOCH).contains(&(self.ratchet as u64)), "RATCHET must be 1 byte to 4G"),
             (self.threads < 8, "THREADS must be 0 to 7"),
             (self.burst > 0, "BURST must be at least 1"),
-            ((1.0..=1e6).contains(&self.timeout), "TIMEOUT must be 1s to 1000000s"),
+            (self.timeout == 0.0 || (1.0..=1e6).contains(&self.timeout), "TIMEOUT must be 0, or 1s to 1000000s"),
             (first <= last && last <= u16::MAX.into(), "PORT_RANGE must be FIRST-LAST, within 0-65535"),
             ((1..=crate::devices::MAX_CONNECTIONS).contains(&self.connections), "CONNECTIONS must be 1 to 8"),
         ];
         rules.iter().find(|(holds, _)| !holds).map_or(Ok(()), |(_, rule)| Err(format!("UCX_SECTCP_{rule}")))
     }
 
-    pub(crate) fn settings(&self) -> Settings {
+    fn timeout(&self, job: &Job) -> Duration {
+        if self.timeout == 0.0 { job.patience } else { Duration::from_secs_f64(self.timeout) }
+    }
+
+    pub(crate) fn settings(&self, job: &Job) -> Settings {
         Settings {
             record_size: self.record_size,
             ratchet_bytes: self.ratchet as u64,
             burst: self.burst.try_into().unwrap_or(u32::MAX),
             sealing_threads: self.threads as usize,
-            timeout: Duration::from_secs_f64(self.timeout),
+            timeout: self.timeout(job),
         }
     }
 
-    pub(crate) fn socket_options(&self) -> SocketOptions {
+    pub(crate) fn socket_options(&self, job: &Job) -> SocketOptions {
         let size = |size| (!matches!(size, AUTO | INFINITE)).then(|| size.min(1 << 30));
-        SocketOptions { send_buffer: size(self.sndbuf), receive_buffer: size(self.rcvbuf) }
+        SocketOptions {
+            send_buffer: size(self.sndbuf),
+            receive_buffer: size(self.rcvbuf),
+            source: Job::blank_socket,
+            patience: self.timeout(job),
+        }
     }
 
     pub(crate) fn ports(&self) -> RangeInclusive<u16> {

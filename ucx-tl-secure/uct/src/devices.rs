@@ -7,6 +7,10 @@ use crate::job::Job;
 use secmpi_proto::routes::{Address, MAX_ADDRESSES};
 
 pub(crate) const MAX_CONNECTIONS: u32 = 8;
+/// Where a job's `UCX_NET_DEVICES` is kept. It names devices of the host, which mean nothing to UCX in a sandbox.
+const MOVED: &str = "SECMPI_NET_DEVICES";
+/// What UCX gets in its place. UCX drops the comma, by which we tell this from a user's "all".
+const STAND_IN: &str = "all,";
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Device {
@@ -20,7 +24,22 @@ pub(crate) fn list() -> Result<Vec<Device>, String> {
     let Ok(job) = Job::get() else { return Ok(vec![Device { name: "secmpi".into(), addresses: 0 }]) };
     let setting = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
     let connections = setting("UCX_SECTCP_CONNECTIONS").and_then(|count| count.parse().ok()).unwrap_or(1);
-    choose(job.own_addresses(), setting("UCX_NET_DEVICES").as_deref().unwrap_or("all"), connections)
+    let wanted = setting("UCX_NET_DEVICES").filter(|wanted| wanted != STAND_IN).or_else(|| setting(MOVED));
+    choose(job.own_addresses(), wanted.as_deref().unwrap_or("all"), connections)
+}
+
+/// Takes `UCX_NET_DEVICES` for sectcp alone, so that it does not hide tcp on the private network.
+///
+/// # Safety
+/// The process has no other thread.
+pub(crate) unsafe fn take_setting() {
+    if let Some(wanted) = std::env::var_os("UCX_NET_DEVICES").filter(|wanted| wanted != STAND_IN) {
+        // SAFETY: by this function's contract.
+        unsafe {
+            std::env::set_var(MOVED, wanted);
+            std::env::set_var("UCX_NET_DEVICES", STAND_IN);
+        }
+    }
 }
 
 fn choose(own: &[Address], wanted: &str, connections: u32) -> Result<Vec<Device>, String> {

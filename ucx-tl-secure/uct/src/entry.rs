@@ -1,12 +1,12 @@
 //! All that the plug-in exports. When it is preloaded, these stand in front of UCX's functions of the same names,
-//! and leave UCX no way between nodes but sectcp.
+//! and leave UCX no way between nodes but sectcp and the job's private network.
 
 use crate::job::Job;
 use crate::ucx::Library;
 use crate::ucx::abi::{
     COMPONENT_ATTR_FLAGS, COMPONENT_ATTR_NAME, COMPONENT_FLAG_CM, ComponentAttr, ERR_UNSUPPORTED, Handle, OK, Status,
 };
-use crate::{complain, register};
+use crate::{complain, devices, register};
 use secmpi_proto::rank::SOCKET_VARIABLE;
 use std::ffi::{CStr, c_uint};
 
@@ -125,10 +125,15 @@ static AT_LOAD: extern "C" fn() = choose_transports;
 /// In a job all transports that remain are safe, and `UCX_TLS=sectcp` should not cost a node its shared memory.
 /// A list that only denies some is kept, for those who must avoid `cma`, say.
 extern "C" fn choose_transports() {
+    if std::env::var_os(SOCKET_VARIABLE).is_none() {
+        return;
+    }
+    // SAFETY: a preloaded library is set up before the program has threads.
+    unsafe { devices::take_setting() };
     let Ok(wanted) = std::env::var("UCX_TLS") else { return };
     let kept = wanted == "all" || wanted.starts_with('^') && !wanted.contains("sectcp");
-    if !kept && std::env::var_os(SOCKET_VARIABLE).is_some() {
-        // SAFETY: a preloaded library is set up before the program has threads.
+    if !kept {
+        // SAFETY: as above.
         unsafe { libc::setenv(c"UCX_TLS".as_ptr(), c"all".as_ptr(), 1) };
     }
 }

@@ -6,6 +6,7 @@ use crate::pending;
 use crate::ucx::abi::{
     AmHandler, Completion, ERR_CONNECTION_RESET, ERR_ENDPOINT_TIMEOUT, ERR_UNREACHABLE, Handle, OK, Status, Unpack,
 };
+use secmpi_link::wire::handshake::Interface;
 use secmpi_link::{Cause, Failure, Handler, PeerId};
 use std::ffi::c_uint;
 use std::time::Duration;
@@ -133,6 +134,10 @@ impl Handler<Ticket> for Events<'_> {
         } else {
             self.notify(&peer);
         }
+    }
+
+    fn silence(&mut self, peer: &Interface, is_silent: bool) {
+        self.live.job.note_silence(&peer.node, is_silent);
     }
 
     fn exhausted(&mut self, error: &std::io::Error) {

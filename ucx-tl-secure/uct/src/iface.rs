@@ -26,7 +26,7 @@ use std::rc::Rc;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-/// How long closing waits for peers to take what was sent.
+/// How long closing waits for peers to take what was sent, an outage aside.
 const LINGER: Duration = Duration::from_secs(5);
 const PROGRESS_SEND_AND_RECV: c_uint = 0b11;
 const CALLBACK_IS_SYNC: u32 = 0;
@@ -176,7 +176,7 @@ impl Live {
         let ports = job.ports.map_or(config.ports(), |(first, last)| first..=last);
         let interface = job.credentials.new_interface(job.rank);
         secmpi_link::tcp::raise_file_limit();
-        let tcp = Tcp::listen(ports.clone(), config.socket_options()).map_err(|error| {
+        let tcp = Tcp::listen(ports.clone(), config.socket_options(job)).map_err(|error| {
             let (who, (first, last)) = (job.credentials.describe(&interface), ports.into_inner());
             match (error.kind(), error.raw_os_error()) {
                 (ErrorKind::AddrInUse, _) => format!("{who} finds no free port in the range {first}-{last}; widen the port range to at least two ports for each rank of a node"),
@@ -186,7 +186,7 @@ impl Live {
         })?;
         let address = IfaceAddress { interface, port: tcp.port(), addresses: device.addresses };
         let link = secmpi_link::tcp::without_signals(|| {
-            Link::new(tcp, AnyMemory, job.credentials.clone(), interface, config.settings())
+            Link::new(tcp, AnyMemory, job.credentials.clone(), interface, config.settings(job))
         });
         Ok(Self { job, address, link, peers: RefCell::default(), to_notify: RefCell::default() })
     }
@@ -219,9 +219,12 @@ unsafe extern "C" fn close(iface: *mut Iface) {
         Box::from_raw(iface)
     };
     let Some(live) = &iface.live else { return };
-    let started = Instant::now();
-    live.link.close(|| {
+    let mut started = Instant::now();
+    live.link.close(|is_outage| {
         std::thread::sleep(Duration::from_micros(200));
+        if is_outage {
+            started = Instant::now();
+        }
         started.elapsed() < LINGER
     });
     live.job.count(live.link.stats());

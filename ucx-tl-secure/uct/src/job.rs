@@ -7,8 +7,11 @@ use secmpi_link::wire::{JobId, PublicKey, SigningKey};
 use secmpi_proto::frame;
 use secmpi_proto::rank::{self, Grant, Report};
 use secmpi_proto::routes::Address;
+use std::collections::HashMap;
 use std::error::Error;
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
@@ -24,9 +27,14 @@ pub(crate) struct Job {
     pub(crate) credentials: Arc<Credentials>,
     pub(crate) rank: Option<u32>,
     pub(crate) ports: Option<(u16, u16)>,
+    pub(crate) patience: Duration,
+    pub(crate) has_private_network: bool,
     node: usize,
     addresses: Vec<Vec<Address>>,
     agent: Mutex<UnixStream>,
+    sockets: Mutex<UnixStream>,
+    /// How many peers are silent on each node.
+    silent: Mutex<HashMap<usize, usize>>,
 }
 
 impl Job {
@@ -43,20 +51,38 @@ impl Job {
     }
 
     fn join(path: &Path) -> Result<Self, Box<dyn Error>> {
+        let rank = RANK_VARIABLES.iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
         let mut agent = UnixStream::connect(path)?;
         agent.set_read_timeout(Some(AGENT_TIME))?;
         agent.set_write_timeout(Some(END_TIME))?;
-        agent.write_all(&frame::encode(&Report::Hello { version: rank::VERSION }))?;
-        let Grant { roster, node, suite, addresses, ports } = frame::read(&mut agent, rank::MAX_GRANT)?;
+        agent.write_all(&frame::encode(&Report::Hello { version: rank::VERSION, rank }))?;
+        let Grant { roster, node, suite, addresses, ports, patience, has_private_network } =
+            frame::read(&mut agent, rank::MAX_GRANT)?;
         let mut seed = Zeroizing::new([0; 32]);
         agent.read_exact(&mut seed[..])?;
         let key = SigningKey::from_seed(&seed)?;
         if roster.position(&key.public()) != Some(node) || addresses.len() != roster.nodes.len() {
             return Err("its key, roster and addresses do not agree".into());
         }
-        let rank = RANK_VARIABLES.iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
         let credentials = Arc::new(Credentials::new(key, roster, suite)?);
-        Ok(Self { credentials, rank, ports, node, addresses, agent: Mutex::new(agent) })
+        Ok(Self {
+            credentials,
+            rank,
+            ports,
+            patience: Duration::from_secs(patience.into()),
+            has_private_network,
+            node,
+            addresses,
+            agent: Mutex::new(agent),
+            sockets: Mutex::new(UnixStream::connect(path.with_file_name(rank::SOCKETS))?),
+            silent: Mutex::default(),
+        })
+    }
+
+    /// A socket on the host's network, which a rank in its sandbox cannot make.
+    pub(crate) fn blank_socket(address: SocketAddr) -> io::Result<OwnedFd> {
+        let sockets = Self::get().map_err(io::Error::other)?.sockets.lock().unwrap_or_else(PoisonError::into_inner);
+        rank::ask_for_socket(sockets.as_fd(), if address.is_ipv4() { 4 } else { 6 })
     }
 
     pub(crate) fn id(&self) -> JobId {
@@ -79,6 +105,17 @@ impl Job {
     pub(crate) fn count(&self, Stats { sealed, opened }: Stats) {
         if sealed > 0 || opened > 0 {
             self.report(&Report::Stats { sealed, opened });
+        }
+    }
+
+    /// Tells the agent when the first peer on `node` falls silent, and when the last is heard again.
+    pub(crate) fn note_silence(&self, node: &PublicKey, is_silent: bool) {
+        let Some(node) = self.credentials.node_of(node) else { return };
+        let mut silent = self.silent.lock().unwrap_or_else(PoisonError::into_inner);
+        let count = silent.entry(node).or_default();
+        *count = if is_silent { *count + 1 } else { *count - 1 };
+        if *count == usize::from(is_silent) {
+            self.report(&Report::Silence { node, is_silent });
         }
     }
 

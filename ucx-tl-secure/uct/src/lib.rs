@@ -19,6 +19,7 @@ mod kitten;
 mod limits;
 mod operations;
 mod pending;
+mod plain_tcp;
 mod query;
 mod register;
 mod ucx;

@@ -1,13 +1,13 @@
-//! Puts sectcp into UCX's tcp component, in the place of tcp itself.
+//! Puts sectcp into UCX's tcp component, beside what is left of tcp itself.
 //!
 //! Borrowing that component's memory domain avoids the structures that change in most releases of UCX.
 
 use crate::config::{self, Config};
+use crate::ucx::Ucx;
 use crate::ucx::abi::{
     self, DEVICE_TYPE_NET, ERR_NO_DEVICE, ERR_NO_MEMORY, Function, Handle, OK, SYS_DEVICE_UNKNOWN, Status, Tl,
 };
-use crate::ucx::{Ucx, unsupported};
-use crate::{complain, devices, iface};
+use crate::{complain, devices, iface, plain_tcp};
 use std::ffi::c_uint;
 use std::sync::OnceLock;
 
@@ -36,15 +36,10 @@ fn register() -> Result<(), String> {
         {
             return Err(format!("cannot confirm how UCX 1.{} describes a transport", ucx.minor));
         }
-        (*ucx.tcp_tl).query_devices = no_devices as Function;
-        (*ucx.tcp_tl).iface_open = unsupported as Function;
+        plain_tcp::confine(&mut *ucx.tcp_tl);
         (ucx.tl_register)(ucx.tcp_component, Box::leak(Box::new(tl)));
     }
     Ok(())
-}
-
-extern "C" fn no_devices() -> Status {
-    ERR_NO_DEVICE
 }
 
 unsafe extern "C" fn query_devices(_md: Handle, list: *mut *mut abi::Device, count: *mut c_uint) -> Status {

@@ -131,6 +131,14 @@ impl<S: Stream, T> Channel<S, T> {
         self.fenced |= self.reading.as_ref().is_some_and(|reading| reading.start < end && address < reading.end);
     }
 
+    /// Sends an empty put, whose segment tells the peer's TCP our window. An update that an outage has swallowed would
+    /// leave it waiting for up to two minutes.
+    pub(crate) fn nudge<M>(&mut self, shared: &mut Shared<M, T>) {
+        if self.outbox.is_empty() && !self.unwritable {
+            let _ = self.send(shared, Kind::Put, 0, &[0; 8], Body::NONE);
+        }
+    }
+
     pub(crate) fn want<M>(&mut self, shared: &mut Shared<M, T>) {
         self.wanted = true;
         self.activate(shared);

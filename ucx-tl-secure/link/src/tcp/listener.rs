@@ -1,15 +1,15 @@
-//! The listening socket.
+//! The listening socket, and the thread that looks after it and the connections while the rank is away.
 
-use super::SocketOptions;
-use super::stream::{new_socket, tcp_info};
+use super::outage::Ward;
+use super::socket::{SocketOptions, new_socket, tcp_info};
 use rustix::event::{PollFd, PollFlags, Timespec};
-use socket2::{Domain, Socket};
+use socket2::Socket;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 const STALL: Duration = Duration::from_millis(500);
 
@@ -25,7 +25,7 @@ struct Shared {
 }
 
 impl Listener {
-    pub(super) fn bind(ports: RangeInclusive<u16>, options: SocketOptions) -> io::Result<Self> {
+    pub(super) fn bind(ports: RangeInclusive<u16>, options: SocketOptions, ward: Arc<Ward>) -> io::Result<Self> {
         let mut outcome = Err(ErrorKind::AddrInUse.into());
         for port in ports {
             outcome = listen(Ipv6Addr::UNSPECIFIED.into(), port, options).or_else(|error| match error.kind() {
@@ -39,7 +39,8 @@ impl Listener {
         let socket = outcome?;
         let port = socket.local_addr()?.as_socket().map_or(0, |address| address.port());
         let shared = Arc::new(Shared { socket, accepts: AtomicU64::new(0) });
-        spawn_without_signals(Arc::downgrade(&shared))?;
+        let (listener, thread) = (Arc::downgrade(&shared), std::thread::Builder::new().name("sectcp-watch".into()));
+        without_signals(|| thread.stack_size(128 << 10).spawn(move || watch(&listener, &ward)))?;
         Ok(Self { shared, port })
     }
 
@@ -59,7 +60,7 @@ impl Listener {
 
 fn listen(ip: IpAddr, port: u16, options: SocketOptions) -> io::Result<Socket> {
     let address = SocketAddr::new(ip, port);
-    let socket = new_socket(Domain::for_address(address), options)?;
+    let socket = new_socket(address, options)?;
     if ip.is_ipv6() {
         socket.set_only_v6(false)?;
     }
@@ -67,11 +68,6 @@ fn listen(ip: IpAddr, port: u16, options: SocketOptions) -> io::Result<Socket> {
     // The kernel lowers this to net.core.somaxconn.
     socket.listen(i32::MAX)?;
     Ok(socket)
-}
-
-fn spawn_without_signals(listener: Weak<Shared>) -> io::Result<()> {
-    let thread = std::thread::Builder::new().name("sectcp-backlog".into()).stack_size(128 << 10);
-    without_signals(|| thread.spawn(move || shed_backlog(&listener))).map(drop)
 }
 
 /// Threads that `start` makes take no signal: the program's signals are for the program's own threads.
@@ -87,12 +83,13 @@ pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
     }
 }
 
-/// Hangs up on callers while the backlog is full, because the owner computes or strangers flood it.
+/// Makes the rounds of `ward`, and hangs up on callers while the backlog is full, because the owner computes or
+/// strangers flood it.
 ///
 /// The kernel would drop their SYNs, which they could not tell from a cut link. A hang-up tells them to keep trying.
-fn shed_backlog(listener: &Weak<Shared>) {
+fn watch(listener: &Weak<Shared>, ward: &Ward) {
     let patience = Timespec::try_from(4 * STALL).expect("a short time");
-    let mut seen = u64::MAX;
+    let (mut seen, mut last_round) = (u64::MAX, Instant::now());
     while let Some(shared) = listener.upgrade() {
         let full = shared.backlog_exceeds(1);
         // An owner that still accepts is left half of the backlog.
@@ -104,6 +101,10 @@ fn shed_backlog(listener: &Weak<Shared>) {
         {}
         seen = shared.accepts.load(Relaxed);
         drop(shared);
+        if last_round.elapsed() >= 2 * STALL {
+            last_round = Instant::now();
+            ward.make_round();
+        }
         std::thread::sleep(if full { STALL / 20 } else { STALL });
     }
 }
@@ -113,6 +114,6 @@ impl Shared {
     fn backlog_exceeds(&self, divisor: u32) -> bool {
         // For a listener, these fields are the backlog's length and its limit.
         let info = tcp_info(&self.socket);
-        info.tcpi_unacked > info.tcpi_sacked / divisor
+        info.unacked > info.sacked / divisor
     }
 }

@@ -1,13 +1,17 @@
 //! The [`Network`] of Linux: TCP sockets under one epoll descriptor.
 
 mod listener;
+mod outage;
+mod socket;
 mod stream;
 
 pub use listener::without_signals;
+pub use socket::SocketOptions;
 pub use stream::TcpStream;
 
 use crate::{Network, Token};
 use listener::Listener;
+use outage::Ward;
 use rustix::event::{Timespec, epoll};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime};
 use std::fs::File;
@@ -16,6 +20,7 @@ use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 const TIMER: u64 = u64::MAX - 1;
@@ -25,15 +30,9 @@ const DIRECT_POLLS: u32 = 15;
 const DIRECT_TIME: Duration = Duration::from_micros(20);
 const NO_TIME: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 
-#[derive(Clone, Copy, Debug, Default)]
-pub struct SocketOptions {
-    /// The kernel's buffer sizes, in bytes. `None` lets it choose.
-    pub send_buffer: Option<usize>,
-    pub receive_buffer: Option<usize>,
-}
-
 pub struct Tcp {
     listener: Listener,
+    ward: Arc<Ward>,
     epoll: OwnedFd,
     /// Wakes an owner that sleeps on the epoll descriptor.
     timer: OwnedFd,
@@ -50,13 +49,15 @@ pub struct Tcp {
 impl Tcp {
     /// Listens on a free one of `ports`, on all addresses. Port 0 leaves the choice to the kernel.
     pub fn listen(ports: RangeInclusive<u16>, options: SocketOptions) -> io::Result<Self> {
-        let listener = Listener::bind(ports, options)?;
+        let ward = Arc::new(Ward::new(options.patience));
+        let listener = Listener::bind(ports, options, ward.clone())?;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?;
         epoll::add(&epoll, listener.socket(), epoll::EventData::new_u64(Token::LISTENER.0), epoll::EventFlags::IN)?;
         epoll::add(&epoll, &timer, epoll::EventData::new_u64(TIMER), epoll::EventFlags::IN)?;
         let mut tcp = Self {
             listener,
+            ward,
             epoll,
             timer,
             spare: None,
@@ -102,7 +103,7 @@ impl Network for Tcp {
     type Address = SocketAddr;
 
     fn dial(&mut self, address: &SocketAddr) -> io::Result<TcpStream> {
-        TcpStream::dial(*address, self.options)
+        TcpStream::dial(*address, self.options, &self.ward)
     }
 
     fn accept(&mut self) -> io::Result<TcpStream> {
@@ -112,7 +113,7 @@ impl Network for Tcp {
             }
             accepted => accepted,
         }
-        .and_then(TcpStream::accepted)
+        .and_then(|socket| TcpStream::new(socket, &self.ward))
     }
 
     fn watch(&mut self, stream: &TcpStream, token: Token, write: bool) -> io::Result<()> {

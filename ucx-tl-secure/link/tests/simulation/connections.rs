@@ -51,7 +51,7 @@ fn addresses_that_refuse_lead_nowhere_or_to_a_silent_port_are_passed_over() {
 #[test]
 fn an_unreachable_peer_fails_with_its_addresses_named() {
     for (address, limit, text) in
-        [(REFUSING, SECOND, "at 100, connection refused"), (BLACK_HOLE, 25 * SECOND, "at 101, timed out")]
+        [(REFUSING, SECOND, "at 100, connection refused"), (BLACK_HOLE, 30 * SECOND, "at 101, timed out")]
     {
         let (world, a, b) = pair();
         a.submit(a.link.peer(b.interface, vec![address]), PING);
@@ -115,7 +115,7 @@ fn dead_addresses_do_not_fail_a_peer_that_is_busy_at_another() {
 }
 
 #[test]
-fn a_handshake_that_is_always_cut_short_fails_soon() {
+fn a_handshake_that_is_always_cut_short_fails_soon_and_is_not_called_an_attack() {
     let (world, a, b) = pair();
     a.submit(a.peer(&b), PING);
     assert!(run(&world, &[&a, &b], STEP, 3 * SECOND, || {
@@ -126,7 +126,7 @@ fn a_handshake_that_is_always_cut_short_fails_soon() {
         }
         !a.failures.borrow().is_empty() || !b.heard.borrow().is_empty()
     }));
-    assert!(a.failures.borrow()[0].to_string().starts_with("authentication failed"));
+    assert!(a.failures.borrow()[0].to_string().starts_with("rank 0 on n0 cannot reach rank 1 on n1"));
 }
 
 #[test]
@@ -172,7 +172,7 @@ fn a_flood_of_strangers_is_bounded_in_number_and_time_and_keeps_no_peer_out() {
 fn a_clean_close_delivers_all_and_a_dropped_stream_is_a_truncation() {
     let (world, a, b) = connected_pair();
     a.submit(a.peer(&b), Op::Message { len: 200_000, packed: false });
-    a.link.close(|| {
+    a.link.close(|_| {
         b.poll();
         true
     });
@@ -184,7 +184,7 @@ fn a_clean_close_delivers_all_and_a_dropped_stream_is_a_truncation() {
     drop(a);
     let (cause, message) = only_failure(&world, &[&b], SECOND);
     assert_eq!((cause, b.outcome(get)), (Cause::Truncated, Some(false)));
-    assert!(message.starts_with("authentication failed between rank 1 on n1 and rank 0 on n0"), "{message}");
+    assert!(message.starts_with("rank 1 on n1 lost its link to rank 0 on n0"), "{message}");
 }
 
 #[test]
@@ -194,6 +194,28 @@ fn a_machine_that_acknowledges_nothing_fails_after_the_timeout_and_not_before() 
     world.borrow_mut().silent_since = Some(now);
     assert!(!run(&world, &[&a], 10 * STEP, 19 * SECOND, || !a.failures.borrow().is_empty()));
     assert_eq!(only_failure(&world, &[&a], 5 * SECOND).0, Cause::Silent);
+}
+
+#[test]
+fn an_outage_is_named_and_waited_out() {
+    let (world, a, b) = connected_pair();
+    let now = world.borrow().now;
+    world.borrow_mut().silent_since = Some(now);
+    run(&world, &[&a], 10 * STEP, 15 * SECOND, || false);
+    assert_eq!(a.silences.take(), [(b.interface.id, true)]);
+    world.borrow_mut().silent_since = None;
+    a.submit(a.peer(&b), PING);
+    run(&world, &[&a, &b], 10 * STEP, 30 * SECOND, || false);
+    assert_eq!((a.silences.take(), b.heard.borrow().len()), (vec![(b.interface.id, false)], 2));
+    assert!(a.failures.borrow().is_empty() && b.failures.borrow().is_empty());
+}
+
+#[test]
+fn a_peer_that_no_call_reaches_is_named_as_silent() {
+    let (world, a, b) = pair();
+    a.submit(a.link.peer(b.interface, vec![BLACK_HOLE]), PING);
+    run(&world, &[&a], 10 * STEP, 15 * SECOND, || false);
+    assert_eq!((a.silences.take(), a.failures.take()), (vec![(b.interface.id, true)], vec![]));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use crate::world::{Port, Shared};
 use secmpi_link::wire::handshake::{Credentials, Interface};
-use secmpi_link::wire::{Assurance, JobId, Member, Roster, SigningKey, Suite};
+use secmpi_link::wire::{Assurance, InterfaceId, JobId, Member, Roster, SigningKey, Suite};
 use secmpi_link::{Failure, Handler, Link, Memory, PeerId, Refusal, Settings, Span, Started};
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, VecDeque};
@@ -76,6 +76,7 @@ pub struct Node {
     /// The sender's number and the operation's, for each message.
     pub heard: RefCell<Vec<(u8, usize)>>,
     pub failures: RefCell<Vec<Failure>>,
+    pub silences: RefCell<Vec<(InterfaceId, bool)>>,
     /// Operations that the next callbacks start.
     pub from_callbacks: RefCell<Vec<(PeerId, Op)>>,
     pub is_closed: Cell<bool>,
@@ -104,6 +105,7 @@ pub fn node(world: &Shared, number: u8, suite: Suite, settings: Settings) -> Nod
         queues: RefCell::default(),
         heard: RefCell::default(),
         failures: RefCell::default(),
+        silences: RefCell::default(),
         from_callbacks: RefCell::default(),
         is_closed: Cell::default(),
     }
@@ -214,6 +216,10 @@ impl Handler<usize> for &Node {
     fn failed(&mut self, peer: PeerId, failure: &Failure) {
         self.failures.borrow_mut().push(failure.clone());
         self.run_queue(peer);
+    }
+
+    fn silence(&mut self, peer: &Interface, is_silent: bool) {
+        self.silences.borrow_mut().push((peer.id, is_silent));
     }
 
     fn exhausted(&mut self, error: &std::io::Error) {

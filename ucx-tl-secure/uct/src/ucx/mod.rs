@@ -5,4 +5,4 @@ mod library;
 mod slots;
 
 pub(crate) use library::{Library, Ucx};
-pub(crate) use slots::{InternalOps, unsupported};
+pub(crate) use slots::{InternalOps, reachability_slot, unsupported};

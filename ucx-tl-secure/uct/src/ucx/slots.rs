@@ -33,6 +33,11 @@ impl InternalOps {
     }
 }
 
+/// `None` before UCX 1.15, which asks through the public table only.
+pub(crate) fn reachability_slot(ucx: &Ucx) -> Option<usize> {
+    (ucx.minor >= 15).then(|| probe(ucx, c"uct_iface_is_reachable_v2", false)).flatten()
+}
+
 fn probe(ucx: &Ucx, dispatcher: &CStr, on_ep: bool) -> Option<usize> {
     extern "C" fn mark<const SLOT: i32>() -> i32 {
         FIRST_MARK + SLOT

@@ -3,7 +3,8 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Once;
 
-#[link(name = "sodium")]
+// Static, since the transport is loaded inside containers that have only a C library.
+#[link(name = "sodium", kind = "static", modifiers = "-bundle")]
 unsafe extern "C" {
     safe fn sodium_init() -> c_int;
     pub(super) safe fn sodium_malloc(size: usize) -> *mut c_void;
