@@ -1,14 +1,17 @@
 //! Messages between a job's ranks over the bare link, for programs that do without MPI.
 
 use crate::{Agent, MailboxNetwork};
-use secmpi_link::{Failure, Handler, Link, NoMemory, PeerId, Refusal, Settings, Stats};
+use secmpi_link::{Cause, Failure, Handler, Link, NoMemory, PeerId, Refusal, Settings, Stats};
 use secmpi_wire::InterfaceId;
 use secmpi_wire::handshake::Interface;
 use std::collections::VecDeque;
 use std::error::Error;
 use std::sync::Arc;
+use std::time::Duration;
 
 const PORT: u8 = 1;
+/// A peer hangs up when it finds a bad record. It gets this long to tell the true cause.
+const GRACE: Duration = Duration::from_secs(3);
 
 /// One rank's links. Each message begins with its sender's rank.
 pub struct Ranks {
@@ -73,6 +76,9 @@ impl Handler<()> for Inbox {
     fn writable(&mut self, _: PeerId) {}
 
     fn failed(&mut self, _: PeerId, failure: &Failure) {
+        if failure.cause == Cause::Truncated {
+            std::thread::sleep(GRACE);
+        }
         self.agent.fail(failure.to_string());
     }
 

@@ -102,10 +102,7 @@ fn a_job_survives_lost_frames_and_nothing_travels_in_clear() {
 fn an_altered_frame_between_ranks_ends_the_job_and_names_both() {
     let outcome = run(&altering(|packet| packet.from == VMS[0] && packet.to == VMS[1]), self_test);
     let message = outcome.result.unwrap_err().to_string();
-    // The receiver hangs up, so the sender's report of that may reach the owner first.
-    let orders = ["rank 1 on 2/0 and rank 0 on 1/0", "rank 0 on 1/0 and rank 1 on 2/0"];
-    let names = |ranks| message.starts_with(&format!("authentication failed between {ranks}"));
-    assert!(orders.into_iter().any(names), "{message}");
+    assert!(message.starts_with("authentication failed between rank 1 on 2/0 and rank 0 on 1/0"), "{message}");
 }
 
 #[test]
