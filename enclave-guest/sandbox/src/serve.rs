@@ -63,6 +63,7 @@ impl Server<'_> {
                         processes::signal(signal, |process| process.group == pid);
                     }
                 }
+                spawn::outlive(pid);
                 return Ok(());
             }
             Call::SignalAll { signal, except } => {
@@ -82,16 +83,15 @@ impl Server<'_> {
     }
 
     fn inspect(&self, path: &Path) -> Result<Found> {
-        let mounts = Mounts::read;
         let entered = access(path, Access::EXEC_OK);
-        if entered == Err(rustix::io::Errno::LOOP) && is_below(path, &mounts()?.automounters) {
+        if entered == Err(rustix::io::Errno::LOOP) && is_below(path, &Mounts::read()?.automounters) {
             bail!(
                 "{} is mounted on demand, and was not when the job started: name it with `--share`, or use it on the \
                  node just before",
                 path.display()
             );
         }
-        let (real, mounts) = (path.canonicalize().unwrap_or_else(|_| path.to_owned()), mounts()?);
+        let (real, mounts) = (path.canonicalize().unwrap_or_else(|_| path.to_owned()), Mounts::read()?);
         let mount = mounts.holding(&real);
         Ok(Found {
             is_enterable: entered.is_ok(),

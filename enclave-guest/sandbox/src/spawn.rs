@@ -4,16 +4,17 @@ use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Condvar, Mutex, MutexGuard};
 
 use anyhow::{Context, Result};
 use rustix::fs::{Access, Mode, access};
-use rustix::process::{Resource, Rlimit, WaitOptions, getrlimit, setrlimit, wait};
+use rustix::process::{Resource, Rlimit, Signal, WaitOptions, getrlimit, setrlimit, wait};
 
 use crate::message::{self, Program, Reply};
 
 /// The socket that each child's status goes to. It is locked during a start, so that no status is taken too early.
 static CHILDREN: Mutex<BTreeMap<i32, OwnedFd>> = Mutex::new(BTreeMap::new());
+static REAPED: Condvar = Condvar::new();
 
 fn children() -> MutexGuard<'static, BTreeMap<i32, OwnedFd>> {
     CHILDREN.lock().expect("nothing panics while it holds the table")
@@ -56,6 +57,8 @@ pub(crate) fn start(program: Program, streams: [OwnedFd; 3], file_limit: Option<
         }
         rustix::process::umask(Mode::from_bits_truncate(umask));
         setrlimit(Resource::Nofile, Rlimit { current: file_limit, ..getrlimit(Resource::Nofile) })?;
+        // For when init and the keeper are killed together, where there is no PID namespace.
+        rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
         restore_signal_actions();
         block_signals(false);
         Ok(())
@@ -70,6 +73,11 @@ pub(crate) fn start(program: Program, streams: [OwnedFd; 3], file_limit: Option<
     Ok(pid)
 }
 
+/// The thread that started a child must call this, since the child dies with that thread.
+pub(crate) fn outlive(pid: i32) {
+    drop(REAPED.wait_while(children(), |children| children.contains_key(&pid)));
+}
+
 /// Collects the children that have ended, adopted ones too.
 pub(crate) fn reap() {
     let mut children = children();
@@ -77,6 +85,7 @@ pub(crate) fn reap() {
         if let Some(caller) = children.remove(&pid.as_raw_pid()) {
             let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
             let _ = message::send(caller, &(code.unwrap_or(1) as u8), &[]);
+            REAPED.notify_all();
         }
     }
 }
