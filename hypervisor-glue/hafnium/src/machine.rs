@@ -1,32 +1,31 @@
 //! One emulated board: QEMU and its software TPM, with their files in a directory.
 
 use crate::SignedBundle;
-use rustix::io::{FdFlags, fcntl_setfd};
-use rustix::process::{Signal, set_parent_process_death_signal};
 use secmpi_boot::board::{BUNDLE, LOADER, MIB, OWNER_OFFSET};
 use secmpi_boot::tpm::{Tpm, TpmError};
+use secmpi_glue::{Child, swtpm};
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 const ERRORS: &str = "emulator.log";
 const CONSOLE: &str = "console.log";
 const NETWORK_SOCKET: &str = "network.sock";
-/// In an argument, this stands for the descriptor of the socket that the program inherits.
-const SOCKET: &str = "@SOCKET@";
 const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Debug, thiserror::Error)]
 pub enum MachineError {
     #[error("cannot use {0}: {1}")]
     Files(PathBuf, io::Error),
-    #[error("cannot start {0}: {1}; install qemu-system-arm and swtpm")]
-    Start(&'static str, io::Error),
+    #[error("cannot start qemu-system-aarch64: {0}; install qemu-system-arm")]
+    Qemu(io::Error),
+    #[error(transparent)]
+    Swtpm(io::Error),
     #[error("swtpm gave no attestation key: {0}")]
     Tpm(#[from] TpmError),
     #[error("the loader's image is cut short; build it again with `make arm`")]
@@ -38,20 +37,17 @@ pub enum MachineError {
 /// A board that runs until this is dropped, or the thread that booted it ends.
 pub struct Machine {
     directory: PathBuf,
-    qemu: Process,
-    _swtpm: Process,
+    qemu: Child,
+    _swtpm: Child,
 }
-
-struct Process(Child);
 
 impl Machine {
     /// Makes a board and its TPM. Gives the TPMT_PUBLIC of the key that the loader will quote with.
     pub fn provision(directory: &Path) -> Result<Vec<u8>, MachineError> {
         fs::create_dir_all(directory.join("tpm")).map_err(files(directory))?;
-        let (ours, theirs) = UnixStream::pair().map_err(files(directory))?;
-        ours.set_read_timeout(Some(PATIENCE)).map_err(files(directory))?;
         // The TPM has stored its seeds by the time it answers.
-        let _swtpm = swtpm(directory, &["--fd", SOCKET, "--flags", "not-need-init"], theirs)?;
+        let (_swtpm, ours) = swtpm::on_socket(&directory.join(ERRORS), "tpm").map_err(MachineError::Swtpm)?;
+        ours.set_read_timeout(Some(PATIENCE)).map_err(files(directory))?;
         let mut tpm = SocketTpm(ours);
         tpm.start()?;
         Ok(tpm.attestation_key(&mut [0; _])?.public.to_vec())
@@ -65,9 +61,10 @@ impl Machine {
         {
             fs::write(directory.join(name), data).map_err(files(directory))?;
         }
-        let (for_qemu, for_swtpm) = UnixStream::pair().map_err(files(directory))?;
-        let _swtpm = swtpm(directory, &["--ctrl", &format!("type=unixio,clientfd={SOCKET}")], for_swtpm)?;
-        let qemu = spawn(directory, "qemu-system-aarch64", &qemu_arguments(bundle.memory, mac), for_qemu)?;
+        let (log, mut qemu) = (directory.join(ERRORS), Command::new("qemu-system-aarch64"));
+        let (_swtpm, tpm) = swtpm::for_qemu(&log, "tpm").map_err(MachineError::Swtpm)?;
+        qemu.args(qemu_arguments(bundle.memory, mac, &tpm)).process_group(0);
+        let qemu = Child::spawn(&mut qemu, &log, &[&tpm]).map_err(MachineError::Qemu)?;
         Ok(Self { directory: directory.to_owned(), qemu, _swtpm })
     }
 
@@ -109,40 +106,11 @@ impl Machine {
     }
 }
 
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = self.0.kill().and_then(|()| self.0.wait());
-    }
-}
-
 fn files(path: &Path) -> impl Fn(io::Error) -> MachineError {
     |error| MachineError::Files(path.to_owned(), error)
 }
 
-fn swtpm(directory: &Path, channel: &[&str], socket: UnixStream) -> Result<Process, MachineError> {
-    spawn(directory, "swtpm", &[&["socket", "--tpm2", "--tpmstate", "dir=tpm"], channel].concat(), socket)
-}
-
-/// Arguments name files by relative paths, so no user's path is ever parsed as an option.
-fn spawn(
-    directory: &Path,
-    program: &'static str,
-    arguments: &[impl AsRef<str>],
-    socket: UnixStream,
-) -> Result<Process, MachineError> {
-    let errors = File::options().create(true).append(true).open(directory.join(ERRORS)).map_err(files(directory))?;
-    let (mut command, descriptor) = (Command::new(program), socket.as_raw_fd().to_string());
-    command.args(arguments.iter().map(|argument| argument.as_ref().replace(SOCKET, &descriptor)));
-    command.current_dir(directory).process_group(0).stdin(Stdio::null()).stdout(Stdio::null()).stderr(errors);
-    let prepare = move || {
-        set_parent_process_death_signal(Some(Signal::KILL))?;
-        Ok(fcntl_setfd(&socket, FdFlags::empty())?)
-    };
-    // SAFETY: the closure makes two system calls, and allocates nothing.
-    unsafe { command.pre_exec(prepare) }.spawn().map(Process).map_err(|error| MachineError::Start(program, error))
-}
-
-fn qemu_arguments(memory: u64, mac: [u8; 6]) -> Vec<String> {
+fn qemu_arguments(memory: u64, mac: [u8; 6], tpm: &UnixStream) -> Vec<String> {
     let mac = mac.map(|byte| format!("{byte:02x}")).join(":");
     // Hafnium v2.5 saves no SVE state, and takes LPA2 for a lack of 4 KiB pages.
     // A reset would leave the secondaries' memory to the next boot.
@@ -151,10 +119,11 @@ fn qemu_arguments(memory: u64, mac: [u8; 6]) -> Vec<String> {
          -machine virt,virtualization=on,gic-version=3 -cpu max,sve=off,sme=off,pauth=off,lpa2=off
          -device loader,file=loader.bin,addr={LOADER:#x},force-raw=on,cpu-num=0
          -device loader,file=bundle.bin,addr={BUNDLE:#x},force-raw=on
-         -chardev socket,id=tpm,fd={SOCKET} -tpmdev emulator,id=tpm,chardev=tpm -device tpm-tis-device,tpmdev=tpm
+         -chardev socket,id=tpm,fd={tpm} -tpmdev emulator,id=tpm,chardev=tpm -device tpm-tis-device,tpmdev=tpm
          -netdev stream,id=net,server=on,addr.type=unix,addr.path={NETWORK_SOCKET}
          -global virtio-mmio.force-legacy=false -device virtio-net-device,netdev=net,mac={mac},bus=virtio-mmio-bus.0
          -serial file:{CONSOLE}",
+        tpm = tpm.as_raw_fd(),
         memory_mib = memory / MIB
     );
     arguments.split_whitespace().map(String::from).collect()
@@ -169,5 +138,16 @@ impl Tpm for SocketTpm {
 
     fn receive(&mut self, part: &mut [u8]) -> Result<(), TpmError> {
         self.0.read_exact(part).map_err(|_| TpmError::Silent)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_board_keeps_its_attestation_key() {
+        let directory = tempfile::tempdir().unwrap();
+        assert_eq!(Machine::provision(directory.path()).unwrap(), Machine::provision(directory.path()).unwrap());
     }
 }

@@ -5,7 +5,6 @@
 //! cannot be entered from a process with threads, so the helper program `secmpi-local` does that work. It ends
 //! everything when its standard input closes, which also happens when the caller is killed.
 
-mod authority;
 mod plan;
 
 use std::ffi::OsStr;
@@ -16,7 +15,6 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
-pub use authority::Authority;
 use plan::Report;
 pub use plan::{Captured, MAX_NODES, TCTI};
 

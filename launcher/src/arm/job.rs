@@ -12,7 +12,7 @@ use secmpi_kitten::{Assignment, MARK, Output};
 use secmpi_stream::{Stack, frame};
 use secmpi_wire::{JobId, SigningKey, random};
 
-use super::switch::{self, Machines, Switch};
+use super::port::{self, Machines, Port};
 use super::{Cluster, installed};
 use crate::console::{counted, note};
 use crate::receipt::Admission;
@@ -47,7 +47,7 @@ pub(super) fn run(cluster: &Cluster, request: Request) -> Result<Finished> {
     let (loader, nodes) = (installed("secmpi-loader")?, vms[ranks - 1].1.node);
     let boot = |node| Machine::boot(&cluster.machine(node), &loader, &bundle, frame::mac(node));
     let machines = Machines::new((1..=nodes).map(boot).collect::<Result<Vec<_>, _>>()?.into());
-    let stack = Stack::new(Switch::connect(machines.clone())?, u32::from_ne_bytes(random()));
+    let stack = Stack::new(Port::connect(machines.clone())?, u32::from_ne_bytes(random()));
     let mut job = Job::new(stack, id, owner, &vms)?;
     let records = job.admit(&verifier).map_err(|error| with_console(error, &machines))?;
     let suite = request.assignment.suite;
@@ -83,7 +83,7 @@ fn pack(cluster: &Cluster, program: &[u8], owner: &SigningKey) -> Result<SignedB
 
 /// A VM that ends before it is admitted can tell why only on its console.
 fn with_console(error: JobError, machines: &Machines) -> anyhow::Error {
-    let consoles: String = switch::lock(machines).iter().map(Machine::console).collect();
+    let consoles: String = port::lock(machines).iter().map(Machine::console).collect();
     let cause = consoles.lines().find_map(|line| line.split_once(MARK));
     match cause {
         Some((_, cause)) if matches!(error, JobError::Crashed(_)) => {

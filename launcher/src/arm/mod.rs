@@ -5,8 +5,8 @@
 pub(crate) mod cc;
 mod cluster;
 mod job;
+mod port;
 mod run;
-mod switch;
 
 use std::path::{Path, PathBuf};
 

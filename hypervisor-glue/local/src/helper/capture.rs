@@ -2,11 +2,9 @@
 //!
 //! It reads a TPACKET_V3 ring: without root a plain socket's buffer is capped at a few packets, and would lose most.
 
-use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 use std::{ptr, slice};
@@ -14,6 +12,7 @@ use std::{ptr, slice};
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, eth, socket_with};
+use secmpi_glue::Pcap;
 
 use crate::network::BRIDGE_INDEX;
 use crate::plan::Captured;
@@ -25,21 +24,14 @@ const BLOCK_TIMEOUT: Duration = Duration::from_millis(20);
 
 pub struct Capture {
     ring: Ring,
-    path: PathBuf,
-    file: BufWriter<File>,
+    file: Pcap,
     packets: u64,
 }
 
 impl Capture {
     pub fn start(path: &Path) -> Result<Self> {
         let ring = Ring::open().context("cannot capture packets")?;
-        let create = || {
-            let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
-            let mut file = BufWriter::with_capacity(BLOCK_SIZE, file);
-            // Magic for nanosecond times, version 2.4, two unused fields, the longest packet, Ethernet.
-            write_words(&mut file, &[0xa1b2_3c4d, 0x0004_0002, 0, 0, BLOCK_SIZE as u32, 1]).map(|()| file)
-        };
-        Ok(Self { ring, file: create().with_context(|| cannot_write(path))?, path: path.into(), packets: 0 })
+        Ok(Self { ring, file: Pcap::create(path)?, packets: 0 })
     }
 
     pub fn record_until_readable(&mut self, stop: impl AsFd) -> Result<()> {
@@ -61,26 +53,17 @@ impl Capture {
     /// Writes the last packets. The nodes must have stopped.
     pub fn finish(mut self) -> Result<Captured> {
         std::thread::sleep(3 * BLOCK_TIMEOUT);
-        self.drain().and_then(|()| self.file.flush()).with_context(|| cannot_write(&self.path))?;
+        self.drain().and_then(|()| self.file.flush())?;
         Ok(Captured { packets: self.packets, dropped: self.ring.dropped()? })
     }
 
     fn drain(&mut self) -> io::Result<()> {
         while self.ring.read_block(|header, packet| {
             self.packets += 1;
-            write_words(&mut self.file, &[header.tp_sec, header.tp_nsec, header.tp_snaplen, header.tp_len])?;
-            self.file.write_all(packet)
+            self.file.record(Duration::new(header.tp_sec.into(), header.tp_nsec), packet, header.tp_len)
         })? {}
         Ok(())
     }
-}
-
-fn cannot_write(path: &Path) -> String {
-    format!("cannot write the capture {}", path.display())
-}
-
-fn write_words(file: &mut impl Write, words: &[u32]) -> io::Result<()> {
-    words.iter().try_for_each(|word| file.write_all(&word.to_le_bytes()))
 }
 
 /// The kernel's packet ring. It stays mapped until the process ends.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
-use secmpi_local::Authority;
+use secmpi_glue::Authority;
 
 use crate::capture::Capture;
 use crate::plan::{self, Captured, Report};

@@ -8,7 +8,6 @@ mod network;
 mod node;
 #[path = "../plan.rs"]
 mod plan;
-mod tpm;
 
 use std::ffi::OsString;
 use std::io::Write;

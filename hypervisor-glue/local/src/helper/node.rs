@@ -8,12 +8,14 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_bind, mount_bind_recursive, mount_change};
 use rustix::process::{Signal, set_parent_process_death_signal};
-use secmpi_local::Authority;
+use secmpi_glue::{Authority, swtpm};
 
-use crate::{network, plan, tpm};
+use crate::{network, plan};
 
 /// The node's own state. It lies in the node's private memory, so nothing remains of it on any path of the caller.
 const STATE: &str = "/dev/shm/.secmpi-local";
+/// The one that [`plan::TCTI`] names.
+const TPM_PORT: u16 = 2321;
 
 /// Makes this process's fresh namespaces into a node. `wired` closes when the hub has made its `eth0`.
 pub fn set_up(index: usize, count: usize, authority: Option<&Authority>, mut wired: PipeReader) -> Result<()> {
@@ -26,7 +28,10 @@ pub fn set_up(index: usize, count: usize, authority: Option<&Authority>, mut wir
     name_peers(count).context("cannot give it its own /etc/hosts")?;
     network::start_loopback()?;
     if let Some(authority) = authority {
-        tpm::start(Path::new(STATE), &plan::name(index), authority)?;
+        // It ends with the node.
+        std::mem::forget(swtpm::on_port(&Path::new(STATE).join("swtpm.log"), ".", TPM_PORT)?);
+        let provisioned = authority.provision(plan::TCTI, &plan::name(index));
+        provisioned.context("cannot provision its TPM (it needs the package libtss2-tcti-swtpm0)")?;
     }
     let _closed = wired.read(&mut [0])?;
     network::join(index, count)

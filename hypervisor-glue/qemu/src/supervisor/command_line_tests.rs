@@ -8,11 +8,11 @@ use std::process::Command;
 use std::time::Duration;
 use std::{env, fs};
 
+use secmpi_glue::Child;
 use serde_json::json;
 
 use super::*;
 use crate::files;
-use crate::supervisor::child::Child;
 use crate::supervisor::qmp::Qmp;
 
 const HOST_DATA: &str = "BwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwc=";
@@ -75,7 +75,8 @@ fn qemu_10_reads_the_snp_options_as_they_are_meant() {
         let pairs = [(); 4].map(|()| UnixStream::pair().unwrap());
         let theirs = pairs.each_ref().map(|(_, theirs)| theirs);
         let arguments = snp_arguments(theirs.map(AsRawFd::as_raw_fd)).into_iter().map(|word| word.replace(without, ""));
-        let child = Child::spawn(Command::new(&qemu).args(arguments).arg("-S"), &node, &theirs).unwrap();
+        let child =
+            Child::spawn(Command::new(&qemu).args(arguments).arg("-S"), &node.join(files::QEMU_LOG), &theirs).unwrap();
         let [monitor, others @ ..] = pairs.map(|(ours, _)| ours);
         (Qmp::connect(monitor), child, others)
     };

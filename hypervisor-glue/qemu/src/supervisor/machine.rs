@@ -12,12 +12,11 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
+use secmpi_glue::{Child, Switch};
 use serde_json::json;
 
-use super::child::Child;
 use super::command_line::Launch;
 use super::qmp::Qmp;
-use super::switch::Switch;
 use super::tpm;
 use crate::files;
 use crate::spec::{self, Security, Spec};
@@ -49,7 +48,8 @@ impl Machine {
         let (monitor, their_monitor) = UnixStream::pair()?;
         let (console, their_console) = UnixStream::pair()?;
         let (reports, their_reports) = UnixStream::pair()?;
-        let link = switch.plug(index)?;
+        let (cable, link) = UnixStream::pair()?;
+        switch.plug(spec::mac(index), cable)?;
         let launch = Launch {
             spec,
             index,
@@ -64,9 +64,12 @@ impl Machine {
         };
         let theirs: Vec<_> =
             [their_monitor, their_console, their_reports, link].into_iter().chain(tpm_socket).collect();
-        let qemu =
-            Child::spawn(Command::new(&spec.qemu).args(launch.arguments()), &directory, &Vec::from_iter(&theirs))
-                .with_context(|| format!("cannot run {}; Debian has it in qemu-system-x86", spec.qemu.display()))?;
+        let qemu = Child::spawn(
+            Command::new(&spec.qemu).args(launch.arguments()),
+            &directory.join(files::QEMU_LOG),
+            &Vec::from_iter(&theirs),
+        )
+        .with_context(|| format!("cannot run {}; Debian has it in qemu-system-x86", spec.qemu.display()))?;
         drop(theirs);
 
         let log = File::create(directory.join(files::CONSOLE_LOG))?;

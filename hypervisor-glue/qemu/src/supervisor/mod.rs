@@ -1,30 +1,26 @@
 //! The supervisor: a thread for each node, and the control socket. It runs in the cluster's state directory.
 
-mod child;
 mod command_line;
 mod machine;
 mod node;
 mod qmp;
-mod switch;
 mod tpm;
 mod watchdog;
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, process, thread};
 
 use anyhow::{Context, Result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use secmpi_local::Authority;
+use secmpi_glue::{Authority, Pcap, Switch};
 
 use crate::control::Request;
 use crate::files;
 use crate::spec::{self, Security, Spec};
 use node::{Order, Supervised};
-use switch::Switch;
 
 /// Prints a line once it takes requests, and returns when it has been told to end the guests.
 pub fn supervise() -> Result<()> {
@@ -36,7 +32,7 @@ pub fn supervise() -> Result<()> {
     thread::spawn(end_unless_kept);
 
     prepare_directories(&spec)?;
-    let switch = Arc::new(Switch::new(spec.nodes, spec.capture.as_deref())?);
+    let switch = Switch::new(spec.capture.as_deref().map(Pcap::create).transpose()?);
     // All are held at once, so that they differ.
     let ports = (0..spec.nodes).map(|_| TcpListener::bind((spec.listen, 0))).collect::<io::Result<Vec<_>>>();
     let ports =

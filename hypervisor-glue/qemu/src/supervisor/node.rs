@@ -6,9 +6,9 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
+use secmpi_glue::Switch;
 
 use super::machine::{Machine, POLL};
-use super::switch::Switch;
 use super::watchdog::{processor_time, verdict};
 use crate::control::{Node, State};
 use crate::spec::{self, Security, Spec};

@@ -3,27 +3,17 @@
 use std::fs;
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
-use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::process::Command;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use secmpi_local::Authority;
+use secmpi_glue::{Authority, Child, swtpm};
 
-use super::child::Child;
 use crate::files;
 
 const FACTORY: &str = "tpm-factory";
 const WORKING: &str = "tpm";
 const STATE_FILE: &str = "tpm2-00.permall";
-
-fn swtpm(node: &Path, state: &str, args: &[&str], sockets: &[&UnixStream]) -> Result<Child> {
-    let mut command = Command::new("swtpm");
-    command.args(["socket", "--tpm2", "--tpmstate", &format!("dir={state}")]).args(args);
-    Child::spawn(&mut command, node, sockets).context("cannot run `swtpm`: install the package swtpm")
-}
 
 /// Makes the factory state: a certified endorsement key, and one bank of PCRs.
 pub(super) fn manufacture(name: &str, authority: &Authority) -> Result<()> {
@@ -31,18 +21,8 @@ pub(super) fn manufacture(name: &str, authority: &Authority) -> Result<()> {
     fs::create_dir(node.join(FACTORY))?;
     // The TPM library reaches swtpm only by TCP, with the control port after the command port.
     let port = free_port_pair().context("the loopback address has no free ports")?;
-    let sockets = ["--server", &format!("type=tcp,port={port}"), "--ctrl", &format!("type=tcp,port={}", port + 1)];
-    let mut tpm = swtpm(node, FACTORY, &[&sockets[..], &["--flags", "not-need-init,startup-clear"]].concat(), &[])?;
-    let deadline = Instant::now() + Duration::from_secs(60);
-    let socket = loop {
-        if let Ok(socket) = TcpStream::connect((Ipv4Addr::LOCALHOST, port)) {
-            break socket;
-        }
-        ensure!(tpm.0.try_wait()?.is_none(), "swtpm failed: {}", files::tail(&node.join(files::QEMU_LOG)).join("; "));
-        ensure!(Instant::now() < deadline, "swtpm did not start within a minute");
-        std::thread::sleep(Duration::from_millis(5));
-    };
-    keep_only_sha256(socket)?;
+    let _tpm = swtpm::on_port(&node.join(files::QEMU_LOG), FACTORY, port)?;
+    keep_only_sha256(TcpStream::connect((Ipv4Addr::LOCALHOST, port))?)?;
     authority.provision(&format!("swtpm:host=127.0.0.1,port={port}"), name)
 }
 
@@ -80,7 +60,22 @@ pub(super) fn start(node: &Path) -> Result<(Child, UnixStream)> {
     }
     fs::create_dir(&working)?;
     fs::copy(node.join(FACTORY).join(STATE_FILE), working.join(STATE_FILE))?;
-    let (for_qemu, own) = UnixStream::pair()?;
-    let control = format!("type=unixio,clientfd={}", own.as_raw_fd());
-    Ok((swtpm(node, WORKING, &["--ctrl", &control], &[&own])?, for_qemu))
+    Ok(swtpm::for_qemu(&node.join(files::QEMU_LOG), WORKING)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_manufactured_tpm_answers_on_qemus_socket() {
+        const GET_CAPABILITY: u32 = 1;
+        let node = tempfile::tempdir().unwrap();
+        manufacture(node.path().to_str().unwrap(), &Authority::new().unwrap()).unwrap();
+        let (_tpm, mut control) = start(node.path()).unwrap();
+        control.write_all(&GET_CAPABILITY.to_be_bytes()).unwrap();
+        let mut capabilities = [0; 8];
+        control.read_exact(&mut capabilities).unwrap();
+        assert_ne!(capabilities, [0; 8]);
+    }
 }

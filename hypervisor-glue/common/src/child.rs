@@ -1,4 +1,4 @@
-//! Child processes that cannot outlive the supervisor.
+//! Child processes that cannot outlive their parent.
 
 use std::fs::File;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
@@ -10,15 +10,16 @@ use std::process::{self, Command, Stdio};
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{Signal, set_parent_process_death_signal};
 
-use crate::files;
-
 /// Killed when dropped, and when the thread that started it ends.
-pub(super) struct Child(pub(super) process::Child);
+pub struct Child(pub process::Child);
 
 impl Child {
-    /// Runs `command` in a node's directory, with its messages in the log there, and passes it `sockets`.
-    pub(super) fn spawn(command: &mut Command, node: &Path, sockets: &[&UnixStream]) -> std::io::Result<Self> {
-        let log = File::options().create(true).append(true).open(node.join(files::QEMU_LOG))?;
+    /// Runs `command` in the directory of `log`, to which its messages are added, and passes it `sockets`.
+    ///
+    /// Its arguments can then name files by relative paths, so that no user's path is ever parsed as an option.
+    pub fn spawn(command: &mut Command, log: &Path, sockets: &[&UnixStream]) -> std::io::Result<Self> {
+        command.current_dir(log.parent().ok_or(std::io::ErrorKind::InvalidInput)?);
+        let log = File::options().create(true).append(true).open(log)?;
         let inherited: Vec<RawFd> = sockets.iter().map(|socket| socket.as_raw_fd()).collect();
         let prepare = move || {
             set_parent_process_death_signal(Some(Signal::KILL))?;
@@ -30,7 +31,7 @@ impl Child {
         };
         // SAFETY: between fork and exec, `prepare` makes only system calls.
         unsafe { command.pre_exec(prepare) };
-        command.current_dir(node).stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn().map(Self)
+        command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn().map(Self)
     }
 }
 
