@@ -1,13 +1,18 @@
-//! Staged files from a sender that lies. Nothing may be written, or linked to, outside the tree that was asked for.
+//! Results from a node that lies. Nothing may be written, or linked to, outside the tree that was asked for.
 #![no_main]
 
+use std::cell::RefCell;
 use std::ffi::OsString;
 use std::fs;
+use std::io::Cursor;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use arbitrary::Arbitrary;
 use secmpi_proto::frame::encode;
+use secmpi_stage::protocol::{Answer, Entry, Kind, Piece, Time};
+use secmpi_stage::{Fetch, File, Nodes, fetch};
+use tokio::io::{AsyncRead, AsyncWrite};
 
 /// With few entries, short paths and a deep sandbox, even an escape stays in the fuzzer's own directory.
 const MOST_ENTRIES: usize = 6;
@@ -32,7 +37,7 @@ struct Name {
 #[derive(Arbitrary, Debug)]
 enum Step {
     Directory(Name, u16),
-    File(Name, u16, u8),
+    File(Name, u16, bool),
     Link(Name, Name),
 }
 
@@ -45,17 +50,43 @@ impl Name {
     }
 }
 
-/// The frames of the stream, each led by the number of its variant.
-fn encode(steps: &[Step], base: &Path) -> Vec<u8> {
-    let entry = |step: &Step| match step {
+/// Nodes that give these answers, whatever they are asked: first a survey, then empty files.
+struct Liars(RefCell<[Option<Vec<u8>>; 2]>);
+
+impl Nodes for Liars {
+    fn count(&self) -> usize {
+        2
+    }
+
+    fn name(&self, node: usize) -> &str {
+        ["x", "y"][node]
+    }
+
+    async fn open(&self, node: usize) -> anyhow::Result<impl AsyncRead + AsyncWrite + Unpin> {
+        let answers = self.0.borrow_mut()[node].take().unwrap_or_else(|| encode(&Piece::End).repeat(MOST_ENTRIES));
+        Ok(tokio::io::join(Cursor::new(answers), tokio::io::sink()))
+    }
+
+    fn note(&self, _: &str) {}
+}
+
+fn survey(steps: &[Step], base: &Path) -> Vec<u8> {
+    let entry = |path, kind, mode: u16| {
         // The owner keeps its access, so that the sandbox can be inspected and removed.
-        Step::Directory(name, mode) => encode(&(0u32, name.text(base), u32::from(mode | 0o700))),
-        Step::File(name, mode, size) => {
-            [encode(&(1u32, name.text(base), u32::from(*mode), u64::from(*size))), vec![0; (*size).into()]].concat()
-        }
-        Step::Link(name, target) => encode(&(2u32, name.text(base), target.text(base))),
+        encode(&Some(Entry { path, kind, mode: (mode | 0o700).into(), modified: Time { seconds: 1, nanoseconds: 0 } }))
     };
-    steps.iter().take(MOST_ENTRIES).flat_map(entry).chain(encode(&5u32)).collect()
+    let (mut entries, mut digests) = (entry("tree".into(), Kind::Directory, 0), Vec::new());
+    for step in steps.iter().take(MOST_ENTRIES) {
+        entries.extend(match step {
+            Step::Directory(name, mode) => entry(name.text(base), Kind::Directory, *mode),
+            Step::File(name, mode, which) => {
+                digests.extend(encode(&Answer::Ok(File { path: String::new(), size: 0, sha256: which.to_string() })));
+                entry(name.text(base), Kind::File { size: 0, stored: 0 }, *mode)
+            }
+            Step::Link(name, target) => entry(name.text(base), Kind::Link(target.text(base)), 0),
+        });
+    }
+    [entries, encode(&None::<Entry>), digests].concat()
 }
 
 fn inspect(directory: &Path, tree: &Path) {
@@ -71,15 +102,15 @@ fn inspect(directory: &Path, tree: &Path) {
     }
 }
 
-libfuzzer_sys::fuzz_target!(|steps: Vec<Step>| {
+libfuzzer_sys::fuzz_target!(|steps: [Vec<Step>; 2]| {
     let sandbox = tempfile::tempdir().unwrap();
     let top = sandbox.path().canonicalize().unwrap();
     let base = top.join("d/".repeat(DEPTH));
     fs::create_dir_all(&base).unwrap();
-    let (stream, roots) = (encode(&steps, &base), [PathBuf::from("tree")]);
-    let mut input = stream.as_slice();
-    let unpack = secmpi_channel::stage::unpack(&mut input, &base, &roots, |_| {}, |_, name| Some(name));
-    let outcome = tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(unpack);
-    assert!(!matches!(outcome, Err(secmpi_channel::stage::Error::Stream(_))), "this target's encoding is out of date");
+    let liars = Liars(RefCell::new(steps.map(|steps| Some(survey(&steps, &base)))));
+    let (from, patterns) = (&[0, 1], &[PathBuf::from("tree")]);
+    let asked = Fetch { from, patterns, inputs: &[], earlier: &[], into: &base, label: "job", is_settled: false };
+    let outcome = tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(fetch(&liars, asked));
+    assert!(!format!("{outcome:?}").contains("broke off"), "this target's encoding is out of date");
     inspect(&top, &base.join("tree"));
 });

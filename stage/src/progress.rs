@@ -1,0 +1,64 @@
+//! What the owner is told of a transfer.
+
+use std::cell::Cell;
+use std::io::IsTerminal;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::file::File;
+
+/// Says how far a long transfer has come: often on a terminal, seldom in a log.
+pub(crate) struct Progress<'a> {
+    note: &'a dyn Fn(&str),
+    what: &'static str,
+    total: u64,
+    done: Cell<u64>,
+    shown: Cell<Instant>,
+    pause: Duration,
+}
+
+impl<'a> Progress<'a> {
+    pub fn new(note: &'a dyn Fn(&str), what: &'static str, total: u64) -> Self {
+        let pause = Duration::from_secs(if std::io::stderr().is_terminal() { 2 } else { 10 });
+        Self { note, what, total, done: Cell::new(0), shown: Cell::new(Instant::now()), pause }
+    }
+
+    pub fn add(&self, bytes: u64) {
+        let done = self.done.get() + bytes;
+        self.done.set(done);
+        if self.shown.get().elapsed() >= self.pause {
+            self.shown.set(Instant::now());
+            let total = self.total.max(done).max(1);
+            (self.note)(&format!("{}: {} of {} ({}%)", self.what, amount(done), amount(total), done * 100 / total));
+        }
+    }
+}
+
+pub(crate) fn amount(bytes: u64) -> String {
+    match bytes.max(1).ilog2() / 10 {
+        0 => format!("{bytes} bytes"),
+        power => {
+            let unit = ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power as usize - 1];
+            format!("{:.1} {unit}", bytes as f64 / (1u64 << (10 * power)) as f64)
+        }
+    }
+}
+
+pub(crate) fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+pub(crate) fn summary(files: &[File]) -> String {
+    format!("{}, {} bytes", counted(files.len(), "file"), files.iter().map(|file| file.size).sum::<u64>())
+}
+
+/// The first of `lines`, and how many more there are.
+pub(crate) fn shortened(mut lines: Vec<String>) -> Vec<String> {
+    const MOST: usize = 20;
+    if lines.len() > MOST {
+        let more = lines.split_off(MOST - 1).len();
+        lines.push(format!("and {more} more"));
+    }
+    lines
+}
