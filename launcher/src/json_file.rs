@@ -13,44 +13,44 @@ use tempfile::NamedTempFile;
 /// Above the evidence of the largest job.
 const MAX_SIZE: u64 = 1 << 30;
 
+fn directory_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
 /// A file beside `path`, which only its owner can read.
 pub(crate) fn temporary_for(path: &Path) -> Result<NamedTempFile> {
-    let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let directory = directory_of(path);
     ensure!(!path.is_dir(), "cannot write {}: it is a directory", path.display());
     ensure!(directory.is_dir(), "cannot write {}: there is no directory {}", path.display(), directory.display());
     NamedTempFile::with_prefix_in(".secmpi-partial-", directory)
         .with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// Whether `path` is something like `/dev/stdout`, which must be written to and not replaced.
-pub(crate) fn is_stream(path: &Path) -> bool {
-    path.symlink_metadata().is_ok_and(|found| !found.is_file()) && !path.is_dir()
+pub(crate) fn text(value: &impl Serialize) -> Result<String> {
+    Ok(serde_json::to_string_pretty(value)? + "\n")
 }
 
+/// Replaces whatever is at `path`.
 pub(crate) fn write(path: &Path, value: &impl Serialize) -> Result<()> {
-    let text = serde_json::to_string_pretty(value)? + "\n";
-    let written = if is_stream(path) {
-        std::fs::write(path, text)
-    } else {
-        let mut file = temporary_for(path)?;
-        file.write_all(text.as_bytes())
-            .and_then(|()| file.as_file().sync_data())
-            .and_then(|()| Ok(file.persist(path).map(drop)?))
-    };
-    written.with_context(|| format!("cannot write {}", path.display()))
+    let (text, mut file) = (text(value)?, temporary_for(path)?);
+    let written = file.write_all(text.as_bytes()).and_then(|()| file.as_file().sync_data());
+    written.and_then(|()| Ok(file.persist(path)?)).with_context(|| format!("cannot write {}", path.display()))?;
+    // Not every file system can sync a directory.
+    let _ = std::fs::File::open(directory_of(path)).and_then(|directory| directory.sync_all());
+    Ok(())
 }
 
-/// Reads a file whose `version` must be the one given.
-pub(crate) fn read(path: &Path, known: u64) -> Result<Value> {
+/// Reads a file whose `version` is `newest` or an older one.
+pub(crate) fn read(path: &Path, newest: u64) -> Result<Value> {
     let parse = || {
         let mut text = Vec::new();
         std::fs::File::open(path)?.take(MAX_SIZE).read_to_end(&mut text)?;
         serde_json::from_slice::<UniqueKeys>(&text)?;
         let value: Value = serde_json::from_slice(&text)?;
-        let version = value["version"].as_u64().context("it has no format version")?;
+        let version = value["version"].as_u64().filter(|&version| version > 0).context("it has no format version")?;
         ensure!(
-            version == known,
-            "it has format version {version}, and this secmpi reads version {known}; upgrade secmpi"
+            version <= newest,
+            "it has format version {version}, and this secmpi reads up to version {newest}; upgrade secmpi"
         );
         Ok(value)
     };

@@ -33,6 +33,10 @@ fn a_receipt_tells_the_job_and_holds_only_as_it_was_signed() {
 
     let verify = |flags: &str| sandbox.secmpi(&format!("receipt verify {flags}")).run();
     verify("receipt.json").succeeds().prints("valid").prints("node1: simulated");
+    verify("receipt.json --files .").succeeds().prints("the results in . match");
+    verify("receipt.json --files ..").fails().says("out: No such file");
+    sandbox.write("out", "abd");
+    verify("receipt.json --files .").fails().says("out: its contents differ").lacks("valid");
     let strict = sandbox.installed("share/secmpi/policies/confidential.toml");
     verify(&format!("receipt.json --policy {}", strict.display())).fails().says("node0");
 
@@ -40,7 +44,7 @@ fn a_receipt_tells_the_job_and_holds_only_as_it_was_signed() {
         ("exit_status", json!(0), "changed after it was signed"),
         ("level", json!("confidential"), "changed after it was signed"),
         ("approved", json!(true), "changed after it was signed"),
-        ("version", json!(2), "upgrade secmpi"),
+        ("version", json!(3), "upgrade secmpi"),
     ] {
         let mut altered = receipt.clone();
         altered[field] = value;
@@ -61,6 +65,34 @@ fn a_receipt_tells_the_job_and_holds_only_as_it_was_signed() {
 fn a_receipt_that_cannot_be_written_is_refused_before_the_job() {
     let outcome = Sandbox::new().secmpi("run --local 1 --receipt absent/receipt.json true").run();
     outcome.fails().says("no directory absent").lacks("admitted");
+}
+
+#[test]
+fn a_receipt_replaces_no_result_no_earlier_receipt_and_no_other_file() {
+    let sandbox = Sandbox::new();
+    let run = |flags: &str, script: &str| sandbox.secmpi(&format!("shell --local 1 {flags} -c")).arg(script).run();
+    let read = |path: &str| fs::read_to_string(sandbox.path(path)).unwrap();
+    let is_beside = |name: &str| {
+        let mut names = fs::read_dir(sandbox.path("")).unwrap().map(|entry| entry.unwrap().file_name());
+        let beside = names.find(|other| other.to_str().unwrap().starts_with(&format!("{name}."))).unwrap();
+        sandbox.secmpi("receipt verify").arg(beside).run().succeeds();
+    };
+
+    sandbox.write("receipt.json", "");
+    run("--receipt receipt.json", "true").succeeds();
+    let first = receipt(&sandbox);
+    run("--receipt receipt.json", "exit 4").exits(4).says("the earlier receipt");
+    assert_eq!(receipt(&sandbox)["exit_status"], 4);
+    let earlier = read(&format!("receipt.json.{:.8}", first["job"].as_str().unwrap()));
+    assert_eq!(serde_json::from_str::<Value>(&earlier).unwrap(), first);
+
+    run("--receipt out --stage-out out", "echo result > out").succeeds().says("so the receipt is");
+    sandbox.write("thesis", "mine");
+    std::os::unix::fs::symlink("thesis", sandbox.path("link")).unwrap();
+    run("--receipt link", "true").succeeds().says("so the receipt is");
+    assert_eq!([read("out"), read("thesis")], ["result\n", "mine"]);
+    ["out", "link"].into_iter().for_each(is_beside);
+    run("--receipt /dev/stdout", "echo first").succeeds().prints("first").prints("signature");
 }
 
 #[test]

@@ -23,11 +23,15 @@ pub(crate) struct RunOptions<'a> {
 
 pub(crate) fn run(options: RunOptions, words: Vec<OsString>) -> Result<ExitCode> {
     let (ranks, assignment) = parse(words, options.suite)?;
-    let program = cluster::read(OsString::from_vec(assignment.arguments[0].clone()).as_ref())?;
+    let path = OsString::from_vec(assignment.arguments[0].clone());
+    let program = cluster::read(path.as_ref())?;
+    let sha256 = hex::encode(secmpi_wire::sha256(&program));
+    let measured = secmpi_stage::File { path: path.to_string_lossy().into(), size: program.len() as u64, sha256 };
     options.receipt.map(receipt::check_destination).transpose()?;
     let request = Request { program, ranks, assignment, policy: options.policy };
     let cluster = Cluster::open(options.cluster).with_context(|| format!("cluster {}", options.cluster.display()))?;
-    let Finished { result, admission, bytes_encrypted } = job::run(&cluster, request)?;
+    let Finished { result, mut admission, bytes_encrypted } = job::run(&cluster, request)?;
+    admission.programs.push(measured);
 
     let (exit_status, failure) = match &result {
         Ok(()) => (0, None),
@@ -36,8 +40,14 @@ pub(crate) fn run(options: RunOptions, words: Vec<OsString>) -> Result<ExitCode>
     };
     result.err().iter().for_each(console::note);
     if let Some(path) = options.receipt {
-        let outcome =
-            receipt::Outcome { exit_status, failure, faults: Vec::new(), bytes_encrypted, ended: receipt::now() };
+        let outcome = receipt::Outcome {
+            exit_status,
+            failure,
+            faults: Vec::new(),
+            bytes_encrypted,
+            bytes_private: 0,
+            ended: receipt::now(),
+        };
         receipt::write(path, &secmpi_attest::owner_key()?, &admission, &outcome, &[], &[])?;
     }
     Ok(exit_status.into())

@@ -88,13 +88,28 @@ fn outcome(job: &Job, watched: Watched, statuses: &[Result<Status>]) -> Outcome 
     let failure = watched.failure.or(lost).or(reported_failure(statuses)).inspect(|failure| note(failure));
     // A shell goes on after a fault has ended one mpirun, and its status is its own.
     let failed = failure.is_some() || (job.state.is_mpirun && !faults.is_empty());
-    Outcome { exit_status: watched.code.max(failed.into()), failure, faults, bytes_encrypted, ended: receipt::now() }
+    Outcome {
+        exit_status: watched.code.max(failed.into()),
+        failure,
+        faults,
+        bytes_encrypted,
+        bytes_private: 0,
+        ended: receipt::now(),
+    }
 }
 
 async fn deliver(job: &Job, nodes: &[usize], outcome: &Outcome, links: &Links) -> Result<staging::Results> {
     let results = staging::stage_out(job, nodes).await?;
     if let Some(path) = &job.state.receipt {
-        receipt::write(path, &links.owner, &job.state.admission, outcome, &job.state.staged_in, &results.files)?;
+        let [inputs, outputs] = [&job.state.staged_in, &results.files].map(|files| {
+            let files = files.iter().cloned();
+            Vec::from_iter(files.map(|file| secmpi_stage::File {
+                path: file.path,
+                size: file.size,
+                sha256: file.sha256,
+            }))
+        });
+        receipt::write(path, &links.owner, &job.state.admission, outcome, &inputs, &outputs)?;
     }
     results
         .missing

@@ -1,19 +1,20 @@
 //! A job's receipt: who ran it, on what evidence and with what result, signed by its owner.
 
+mod destination;
 pub(crate) mod verify;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use secmpi_attest::{Policy, Record, Time};
-use secmpi_channel::stage::File;
+use secmpi_stage::File;
 use secmpi_wire::{Assurance, JobId, PublicKey, SignedRoster, SigningKey, Suite, sha256};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::json_file;
+pub(crate) use self::destination::check_destination;
 
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 const PURPOSE: &str = "receipt";
 
 /// All of a receipt but its `signature`.
@@ -41,6 +42,17 @@ pub(crate) struct Admission {
     pub policy_sha256: String,
     pub roster: SignedRoster,
     pub roster_signer: PublicKey,
+    /// The ways out of the job that the owner opened, with `--allow`.
+    #[serde(default)]
+    pub allowed: Vec<String>,
+    /// The nodes' own paths that the owner gave the job, with `--share`.
+    #[serde(default)]
+    pub shared: Vec<String>,
+    /// What kept the job in.
+    #[serde(default)]
+    pub isolation: String,
+    #[serde(default)]
+    pub programs: Vec<File>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -59,7 +71,11 @@ pub(crate) struct Outcome {
     pub failure: Option<String>,
     /// What ranks reported about their links.
     pub faults: Vec<String>,
+    /// By sectcp.
     pub bytes_encrypted: u64,
+    /// On the job's private network.
+    #[serde(default)]
+    pub bytes_private: u64,
     pub ended: String,
 }
 
@@ -96,13 +112,12 @@ impl Admission {
             policy,
             roster,
             roster_signer: signer,
+            allowed: Vec::new(),
+            shared: Vec::new(),
+            isolation: String::new(),
+            programs: Vec::new(),
         })
     }
-}
-
-/// Finds out before the job, not after it, that its receipt cannot be written.
-pub(crate) fn check_destination(path: &Path) -> Result<()> {
-    if json_file::is_stream(path) { Ok(()) } else { json_file::temporary_for(path).map(drop) }
 }
 
 /// What is signed: the JSON without white space, with the keys of every object sorted.
@@ -111,6 +126,7 @@ fn canonical(mut value: Value) -> Vec<u8> {
     value.to_string().into_bytes()
 }
 
+/// Returns where the receipt went: beside `path`, if that holds something other than a receipt.
 pub(crate) fn write(
     path: &Path,
     owner: &SigningKey,
@@ -118,11 +134,12 @@ pub(crate) fn write(
     outcome: &Outcome,
     staged_in: &[File],
     staged_out: &[File],
-) -> Result<()> {
+) -> Result<PathBuf> {
+    let job = admission.job;
     let (admission, outcome) = (admission.clone(), outcome.clone());
     let receipt =
         Receipt { version: VERSION, admission, outcome, staged_in: staged_in.into(), staged_out: staged_out.into() };
     let mut value = serde_json::to_value(receipt)?;
     value["signature"] = owner.sign(PURPOSE, &canonical(value.clone())).to_string().into();
-    json_file::write(path, &value)
+    destination::put(path, job, &value, staged_out)
 }

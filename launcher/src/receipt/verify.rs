@@ -1,15 +1,16 @@
 //! `secmpi receipt verify`: checks a receipt's signature and appraises its evidence again, offline.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use secmpi_attest::Policy;
+use secmpi_stage::File;
 use secmpi_wire::{Member, PublicKey, Signature};
 use serde_json::Value;
 
 use super::{Admission, Node, PURPOSE, Receipt, VERSION, canonical, digest};
-use crate::console::{counted, print};
+use crate::console::{counted, note, print};
 use crate::json_file;
 
 #[derive(clap::Subcommand)]
@@ -23,10 +24,13 @@ pub(crate) enum Command {
         /// Also appraise the evidence against this policy
         #[arg(long, value_name = "FILE")]
         policy: Option<PathBuf>,
+        /// Also check that the job's results stand in this directory, unchanged
+        #[arg(long, value_name = "DIR")]
+        files: Option<PathBuf>,
     },
 }
 
-pub(crate) fn run(Command::Verify { file, owner, policy }: Command) -> Result<ExitCode> {
+pub(crate) fn run(Command::Verify { file, owner, policy, files }: Command) -> Result<ExitCode> {
     let value = json_file::read(&file, VERSION)?;
     let owner = owner.map_or_else(|| secmpi_attest::owner_key().map(|key| key.public()), Ok)?;
     let further = policy.as_deref().map(Policy::load).transpose()?;
@@ -34,6 +38,7 @@ pub(crate) fn run(Command::Verify { file, owner, policy }: Command) -> Result<Ex
         open(value, owner).and_then(|receipt| appraise(&receipt.admission, further.as_ref()).map(|()| receipt));
     let Receipt { admission, outcome, staged_in, staged_out, .. } =
         checked.with_context(|| format!("{} is not valid", file.display()))?;
+    files.as_deref().map(|directory| check_results(&staged_out, directory)).transpose()?;
 
     let mut lines = vec![
         format!("valid: job {} of owner {}", admission.job, admission.owner),
@@ -42,12 +47,32 @@ pub(crate) fn run(Command::Verify { file, owner, policy }: Command) -> Result<Ex
         format!("policy {}", admission.policy_sha256),
         format!("{} staged in, {} staged out", counted(staged_in.len(), "file"), staged_out.len()),
     ];
+    lines.extend(files.map(|directory| format!("the results in {} match", directory.display())));
+    lines.extend(admission.programs.iter().map(|file| format!("program {}, sha256 {}", file.path, file.sha256)));
+    // A receipt that does not say what left its job must not read as if nothing did.
+    if !(admission.isolation.is_empty() && admission.allowed.is_empty() && admission.shared.is_empty()) {
+        let list = |items: &[String]| if items.is_empty() { "none".into() } else { items.join(", ") };
+        lines.extend([
+            format!("isolation {}, {} bytes on the private network", admission.isolation, outcome.bytes_private),
+            format!("allowed: {}", list(&admission.allowed)),
+            format!("shared: {}", list(&admission.shared)),
+        ]);
+    }
     lines.extend(
         admission.nodes.iter().map(|node| format!("{}: {}, {}", node.name, node.level, node.attestation.summary())),
     );
     lines.extend(outcome.failure.iter().chain(&outcome.faults).map(|what| format!("failed: {what}")));
     lines.iter().try_for_each(|line| print(line))?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn check_results(files: &[File], directory: &Path) -> Result<()> {
+    ensure!(directory.is_dir(), "there is no directory {}", directory.display());
+    let check = |file: &File| file.check(directory).map_err(|error| note(format_args!("{}: {error:#}", file.path)));
+    let wrong = files.iter().filter(|file| check(file).is_err()).count();
+    let all = counted(files.len(), "result");
+    ensure!(wrong == 0, "{} does not match the receipt, in {wrong} of its {all}", directory.display());
+    Ok(())
 }
 
 fn open(mut value: Value, owner: PublicKey) -> Result<Receipt> {
