@@ -63,6 +63,12 @@ fn long_messages_are_striped_over_several_connections() {
 }
 
 #[test]
+fn a_burst_of_short_sends_arrives_while_its_sender_computes() {
+    let sandbox = Sandbox::new().with_program("burst.c");
+    sandbox.secmpi("run --local 2 -np 2 ./burst").run().succeeds().prints("burst ok: 2 ranks on 2 hosts");
+}
+
+#[test]
 fn a_lack_of_locked_memory_is_named() {
     let sandbox = Sandbox::unprivileged().with_program("alltoall.c");
     // Enough for the node's key and the self-test, and not for the keys of eleven connections.

@@ -13,6 +13,17 @@ pub trait Stream: Read + Write {
         1
     }
 
+    /// Has `bytes` written by themselves within a millisecond, after those deferred before, unless they are recalled
+    /// first. Returns whether it took them. Nothing may be written before the recall.
+    fn defer(&mut self, _bytes: &[u8]) -> bool {
+        false
+    }
+
+    /// Takes back all deferred bytes, and returns how many of them have been written.
+    fn recall(&mut self) -> usize {
+        0
+    }
+
     /// Whether the other end has acknowledged all that was written, so that dropping the stream loses nothing.
     fn is_drained(&self) -> bool {
         true

@@ -24,8 +24,8 @@ pub struct Settings {
     pub record_size: usize,
     /// Bytes under one key.
     pub ratchet_bytes: u64,
-    /// Short operations that go out one by one between two polls. Later ones are busy until the next poll, which
-    /// sends them together.
+    /// Short operations that go out one by one between two polls. Later ones go out together, in the next poll or
+    /// within a millisecond.
     pub burst: u32,
     /// Threads that seal records of long transfers beside the caller's.
     pub sealing_threads: usize,

@@ -58,11 +58,12 @@ const FIELDS: [(&CStr, &CStr, usize, Type, &CStr); 11] = [
      c"The longest record of a put or get, 1K to 256K. It is cut to fill whole TCP segments."),
     (c"BURST", c"16", offset_of!(Config, burst), COUNT,
      c"Short sends to one peer that go out singly between two progress calls.\n\
-       Further ones wait for the next call, and then share a system call."),
+       Further ones share a system call, in the next of those or within a millisecond."),
     (c"CONNECTIONS", c"1", offset_of!(Config, connections), NUMBER,
-     c"Connections to each peer, 1 to 8. UCX stripes long messages over as many as\n\
+     c"Connections to each peer, up to 8. UCX stripes long messages over as many as\n\
        UCX_MAX_RNDV_RAILS allows. Read from the environment only. It has no effect\n\
-       where UCX_NET_DEVICES names devices: each of those is one connection."),
+       where UCX_NET_DEVICES names devices: each of those is one connection.\n\
+       With 0 a rank uses tcp on the job's private network instead."),
     (c"THREADS", c"0", offset_of!(Config, threads), NUMBER,
      c"Threads, 0 to 7, that seal long transfers beside the rank's own. They need cores."),
     (c"SNDBUF", c"auto", offset_of!(Config, sndbuf), BYTES, c"The size of each socket's send buffer."),
@@ -115,7 +116,10 @@ impl Config {
             (self.burst > 0, "BURST must be at least 1"),
             (self.timeout == 0.0 || (1.0..=1e6).contains(&self.timeout), "TIMEOUT must be 0, or 1s to 1000000s"),
             (first <= last && last <= u16::MAX.into(), "PORT_RANGE must be FIRST-LAST, within 0-65535"),
-            ((1..=crate::devices::MAX_CONNECTIONS).contains(&self.connections), "CONNECTIONS must be 1 to 8"),
+            (
+                (1..=crate::devices::MAX_CONNECTIONS).contains(&self.connections),
+                "CONNECTIONS must be 1 to 8, or 0 in a job with a private network",
+            ),
         ];
         rules.iter().find(|(holds, _)| !holds).map_or(Ok(()), |(_, rule)| Err(format!("UCX_SECTCP_{rule}")))
     }

@@ -22,10 +22,24 @@ pub(crate) struct Device {
 /// Outside a job there is a device that can be queried, as `ucx_info` does, and has no address.
 pub(crate) fn list() -> Result<Vec<Device>, String> {
     let Ok(job) = Job::get() else { return Ok(vec![Device { name: "secmpi".into(), addresses: 0 }]) };
-    let setting = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-    let connections = setting("UCX_SECTCP_CONNECTIONS").and_then(|count| count.parse().ok()).unwrap_or(1);
+    if is_declined(job) {
+        return Ok(Vec::new());
+    }
     let wanted = setting("UCX_NET_DEVICES").filter(|wanted| wanted != STAND_IN).or_else(|| setting(MOVED));
-    choose(job.own_addresses(), wanted.as_deref().unwrap_or("all"), connections)
+    choose(job.own_addresses(), wanted.as_deref().unwrap_or("all"), connections())
+}
+
+/// Whether this rank is to do as one that lacks sectcp.
+pub(crate) fn is_declined(job: &Job) -> bool {
+    job.has_private_network && connections() == 0
+}
+
+fn connections() -> u32 {
+    setting("UCX_SECTCP_CONNECTIONS").and_then(|count| count.parse().ok()).unwrap_or(1)
+}
+
+fn setting(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
 /// Takes `UCX_NET_DEVICES` for sectcp alone, so that it does not hide tcp on the private network.

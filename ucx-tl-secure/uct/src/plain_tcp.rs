@@ -4,11 +4,11 @@
 //! reachable. So UCP gives tcp no lane between two such ranks.
 
 use crate::job::Job;
-use crate::query;
 use crate::ucx::abi::{
     BaseIface, Device, ERR_NO_DEVICE, ERR_UNSUPPORTED, Function, Handle, IfaceParams, OK, ReachableParams, Status, Tl,
 };
 use crate::ucx::{InternalOps, Ucx, reachability_slot};
+use crate::{devices, query};
 use std::ffi::{CStr, c_int, c_uint};
 use std::mem::{replace, transmute};
 use std::sync::OnceLock;
@@ -93,6 +93,9 @@ unsafe extern "C" fn open(
             transmute::<Function, unsafe extern "C" fn(*mut BaseIface)>((*iface).ops.iface_close)(iface);
             crate::complain("this process has left its job's sandbox, so tcp would be in clear");
             return ERR_NO_DEVICE;
+        }
+        if Job::get().is_ok_and(devices::is_declined) {
+            return OK;
         }
         (*iface).ops.iface_get_device_address = device_address as Function;
         (*iface).ops.iface_is_reachable = is_reachable as Function;

@@ -44,6 +44,9 @@ fn register() -> Result<(), String> {
 
 unsafe extern "C" fn query_devices(_md: Handle, list: *mut *mut abi::Device, count: *mut c_uint) -> Status {
     let Ok(devices) = devices::list().inspect_err(|error| complain(error)) else { return ERR_NO_DEVICE };
+    if devices.is_empty() {
+        return ERR_NO_DEVICE;
+    }
     // SAFETY: the array has room for all devices, and UCX releases it with `free`.
     unsafe {
         let array = libc::calloc(devices.len(), size_of::<abi::Device>()).cast::<abi::Device>();

@@ -30,6 +30,8 @@ pub(crate) struct Channel<S, T> {
     pub(crate) inbox: Buffer,
     /// Sealed bytes that the stream has not taken.
     outbox: Buffer,
+    /// How many of them the stream would write by itself.
+    deferred: usize,
     /// `Some` while the stream is full, with the bytes that have joined the outbox since it filled.
     blocked: Option<usize>,
     /// The stream takes no more. What is left to read tells whether that was a clean close.
@@ -109,6 +111,7 @@ impl<S: Stream, T> Channel<S, T> {
             opener,
             inbox: Buffer::default(),
             outbox,
+            deferred: 0,
             blocked: None,
             unwritable: false,
             fault: None,

@@ -28,7 +28,7 @@ impl<S: Stream, T> Channel<S, T> {
             };
             return self.packed(shared, id, None, length, gather).map(drop);
         }
-        self.admit(shared, payload.len())?;
+        self.admit(payload.len())?;
         self.send(shared, Kind::Message, id, header, Body::From(payload))
     }
 
@@ -45,7 +45,7 @@ impl<S: Stream, T> Channel<S, T> {
         if let Some(address) = address {
             self.wait_for_gets_of(address, room);
         }
-        self.admit_unsized(shared, room)?;
+        self.admit(room)?;
         shared.pool.lend(&mut self.outbox);
         let at = self.outbox.end + HEAD;
         let out = &mut self.outbox.bytes()[at..at + room];
@@ -74,7 +74,7 @@ impl<S: Stream, T> Channel<S, T> {
     ) -> Result<Started, Refusal> {
         self.wait_for_gets_of(to, from.len);
         self.may_ask()?;
-        self.admit(shared, from.len.min(self.record_size))?;
+        self.admit(from.len.min(self.record_size))?;
         self.put = Some(Put { from, to, ticket: ticket() });
         self.unflushed = true;
         self.stream_out(shared);
@@ -150,32 +150,17 @@ impl<S: Stream, T> Channel<S, T> {
 
     fn ask<M>(&mut self, shared: &mut Shared<M, T>, kind: Kind, inline: &[u8]) -> Result<(), Refusal> {
         self.may_ask()?;
-        self.admit(shared, 0)?;
+        self.admit(0)?;
         self.send(shared, kind, 0, inline, Body::NONE)
-    }
-
-    #[inline]
-    fn admit<M>(&mut self, shared: &mut Shared<M, T>, body: usize) -> Result<(), Refusal> {
-        if body > SHORT {
-            self.burst.1 = 0;
-        }
-        self.admit_unsized(shared, body)
     }
 
     /// Whether a record with at most this `body` may be sealed now.
     #[inline]
-    fn admit_unsized<M>(&mut self, shared: &mut Shared<M, T>, body: usize) -> Result<(), Refusal> {
+    fn admit(&mut self, body: usize) -> Result<(), Refusal> {
         assert!(body <= MAX_BODY);
         let full = self.outbox.end + HEAD + body > CAPACITY
             || self.blocked.is_some_and(|joined| joined > 0 && joined + body > MAX_BODY / 2);
-        if full || self.put.is_some() || self.fenced || self.unwritable {
-            return Err(self.busy());
-        }
-        if !shared.corked && self.burst == (shared.polls, shared.settings.burst) {
-            self.want(shared);
-            return Err(Refusal::Busy);
-        }
-        Ok(())
+        if full || self.put.is_some() || self.fenced || self.unwritable { Err(self.busy()) } else { Ok(()) }
     }
 
     fn busy(&mut self) -> Refusal {
@@ -197,7 +182,7 @@ impl<S: Stream, T> Channel<S, T> {
         Ok(())
     }
 
-    /// Writes what was just sealed, or leaves it to the end of the current poll.
+    /// Writes what was just sealed, or leaves it to the end of the current poll or burst.
     #[inline]
     fn dispatch<M>(&mut self, shared: &mut Shared<M, T>, short: bool) {
         if !shared.corked {
@@ -206,6 +191,7 @@ impl<S: Stream, T> Channel<S, T> {
         }
         match self.blocked {
             None if shared.corked => self.write_batch(shared),
+            None if self.burst.1 > shared.settings.burst => self.defer(shared),
             None => self.write(shared),
             Some(_) => {}
         }

@@ -54,21 +54,44 @@ impl<S: Stream, T> Channel<S, T> {
     /// Writes if that is worth a system call although more records may follow in this poll. A short tail beyond the
     /// last whole segment waits for them, so the caller must see to a [`Self::write`] before the poll ends.
     pub(super) fn write_batch<M>(&mut self, shared: &mut Shared<M, T>) {
-        let tail = self.outbox.len() % self.segment;
         if self.outbox.len() >= BATCH {
+            self.recall();
+            let tail = self.outbox.len() % self.segment;
             self.write_but(shared, if tail <= MAX_TAIL { tail } else { 0 });
+        }
+    }
+
+    /// Lets a burst's records share a system call. The owner may compute next, so the stream must not wait for a poll.
+    pub(super) fn defer<M>(&mut self, shared: &mut Shared<M, T>) {
+        if self.outbox.is_empty() || self.outbox.len() >= BATCH {
+            return self.write(shared);
+        }
+        let fresh = self.outbox.start + self.deferred..self.outbox.end;
+        if self.stream.defer(&self.outbox.bytes()[fresh]) {
+            self.deferred = self.outbox.len();
+        } else {
+            self.burst.1 = 0;
+            self.write(shared);
         }
     }
 
     /// Gives the stream as much of the outbox as it takes.
     #[inline]
     pub(super) fn write<M>(&mut self, shared: &mut Shared<M, T>) {
+        self.recall();
         self.write_but(shared, 0);
     }
 
     #[inline]
+    fn recall(&mut self) {
+        if std::mem::take(&mut self.deferred) > 0 {
+            self.outbox.start += self.stream.recall();
+        }
+    }
+
+    #[inline]
     fn write_but<M>(&mut self, shared: &mut Shared<M, T>, tail: usize) {
-        if !self.outbox.is_empty() && !self.unwritable {
+        if self.outbox.len() > tail && !self.unwritable {
             let waiting = self.outbox.start..self.outbox.end - tail;
             match self.stream.write(&self.outbox.bytes()[waiting]) {
                 Ok(count) => self.outbox.start += count,

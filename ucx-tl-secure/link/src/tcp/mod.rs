@@ -1,5 +1,6 @@
 //! The [`Network`] of Linux: TCP sockets under one epoll descriptor.
 
+mod courier;
 mod listener;
 mod outage;
 mod socket;

@@ -32,7 +32,7 @@ pub(super) fn seconds() -> u32 {
 }
 
 pub(super) struct Connection {
-    pub(super) socket: Socket,
+    pub(super) socket: Arc<Socket>,
     /// For how many seconds no segment had arrived, at the last look.
     silence: AtomicU32,
 }
@@ -74,7 +74,7 @@ impl Ward {
 
     pub(super) fn admit(&self, socket: Socket) -> io::Result<Arc<Connection>> {
         socket.set_tcp_keepalive(&KEEPALIVE)?;
-        let connection = Arc::new(Connection { socket, silence: AtomicU32::new(0) });
+        let connection = Arc::new(Connection { socket: Arc::new(socket), silence: AtomicU32::new(0) });
         let patient =
             Patient { connection: Arc::downgrade(&connection), heard: (0, seconds()), treatment: (false, false) };
         self.patients.lock().unwrap_or_else(PoisonError::into_inner).push(patient);

@@ -1,5 +1,6 @@
 //! One TCP connection.
 
+use super::courier::Parcel;
 use super::outage::{Connection, Ward, seconds};
 use super::socket::{SocketOptions, new_socket, tcp_info};
 use crate::Stream;
@@ -20,6 +21,7 @@ pub struct TcpStream {
     connection: Arc<Connection>,
     /// The second in which the connection was last found fit to write to.
     checked: u32,
+    parcel: Arc<Parcel>,
 }
 
 impl TcpStream {
@@ -33,7 +35,8 @@ impl TcpStream {
 
     pub(super) fn new(socket: Socket, ward: &Ward) -> io::Result<Self> {
         socket.set_tcp_nodelay(true)?;
-        Ok(Self { connection: ward.admit(socket)?, checked: seconds() })
+        let connection = ward.admit(socket)?;
+        Ok(Self { parcel: Parcel::new(connection.socket.clone()), connection, checked: seconds() })
     }
 
     #[inline]
@@ -73,6 +76,14 @@ impl Stream for TcpStream {
     fn segment(&self) -> usize {
         let mss = (tcp_info(self.socket()).snd_mss as usize).clamp(1, MAX_OFFLOAD);
         MAX_OFFLOAD / mss * mss
+    }
+
+    fn defer(&mut self, bytes: &[u8]) -> bool {
+        seconds() == self.checked && self.parcel.add(bytes)
+    }
+
+    fn recall(&mut self) -> usize {
+        self.parcel.recall()
     }
 
     fn is_drained(&self) -> bool {

@@ -66,6 +66,7 @@ pub struct End {
     world: Weak<RefCell<World>>,
     pipe: Rc<RefCell<Pipe>>,
     side: usize,
+    deferred: Vec<u8>,
 }
 
 impl End {
@@ -100,6 +101,7 @@ impl Read for End {
 
 impl Write for End {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        assert!(self.deferred.is_empty(), "a write would overtake deferred bytes");
         let world = self.world.upgrade().unwrap();
         let (pipe, world) = (&mut *self.pipe.borrow_mut(), &mut *world.borrow_mut());
         let most = bytes.len().min(world.capacity - pipe.bytes[1 - self.side].len());
@@ -132,6 +134,18 @@ impl Stream for End {
         [1, 20_000][self.side]
     }
 
+    fn defer(&mut self, bytes: &[u8]) -> bool {
+        let takes = self.world.upgrade().unwrap().borrow_mut().random.u8(..8) > 0;
+        self.deferred.extend(if takes { bytes } else { &[] });
+        takes
+    }
+
+    fn recall(&mut self) -> usize {
+        let deferred = std::mem::take(&mut self.deferred);
+        let count = self.world.upgrade().unwrap().borrow_mut().random.usize(..=deferred.len());
+        self.write(&deferred[..count]).unwrap_or(0)
+    }
+
     fn is_silent_for(&self, time: Duration) -> bool {
         let world = self.world.upgrade().unwrap();
         let world = world.borrow();
@@ -158,7 +172,7 @@ impl Network for Port {
 
     fn dial(&mut self, &address: &usize) -> io::Result<End> {
         let pipe = Rc::new(RefCell::new(Pipe { unconnected: address == BLACK_HOLE, ..Pipe::default() }));
-        let end = |side| End { world: Rc::downgrade(&self.world), pipe: pipe.clone(), side };
+        let end = |side| End { world: Rc::downgrade(&self.world), pipe: pipe.clone(), side, deferred: Vec::new() };
         match address {
             REFUSING => return Err(ErrorKind::ConnectionRefused.into()),
             BLACK_HOLE => {}
