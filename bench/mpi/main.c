@@ -1,4 +1,4 @@
-/* secmpi-bench-mpi: the built-in workloads of `secmpi bench`. Two ranks; one JSON object a line. */
+/* secmpi-bench-mpi: the built-in workloads of `secmpi bench`. Ranks alternate between two nodes; one JSON object a line. */
 #define _GNU_SOURCE
 #include "patterns.h"
 
@@ -9,14 +9,14 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MAX_SIZE = 256 << 20, ALIGNMENT = 4096, MEMORY_STEPS = 16, BOOT_ID = 40 };
+enum { MAX_SIZE = 256 << 20, ALIGNMENT = 4096, MEMORY_STEPS = 16, BOOT_ID = 40, MAX_RANKS = 128 };
 
 static const char usage[] =
-    "usage: mpirun -np 2 secmpi-bench-mpi [--seconds S] [TEST:BYTES]...\n"
+    "usage: mpirun -np 2N --map-by node secmpi-bench-mpi [--seconds S] [TEST:BYTES]...\n"
     "TEST is latency, bandwidth, rate, allreduce, alltoall or memory; BYTES may end in k or m, up to 256m.\n"
     "Each test takes about S seconds (default 0.3).\n";
 
-static int rank;
+static int rank, ranks;
 
 /* For faults that both ranks find at the same point. */
 static _Noreturn void fail(const char *what, const char *detail)
@@ -55,7 +55,7 @@ static double busy_seconds(void)
 
 static bool share_a_machine(void)
 {
-    char mine[BOOT_ID] = {0}, both[2][BOOT_ID];
+    char mine[BOOT_ID] = {0}, both[MAX_RANKS][BOOT_ID];
     read_line("/proc/sys/kernel/random/boot_id", mine, sizeof mine);
     MPI_Allgather(mine, BOOT_ID, MPI_CHAR, both, BOOT_ID, MPI_CHAR, MPI_COMM_WORLD);
     return strcmp(both[0], both[1]) == 0;
@@ -98,12 +98,12 @@ static long calibrate(const struct pattern *p, const struct exchange *x, double 
     }
 }
 
-static double figure(const struct pattern *p, size_t size, long steps, double seconds)
+static double figure(const struct pattern *p, const struct exchange *x, long steps, double seconds)
 {
-    double messages = (double)steps * (double)p->messages(size);
+    double messages = (double)steps * (double)p->messages(x);
     if (p->unit == MICROSECONDS)
         return seconds * 1e6 / (double)(steps * p->operations);
-    return p->unit == MESSAGES_PER_SECOND ? messages / seconds : messages * (double)size / 1e6 / seconds;
+    return p->unit == MESSAGES_PER_SECOND ? messages / seconds : messages * (double)x->size / 1e6 / seconds;
 }
 
 static void verify(const struct pattern *p, const struct exchange *x, unsigned seed)
@@ -123,17 +123,20 @@ static void measure(const struct pattern *p, const struct exchange *x, double se
     exchange_fill(x, 2);
     MPI_Barrier(MPI_COMM_WORLD);
     double busy = busy_seconds(), total = time_steps(p, x, steps);
-    busy = combine(busy_seconds() - busy, shared ? MPI_MAX : MPI_SUM);
+    busy = busy_seconds() - busy;
+    busy = shared ? combine(busy, MPI_MAX) : combine(busy, MPI_SUM) / (ranks / 2);
+    /* With several pairs, the slowest sets the time. */
+    total = combine(rank % 2 == 0 ? total : 0, MPI_MAX);
     verify(p, x, 2);
     MPI_Barrier(MPI_COMM_WORLD);
 
     if (rank == 0)
         printf("{\"test\":\"%s\",\"size\":%zu,\"value\":%.6g,\"unit\":\"%s\",\"bytes\":%ld,\"cpu_seconds\":%.2f}\n",
-               p->name, x->size, figure(p, x->size, steps, total), units[p->unit],
-               steps * p->messages(x->size) * (long)x->size, busy);
+               p->name, x->size, figure(p, x, steps, total), units[p->unit],
+               steps * p->messages(x) * (long)x->size, busy);
 }
 
-/* The larger rank's resident memory after some messages, and after ten times as many. */
+/* The largest rank's resident memory after some messages, and after ten times as many. */
 static void measure_memory(const struct exchange *x)
 {
     const struct pattern *p = pattern_named("bandwidth");
@@ -146,7 +149,7 @@ static void measure_memory(const struct exchange *x)
     MPI_Barrier(MPI_COMM_WORLD);
     if (rank == 0)
         printf("{\"test\":\"memory\",\"size\":%zu,\"value\":%.0f,\"before\":%.0f,\"unit\":\"KiB\",\"bytes\":%ld}\n",
-               x->size, after, before, 10 * MEMORY_STEPS * p->messages(x->size) * (long)x->size);
+               x->size, after, before, 10 * MEMORY_STEPS * p->messages(x) * (long)x->size);
 }
 
 /* Returns 0 for anything but a size within the limit. */
@@ -169,10 +172,11 @@ static void run_test(const char *spec, double seconds)
     const struct pattern *p = pattern_named(name);
     if (!p && strcmp(name, "memory") != 0)
         fail("unknown test", spec);
-    struct exchange x = {.rank = rank, .size = parse_size(spec + used)};
+    struct exchange x = {.rank = rank, .ranks = ranks, .size = parse_size(spec + used)};
     if (x.size == 0 || (p && x.size % p->granule))
         fail("bad size (allreduce needs a multiple of 4)", spec);
-    if (posix_memalign((void **)&x.out, ALIGNMENT, 2 * x.size) || posix_memalign((void **)&x.in, ALIGNMENT, 2 * x.size))
+    size_t room = (size_t)ranks * x.size;
+    if (posix_memalign((void **)&x.out, ALIGNMENT, room) || posix_memalign((void **)&x.in, ALIGNMENT, room))
         abort_job("out of memory", spec);
     if (p)
         measure(p, &x, seconds);
@@ -187,25 +191,28 @@ static void run_test(const char *spec, double seconds)
 static void describe(void)
 {
     char library[MPI_MAX_LIBRARY_VERSION_STRING];
-    int length, cores[2];
+    int length, cores[MAX_RANKS];
     cpu_set_t allowed;
     int core = sched_getaffinity(0, sizeof allowed, &allowed) == 0 && CPU_COUNT(&allowed) == 1 ? sched_getcpu() : -1;
     MPI_Allgather(&core, 1, MPI_INT, cores, 1, MPI_INT, MPI_COMM_WORLD);
     MPI_Get_library_version(library, &length);
     library[strcspn(library, ",\"\\\t\n")] = '\0';
-    if (rank == 0)
-        printf("{\"library\":\"%s\",\"cores\":[%d,%d]}\n", library, cores[0], cores[1]);
+    if (rank != 0)
+        return;
+    printf("{\"library\":\"%s\",\"cores\":[", library);
+    for (int i = 0; i < ranks; i++)
+        printf("%d%s", cores[i], i + 1 < ranks ? "," : "]}\n");
 }
 
 int main(int argc, char **argv)
 {
-    int ranks, next = 1;
+    int next = 1;
     double seconds = 0.3;
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-    if (ranks != 2)
-        fail("wrong number of ranks", "exactly two are needed");
+    if (ranks % 2 || ranks > MAX_RANKS)
+        fail("wrong number of ranks", "an even number up to 128 is needed");
     if (argc > 2 && strcmp(argv[1], "--seconds") == 0) {
         char *end;
         seconds = strtod(argv[2], &end);

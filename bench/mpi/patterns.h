@@ -1,13 +1,13 @@
-/* The communication patterns that secmpi-bench-mpi times, each between exactly two ranks. */
+/* The communication patterns that secmpi-bench-mpi times, between each even rank and the next, or among all. */
 #ifndef SECMPI_BENCH_PATTERNS_H
 #define SECMPI_BENCH_PATTERNS_H
 
 #include <stdbool.h>
 #include <stddef.h>
 
-/* One rank's buffers for one message size. Each holds 2 * size bytes, as alltoall needs. */
+/* One rank's buffers for one message size. Each holds ranks * size bytes, as alltoall needs. */
 struct exchange {
-    int rank;
+    int rank, ranks;
     size_t size;
     unsigned char *out, *in;
 };
@@ -20,8 +20,8 @@ struct pattern {
     /* Sizes must be a multiple of this. */
     size_t granule;
     void (*step)(const struct exchange *);
-    /* How many messages of `size` bytes one step moves between the ranks, at the least. */
-    long (*messages)(size_t size);
+    /* How many messages of `size` bytes one step moves between the nodes, at the least. */
+    long (*messages)(const struct exchange *);
     /* How many of the operations whose time is reported one step holds. */
     int operations;
     /* Whether `in` holds what the steps since exchange_fill(seed) must have left there. */

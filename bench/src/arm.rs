@@ -60,7 +60,7 @@ impl Variant {
 
 pub(crate) fn run(options: &Options) -> Result<Report> {
     let bench = Bench::new(options)?;
-    let mut report = Report::new(Setup::Arm(ArmSetup::of(options)?), &VARIANTS[0].name());
+    let mut report = Report::new(Setup::Arm(ArmSetup::of(options)?), Some(VARIANTS[0].name()));
     report.links.extend(VARIANTS.iter().map(Variant::describe));
     for round in 0..options.rounds() {
         for workload in &WORKLOADS {

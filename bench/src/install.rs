@@ -8,6 +8,11 @@ use anyhow::{Context, Result, ensure};
 pub(crate) fn find(relative: &str) -> Result<String> {
     let program = std::env::current_exe().context("cannot find the path of secmpi-bench itself")?;
     let prefix = program.ancestors().nth(3).context("secmpi-bench must be in libexec/secmpi")?;
+    find_under(prefix, relative)
+}
+
+/// The same in any installation.
+pub(crate) fn find_under(prefix: &Path, relative: &str) -> Result<String> {
     let path = prefix.join(relative);
     ensure!(path.exists(), "{} is missing: run `make`, or install secmpi again", path.display());
     absolute(&path)

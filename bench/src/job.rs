@@ -1,8 +1,9 @@
-//! Starts one two-rank MPI job over a link, with the same pinning and libraries on every link.
+//! Starts one MPI job over a link, with the same pinning and libraries on every link.
 
+use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use crate::install;
 use crate::links::{Link, Transport};
@@ -19,13 +20,16 @@ const FORCE_UCX: [(&str, &str); 5] = [
     ("opal_common_ucx_tls", "any"),
     ("opal_common_ucx_devices", "any"),
 ];
+const FORCE_BTL: [(&str, &str); 3] = [("pml", "ob1"), ("osc", "^ucx"), ("btl", "tcp,vader,self")];
 
 pub(crate) struct Testbed {
     pub nodes: Nodes,
     pub stack: Stack,
-    pub cores: [u32; 2],
-    /// Whether the ranks must share their cores with a tunnel's daemons.
-    pub crowded: bool,
+    /// By rank. Even ranks run on the first node.
+    pub cores: Vec<u32>,
+    /// Whether the ranks must share their cores with a tunnel's daemons, and whether with others on every link.
+    crowded: (bool, bool),
+    baseline: Option<PathBuf>,
     timeout: u32,
 }
 
@@ -39,35 +43,54 @@ pub(crate) struct Finished {
 
 impl Testbed {
     pub(crate) fn start(options: &Options) -> Result<Self> {
+        if let Some(prefix) = &options.baseline {
+            install::find_under(prefix, "bin/secmpi").context("--baseline takes the prefix of an installation")?;
+        }
         let nodes = match &options.host {
             Some(hosts) => Nodes::remote(hosts, &options.rsh)?,
-            None => Nodes::local()?,
+            None => Nodes::local(options)?,
         };
         let stack = Stack::find(&options.mpirun, &nodes)?;
         let allowed = [nodes.allowed_cores(0)?, nodes.allowed_cores(1)?];
-        let cores = options.cores.unwrap_or([allowed[0][0], *allowed[1].get(1).unwrap_or(&allowed[1][0])]);
+        let ranks = 2 * options.ranks;
+        let core = |rank: usize| {
+            let (allowed, place) = (&allowed[rank % 2], if nodes.is_local() || ranks == 2 { rank } else { rank / 2 });
+            allowed[place % allowed.len()]
+        };
+        let cores = options.cores.map_or_else(|| (0..ranks).map(core).collect(), Vec::from);
         for (core, allowed) in cores.iter().zip(&allowed) {
             ensure!(allowed.contains(core), "--cores names core {core}, but that node allows only {allowed:?}");
         }
         ensure!(!nodes.is_local() || cores[0] != cores[1], "local nodes need a core each: use two, or --host");
-        let crowded = allowed[0].len() < if nodes.is_local() { 4 } else { 2 };
-        Ok(Self { nodes, stack, cores, crowded, timeout: options.timeout })
+        let (here, daemons) = if nodes.is_local() { (ranks, 2) } else { (options.ranks, 1) };
+        let lacks = |more| allowed[0].len() < here + more;
+        let crowded = (lacks(daemons), lacks(if options.is_impaired() { daemons } else { 0 }));
+        Ok(Self { nodes, stack, cores, crowded, baseline: options.baseline.clone(), timeout: options.timeout })
     }
 
-    /// Runs `program` as both ranks, in the scratch directory. A tunnel must be up already.
+    /// Whether idle ranks give up their cores, because something else of the link needs them.
+    pub(crate) fn yields(&self, link: &Link) -> bool {
+        if matches!(link.transport, Transport::Tunnel(_) | Transport::Private) {
+            self.crowded.0
+        } else {
+            self.crowded.1
+        }
+    }
+
+    /// Runs `program` as every rank, in the scratch directory. A tunnel must be up already.
     pub(crate) fn run(&self, link: &Link, program: &[String]) -> Result<Finished> {
         let devices = link.devices(&self.nodes);
         let mut words = ["timeout", "--foreground", "--kill-after=5"].map(String::from).to_vec();
         words.push(self.timeout.to_string());
         words.extend(self.launcher(link)?);
-        words.extend(["-np", "2", "--map-by", "node", "--bind-to", "none"].map(String::from));
+        words.extend(["-np", &self.cores.len().to_string(), "--map-by", "node", "--bind-to", "none"].map(String::from));
         words.extend(link.settings.iter().flat_map(|setting| ["-x".into(), setting.clone()]));
         words.extend(["sh".into(), "-c".into(), self.rank_script(link, &devices), "rank".into()]);
         words.extend_from_slice(program);
         let script = format!("exec {}", shell::join(words));
-        let command = match link.transport {
-            Transport::Sectcp { .. } => self.nodes.owner_command(&script),
-            _ => self.nodes.command(0, &format!("cd {} && {script}", self.nodes.scratch)),
+        let command = match link.is_secmpi() {
+            true => self.nodes.owner_command(&script),
+            false => self.nodes.command(0, &format!("cd {} && {script}", self.nodes.scratch)),
         };
 
         let before = self.nodes.traffic(&devices[0])?;
@@ -78,35 +101,46 @@ impl Testbed {
     }
 
     fn launcher(&self, link: &Link) -> Result<Vec<String>> {
-        let (hosts, rsh, mpirun) = (&self.nodes.hosts.join(","), &self.nodes.rsh, &self.stack.mpirun);
-        if let Transport::Sectcp { suite } = link.transport {
-            let secmpi = install::find("bin/secmpi")?;
+        let hosts = &self.nodes.hosts.each_ref().map(|host| format!("{host}:{}", self.cores.len() / 2)).join(",");
+        let (rsh, mpirun) = (&self.nodes.rsh, &self.stack.mpirun);
+        if link.is_secmpi() {
+            let find = |file| match (link.transport, &self.baseline) {
+                (Transport::Baseline, Some(prefix)) => install::find_under(prefix, file),
+                _ => install::find(file),
+            };
             // Attestation happens before the first message, so the level has no bearing on a link's speed.
-            let policy = install::find("share/secmpi/policies/unattested.toml")?;
-            let run = [&secmpi, "run", "--host", hosts, "--rsh", rsh, "--policy", &policy, "--suite", suite];
-            return Ok(run.into_iter().chain(["--mpirun", mpirun]).map(String::from).collect());
+            let (secmpi, policy) = (find("bin/secmpi")?, find("share/secmpi/policies/unattested.toml")?);
+            let mut words = vec![&secmpi, "run", "--host", hosts, "--rsh", rsh, "--policy", &policy];
+            if let Transport::Sectcp { suite } = link.transport {
+                words.extend(["--suite", suite]);
+            }
+            return Ok(words.into_iter().chain(["--mpirun", mpirun]).map(String::from).collect());
         }
         let mut words = vec![mpirun, "--allow-run-as-root", "--host", hosts, "--mca", "plm_rsh_agent", rsh];
-        words.extend(FORCE_UCX.iter().flat_map(|&(name, value)| ["--mca", name, value]));
-        if self.crowded && link.is_tunnel() {
-            words.extend(["--mca", "mpi_yield_when_idle", "1"]);
-        }
+        let forced = if matches!(link.transport, Transport::Btl) { &FORCE_BTL[..] } else { &FORCE_UCX };
+        words.extend(forced.iter().flat_map(|&(name, value)| ["--mca", name, value]));
         Ok(words.into_iter().map(String::from).collect())
     }
 
     fn rank_script(&self, link: &Link, devices: &[String; 2]) -> String {
-        let choice = |node: usize| format!("core={} device={}", self.cores[node], quote(&devices[node]));
-        let plaintext = match link.transport {
-            Transport::Sectcp { .. } => "",
-            // Local nodes share a kernel, so UCX would otherwise choose shared memory.
-            _ => "export UCX_TLS=tcp,self UCX_NET_DEVICES=\"$device\"",
+        let choice =
+            |(rank, core): (usize, &u32)| format!("{rank}) core={core} device={};; ", quote(&devices[rank % 2]));
+        let choices: String = self.cores.iter().enumerate().map(choice).collect();
+        // Shared memory serves the ranks of one node, as it does in a job of secmpi's.
+        let within = if self.cores.len() > 2 { "sysv,self" } else { "self" };
+        let path = match link.transport {
+            _ if link.is_secmpi() => String::new(),
+            Transport::Btl => "export OMPI_MCA_btl_tcp_if_include=\"$device\"".into(),
+            // Local nodes share a kernel, so UCX would otherwise choose shared memory between them.
+            _ => format!("export UCX_TLS=tcp,{within} UCX_NET_DEVICES=\"$device\""),
         };
-        let (first, second, libraries, scratch) = (choice(0), choice(1), self.stack.environment(), &self.nodes.scratch);
+        let (libraries, scratch, yields) = (self.stack.environment(), &self.nodes.scratch, u8::from(self.yields(link)));
         format!(
-            "if [ \"$OMPI_COMM_WORLD_RANK\" = 0 ]; then {first}; else {second}; fi
-             {plaintext}
+            "case $OMPI_COMM_WORLD_RANK in {choices}esac
+             {path}
              {libraries}
-             cd {scratch} && OMP_NUM_THREADS=1 exec taskset -c \"$core\" \"$@\""
+             export OMP_NUM_THREADS=1 OMPI_MCA_mpi_yield_when_idle={yields}
+             cd {scratch} && exec taskset -c \"$core\" \"$@\""
         )
     }
 }

@@ -6,6 +6,7 @@ mod job;
 mod links;
 mod nodes;
 mod options;
+mod relay;
 mod report;
 mod schedule;
 mod shell;
@@ -28,6 +29,9 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options) -> Result<ExitCode> {
+    if options.relay {
+        return relay::run(options.delay.unwrap_or(0.0), options.loss.unwrap_or(0.0)).map(|()| ExitCode::SUCCESS);
+    }
     let report = if options.arm {
         make_output(options)?;
         arm::run(options)?

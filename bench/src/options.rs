@@ -7,7 +7,7 @@ use clap::builder::RangedU64ValueParser;
 use crate::links::Variant;
 use crate::workloads::Kind;
 
-/// Compare sectcp with plaintext UCX, OpenVPN and WireGuard between two nodes.
+/// Compare sectcp with plaintext TCP, OpenVPN and WireGuard between two nodes.
 #[derive(clap::Parser)]
 #[command(name = "secmpi bench", bin_name = "secmpi bench", version)]
 pub(crate) struct Options {
@@ -31,6 +31,27 @@ pub(crate) struct Options {
     #[arg(long, value_name = "A,B", value_parser = pair::<u32>, help_heading = "Nodes")]
     pub cores: Option<[u32; 2]>,
 
+    /// Ranks on each node, for the built-in workloads
+    #[arg(long, value_name = "N", default_value_t = 1, conflicts_with = "cores", help_heading = "Nodes")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::from(1..=64))]
+    pub ranks: usize,
+
+    /// TCP's congestion control between local nodes
+    #[arg(long, value_name = "NAME", default_value = "cubic", conflicts_with = "host", help_heading = "Nodes")]
+    pub congestion: String,
+
+    /// Delay each packet between local nodes by so many milliseconds
+    #[arg(long, value_name = "MS", value_parser = up_to_100, conflicts_with = "host", help_heading = "Nodes")]
+    pub delay: Option<f64>,
+
+    /// Lose this share of the packets between local nodes
+    #[arg(long, value_name = "PERCENT", value_parser = up_to_100, conflicts_with = "host", help_heading = "Nodes")]
+    pub loss: Option<f64>,
+
+    /// Be the wire that --delay and --loss describe
+    #[arg(long, hide = true)]
+    pub relay: bool,
+
     /// The Open MPI installation to measure
     #[arg(long, value_name = "PATH", default_value = "mpirun", help_heading = "Nodes")]
     pub mpirun: PathBuf,
@@ -46,6 +67,10 @@ pub(crate) struct Options {
     /// One more link: the default suite with these UCX settings (may be repeated)
     #[arg(long, value_name = "NAME:UCX_X=VALUE,...", help_heading = "Links")]
     pub variant: Vec<Variant>,
+
+    /// One more link: the default suite of the secmpi that is installed under this prefix
+    #[arg(long, value_name = "DIR", help_heading = "Links")]
+    pub baseline: Option<PathBuf>,
 
     /// Workloads to run [default: all that are installed]
     #[arg(long, value_name = "LIST", value_delimiter = ',', help_heading = "Workloads")]
@@ -68,6 +93,7 @@ pub(crate) struct Options {
     #[arg(long, help_heading = "Arm")]
     #[arg(conflicts_with_all = ["host", "cores", "mpirun", "links", "app_links", "variant"])]
     #[arg(conflicts_with_all = ["workloads", "osu", "npb", "npb_class", "app_rounds"])]
+    #[arg(conflicts_with_all = ["ranks", "congestion", "delay", "loss", "baseline"])]
     pub arm: bool,
 
     /// Your Hafnium binary
@@ -105,6 +131,11 @@ impl Options {
         self.app_rounds.unwrap_or(self.rounds().min(3))
     }
 
+    /// Whether a relay stands between the local nodes.
+    pub(crate) fn is_impaired(&self) -> bool {
+        self.delay.is_some() || self.loss.is_some()
+    }
+
     pub(crate) fn seconds(&self) -> f64 {
         self.seconds.unwrap_or(if self.quick { 0.1 } else { 0.3 })
     }
@@ -116,6 +147,10 @@ fn count() -> RangedU64ValueParser<usize> {
 
 fn seconds(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|s| (0.001..=3600.0).contains(s)).ok_or("give a number from 0.001 to 3600")
+}
+
+fn up_to_100(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|number| (0.0..=100.0).contains(number)).ok_or("give a number from 0 to 100")
 }
 
 fn pair<T: std::str::FromStr>(text: &str) -> Result<[T; 2], &'static str> {

@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::Result;
 
 use crate::job::Testbed;
-use crate::links::{Link, STOCK, Transport};
+use crate::links::{Link, Transport};
 use crate::options::Options;
 use crate::report::{LinkInfo, MpiSetup, Report, Setup};
 use crate::workloads::{Sample, Selection, Workload, builtin, idle};
@@ -17,7 +17,7 @@ struct Turn<'a> {
 }
 
 pub(crate) fn run(testbed: &Testbed, links: &[Link], selection: &Selection, options: &Options) -> Result<Report> {
-    let mut report = Report::new(Setup::Mpi(MpiSetup::of(testbed, options)?), STOCK);
+    let mut report = Report::new(Setup::Mpi(MpiSetup::of(testbed, options)?), None);
     for (workload, reason) in &selection.skipped {
         report.skip(workload, reason);
     }
@@ -62,12 +62,15 @@ fn try_link(testbed: &Testbed, link: &Link, report: &mut Report) -> bool {
     eprintln!("Trying {}", link.name);
     let mut parts = vec![match link.transport {
         Transport::Sectcp { suite } => format!("secmpi run --suite {suite}"),
-        _ => "UCX tcp".into(),
+        Transport::Baseline => "secmpi run of the installation in --baseline".into(),
+        Transport::Private => "UCX tcp on the private network of secmpi run".into(),
+        Transport::Btl => "Open MPI's btl tcp".into(),
+        Transport::Plaintext | Transport::Tunnel(_) => "UCX tcp".into(),
     }];
     parts.extend(link.settings.iter().cloned());
     let outcome = link.open(&testbed.nodes).and_then(|tunnel| {
         parts.extend(tunnel.as_ref().map(|tunnel| format!("inside {}", tunnel.description)));
-        parts.extend((tunnel.is_some() && testbed.crowded).then(|| "idle ranks yield their cores".into()));
+        parts.extend(testbed.yields(link).then(|| "idle ranks yield their cores".into()));
         builtin::probe(testbed, link)
     });
     let unavailable = outcome.err().map(|error| format!("{error:#}"));
@@ -153,7 +156,7 @@ mod tests {
 
     #[test]
     fn links_alternate_and_take_turns_to_go_first() {
-        let options = Options::parse_from(["bench", "--links", "plaintext", "--rounds", "2", "--app-rounds", "3"]);
+        let options = Options::parse_from(["bench", "--links", "tcp,tcp-tuned", "--rounds", "2", "--app-rounds", "3"]);
         let links = crate::links::select(&options).unwrap();
         let turns = plan(&[&Everywhere], &links.iter().collect::<Vec<_>>(), &options);
         let order: Vec<_> = turns.iter().map(|turn| turn.link.name.as_str()).collect();

@@ -1,6 +1,6 @@
 //! `secmpi bench`: that every link carries its workloads and is reported. No test here judges a speed.
 
-use secmpi_tests::{Lab, Outcome, Run, Sandbox, skip, which};
+use secmpi_tests::{Lab, Outcome, Run, Sandbox, built, skip, which};
 use serde_json::Value;
 
 const BRIEFLY: &str = "bench --quick --seconds 0.01";
@@ -34,6 +34,28 @@ fn an_ordinary_user_compares_plaintext_with_sectcp() {
     }
     assert!(report["targets"][0]["met"].is_boolean());
     assert!(std::fs::read_to_string(sandbox.path("secmpi-bench/bandwidth.svg")).unwrap().contains(">sectcp-aegis"));
+    sandbox.assert_nothing_left();
+}
+
+#[test]
+fn several_ranks_a_node_run_on_open_mpis_own_tcp_and_another_installation() {
+    let sandbox = Sandbox::new();
+    let options = format!("--links tcp,btl-tcp --baseline {} --ranks 2 --workloads rate,alltoall", built("").display());
+    bench(&sandbox, &options).succeeds().prints("4 ranks in two namespaces on one veth; cubic;");
+    assert_eq!(measured(&report(&sandbox), "alltoall 64 KiB"), ["tcp", "btl-tcp", "baseline"]);
+}
+
+#[test]
+fn a_relay_delays_and_loses_packets() {
+    if std::fs::File::options().read(true).write(true).open("/dev/net/tun").is_err() {
+        return skip("the relay needs /dev/net/tun");
+    }
+    let sandbox = Sandbox::new();
+    bench(&sandbox, "--links tcp --workloads latency --delay 5 --loss 0.1")
+        .succeeds()
+        .prints("5 ms apart with 0.1% loss");
+    assert!(report(&sandbox)["results"][0]["min"].as_f64().unwrap() >= 5000.0);
+    bench(&sandbox, "--links tcp --workloads latency --loss 100 --timeout 3").exits(1).prints("tcp is UNAVAILABLE");
     sandbox.assert_nothing_left();
 }
 
@@ -91,6 +113,10 @@ fn bad_options_are_refused_before_anything_runs() {
         ("--host a", "exactly two"),
         ("--rounds 0", "--rounds"),
         ("--cores 0,99999", "names core"),
+        ("--congestion absent", "lacks the congestion control absent"),
+        ("--baseline .", "--baseline takes the prefix"),
+        ("--loss 101", "from 0 to 100"),
+        ("--ranks 2 --workloads hpcc", "drop --ranks"),
         ("--mpirun /bin/true", "is not Open MPI's"),
     ] {
         bench(&sandbox, options).fails().says(message).lacks("Trying");

@@ -13,12 +13,16 @@ use crate::nodes::Nodes;
 use crate::options::Options;
 
 pub(crate) const STOCK: &str = "tcp";
-pub(crate) const TUNED: &str = "tcp-tuned";
+const TUNED: &str = "tcp-tuned";
+pub(crate) const PRIVATE: &str = "private";
+pub(crate) const BASELINE: &str = "baseline";
 pub(crate) const DEFAULT_SUITE: &str = "sectcp-aegis-128x2";
 pub(crate) const GCM_SUITE: &str = "sectcp-aes-256-gcm";
 
 const SUITES: [&str; 3] = ["aegis-128x2", "aes-256-gcm", "chacha20-poly1305"];
 const TCP_TUNING: [&str; 3] = ["UCX_RNDV_SCHEME=put_zcopy", "UCX_TCP_TX_SEG_SIZE=256k", "UCX_TCP_RX_SEG_SIZE=256k"];
+/// Leaves ranks what those without sectcp have: UCX tcp as it ships, on the job's private network.
+const WITHOUT_SECTCP: [&str; 2] = ["UCX_SECTCP_CONNECTIONS=0", "UCX_WARN_UNUSED_ENV_VARS=n"];
 const VPNS: [(&str, Vpn); 4] = [
     ("openvpn-cbc", Vpn::OpenVpn { cipher: "AES-128-CBC", options: "--auth SHA256" }),
     ("openvpn-gcm", Vpn::OpenVpn { cipher: "AES-256-GCM", options: "" }),
@@ -35,9 +39,14 @@ const VPNS: [(&str, Vpn); 4] = [
 #[derive(Clone, Copy)]
 pub(crate) enum Transport {
     Plaintext,
+    /// Open MPI's own TCP, without UCX.
+    Btl,
     Sectcp {
         suite: &'static str,
     },
+    Private,
+    /// The default suite of another installation.
+    Baseline,
     /// Stock UCX tcp inside a tunnel.
     Tunnel(Vpn),
 }
@@ -47,6 +56,7 @@ pub(crate) enum Transport {
 pub(crate) enum Family {
     Plaintext,
     Sectcp,
+    Private,
     Vpn,
 }
 
@@ -68,14 +78,20 @@ impl Link {
 
     pub(crate) fn family(&self) -> Family {
         match self.transport {
-            Transport::Plaintext => Family::Plaintext,
-            Transport::Sectcp { .. } => Family::Sectcp,
+            Transport::Plaintext | Transport::Btl => Family::Plaintext,
+            Transport::Sectcp { .. } | Transport::Baseline => Family::Sectcp,
+            Transport::Private => Family::Private,
             Transport::Tunnel(_) => Family::Vpn,
         }
     }
 
     pub(crate) fn is_tunnel(&self) -> bool {
         self.family() == Family::Vpn
+    }
+
+    /// Whether `secmpi run` starts its jobs.
+    pub(crate) fn is_secmpi(&self) -> bool {
+        matches!(self.family(), Family::Sectcp | Family::Private)
     }
 
     pub(crate) fn devices(&self, nodes: &Nodes) -> [String; 2] {
@@ -123,15 +139,18 @@ impl FromStr for Variant {
     }
 }
 
-fn catalogue(variants: &[Variant]) -> Vec<Link> {
+fn catalogue(options: &Options) -> Vec<Link> {
     let mut links = vec![
         Link::new(STOCK, Transport::Plaintext, Vec::new()),
         Link::new(TUNED, Transport::Plaintext, TCP_TUNING.map(String::from).to_vec()),
+        Link::new("btl-tcp", Transport::Btl, Vec::new()),
     ];
     links.extend(SUITES.map(|suite| Link::new(&format!("sectcp-{suite}"), Transport::Sectcp { suite }, Vec::new())));
     links.extend(
-        variants.iter().map(|v| Link::new(&v.name, Transport::Sectcp { suite: SUITES[0] }, v.settings.clone())),
+        options.variant.iter().map(|v| Link::new(&v.name, Transport::Sectcp { suite: SUITES[0] }, v.settings.clone())),
     );
+    links.extend(options.baseline.as_ref().map(|_| Link::new(BASELINE, Transport::Baseline, Vec::new())));
+    links.push(Link::new(PRIVATE, Transport::Private, WITHOUT_SECTCP.map(String::from).to_vec()));
     links.extend(VPNS.map(|(name, vpn)| Link::new(name, Transport::Tunnel(vpn), Vec::new())));
     links
 }
@@ -147,14 +166,14 @@ fn check_names(flag: &str, words: &[String], links: &[Link]) -> Result<()> {
 pub(crate) fn select(options: &Options) -> Result<Vec<Link>> {
     let variants = |link: &Link| options.variant.iter().filter(|variant| variant.name == link.name).count();
     let among = |link: &Link, words: &[String]| words.iter().any(|word| link.is_called(word));
-    let mut links = catalogue(&options.variant);
+    let mut links = catalogue(options);
     check_names("--links", &options.links, &links)?;
     for link in &mut links {
         ensure!(variants(link) < 2, "two variants are called {}: rename one", link.name);
-        link.required = among(link, &options.links) || variants(link) == 1;
+        link.required = among(link, &options.links) || variants(link) == 1 || link.name == BASELINE;
         if options.app_links.is_empty() {
             link.runs_apps = [STOCK, DEFAULT_SUITE].contains(&link.name.as_str()) || variants(link) == 1;
-            link.runs_osu = link.runs_apps || link.name == TUNED;
+            link.runs_osu = link.runs_apps || link.family() == Family::Plaintext;
         } else {
             link.runs_apps = among(link, &options.app_links);
             link.runs_osu = link.runs_apps;

@@ -45,6 +45,11 @@ impl Tunnel {
             ends.push(end);
         }
         ends[1].ready()?;
-        Ok(Self { description: ends[0].ready()?, _ends: ends })
+        let description = ends[0].ready()?;
+        for (node, name) in (0..2).filter_map(|node| Some((node, nodes.congestion.as_deref()?))) {
+            let route = ["ip", "route", "replace", ADDRESSES[1 - node], "dev", DEVICES[node], "congctl", name];
+            nodes.run(node, &shell::join(route))?;
+        }
+        Ok(Self { description, _ends: ends })
     }
 }

@@ -7,6 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::options::Options;
 use crate::shell::{self, Session, quote};
 
 /// From the range that RFC 2544 sets aside for benchmarks.
@@ -21,18 +22,24 @@ pub(crate) struct Nodes {
     pub addresses: [String; 2],
     /// Each node's network device towards the other.
     pub devices: [String; 2],
+    /// What routes between the nodes ask for. Real hosts keep their own.
+    pub congestion: Option<String>,
     /// What stands before a shell command to run it where `rsh` works.
     enter: Vec<String>,
     _sessions: Vec<Session>,
 }
 
 impl Nodes {
-    pub(crate) fn local() -> Result<Self> {
+    pub(crate) fn local(options: &Options) -> Result<Self> {
         let root = std::fs::metadata("/proc/self")?.uid() == 0;
         let mut unshare = Command::new("unshare");
         unshare.args((!root).then_some("--map-root-user"));
         unshare.args(["--net", "--pid", "--fork", "--mount-proc", "--kill-child", "sh", "-c"]);
-        unshare.args([include_str!("local.sh"), "sh", LOCAL_SCRATCH]).args(LOCAL_ADDRESSES);
+        unshare.args([include_str!("local.sh"), "sh", LOCAL_SCRATCH]).args(LOCAL_ADDRESSES).arg(&options.congestion);
+        if options.is_impaired() {
+            let [delay, loss] = [options.delay, options.loss].map(|value| value.unwrap_or(0.0).to_string());
+            unshare.arg(std::env::current_exe()?).args(["--relay", "--delay", &delay, "--loss", &loss]);
+        }
         let mut session = Session::spawn(unshare)?;
         session.ready().context("cannot make two local nodes (allow user namespaces, run as root, or use --host)")?;
 
@@ -45,6 +52,7 @@ impl Nodes {
             scratch: LOCAL_SCRATCH.into(),
             addresses: LOCAL_ADDRESSES.map(String::from),
             devices: ["eth0", "eth0"].map(String::from),
+            congestion: Some(options.congestion.clone()),
             enter: enter.split_whitespace().map(String::from).collect(),
             _sessions: vec![session],
         })
@@ -58,6 +66,7 @@ impl Nodes {
             scratch: format!("/tmp/secmpi-bench.{:016x}", RandomState::new().hash_one(std::process::id())),
             addresses: Default::default(),
             devices: Default::default(),
+            congestion: None,
             enter: Vec::new(),
             _sessions: Vec::new(),
         };

@@ -1,6 +1,7 @@
 //! The results of one run, as they stand in bench.json.
 
 mod plot;
+mod ratios;
 mod setup;
 mod table;
 mod targets;
@@ -35,9 +36,9 @@ const GROUPS: [(Group, &str, &str); 8] = [
 pub(crate) struct Report {
     version: u32,
     setup: Setup,
-    /// The link that the tables compare the others with.
+    /// The link that the tables compare the others with, if not the best plaintext one at each measure.
     #[serde(skip)]
-    base: String,
+    base: Option<String>,
     pub links: Vec<LinkInfo>,
     results: Vec<Series>,
     pub idle: Vec<Idle>,
@@ -84,9 +85,9 @@ impl Series {
 }
 
 impl Report {
-    pub(crate) fn new(setup: Setup, base: &str) -> Self {
+    pub(crate) fn new(setup: Setup, base: Option<String>) -> Self {
         let (links, results, idle, targets, skipped, failures) = Default::default();
-        Self { version: FORMAT_VERSION, setup, base: base.into(), links, results, idle, targets, skipped, failures }
+        Self { version: FORMAT_VERSION, setup, base, links, results, idle, targets, skipped, failures }
     }
 
     pub(crate) fn add(&mut self, link: &str, sample: Sample) {
@@ -187,10 +188,14 @@ mod tests {
 
     /// A report with one sample for each (measure, unit, link, value).
     pub(super) fn report(samples: &[(&str, &str, &str, f64)]) -> Report {
-        let mut report = Report::new(Setup::Mpi(MpiSetup::default()), crate::links::STOCK);
+        let mut report = Report::new(Setup::Mpi(MpiSetup::default()), None);
         for &(measure, unit, link, value) in samples {
             if !report.links.iter().any(|known| known.name == link) {
-                let family = if link.contains("vpn") { Family::Vpn } else { Family::Plaintext };
+                let family = match link {
+                    _ if link.contains("vpn") => Family::Vpn,
+                    _ if link.starts_with("tcp") => Family::Plaintext,
+                    _ => Family::Sectcp,
+                };
                 report.links.push(LinkInfo {
                     name: link.into(),
                     family,

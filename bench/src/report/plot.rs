@@ -17,6 +17,7 @@ fn colour(family: Family) -> &'static str {
     match family {
         Family::Plaintext => "#999999",
         Family::Sectcp => "#56b4e9",
+        Family::Private => "#009e73",
         Family::Vpn => "#e69f00",
     }
 }

@@ -24,11 +24,12 @@ pub(crate) struct MpiSetup {
     open_mpi: String,
     ucx: Option<String>,
     pub(super) nodes: String,
-    /// These three describe the first node.
+    /// These four describe the first node.
     processor: String,
     kernel: String,
     mtu: Option<u32>,
-    cores: [u32; 2],
+    congestion: String,
+    cores: Vec<u32>,
     rounds: usize,
     app_rounds: usize,
     seconds: f64,
@@ -48,9 +49,9 @@ impl Setup {
     /// Heads the tables and every plot.
     pub(super) fn summary(&self) -> String {
         match self {
-            Self::Mpi(MpiSetup { open_mpi, ucx, nodes, processor, .. }) => {
+            Self::Mpi(MpiSetup { open_mpi, ucx, nodes, processor, congestion, cores, .. }) => {
                 let ucx = ucx.as_deref().unwrap_or("of unknown version");
-                format!("Open MPI {open_mpi}, UCX {ucx}; {nodes}; {processor}")
+                format!("Open MPI {open_mpi}, UCX {ucx}; {} ranks in {nodes}; {congestion}; {processor}", cores.len())
             }
             Self::Arm(ArmSetup { emulator, processor, .. }) => {
                 format!("EMULATED by {emulator} on {processor}: these are not an Arm board's figures")
@@ -67,11 +68,19 @@ impl MpiSetup {
             secmpi: env!("CARGO_PKG_VERSION"),
             open_mpi: testbed.stack.version.clone(),
             ucx: testbed.stack.ucx_version(nodes),
-            nodes: if nodes.is_local() { "two namespaces on one veth".into() } else { nodes.hosts.join(" and ") },
+            nodes: match [options.delay, options.loss].map(|value| value.unwrap_or(0.0)) {
+                _ if !nodes.is_local() => nodes.hosts.join(" and "),
+                [delay, loss] if options.is_impaired() => format!("two namespaces, {delay} ms apart with {loss}% loss"),
+                _ => "two namespaces on one veth".into(),
+            },
             processor: ask(PROCESSOR)?,
             kernel: ask("uname -sr")?,
             mtu: ask(&format!("cat /sys/class/net/{}/mtu", nodes.devices[0])).ok().and_then(|mtu| mtu.parse().ok()),
-            cores: testbed.cores,
+            congestion: nodes
+                .congestion
+                .clone()
+                .map_or_else(|| ask("cat /proc/sys/net/ipv4/tcp_congestion_control"), Ok)?,
+            cores: testbed.cores.clone(),
             rounds: options.rounds(),
             app_rounds: options.app_rounds(),
             seconds: options.seconds(),

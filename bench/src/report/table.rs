@@ -2,13 +2,17 @@
 
 use super::targets::{Bound, Target};
 use super::{GROUPS, LinkInfo, Report, Series, figure};
+use crate::links::Family;
 
 const MEASURES_PER_TABLE: usize = 4;
 
 pub(super) fn render(report: &Report) -> String {
     let mut sections = vec![report.setup.summary() + "\n", report.links.iter().map(describe).collect()];
     if !report.results.is_empty() {
-        sections.push(format!("Cells: median, ± half the range of the rounds, (ratio to {}).\n", report.base));
+        let base = report.base.as_deref().unwrap_or("the best plaintext link");
+        sections.push(format!(
+            "Cells: median, ± half the range of the rounds, (median of each round's ratio to {base}).\n"
+        ));
     }
     for (group, ..) in GROUPS {
         sections.extend(report.measures(group).chunks(MEASURES_PER_TABLE).map(|chunk| results(report, chunk)));
@@ -61,9 +65,9 @@ fn cell(report: &Report, series: &Series) -> String {
     if series.samples.len() > 1 {
         text += &format!(" ±{:.0}%", 50.0 * (series.max - series.min) / series.median);
     }
-    if let Some(ratio) =
-        report.ratio(&series.measure, &series.link, &report.base).filter(|_| series.link != report.base)
-    {
+    let base = report.base.as_deref().or_else(|| report.best(&series.measure, Family::Plaintext));
+    let base = base.filter(|base| *base != series.link);
+    if let Some(ratio) = base.and_then(|base| report.ratio(&series.measure, &series.link, base)) {
         text += &format!(" ({ratio:.2}x)");
     }
     text
@@ -98,6 +102,6 @@ mod tests {
     #[test]
     fn cells_hold_median_spread_and_ratio() {
         let table = report(&[("m", "us", "tcp", 10.0), ("m", "us", "x", 18.0), ("m", "us", "x", 22.0)]).table();
-        assert!(table.contains("| x    | 20.0 ±10% (2.00x) |"), "{table}");
+        assert!(table.contains("| x    | 20.0 ±10% (1.80x) |"), "{table}");
     }
 }

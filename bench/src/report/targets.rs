@@ -1,13 +1,15 @@
-//! The project's speed targets, judged by the medians of one run.
+//! The project's speed targets, judged within one run.
 
 use serde::Serialize;
 
 use super::{Report, median};
-use crate::links::{DEFAULT_SUITE, Family, GCM_SUITE, STOCK, TUNED};
+use crate::links::{BASELINE, DEFAULT_SUITE, Family, GCM_SUITE, PRIVATE, STOCK};
 use crate::workloads::Group;
 use crate::workloads::builtin::{MEMORY, MEMORY_AFTER, STARTUP};
 
+const LATENCY: &str = "latency 8 B";
 const ONE_MIB: &str = "bandwidth 1 MiB";
+const BANDWIDTHS: [&str; 3] = ["bandwidth 64 KiB", ONE_MIB, "bandwidth 4 MiB"];
 
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -35,59 +37,61 @@ fn target(name: impl Into<String>, bound: Bound, unit: &'static str, value: Opti
     Target { name: name.into(), bound, unit, value, met }
 }
 
-impl Report {
-    fn median_of(&self, measure: &str, link: &str) -> Option<f64> {
-        self.series(measure, link).map(|series| series.median)
-    }
-
-    pub(super) fn ratio(&self, measure: &str, link: &str, base: &str) -> Option<f64> {
-        Some(self.median_of(measure, link)? / self.median_of(measure, base)?)
-    }
+pub(super) fn judge(report: &Report) -> Vec<Target> {
+    [messages(report), applications(report), overheads(report), baseline(report)].into_iter().flatten().collect()
 }
 
-pub(super) fn judge(report: &Report) -> Vec<Target> {
-    [messages(report), applications(report), overheads(report)].into_iter().flatten().collect()
+/// The speed of `link` over that of the best link of `family`.
+fn over_best(report: &Report, measure: &str, link: &str, family: Family, least: f64) -> Target {
+    let best = report.best(measure, family);
+    let whose = if link == DEFAULT_SUITE { String::new() } else { format!(" of {link}") };
+    let kind = if family == Family::Vpn { "VPN" } else { "plaintext" };
+    let which = best.map(|best| format!(" ({best})")).unwrap_or_default();
+    let speed = best.and_then(|best| report.speed(measure, link, best));
+    target(format!("{measure}: speed{whose} / best {kind}{which}"), Bound::AtLeast(least), "x", speed)
 }
 
 fn messages(report: &Report) -> Vec<Target> {
-    let against = |measure: &str, base: &str, bound| {
-        target(format!("{measure} / {base}"), bound, "x", report.ratio(measure, DEFAULT_SUITE, base))
-    };
-    let mut targets = vec![against("latency 8 B", STOCK, Bound::AtMost(1.05))];
-    for measure in ["bandwidth 64 KiB", ONE_MIB, "bandwidth 4 MiB"] {
-        targets.extend([against(measure, STOCK, Bound::AtLeast(1.05)), against(measure, TUNED, Bound::AtLeast(0.9))]);
-    }
-    targets.push(against("rate 8 B", STOCK, Bound::AtLeast(1.0)));
-
-    let vpns = report.links.iter().filter(|link| link.family == Family::Vpn);
-    let best = vpns.filter_map(|link| report.series(ONE_MIB, &link.name)).max_by(|a, b| a.median.total_cmp(&b.median));
-    let name = format!("{ONE_MIB} / best VPN{}", best.map(|best| format!(" ({})", best.link)).unwrap_or_default());
-    let over_best = best.and_then(|best| report.ratio(ONE_MIB, DEFAULT_SUITE, &best.link));
-    targets.push(target(name, Bound::AtLeast(10.0), "x", over_best));
-
-    let gcm = report.ratio(ONE_MIB, GCM_SUITE, STOCK);
-    targets.push(target(format!("{ONE_MIB}, AES-256-GCM / {STOCK}"), Bound::AtLeast(0.7), "x", gcm));
+    let plain = |measure, least| over_best(report, measure, DEFAULT_SUITE, Family::Plaintext, least);
+    let mut targets = vec![plain(LATENCY, 1.0), plain("rate 8 B", 1.0)];
+    targets.extend(BANDWIDTHS.map(|measure| plain(measure, 0.9)));
+    targets.extend([
+        plain("alltoall 64 KiB", 0.9),
+        over_best(report, ONE_MIB, GCM_SUITE, Family::Plaintext, 0.65),
+        over_best(report, ONE_MIB, DEFAULT_SUITE, Family::Vpn, 10.0),
+        over_best(report, ONE_MIB, PRIVATE, Family::Vpn, 1.5),
+    ]);
     targets
 }
 
 fn applications(report: &Report) -> Vec<Target> {
-    let bound = Bound::AtMost(1.05);
-    let measures = report.measures(Group::Applications);
-    if measures.is_empty() {
-        return vec![target(format!("applications' time / {STOCK}"), bound, "x", None)];
-    }
-    let slowdown = |series: &super::Series| {
-        let ratio = report.ratio(&series.measure, DEFAULT_SUITE, STOCK);
-        let time = if series.higher_is_better() { ratio.map(f64::recip) } else { ratio };
-        target(format!("{} time / {STOCK}", series.measure), bound, "x", time)
+    let slowdown = |name: &str| {
+        let speed = report.best(name, Family::Plaintext).and_then(|best| report.speed(name, DEFAULT_SUITE, best));
+        target(format!("{name}: time / best plaintext"), Bound::AtMost(1.03), "x", speed.map(f64::recip))
     };
-    measures.iter().map(|rows| slowdown(rows[0].1)).collect()
+    match &report.measures(Group::Applications)[..] {
+        [] => vec![slowdown("applications")],
+        measures => measures.iter().map(|rows| slowdown(&rows[0].1.measure)).collect(),
+    }
+}
+
+fn baseline(report: &Report) -> Vec<Target> {
+    if !report.links.iter().any(|link| link.name == BASELINE) {
+        return Vec::new();
+    }
+    let speed = |measure| {
+        let value = report.speed(measure, DEFAULT_SUITE, BASELINE);
+        target(format!("{measure}: speed / {BASELINE}"), Bound::AtLeast(0.97), "x", value)
+    };
+    let delay = report.excess(STARTUP, DEFAULT_SUITE, BASELINE);
+    let start_up = target("start-up beyond the baseline's", Bound::AtMost(0.5), "s", delay);
+    [LATENCY].into_iter().chain(BANDWIDTHS).map(speed).chain([start_up]).collect()
 }
 
 fn overheads(report: &Report) -> Vec<Target> {
-    let ours = |measure| report.median_of(measure, DEFAULT_SUITE);
+    let ours = |measure| report.series(measure, DEFAULT_SUITE).map(|series| series.median);
     let growth = ours(MEMORY_AFTER).zip(ours(MEMORY)).map(|(after, before)| after / before);
-    let delay = ours(STARTUP).zip(report.median_of(STARTUP, STOCK)).map(|(secmpi, mpirun)| secmpi - mpirun);
+    let delay = report.excess(STARTUP, DEFAULT_SUITE, STOCK);
     let idle_kib = median(report.idle.iter().map(|idle| idle.bytes_per_idle_connection / 1024.0));
     let idle_cost = median(report.idle.iter().map(|idle| idle.latency_ns_with_idle / idle.latency_ns_alone));
     let count = report.idle.first().map(|idle| format!("{} ", idle.idle_connections)).unwrap_or_default();
@@ -108,7 +112,12 @@ mod tests {
     fn targets_are_met_missed_or_unmeasured() {
         let report = report(&[
             ("latency 8 B", "us", STOCK, 10.0),
-            ("latency 8 B", "us", DEFAULT_SUITE, 11.0),
+            ("latency 8 B", "us", DEFAULT_SUITE, 20.0),
+            ("latency 8 B", "us", "tcp-slow", 40.0),
+            (ONE_MIB, "MB/s", "tcp-fast", 4000.0),
+            (ONE_MIB, "MB/s", PRIVATE, 800.0),
+            (ONE_MIB, "MB/s", BASELINE, 3000.0),
+            (STARTUP, "s", BASELINE, 0.5),
             (ONE_MIB, "MB/s", STOCK, 2000.0),
             (ONE_MIB, "MB/s", DEFAULT_SUITE, 3000.0),
             (ONE_MIB, "MB/s", "slow-vpn", 50.0),
@@ -119,11 +128,14 @@ mod tests {
             (STARTUP, "s", DEFAULT_SUITE, 1.25),
         ]);
         let verdict = |name: &str| report.targets.iter().find(|t| t.name == name).map(|t| (t.value, t.met)).unwrap();
-        assert_eq!(verdict("latency 8 B / tcp"), (Some(1.1), Some(false)));
-        assert_eq!(verdict("bandwidth 1 MiB / tcp"), (Some(1.5), Some(true)));
-        assert_eq!(verdict("bandwidth 1 MiB / tcp-tuned"), (None, None));
-        assert_eq!(verdict("bandwidth 1 MiB / best VPN (fast-vpn)"), (Some(7.5), Some(false)));
-        assert_eq!(verdict("NPB IS.A time / tcp"), (Some(2.0), Some(false)));
+        assert_eq!(verdict("latency 8 B: speed / best plaintext (tcp)"), (Some(0.5), Some(false)));
+        assert_eq!(verdict("bandwidth 1 MiB: speed / best plaintext (tcp-fast)"), (Some(0.75), Some(false)));
+        assert_eq!(verdict("bandwidth 4 MiB: speed / best plaintext"), (None, None));
+        assert_eq!(verdict("bandwidth 1 MiB: speed / best VPN (fast-vpn)"), (Some(7.5), Some(false)));
+        assert_eq!(verdict("bandwidth 1 MiB: speed of private / best VPN (fast-vpn)"), (Some(2.0), Some(true)));
+        assert_eq!(verdict("bandwidth 1 MiB: speed / baseline"), (Some(1.0), Some(true)));
+        assert_eq!(verdict("NPB IS.A: time / best plaintext"), (Some(2.0), Some(false)));
+        assert_eq!(verdict("start-up beyond the baseline's"), (Some(0.75), Some(false)));
         assert_eq!(verdict("start-up beyond mpirun's"), (Some(0.75), Some(true)));
     }
 }

@@ -27,7 +27,7 @@ pub(crate) fn program() -> Result<String> {
 #[derive(Deserialize)]
 struct Header {
     library: String,
-    cores: [i64; 2],
+    cores: Vec<i64>,
 }
 
 #[derive(Deserialize)]
@@ -43,13 +43,17 @@ struct Row {
 }
 
 /// Accepts a job's rows only if it ran on the right library and cores, and its data crossed the link.
-fn parse(job: &Finished, version: &str, cores: [u32; 2]) -> Result<Vec<Row>> {
+fn parse(job: &Finished, version: &str, cores: &[u32]) -> Result<Vec<Row>> {
     // UCX logs to standard output too.
     let mut lines = job.stdout.lines().filter(|line| line.starts_with('{'));
     let header: Header = serde_json::from_str(lines.next().context("the ranks printed nothing")?)?;
     let library = &header.library;
     ensure!(library.contains(&format!("v{version}")), "the ranks loaded {library}, but mpirun is {version}");
-    ensure!(header.cores == cores.map(i64::from), "the ranks ran on cores {:?}, not {cores:?}", header.cores);
+    ensure!(
+        header.cores.iter().copied().eq(cores.iter().map(|&core| i64::from(core))),
+        "the ranks ran on cores {:?}, not {cores:?}",
+        header.cores
+    );
     let rows = lines.map(serde_json::from_str).collect::<Result<Vec<Row>, _>>()?;
     let (payload, counted) = (rows.iter().map(|row| row.bytes).sum::<u64>(), job.link_bytes);
     ensure!(counted >= payload, "the ranks moved {payload} bytes, the link only {counted}: they took another path");
@@ -58,7 +62,7 @@ fn parse(job: &Finished, version: &str, cores: [u32; 2]) -> Result<Vec<Row>> {
 
 fn run(testbed: &Testbed, link: &Link, seconds: f64, tests: &[String]) -> Result<(Vec<Row>, f64)> {
     let job = testbed.run(link, &[&[program()?, "--seconds".into(), seconds.to_string()], tests].concat())?;
-    let rows = parse(&job, &testbed.stack.version, testbed.cores)?;
+    let rows = parse(&job, &testbed.stack.version, &testbed.cores)?;
     ensure!(rows.len() == tests.len(), "the ranks reported {} of {} tests", rows.len(), tests.len());
     Ok((rows, job.seconds))
 }
@@ -159,10 +163,10 @@ mod tests {
 
     #[test]
     fn a_run_counts_only_on_the_right_link_library_and_cores() {
-        assert_eq!(parse(&job(8000), "4.1.4", [0, 1]).unwrap()[0].value, 9.5);
+        assert_eq!(parse(&job(8000), "4.1.4", &[0, 1]).unwrap()[0].value, 9.5);
         let refusal = |job, version, cores| parse(&job, version, cores).err().unwrap().to_string();
-        assert!(refusal(job(7999), "4.1.4", [0, 1]).contains("another path"));
-        assert!(refusal(job(8000), "5.0.11", [0, 1]).contains("loaded Open MPI v4.1.4"));
-        assert!(refusal(job(8000), "4.1.4", [0, 2]).contains("ran on cores"));
+        assert!(refusal(job(7999), "4.1.4", &[0, 1]).contains("another path"));
+        assert!(refusal(job(8000), "5.0.11", &[0, 1]).contains("loaded Open MPI v4.1.4"));
+        assert!(refusal(job(8000), "4.1.4", &[0, 2]).contains("ran on cores"));
     }
 }

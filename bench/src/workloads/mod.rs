@@ -5,7 +5,7 @@ pub(crate) mod builtin;
 pub(crate) mod idle;
 mod osu;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
@@ -96,6 +96,8 @@ pub(crate) struct Selection {
 
 impl Selection {
     fn add(&mut self, kind: Kind, options: &Options) -> Result<()> {
+        let is_foreign = matches!(kind, Kind::Osu | Kind::Npb | Kind::Hpcc | Kind::Lammps);
+        ensure!(options.ranks == 1 || !is_foreign, "{} runs with one rank a node: drop --ranks", kind.name());
         match (kind, &options.osu, &options.npb) {
             (Kind::Memory, ..) => self.workloads.push(Box::new(builtin::Memory)),
             (Kind::Startup, ..) => self.workloads.push(Box::new(builtin::Startup)),
