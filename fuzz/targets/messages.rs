@@ -1,7 +1,7 @@
 //! Every message between launcher, agent, rank and attestation service. What decodes must encode to a stable form.
 #![no_main]
 
-use secmpi_proto::{control, frame, rank};
+use secmpi_proto::{control, frame, plan, rank, session, status};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -15,15 +15,17 @@ fn check<T: DeserializeOwned + Serialize>(bytes: &[u8]) {
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((choice, bytes)) = input.split_first() else { return };
-    match choice % 9 {
+    match choice % 11 {
         0 => check::<rank::Report>(bytes),
         1 => check::<rank::Grant>(bytes),
         2 => check::<control::Request>(bytes),
         3 => check::<control::PeerRequest>(bytes),
-        4 => check::<control::Reply<control::Facts>>(bytes),
+        4 => check::<control::Reply<plan::Facts>>(bytes),
         5 => check::<control::Output>(bytes),
-        6 => check::<control::Status>(bytes),
-        7 => drop(secmpi_attest::Request::from_bytes(bytes)),
+        6 => check::<status::Status>(bytes),
+        7 => check::<session::Hello>(bytes),
+        8 => check::<session::Record>(bytes),
+        9 => drop(secmpi_attest::Request::from_bytes(bytes)),
         _ => drop(secmpi_attest::Response::from_bytes(bytes)),
     }
 });

@@ -31,15 +31,19 @@ struct Cli {
 enum Command {
     // Jobs.
     /// Attest nodes and run an MPI program across them
-    Run(job::RunArgs),
+    Run(job::starting::RunArgs),
     /// Attest nodes and open a shell in the first, where a plain mpirun is protected
-    Shell(job::ShellArgs),
-    /// Show a detached job's output, wait for its end and fetch its results
-    Attach(job::detached::AttachArgs),
-    /// Show what detached jobs are doing
-    Status(job::detached::StatusArgs),
-    /// End a detached job and fetch its results
-    Stop(job::detached::StopArgs),
+    Shell(job::starting::ShellArgs),
+    /// Return to a job: show its output, wait for its end and fetch its results
+    Attach(job::returning::AttachArgs),
+    /// Show what your jobs are doing
+    Status(job::returning::StatusArgs),
+    /// End a job after a grace period, and fetch its results
+    Stop(job::returning::StopArgs),
+    /// Copy files from a job, which goes on
+    Fetch(job::returning::FetchArgs),
+    #[command(hide = true)]
+    Feed(job::returning::FeedArgs),
     /// Check the receipts of jobs
     #[command(subcommand)]
     Receipt(receipt::verify::Command),
@@ -82,11 +86,13 @@ enum Command {
 fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         // Jobs.
-        Command::Run(args) => job::run(args),
-        Command::Shell(args) => job::shell(args),
-        Command::Attach(args) => job::detached::attach(args),
-        Command::Status(args) => job::detached::status(args),
-        Command::Stop(args) => job::detached::stop(args),
+        Command::Run(args) => job::starting::run(args),
+        Command::Shell(args) => job::starting::shell(args),
+        Command::Attach(args) => job::returning::attach(args),
+        Command::Status(args) => job::returning::status(args),
+        Command::Stop(args) => job::returning::stop(args),
+        Command::Fetch(args) => job::returning::fetch(args),
+        Command::Feed(args) => job::returning::feed(args),
         Command::Receipt(command) => receipt::verify::run(command),
 
         // Nodes.

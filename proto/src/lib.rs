@@ -2,5 +2,8 @@
 
 pub mod control;
 pub mod frame;
+pub mod plan;
 pub mod rank;
 pub mod routes;
+pub mod session;
+pub mod status;

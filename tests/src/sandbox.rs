@@ -25,6 +25,15 @@ impl Default for Sandbox {
     }
 }
 
+/// A job outlives its command, so one that a failed test leaves behind would run for ever.
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        for record in fs::read_dir(self.home().join(".config/secmpi/jobs")).into_iter().flatten().flatten() {
+            let _ = self.secmpi("stop --force").args(record.path().file_stem()).output();
+        }
+    }
+}
+
 impl Sandbox {
     /// Who root becomes in [`Sandbox::unprivileged`]: nobody.
     pub const ORDINARY_UID: u32 = 65534;
@@ -49,7 +58,8 @@ impl Sandbox {
     }
 
     fn unprivileged_with(tree: PathBuf) -> Self {
-        let mut sandbox = Self { tree: tree.clone(), ..Self::new() };
+        let mut sandbox = Self::new();
+        sandbox.tree = tree.clone();
         if is_root() {
             sandbox.tree = sandbox.root.path().join("secmpi");
             fs::create_dir(&sandbox.tree).unwrap();

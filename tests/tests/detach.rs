@@ -34,7 +34,7 @@ fn a_job_outlives_its_command_and_keeps_its_output_and_status() {
         sandbox.command("sh").args(["-c", "secmpi attach > /dev/full"]).run().fails().says("the nodes keep the job");
         sandbox.secmpi(&format!("attach {id}")).run().exits(5).prints("early\n").prints("node1").says("late");
         sandbox.secmpi("receipt verify receipt.json").run().succeeds().prints("status 5");
-        sandbox.secmpi(&format!("attach {id}")).run().fails().says("no detached job");
+        sandbox.secmpi(&format!("attach {id}")).run().fails().says("no job");
         ["go", "out", "receipt.json"].iter().for_each(|name| fs::remove_file(sandbox.path(name)).unwrap());
         lab.assert_nothing_left();
     }
@@ -50,7 +50,7 @@ fn stop_ends_a_job_and_saves_its_results_unless_forced() {
         sandbox.secmpi("attach").start().await_line("written");
         sandbox.secmpi(stop).run().succeeds();
         assert_eq!(sandbox.path("out").exists(), saved);
-        sandbox.secmpi("status").run().says("no detached job");
+        sandbox.secmpi("status").run().says("no job");
         lab.assert_nothing_left();
     }
 }
@@ -65,7 +65,6 @@ fn a_node_that_is_lost_while_nobody_watches_ends_the_job_and_is_named() {
     lab.admin(1, "for p in /proc/[0-9]*; do if grep -qx secmpi-agent $p/comm; then kill -9 ${p#/proc/}; fi; done");
     await_status(sandbox, "failed: node0 lost its link to node1");
     sandbox.secmpi("attach").run().fails().prints("begun").says("node1");
-    sandbox.secmpi("stop --force").run().succeeds();
     lab.assert_nothing_left();
 }
 
@@ -79,8 +78,8 @@ fn a_node_that_is_out_of_reach_keeps_its_results_for_later() {
     await_status(sandbox, "ended with status 0");
 
     let down = sandbox.write("down", "");
-    sandbox.secmpi("attach").run().fails().says("node1").says("the job is left as it is");
-    sandbox.secmpi("stop").run().fails().says("node1 may still hold the job");
+    sandbox.secmpi("attach").run().fails().says("node1").says("the nodes keep the job");
+    sandbox.secmpi("stop").run().fails().says("node1").says("the nodes keep the job");
     fs::remove_file(down).unwrap();
     sandbox.secmpi("stop").run().succeeds().says("ended with status 0");
     let results = ["out", "out.node1"].map(|name| fs::read_to_string(sandbox.path(name)).unwrap());
@@ -108,8 +107,8 @@ fn standing_agents_keep_a_detached_job_and_take_no_other_meanwhile() {
 #[test]
 fn a_job_record_of_a_newer_format_is_refused() {
     let sandbox = Sandbox::new();
-    sandbox.write("../home/.config/secmpi/jobs/abcd.json", r#"{"version": 2}"#);
-    sandbox.secmpi("attach abcd").run().fails().says("format version 2").says("upgrade secmpi");
+    sandbox.write("../home/.config/secmpi/jobs/abcd.json", r#"{"version": 3}"#);
+    sandbox.secmpi("attach abcd").run().fails().says("format version 3").says("upgrade secmpi");
 }
 
 #[test]
@@ -121,7 +120,7 @@ fn a_node_with_another_key_than_it_was_admitted_with_is_not_attached_to() {
     let mut state: serde_json::Value = serde_json::from_str(&genuine).unwrap();
     state["nodes"][0]["key"] = "07".repeat(32).into();
     fs::write(record, state.to_string()).unwrap();
-    sandbox.secmpi("attach").run().fails().says("another node answered").lacks("output");
+    sandbox.secmpi("attach").run().fails().says("no node answers for the job").lacks("output");
     fs::write(record, genuine).unwrap();
     sandbox.secmpi("attach").run().succeeds().prints("output");
     sandbox.assert_nothing_left();

@@ -6,15 +6,15 @@ use secmpi_tests::{Lab, Run, Sandbox};
 
 const PROMISED: Duration = Duration::from_secs(30);
 
-/// Does `harm` to a running job. It gets the process ID of the rank on node1.
+/// Does `harm` to a running job.
 #[track_caller]
-fn assert_ends_and_names(host: &str, harm: impl FnOnce(&Lab, &str)) {
+fn assert_ends_and_names(host: &str, harm: impl FnOnce(&Lab)) {
     let lab = Lab::new(Sandbox::new().with_program("stream.c"), 2);
-    let mut job = lab.secmpi("run", "node0:1,node1:1").words("./stream 1000 stop").start();
-    let line = job.await_line("rank 1 streams on node1");
-    harm(&lab, line.rsplit(' ').next().unwrap());
+    let mut job = lab.secmpi("run", "node0:1,node1:1").words("--patience 10 ./stream 1000 stop").start();
+    job.await_line("rank 1 streams on node1");
+    harm(&lab);
     let outcome = job.finish_within(PROMISED);
-    outcome.fails().says(host);
+    outcome.fails().says(host).lacks("authentication failed");
     lab.assert_nothing_left();
 }
 
@@ -25,35 +25,33 @@ fn kill_agent(lab: &Lab, node: usize) {
 
 #[test]
 fn a_killed_rank() {
-    assert_ends_and_names("node1", |lab, rank| drop(lab.admin(1, &format!("kill -KILL {rank}"))));
+    assert_ends_and_names("node1", |lab| drop(lab.admin(1, "kill -KILL $(pgrep -x stream)")));
 }
 
 #[test]
 fn a_killed_agent() {
-    assert_ends_and_names("node1", |lab, _| kill_agent(lab, 1));
+    assert_ends_and_names("node1", |lab| kill_agent(lab, 1));
 }
 
 #[test]
 fn a_killed_agent_on_the_first_node() {
-    assert_ends_and_names("node0", |lab, _| kill_agent(lab, 0));
+    assert_ends_and_names("node0", |lab| kill_agent(lab, 0));
 }
 
 #[test]
-fn a_cut_link() {
-    assert_ends_and_names("node1", |lab, _| lab.cut_link(1));
+fn a_link_that_stays_cut() {
+    assert_ends_and_names("node1", |lab| lab.cut_link(1));
 }
 
 /// The agents' ports stay open, so only the transport can notice.
 #[test]
 fn ranks_that_lose_each_other_while_their_agents_do_not() {
     let lab = Lab::new(Sandbox::new().with_program("stream.c"), 2);
-    let mut job = lab.secmpi("run", "node0:1,node1:1").words("-x UCX_SECTCP_TIMEOUT=3s ./stream 1000 stop").start();
-    let line = job.await_line("rank 1 streams on node1");
-    let rank = line.rsplit(' ').next().unwrap();
-    let ports = format!("ss -Htnp | awk '/pid={rank},/ && $4 ~ /10.77/ {{ sub(/.*:/, \"\", $4); print $4 }}'");
-    let drop = "nft \"add table inet cut; add chain inet cut in { type filter hook input priority 0; }; \
-                add rule inet cut in tcp dport $port drop\"";
-    lab.admin(1, &format!("for port in $({ports}); do {drop}; done")).succeeds();
+    let mut job =
+        lab.secmpi("run", "node0:1,node1:1").words("--ports 9000 -x UCX_SECTCP_TIMEOUT=3s ./stream 1000 stop").start();
+    job.await_line("rank 1 streams on node1");
+    let rules = "type filter hook input priority 0; tcp dport 9000 drop; tcp sport 9000 drop;";
+    lab.admin(1, &format!("nft 'table inet cut {{ chain in {{ {rules} }}; }}'"));
     job.finish().fails().says("lost its link to").says("the peer's machine stopped answering");
 }
 

@@ -23,13 +23,13 @@ fn the_daemons_settings_cannot_be_changed_under_open_mpi_5() {
 }
 
 #[test]
-fn a_rank_that_sheds_the_preloads_cannot_join_the_job() {
+fn a_rank_that_sheds_the_preloads_takes_the_slow_path() {
     let sandbox = Sandbox::new().with_program("alltoall.c");
     // `system` starts its shell from within the C library, where the guard cannot repair the environment.
     let source = r#"#include <stdlib.h>
         int main(void) { unsetenv("LD_PRELOAD"); return system("./alltoall") != 0; }"#;
     sandbox.command("cc").arg(sandbox.write("shed.c", source)).words("-o shed").run().succeeds();
-    sandbox.secmpi("run --local 2 ./shed").run().fails().says("MPI_Init").lacks("on 2 hosts");
+    sandbox.secmpi("run --local 2 ./shed").run().succeeds().prints("on 2 hosts").says("2 ranks did not use sectcp");
 }
 
 fn an_override_file_and_an_unguarded_mpirun_open_no_clear_path(mpi: &Mpi) {
@@ -81,11 +81,11 @@ fn background_processes_neither_outlive_the_job_nor_hold_it_up() {
 }
 
 #[test]
-fn a_host_outside_the_job_and_mpichs_launcher_are_refused() {
+fn a_host_outside_the_job_is_refused() {
     let sandbox = Sandbox::new();
-    let script = "mpirun --host stranger true; cp /bin/echo mpiexec.hydra && ./mpiexec.hydra ran";
+    let script = "mpirun --host stranger true";
     let outcome = sandbox.secmpi("shell --local 1 -c").arg(script).run();
-    outcome.fails().says("stranger is not a node of this job").says("MPICH's launcher").lacks("ran\n");
+    outcome.fails().says("stranger is not a node of this job");
 }
 
 #[test]
@@ -104,7 +104,20 @@ fn mpirun_does_not_start_without_the_guards_settings() {
     let script = r#"rm "$(dirname "$SECMPI_AGENT_SOCKET")/guard"; mpirun echo unguarded"#;
     let sandbox = Sandbox::new();
     let outcome = sandbox.secmpi("shell --local 1").args(["-c", script]).run();
-    outcome.fails().says("Open MPI would run unprotected").check(!outcome.stdout.contains("unguarded"), "no output");
+    outcome
+        .fails()
+        .says("mpirun would run without its settings")
+        .check(!outcome.stdout.contains("unguarded"), "no output");
+}
+
+#[test]
+fn collectives_that_would_go_round_ucx_cannot_be_turned_on() {
+    let names =
+        ["coll_fca", "scoll_fca", "coll_hcoll", "coll_ucc", "scoll_ucc"].map(|name| format!("OMPI_MCA_{name}_enable"));
+    let sandbox = Sandbox::new();
+    let mut secmpi = sandbox.secmpi("run --local 1 --mca coll_fca_enable 1 printenv");
+    let outcome = secmpi.args(&names).envs(names.iter().map(|name| (name, "1"))).run();
+    outcome.succeeds().check(outcome.stdout == "0\n".repeat(names.len()), "all of them off");
 }
 
 #[test]

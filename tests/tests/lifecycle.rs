@@ -58,13 +58,25 @@ fn ctrl_c_ends_the_job() {
 }
 
 #[test]
-fn a_terminated_or_killed_launcher_leaves_nothing() {
+fn a_terminated_launcher_ends_the_job() {
     let sandbox = Sandbox::unprivileged().with_program("stream.c");
-    for signal in [Signal::TERM, Signal::KILL] {
+    let mut job = streaming(&sandbox);
+    job.signal(Signal::TERM);
+    job.finish().exits(143).says("the job was stopped");
+    sandbox.assert_nothing_left();
+}
+
+#[test]
+fn local_nodes_go_on_without_their_launcher_until_the_job_is_fetched() {
+    let sandbox = Sandbox::unprivileged().with_program("stream.c");
+    for signal in [Signal::HUP, Signal::KILL] {
         let mut job = streaming(&sandbox);
         job.signal(signal);
         job.finish().fails();
+        let stop = sandbox.write("stop", "");
+        sandbox.secmpi("attach").run().succeeds().prints("stream ok: 2 ranks on 2 hosts");
         sandbox.assert_nothing_left();
+        std::fs::remove_file(stop).unwrap();
     }
 }
 

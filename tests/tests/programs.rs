@@ -19,13 +19,8 @@ fn spawn(mpi: &Mpi) -> Outcome {
     let lab = Lab::new(Sandbox::new(), 2);
     lab.sandbox.add_program(mpi, "features.c");
     // Open MPI 4.1.4, with or without secmpi, fails to spawn across hosts under `--map-by node`.
-    let attempt = || {
-        let mut secmpi = lab.secmpi("run", "node0:1,node1:3");
-        secmpi.arg("--mpirun").arg(mpi.tool("mpirun")).words("-np 2 ./features spawn").run()
-    };
-    // The daemons of Open MPI 5.0 misread their own reply to a spawn, which now and then ends one. Only that is retried.
-    let daemon_died = |outcome: &Outcome| outcome.stderr.contains("PRTE has lost communication with a remote daemon");
-    (0..3).map(|_| attempt()).find(|outcome| !daemon_died(outcome)).unwrap_or_else(attempt)
+    let mut secmpi = lab.secmpi("run", "node0:1,node1:3");
+    secmpi.arg("--mpirun").arg(mpi.tool("mpirun")).words("-np 2 ./features spawn").run()
 }
 
 macro_rules! programs {

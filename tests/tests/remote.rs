@@ -62,7 +62,8 @@ fn a_refused_login_shows_the_reason() {
 #[test]
 fn a_host_that_is_cut_off_from_the_owner_too_ends_its_part() {
     let Some((lab, _servers)) = ssh_lab() else { return };
-    let mut job = secmpi_run(&lab, "--host node0:1,node1:1 --policy unattested.toml ./stream 1000 stop");
+    let mut job =
+        secmpi_run(&lab, "--host node0:1,node1:1 --policy unattested.toml --patience 10 --keep 0 ./stream 1000 stop");
     job.await_line("rank 1 streams");
     lab.cut_link(1);
     job.finish_within(std::time::Duration::from_secs(30)).fails().says("node1");

@@ -84,10 +84,8 @@ fn results_that_cannot_be_written_stay_on_the_nodes() {
     let sandbox = &lab.sandbox;
     let script = "mpirun sh -c 'mkdir out; echo dear > out/$(hostname)'; exit 7";
     for mut secmpi in [lab.secmpi("shell", "node0,node1"), sandbox.secmpi("shell --local 2")] {
-        sandbox.write("out", "in the way");
-        secmpi.words("--stage-out out -c").arg(script).run().exits(1).says("cannot write").says("secmpi attach");
-        sandbox.secmpi("attach").run().exits(1).says("the nodes keep the results");
-        fs::remove_file(sandbox.path("out")).unwrap();
+        secmpi.words("--detach --stage-out out -c").arg(script).run().succeeds();
+        sandbox.secmpi("attach --results /proc/full").run().fails().says("/proc/full").says("the nodes keep the job");
         sandbox.secmpi("attach").run().exits(7);
         assert_eq!([read(sandbox, "out/node0"), read(sandbox, "out/node1")], ["dear\n"; 2]);
         fs::remove_dir_all(sandbox.path("out")).unwrap();
@@ -96,14 +94,12 @@ fn results_that_cannot_be_written_stay_on_the_nodes() {
 }
 
 #[test]
-fn if_not_even_the_jobs_record_can_be_written_secmpi_stays_and_tries_again() {
+fn a_job_whose_record_cannot_be_written_does_not_start() {
     let sandbox = Sandbox::new();
-    let obstacles = ["out", "../home/.config/secmpi/jobs"].map(|path| sandbox.write(path, "in the way"));
-    let mut job = sandbox.secmpi("shell --local 1 --stage-out out -c").arg("mkdir out; echo dear > out/file").start();
-    job.await_line("trying again");
-    fs::remove_file(&obstacles[0]).unwrap();
-    job.finish().succeeds().lacks("the nodes keep");
-    assert_eq!(read(&sandbox, "out/file"), "dear\n");
+    sandbox.write("../home/.config/secmpi/jobs", "in the way");
+    sandbox.secmpi("run --local 1 touch ran").run().fails().says("cannot record the job").says("SECMPI_HOME");
+    assert!(!sandbox.path("ran").exists());
+    sandbox.assert_nothing_left();
 }
 
 #[test]

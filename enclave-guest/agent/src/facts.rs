@@ -6,47 +6,33 @@ use std::path::Path;
 use std::{fs, io};
 
 use anyhow::{Context, Result};
-use secmpi_proto::control::Facts;
+use secmpi_proto::plan::Facts;
 use secmpi_proto::routes::{Address, MAX_ADDRESSES};
+use secmpi_sandbox::{Ability, Isolation};
 
-/// File systems that send files over the network, by the numbers of `statfs`.
-const NETWORK_FILE_SYSTEMS: [(u32, &str); 7] = [
-    (0x6969, "NFS"),
-    (0xff53_4d42, "SMB"),
-    (0xfe53_4d42, "SMB"),
-    (0x0bd0_0bd0, "Lustre"),
-    (0x4750_4653, "GPFS"),
-    (0x1983_0326, "BeeGFS"),
-    (0x00c3_6400, "Ceph"),
-];
-const MEMORY_FILE_SYSTEMS: [u32; 2] = [0x0102_1994, 0x8584_58f6];
-
-pub(crate) fn gather(directory: &Path, port: Option<u16>) -> Result<Facts> {
+pub(crate) fn gather(port: u16, ability: &Ability, runtime_dir: Option<&Path>) -> Result<Facts> {
+    let is_bare = ability.isolation == Isolation::Bare;
     Ok(Facts {
-        directory: directory.to_owned(),
+        hostname: rustix::system::uname().nodename().to_string_lossy().into_owned(),
         addresses: addresses().context("cannot list the node's addresses")?,
         port,
         boot_id: fs::read_to_string("/proc/sys/kernel/random/boot_id").context("cannot read /proc")?,
         processors: std::thread::available_parallelism().map_or(1, usize::from),
+        obstacle: (ability.isolation != Isolation::Full).then(|| ability.reason.clone().unwrap_or_default()),
+        parent_directory: is_bare.then(|| secmpi_sandbox::bare_parent(runtime_dir)).transpose()?,
     })
 }
 
-/// Ways in which the job's data could leave memory in clear.
-pub(crate) fn warnings(work: &Path, private: &Path) -> Vec<String> {
-    let kind = |path| rustix::fs::statfs(path).map_or(0, |found| found.f_type as u32);
-    let swaps = fs::read_to_string("/proc/swaps").unwrap_or_default();
-    describe_risks(kind(work), kind(private), &swaps)
+/// Ways in which the job's data could reach a disk in clear.
+pub(crate) fn warnings(is_in_memory: bool) -> Vec<String> {
+    describe_risks(is_in_memory, &fs::read_to_string("/proc/swaps").unwrap_or_default())
 }
 
-fn describe_risks(work: u32, private: u32, swaps: &str) -> Vec<String> {
-    let network = NETWORK_FILE_SYSTEMS.iter().find(|(number, _)| *number == work).map(|(_, name)| {
-        format!("the working directory is on {name}, whose traffic is not protected; use --stage-in and --stage-out")
-    });
-    let disk = (!MEMORY_FILE_SYSTEMS.contains(&private))
-        .then(|| "the job's private directory is not in memory; mount /dev/shm without noexec".to_owned());
+fn describe_risks(is_in_memory: bool, swaps: &str) -> Vec<String> {
+    let disk = (!is_in_memory).then_some("the job's private directory is not in memory; mount /dev/shm without noexec");
     let swap = (swaps.lines().count() > 1)
-        .then(|| "swap is on, so the job's memory may be written to disk; turn it off with swapoff -a".to_owned());
-    [network, disk, swap].into_iter().flatten().collect()
+        .then_some("swap is on, so the job's memory may be written to disk; turn it off with swapoff -a");
+    [disk, swap].into_iter().flatten().map(String::from).collect()
 }
 
 fn addresses() -> io::Result<Vec<Address>> {
@@ -98,10 +84,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn nfs_a_disk_and_swap_are_each_warned_of() {
-        let (ext4, tmpfs, nfs, heading) = (0xef53, 0x0102_1994, 0x6969, "Filename Type Size\n");
-        assert!(describe_risks(ext4, tmpfs, heading).is_empty());
-        let risks = describe_risks(nfs, ext4, &format!("{heading}/swapfile file 1024\n"));
-        assert!(risks[0].contains("on NFS") && risks[1].contains("not in memory") && risks[2].contains("swap is on"));
+    fn a_disk_and_swap_are_each_warned_of() {
+        let heading = "Filename Type Size\n";
+        assert!(describe_risks(true, heading).is_empty());
+        let risks = describe_risks(false, &format!("{heading}/swapfile file 1024\n"));
+        assert!(risks[0].contains("not in memory") && risks[1].contains("swap is on"));
     }
 }

@@ -1,21 +1,15 @@
 //! `secmpi-agent`: attests its node to an owner, and runs the node's part of one job at a time.
 
 mod agent;
-mod directory;
 mod facts;
 mod helpers;
 mod job;
-mod keeper;
-mod open_mpi;
-mod orphans;
+mod login;
+mod mpi;
 mod owner;
-mod peers;
-mod process;
-mod program;
-mod ranks;
+mod runtime;
 mod service;
 mod settings;
-mod user;
 
 use std::process::ExitCode;
 
@@ -41,21 +35,19 @@ enum Command {
     Helper(helpers::Helper),
 }
 
-/// Runs a future on this thread. Children that must die with the agent need the thread that started them to last.
-fn block_on<T>(future: impl Future<Output = Result<T>>) -> Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = tokio::task::LocalSet::new().block_on(&runtime, future);
-    runtime.shutdown_background();
-    result
-}
-
-fn main() -> ExitCode {
-    let result = match Cli::parse().command {
+fn dispatch(command: Command) -> Result<ExitCode> {
+    match command {
         Command::Serve(args) => service::serve(args).map(|()| ExitCode::SUCCESS),
         Command::Session(args) => service::session(args).map(|()| ExitCode::SUCCESS),
         Command::Helper(helper) => helper.run(),
-    };
-    result.unwrap_or_else(|error| {
+    }
+}
+
+fn main() -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|verb| verb == secmpi_sandbox::INIT_VERB) {
+        return secmpi_sandbox::init();
+    }
+    dispatch(Cli::parse().command).unwrap_or_else(|error| {
         eprintln!("secmpi-agent: {error:#}");
         ExitCode::FAILURE
     })

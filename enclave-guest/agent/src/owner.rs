@@ -1,69 +1,52 @@
-//! An owner's connection, and its requests.
+//! An owner's session, and its requests.
 
 use std::cell::RefCell;
-use std::ffi::OsString;
 use std::rc::Rc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use secmpi_attest::Session;
-use secmpi_channel::{Secured, Stream, receive, send};
-use secmpi_proto::control::{Bytes, Facts, Reply, Request, Status};
+use secmpi_proto::control::{Bytes, JobRequest, Request};
+use secmpi_proto::frame::{receive, send};
+use secmpi_proto::plan::Facts;
+use secmpi_proto::status::Status;
+use secmpi_session::{Connection, Pipe, Stream, begin, reply};
 use secmpi_wire::{JobId, PublicKey};
-use serde::Serialize;
-use tokio::io::AsyncWrite;
-use tokio::task::{spawn_blocking, spawn_local};
+use tokio::task::{JoinSet, spawn_blocking, spawn_local};
 
 use crate::agent::Agent;
-use crate::job::Job;
-use crate::process::Running;
-use crate::{facts, program, service};
+use crate::facts;
+use crate::job::{Job, files, join, program};
 
 struct Owner {
     agent: Rc<Agent>,
+    connection: Connection,
     key: PublicKey,
-    /// The key that the agent proved on this connection.
+    /// The key that the agent proved in this session.
     node_key: PublicKey,
+    /// That of the session's first connection.
     binding: [u8; 32],
-    /// The job that was claimed or resumed here. It ends with this connection, unless it is detached.
+    /// The job that was claimed or resumed here.
     job: RefCell<Option<Rc<Job>>>,
 }
 
-pub(crate) async fn serve(agent: Rc<Agent>, mut secured: Secured, node_key: PublicKey) {
-    let owner =
-        Rc::new(Owner { agent, key: secured.peer, node_key, binding: secured.binding, job: RefCell::default() });
+pub(crate) async fn serve(agent: Rc<Agent>, pipe: Pipe, key: PublicKey, node_key: PublicKey, binding: [u8; 32]) {
+    let (connection, mut incoming) = Connection::server(pipe);
+    let owner = Rc::new(Owner { agent, connection, key, node_key, binding, job: RefCell::default() });
     // Dropping the set ends the requests, so that none starts anything for an owner that has left.
-    let mut requests = tokio::task::JoinSet::new();
-    while let Some(stream) = secured.incoming.recv().await {
+    let mut requests = JoinSet::new();
+    while let Some(stream) = incoming.recv().await {
         while requests.try_join_next().is_some() {}
         requests.spawn_local(owner.clone().answer(stream));
     }
-    drop(requests);
-    if let Some(job) = owner.job.take().filter(|job| !job.detached.get()) {
-        let _ = owner.agent.erase(&job).await;
-    }
-}
-
-/// Sends the reply to a request. An error also ends the request here.
-pub(crate) async fn reply<T: Serialize>(stream: &mut (impl AsyncWrite + Unpin), result: Result<T>) -> Result<()> {
-    let message: Reply<&T> = result.as_ref().map_err(|error| format!("{error:#}"));
-    send(stream, &message).await?;
-    result.map(drop)
-}
-
-/// Says whether a request whose answer is the rest of the stream was accepted.
-pub(crate) async fn begin<T>(stream: &mut (impl AsyncWrite + Unpin), result: Result<T>) -> Result<T> {
-    let message: Reply<()> = result.as_ref().map(drop).map_err(|error| format!("{error:#}"));
-    send(stream, &message).await?;
-    result
 }
 
 impl Owner {
     async fn answer(self: Rc<Self>, mut stream: Stream) -> Result<()> {
         match receive(&mut stream).await? {
             Request::Attest { job, request } => reply(&mut stream, self.attest(job, request).await).await,
-            Request::Claim { job, first } => reply(&mut stream, self.claim(job, first)).await,
-            Request::Resume { job } => reply(&mut stream, self.resume(job)).await,
-            request => match self.job() {
+            Request::Claim { job } => reply(&mut stream, self.claim(job).await).await,
+            Request::Resume { job, drive } => reply(&mut stream, self.resume(job, drive)).await,
+            Request::Job(request) => match self.job() {
                 Ok(job) => self.answer_in(job, request, stream).await,
                 refusal => reply(&mut stream, refusal.map(drop)).await,
             },
@@ -71,56 +54,7 @@ impl Owner {
     }
 
     fn job(&self) -> Result<Rc<Job>> {
-        self.job.borrow().clone().context("this connection has no job")
-    }
-
-    fn resume(&self, id: JobId) -> Result<Status> {
-        self.agent.ensure_free_for(id, self.key, self.node_key)?;
-        let job = self.agent.job().filter(|job| job.detached.get()).context("the job is no longer on this node")?;
-        self.job.replace(Some(job.clone()));
-        Ok(job.snapshot(&mut job.status.subscribe()))
-    }
-
-    async fn answer_in(&self, job: Rc<Job>, request: Request, mut stream: Stream) -> Result<()> {
-        let out = &mut stream;
-        match request {
-            Request::Join(plan) => reply(out, job.join(*plan, &self.agent.settings).await).await,
-            Request::Run { program, terminal } => {
-                let running = begin(out, program::start(&job, program, terminal)).await?;
-                // The program's end is recorded even if this connection goes first.
-                spawn_local(program::run_attached(job, running, stream)).await?
-            }
-            Request::RunDetached(program) => reply(out, program::start_detached(&job, program)).await,
-            Request::Follow => begin(out, Ok(&job.program)).await?.follow(out).await,
-            Request::Signal(signal) => reply(out, job.program.signal(signal)).await,
-            Request::Resize(size) => reply(out, job.program.resize(size)).await,
-            Request::StageIn => begin(out, stage(&job, "unpack", Vec::new())).await?.relay(stream).await.map(drop),
-            Request::StageOut(paths) => {
-                let running = begin(out, stage(&job, "pack", paths.into_iter().map(Into::into).collect())).await?;
-                running.copy_stdout(out).await
-            }
-            Request::Watch => {
-                let mut status = begin(out, Ok(job.status.subscribe())).await?;
-                loop {
-                    let now = job.snapshot(&mut status);
-                    send(out, &now).await?;
-                    status.changed().await?;
-                }
-            }
-            Request::Detach => {
-                job.detached.set(true);
-                reply(out, Ok(())).await
-            }
-            Request::Finish => reply(out, Ok(job.finish().await)).await,
-            Request::Erase => {
-                // Once begun, erasing goes on without the owner.
-                let agent = self.agent.clone();
-                reply(out, spawn_local(async move { agent.erase(&job).await }).await?).await
-            }
-            Request::Attest { .. } | Request::Claim { .. } | Request::Resume { .. } => {
-                unreachable!("answered without a job")
-            }
-        }
+        self.job.borrow().clone().context("this session has no job")
     }
 
     async fn attest(&self, job: JobId, request: Bytes) -> Result<Bytes> {
@@ -130,23 +64,64 @@ impl Owner {
         Ok(Bytes(spawn_blocking(move || attester.answer(&session, &request).to_bytes()).await?))
     }
 
-    fn claim(&self, id: JobId, first: bool) -> Result<Facts> {
-        let job = self.agent.claim(id, self.key, self.node_key)?;
-        self.job.replace(Some(job.clone()));
-        if first && self.agent.port.get().is_none() {
-            service::listen_for_peers(&self.agent, self.agent.settings.ports)?;
-        }
-        if self.agent.settings.listen.is_none() {
-            // An owner that attaches again comes by a new login, and shakes hands like any other.
-            let agent = self.agent.clone();
-            job.accept_on("owner", move |stream| drop(spawn_local(agent.clone().admit(stream))))?;
-        }
-        facts::gather(job.directory.path(), self.agent.port.get())
+    async fn claim(&self, id: JobId) -> Result<Facts> {
+        let settings = &self.agent.settings;
+        ensure!(std::env::current_exe()?.exists(), "secmpi was replaced on this node: restart secmpi-agent");
+        let ability = secmpi_sandbox::probe(&settings.user).await?;
+        let facts = facts::gather(self.agent.port, &ability, settings.runtime_dir.as_deref())?;
+        self.agent.ensure_free_for(id, self.key, self.node_key)?;
+        self.job.replace(Some(self.agent.claim(id, self.key, self.connection.clone(), ability)?));
+        Ok(facts)
     }
-}
 
-/// Files are read and written by a process of the job's user, so that an agent that is root follows none of its links.
-fn stage(job: &Job, helper: &str, paths: Vec<OsString>) -> Result<Running> {
-    let arguments = [helper.into(), "--".into(), job.directory.work().into()].into_iter().chain(paths);
-    Running::piped(job.member()?.launcher.command(job.directory.agent()).args(arguments))
+    fn resume(&self, id: JobId, drive: bool) -> Result<Status> {
+        self.agent.ensure_free_for(id, self.key, self.node_key)?;
+        let job = self.agent.job().context("the job is no longer on this node")?;
+        if self.job.replace(Some(job.clone())).is_none() && drive {
+            job.hand_to(self.connection.clone());
+        }
+        Ok(job.snapshot())
+    }
+
+    async fn answer_in(&self, job: Rc<Job>, request: JobRequest, mut stream: Stream) -> Result<()> {
+        let out = &mut stream;
+        match request {
+            // What has begun on these three goes on without the owner.
+            JobRequest::Join(plan) => {
+                let agent = self.agent.clone();
+                reply(out, spawn_local(async move { join::join(&job, *plan, &agent.settings).await }).await?).await
+            }
+            JobRequest::Run { program, terminal, is_detached } => {
+                reply(out, spawn_local(program::start(job, program, terminal, is_detached)).await?).await
+            }
+            JobRequest::Erase => {
+                let agent = self.agent.clone();
+                reply(out, spawn_local(async move { agent.erase(&job).await }).await?).await
+            }
+            JobRequest::Input => {
+                let input = begin(out, job.program.input()).await?;
+                input.take_from(out).await
+            }
+            JobRequest::Follow => job.program.output.follow(stream, &self.connection.pipe).await,
+            JobRequest::Signal(signal) => {
+                job.program.signal(signal);
+                reply(out, anyhow::Ok(())).await
+            }
+            JobRequest::Resize(size) => reply(out, job.program.resize(size)).await,
+            JobRequest::Files => files::serve(&job, stream).await,
+            JobRequest::Watch => {
+                let mut changes = begin(out, anyhow::Ok(job.status.subscribe())).await?;
+                loop {
+                    changes.mark_unchanged();
+                    send(out, &job.snapshot()).await?;
+                    changes.changed().await?;
+                }
+            }
+            JobRequest::Stop => {
+                job.stop();
+                reply(out, anyhow::Ok(())).await
+            }
+            JobRequest::Finish(failure) => reply(out, anyhow::Ok(job.finish(failure).await)).await,
+        }
+    }
 }

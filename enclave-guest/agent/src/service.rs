@@ -1,94 +1,101 @@
-//! The two ways in which an agent lives: standing on a TCP port, or for one job on its standard streams.
+//! The two ways in which an agent lives, standing or for one job, and whom it lets in.
 
 use std::collections::VecDeque;
-use std::fs::File;
-use std::io::{self, PipeWriter, Read, Write};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::AsFd;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
-use secmpi_proto::control::{AGENT_PORT, BANNER, PortRange};
+use secmpi_proto::control::AGENT_PORT;
+use secmpi_proto::plan::PortRange;
+use secmpi_session::{Miss, Sessions};
+use secmpi_wire::PublicKey;
 use socket2::{Domain, Socket, Type};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{AbortHandle, spawn_local};
+use tokio::time::timeout;
 
 use crate::agent::Agent;
+use crate::job::peers;
+use crate::runtime::{ACCEPT_PAUSE, block_on};
 use crate::settings::{ServeArgs, SessionArgs};
-use crate::{block_on, process};
+use crate::{login, owner};
 
 /// Beyond this many unfinished handshakes the oldest is dropped, so strangers cannot lock an owner out.
 const MAX_HANDSHAKES: usize = 256;
-/// The pause after a failed `accept`, which is nearly always for want of descriptors.
-pub(crate) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// Long enough for an emulated guest on a busy host.
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(60);
+
+#[derive(Clone)]
+struct Door {
+    agent: Rc<Agent>,
+    sessions: Sessions,
+}
 
 pub(crate) fn serve(args: ServeArgs) -> Result<()> {
     let settings = args.settings()?;
     let address = settings.listen.context("a standing agent has an address")?;
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     block_on(async {
-        let agent = Agent::new(settings)?;
         let listener = bind(address).with_context(|| format!("cannot listen on {address}"))?;
         let address = listener.local_addr()?;
-        agent.port.set(Some(address.port()));
+        let door = Door { agent: Agent::new(settings, address.port())?, sessions: Sessions::default() };
+        let terminated = obey_signals(door.agent.clone())?;
         eprintln!("secmpi-agent: listening on {address}");
-        accept_connections(agent, listener).await
-    })
-}
-
-pub(crate) fn session(args: SessionArgs) -> Result<()> {
-    let login = args.background.then(leave_login).transpose()?;
-    let settings = args.settings();
-    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    // SAFETY: ignoring a signal installs no code. The end of the connection, not a hang-up, says that the owner left.
-    unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) };
-    block_on(async {
-        let agent = Agent::new(settings)?;
-        let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-        output.write_all(BANNER)?;
-        let stream = process::standard_streams()?;
-        drop(output);
-        let null = File::options().read(true).write(true).open("/dev/null")?;
-        rustix::stdio::dup2_stdin(&null)?;
-        rustix::stdio::dup2_stdout(&null)?;
-
-        let (secured, key) = agent.shake_hands(stream).await.context("the owner did not authenticate")?;
-        agent.clone().serve(secured, key).await;
-        // Only a detached job is still here.
-        rustix::stdio::dup2_stderr(&null)?;
-        drop(login);
-        agent.until_unused().await;
+        door.open_to(listener);
+        terminated.await;
+        door.agent.until_unused().await;
         Ok(())
     })
 }
 
-/// Goes on in a child. The parent, which the login waits for, exits when the returned pipe closes.
-fn leave_login() -> Result<PipeWriter> {
-    let (mut reader, writer) = io::pipe()?;
-    // SAFETY: there are no threads yet.
-    match unsafe { libc::fork() } {
-        -1 => Err(io::Error::last_os_error()).context("cannot fork"),
-        0 => Ok(rustix::process::setsid().map(|_| writer)?),
-        _ => {
-            drop(writer);
-            let _ = reader.read(&mut [0]);
-            std::process::exit(0)
-        }
-    }
+pub(crate) fn session(args: SessionArgs) -> Result<()> {
+    let parent = args.background.then(login::leave).transpose()?;
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    // SAFETY: ignoring a signal installs no code. The job outlives its login.
+    unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) };
+    block_on(async {
+        let listener = bind_for_peers(args.ports)?;
+        let agent = Agent::new(args.settings(), listener.local_addr()?.port())?;
+        let door = Door { agent, sessions: Sessions::default() };
+        drop(obey_signals(door.agent.clone())?);
+        door.open_to(listener);
+        let logins = login::listen(door.agent.key().public())?;
+        spawn_local(door.clone().accept_from(async move || Ok((logins.accept().await?.0, None))));
+        door.clone().admit(login::take_streams(parent)?, None).await.context("the owner did not authenticate")?;
+        door.agent.until_unused().await;
+        Ok(())
+    })
 }
 
-/// Listens for the other nodes of a session's job: on the agent's port, else within `range`, else anywhere.
-pub(crate) fn listen_for_peers(agent: &Rc<Agent>, range: Option<PortRange>) -> Result<()> {
+/// `SIGTERM` stops the job, and the returned future then resolves. `SIGUSR1` and `SIGUSR2` go to the program.
+fn obey_signals(agent: Rc<Agent>) -> io::Result<impl Future<Output = ()>> {
+    for number in [libc::SIGTERM, libc::SIGUSR1, libc::SIGUSR2] {
+        let (agent, mut arrivals) = (agent.clone(), signal(SignalKind::from_raw(number))?);
+        spawn_local(async move {
+            while arrivals.recv().await.is_some() {
+                match agent.job() {
+                    Some(job) if number == libc::SIGTERM => job.stop(),
+                    Some(job) => job.program.signal(number),
+                    None => {}
+                }
+            }
+        });
+    }
+    let mut terminations = signal(SignalKind::terminate())?;
+    Ok(async move { _ = terminations.recv().await })
+}
+
+/// On the agent's port, else within `range`, else anywhere.
+fn bind_for_peers(range: Option<PortRange>) -> Result<TcpListener> {
     let fallback = range.unwrap_or(PortRange { first: 0, last: 0 });
     let mut ports = [AGENT_PORT].into_iter().chain(fallback.first..=fallback.last);
     let listener = ports.find_map(|port| bind((Ipv6Addr::UNSPECIFIED, port).into()).ok());
-    let listener =
-        listener.with_context(|| format!("port {AGENT_PORT} and ports {fallback} are taken: widen --ports"))?;
-    agent.port.set(Some(listener.local_addr()?.port()));
-    spawn_local(accept_connections(agent.clone(), listener));
-    Ok(())
+    listener.with_context(|| format!("port {AGENT_PORT} and ports {fallback} are taken: widen --ports"))
 }
 
 /// `[::]` means every address of both families, also on a kernel without IPv6.
@@ -107,19 +114,56 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     TcpListener::from_std(socket.into())
 }
 
-async fn accept_connections(agent: Rc<Agent>, listener: TcpListener) -> Result<()> {
-    let mut handshakes: VecDeque<AbortHandle> = VecDeque::new();
-    loop {
-        let accepted = listener.accept().await;
-        handshakes.retain(|handshake| !handshake.is_finished());
-        if accepted.is_err() || handshakes.len() >= MAX_HANDSHAKES {
-            handshakes.pop_front().inspect(|oldest| oldest.abort());
+impl Door {
+    fn open_to(&self, listener: TcpListener) {
+        spawn_local(self.clone().accept_from(async move || {
+            let (stream, from) = listener.accept().await?;
+            let _ = stream.set_nodelay(true);
+            Ok((stream, Some(from.ip().to_canonical())))
+        }));
+    }
+
+    async fn accept_from<S>(self, accept: impl AsyncFn() -> io::Result<(S, Option<IpAddr>)>)
+    where
+        S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    {
+        let mut handshakes: VecDeque<AbortHandle> = VecDeque::new();
+        loop {
+            let accepted = accept().await;
+            handshakes.retain(|handshake| !handshake.is_finished());
+            if accepted.is_err() || handshakes.len() >= MAX_HANDSHAKES {
+                handshakes.pop_front().inspect(|oldest| oldest.abort());
+            }
+            match accepted {
+                Ok((stream, from)) => {
+                    let admission = timeout(HANDSHAKE_LIMIT, self.clone().admit(stream, from));
+                    handshakes.push_back(spawn_local(admission).abort_handle());
+                }
+                Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
+            }
         }
-        let Ok((stream, _)) = accepted else {
-            tokio::time::sleep(ACCEPT_PAUSE).await;
-            continue;
+    }
+
+    /// Admits the owners and the nodes of the present job. A session that begins is served in a task of its own.
+    async fn admit(
+        self,
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        from: Option<IpAddr>,
+    ) -> Result<(), Miss> {
+        let (key, owners, job) = (self.agent.key(), self.agent.settings.owners.clone(), self.agent.job());
+        let grant = job.as_ref().and_then(|job| job.member().ok().map(|member| member.grant.clone()));
+        let is_known = move |peer: &PublicKey| {
+            owners.contains(peer) || grant.as_ref().is_some_and(|grant| grant.roster.position(peer).is_some())
         };
-        let _ = stream.set_nodelay(true);
-        handshakes.push_back(spawn_local(agent.clone().admit(stream)).abort_handle());
+        let carrier = secmpi_session::accept(stream, key.clone(), is_known).await?;
+        let (peer, binding) = (carrier.peer, carrier.binding);
+        if !self.agent.settings.owners.contains(&peer) {
+            return peers::admit(job.expect("its roster admitted the peer"), carrier, from).await;
+        }
+        if let Some((_, pipe)) = self.sessions.admit(carrier).await? {
+            self.agent.add_owner(pipe.clone());
+            spawn_local(owner::serve(self.agent, pipe, peer, key.public(), binding));
+        }
+        Ok(())
     }
 }

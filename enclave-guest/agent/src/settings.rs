@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use secmpi_attest::Start;
-use secmpi_proto::control::{AGENT_PORT, PortRange};
+use secmpi_proto::control::AGENT_PORT;
+use secmpi_proto::plan::PortRange;
+use secmpi_sandbox::User;
 use secmpi_wire::PublicKey;
 use serde::Deserialize;
-
-use crate::user::User;
 
 const DEFAULT_FILE: &str = "/etc/secmpi/agent.toml";
 const VERSION: u32 = 1;
@@ -52,7 +52,7 @@ struct Standing {
     /// Use this mpirun unless a job names another [default: the one in PATH]
     #[arg(long, value_name = "PATH")]
     mpirun: Option<PathBuf>,
-    /// Make each job's private directory here [default: /dev/shm]
+    /// Make each job's private directory here [default: in memory]
     #[arg(long, value_name = "DIR")]
     runtime_dir: Option<PathBuf>,
 }
@@ -65,10 +65,10 @@ pub(crate) struct SessionArgs {
     /// Use this TPM [default: /dev/tpmrm0, if it exists]
     #[arg(long, value_name = "TCTI", env = "SECMPI_TPM")]
     tpm: Option<String>,
-    /// Listen within these ports if port 7420 is taken, and let ranks listen there
+    /// Listen within these ports if port 7420 is taken
     #[arg(long, value_name = "FIRST-LAST")]
-    ports: Option<PortRange>,
-    /// Let the login end once the job is detached
+    pub ports: Option<PortRange>,
+    /// Go on when the login ends
     #[arg(long)]
     pub background: bool,
 }
@@ -112,13 +112,13 @@ impl ServeArgs {
 
 impl SessionArgs {
     pub fn settings(self) -> Settings {
-        let Self { owner, tpm, ports, .. } = self;
+        let Self { owner, tpm, .. } = self;
         Settings {
             owners: vec![owner],
             listen: None,
             start: Start::AfterBoot,
             user: User::current(),
-            ports,
+            ports: None,
             tpm,
             mpirun: None,
             runtime_dir: None,

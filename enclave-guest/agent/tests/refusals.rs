@@ -2,11 +2,17 @@
 
 use std::io;
 use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use secmpi_channel::{Connection, Secured};
-use secmpi_proto::control::{Facts, PeerRequest, Placement, Plan, Program, Reply, Request, Status};
+use futures_util::FutureExt;
+use secmpi_proto::control::{JobRequest, PeerRequest, Program, Request};
+use secmpi_proto::frame;
+use secmpi_proto::plan::{Facts, Placement, Plan, Times, WaysOut};
 use secmpi_proto::rank::{Grant, Report, VERSION};
+use secmpi_proto::session::Kind;
+use secmpi_proto::status::Status;
+use secmpi_session::{Connection, Miss, Sessions};
 use secmpi_tests::{Job, Run, Sandbox, is_root, skip};
 use secmpi_wire::{Assurance, JobId, Member, PublicKey, Roster, SigningKey, Suite};
 use tokio::net::{TcpListener, TcpStream, UnixStream};
@@ -15,13 +21,15 @@ struct Agent {
     address: String,
     owners: [Arc<SigningKey>; 2],
     _process: Job,
-    _sandbox: Sandbox,
+    sandbox: Sandbox,
 }
 
 /// A job that the first owner has claimed, with one more node that the test plays.
 struct Claimed {
     owner: Connection,
-    facts: Facts,
+    /// Of the first node.
+    port: u16,
+    runtime_dir: PathBuf,
     roster: Roster,
     peer: Arc<SigningKey>,
 }
@@ -43,28 +51,30 @@ impl Agent {
         let mut command = sandbox.adopt(std::process::Command::new(sandbox.installed("bin/secmpi-agent")));
         let config = sandbox
             .write("agent.toml", format!("version = 1\nowners = ['{}', '{}']", owners[0].public(), owners[1].public()));
-        command.words("serve --listen 127.0.0.1:0 --config").arg(config).words(if is_root() {
-            "--user nobody"
-        } else {
-            ""
-        });
+        command.words("serve --runtime-dir").arg(sandbox.path(""));
+        command.words("--listen 127.0.0.1:0 --config").arg(config).words(if is_root() { "--user nobody" } else { "" });
         let mut process = command.start();
         let address = process.await_line("listening on").split_whitespace().last().unwrap().to_owned();
-        Self { address, owners, _process: process, _sandbox: sandbox }
+        Self { address, owners, _process: process, sandbox }
     }
 
-    async fn connect(&self, key: &Arc<SigningKey>) -> Secured {
-        secmpi_channel::connect(TcpStream::connect(&self.address).await.unwrap(), key.clone(), |_| true).await.unwrap()
+    /// Also returns the key that the agent proved.
+    async fn connect(&self, key: &Arc<SigningKey>) -> (Connection, PublicKey) {
+        let stream = TcpStream::connect(&self.address).await.unwrap();
+        let carrier = secmpi_session::connect(stream, key.clone(), |_| true).await.unwrap();
+        let (peer, never_again) = (carrier.peer, || async { Err(Miss::Gone("it was cut".into())) }.boxed());
+        (Connection::client(secmpi_session::dial(Kind::Streams, 60, Some(carrier), never_again)).0, peer)
     }
 
     async fn claim(&self) -> Claimed {
-        let (secured, job, peer) = (self.connect(&self.owners[0]).await, JobId::random(), key());
-        let (facts, _) = secured.connection.call(&Request::Claim { job, first: true }).await.unwrap();
+        let ((owner, node), job, peer) = (self.connect(&self.owners[0]).await, JobId::random(), key());
+        let (Facts { port, .. }, _) = owner.call(&Request::Claim { job }).await.unwrap();
         let member = |name: &str, key: PublicKey| Member { name: name.into(), key, level: Assurance::Unattested };
-        let nodes = vec![member("a", secured.peer), member("b", peer.public())];
+        let nodes = vec![member("a", node), member("b", peer.public())];
         Claimed {
-            owner: secured.connection,
-            facts,
+            owner,
+            port,
+            runtime_dir: self.sandbox.path(""),
             roster: Roster { job, owner: self.owners[0].public(), nodes },
             peer,
         }
@@ -78,36 +88,44 @@ impl Agent {
 }
 
 impl Claimed {
+    /// The agent keeps it in its `runtime_dir`, where the test can see it.
+    fn directory(&self) -> PathBuf {
+        self.runtime_dir.join("job")
+    }
+
     async fn join(&self, roster: &Roster, key: &SigningKey, signer: PublicKey) -> io::Result<()> {
+        let place =
+            Placement { hostname: "h".into(), addresses: Vec::new(), port: self.port, slots: None, max_slots: None };
         let plan = Plan {
             roster: roster.sign(key).unwrap(),
             signer,
             suite: Suite::default(),
-            nodes: vec![Placement { addresses: Vec::new(), slots: None, max_slots: None }; 2],
-            first: self.facts.clone(),
+            nodes: vec![place; 2],
             ports: None,
             environment: Vec::new(),
+            private_directory: self.directory(),
             directory: None,
             umask: 0o077,
             mpirun: None,
+            is_mpirun: false,
+            has_private_network: true,
+            ways_out: WaysOut::default(),
+            times: Times::DEFAULT,
         };
-        self.owner.call::<Vec<String>>(&Request::Join(Box::new(plan))).await.map(drop)
+        self.owner.call::<Vec<String>>(&Request::Job(JobRequest::Join(Box::new(plan)))).await.map(drop)
     }
 
     async fn erase(&self) {
-        self.owner.call::<()>(&Request::Erase).await.unwrap();
-        assert!(!self.facts.directory.exists());
+        self.owner.call::<()>(&Request::Job(JobRequest::Erase)).await.unwrap();
+        assert!(!self.directory().exists());
     }
 }
 
 #[tokio::test]
 async fn a_foreign_owner_is_refused_in_the_handshake() {
     let agent = Agent::start();
-    let claim = Request::Claim { job: JobId::random(), first: true };
-    assert_refused(
-        agent.connect(&key()).await.connection.call::<Facts>(&claim).await,
-        "not the key of one of its owners",
-    );
+    let claim = Request::Claim { job: JobId::random() };
+    assert_refused(agent.connect(&key()).await.0.call::<Facts>(&claim).await, "not the key of one of its owners");
     agent.claim().await.erase().await;
 }
 
@@ -115,20 +133,19 @@ async fn a_foreign_owner_is_refused_in_the_handshake() {
 async fn no_other_connection_can_take_or_touch_a_job() {
     let agent = Agent::start();
     let job = agent.joined().await;
-    job.owner.call::<()>(&Request::Detach).await.unwrap();
-    let claim = Request::Claim { job: JobId::random(), first: true };
-    let resume = Request::Resume { job: job.roster.job };
+    let claim = Request::Claim { job: JobId::random() };
+    let resume = Request::Resume { job: job.roster.job, drive: false };
 
-    let other_owner = agent.connect(&agent.owners[1]).await.connection;
+    let other_owner = agent.connect(&agent.owners[1]).await.0;
     assert_refused(other_owner.call::<Facts>(&claim).await, "busy with a job of another owner");
     assert_refused(other_owner.call::<Status>(&resume).await, "busy with a job of another owner");
-    assert_refused(other_owner.call::<()>(&Request::Erase).await, "no job");
+    assert_refused(other_owner.call::<()>(&Request::Job(JobRequest::Erase)).await, "no job");
 
-    let other_job = agent.connect(&agent.owners[0]).await.connection;
+    let other_job = agent.connect(&agent.owners[0]).await.0;
     assert_refused(other_job.call::<Facts>(&claim).await, "busy with job");
-    let twice = Request::Claim { job: job.roster.job, first: false };
+    let twice = Request::Claim { job: job.roster.job };
     assert_refused(other_job.call::<Facts>(&twice).await, "list each node once");
-    assert_refused(other_job.call::<()>(&Request::Erase).await, "no job");
+    assert_refused(other_job.call::<()>(&Request::Job(JobRequest::Erase)).await, "no job");
     other_job.call::<Status>(&resume).await.unwrap();
     job.erase().await;
 }
@@ -148,7 +165,7 @@ async fn nothing_runs_without_the_right_roster() {
         assert_refused(job.join(&roster, owner, owner.public()).await, cause);
     }
     assert_refused(job.join(&job.roster, &key(), owner.public()).await, "not signed");
-    let run = Request::Run { program: Program::Shell(None), terminal: None };
+    let run = Request::Job(JobRequest::Run { program: Program::Shell(None), terminal: None, is_detached: false });
     assert_refused(job.owner.call::<()>(&run).await, "no roster");
 
     job.join(&job.roster, owner, owner.public()).await.unwrap();
@@ -160,20 +177,17 @@ async fn nothing_runs_without_the_right_roster() {
 async fn a_node_of_an_earlier_job_is_refused_and_each_job_has_a_new_key() {
     let agent = Agent::start();
     let earlier = agent.joined().await;
-    let link = agent.connect(&earlier.peer).await;
-    link.connection.call::<()>(&PeerRequest::Greet).await.unwrap();
-    let early_owner = agent.connect(&agent.owners[0]).await.connection;
+    let link = agent.connect(&earlier.peer).await.0;
+    link.call::<()>(&PeerRequest::Start).await.unwrap();
+    let early_owner = agent.connect(&agent.owners[0]).await.0;
     earlier.erase().await;
-    let claim = Request::Claim { job: JobId::random(), first: true };
+    let claim = Request::Claim { job: JobId::random() };
     assert_refused(early_owner.call::<Facts>(&claim).await, "was busy with another job");
-    assert!(link.connection.call::<()>(&PeerRequest::Daemon("true".into())).await.is_err());
+    assert!(link.call::<()>(&PeerRequest::Daemon("true".into())).await.is_err());
 
     let job = agent.joined().await;
     assert_ne!(job.roster.nodes[0].key, earlier.roster.nodes[0].key);
-    assert_refused(
-        agent.connect(&earlier.peer).await.connection.call::<()>(&PeerRequest::Greet).await,
-        "refused this key",
-    );
+    assert_refused(agent.connect(&earlier.peer).await.0.call::<()>(&PeerRequest::Start).await, "refused this key");
     job.erase().await;
 }
 
@@ -182,19 +196,16 @@ async fn a_node_links_only_to_the_first_nodes_key_and_tries_again_when_it_is_dro
     let agent = Agent::start();
     let (mut job, owner) = (agent.claim().await, &agent.owners[0]);
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    job.facts.port = Some(listener.local_addr().unwrap().port());
+    job.port = listener.local_addr().unwrap().port();
     job.roster.nodes.reverse();
-    let answer = async |key| secmpi_channel::accept(listener.accept().await.unwrap().0, key, |_| true).await;
+    let answer = async |key| secmpi_session::accept(listener.accept().await.unwrap().0, key, |_| true).await;
     let first_node = async {
         assert!(answer(key()).await.is_err(), "the agent shook hands with an impostor");
-        answer(job.peer.clone()).await.unwrap().connection.close("the node is crowded");
-        let mut link = answer(job.peer.clone()).await.unwrap();
-        let mut stream = link.incoming.recv().await.unwrap();
-        assert!(matches!(secmpi_channel::receive(&mut stream).await, Ok(PeerRequest::Greet)));
-        secmpi_channel::send(&mut stream, &Reply::Ok(())).await.unwrap();
-        link
+        drop(answer(job.peer.clone()).await.unwrap());
+        let sessions = Sessions::default();
+        assert!(matches!(sessions.admit(answer(job.peer.clone()).await.unwrap()).await, Ok(Some((Kind::Streams, _)))));
     };
-    let (joined, _link) = tokio::join!(job.join(&job.roster, owner, owner.public()), first_node);
+    let (joined, ()) = tokio::join!(job.join(&job.roster, owner, owner.public()), first_node);
     joined.unwrap();
     job.erase().await;
 }
@@ -203,11 +214,11 @@ async fn a_node_links_only_to_the_first_nodes_key_and_tries_again_when_it_is_dro
 async fn another_local_user_does_not_get_the_nodes_key() {
     let agent = Agent::start();
     let job = agent.joined().await;
-    assert_eq!(job.facts.directory.metadata().unwrap().permissions().mode() & 0o777, 0o700);
+    assert_eq!(job.directory().metadata().unwrap().permissions().mode() & 0o777, 0o700);
     // Root passes the directory's permissions, but it is not the job's user.
-    let mut rank = UnixStream::connect(job.facts.directory.join("agent")).await.unwrap();
-    let _ = secmpi_channel::send(&mut rank, &Report::Hello { version: VERSION, rank: None }).await;
-    assert_eq!(secmpi_channel::receive::<Grant>(&mut rank).await.is_err(), is_root());
+    let mut rank = UnixStream::connect(job.directory().join("agent")).await.unwrap();
+    let _ = frame::send(&mut rank, &Report::Hello { version: VERSION, rank: None }).await;
+    assert_eq!(frame::receive::<Grant>(&mut rank).await.is_err(), is_root());
     job.erase().await;
     if !is_root() {
         skip("only root can play a second user");

@@ -3,42 +3,9 @@
 use std::ffi::{CStr, CString, c_char};
 
 use crate::node::{self, Node};
+use crate::variables::{find, name_of, value_of};
 
 const PRELOAD: &[u8] = b"LD_PRELOAD";
-
-unsafe extern "C" {
-    static environ: *const *const c_char;
-}
-
-/// This process's environment.
-pub(crate) fn current() -> *const *const c_char {
-    // SAFETY: the C library defines the variable; it is read as its own `getenv` reads it.
-    unsafe { environ }
-}
-
-/// The strings of an environment.
-///
-/// # Safety
-/// `list` is null, or a null-terminated array of C strings that outlive `'a`.
-pub(crate) unsafe fn entries<'a>(list: *const *const c_char) -> impl Iterator<Item = &'a CStr> + Clone {
-    // SAFETY: by the contract, every slot up to the first null one can be read.
-    (0..).map_while(move |at| unsafe {
-        (!list.is_null() && !(*list.add(at)).is_null()).then(|| CStr::from_ptr(*list.add(at)))
-    })
-}
-
-pub(crate) fn find(name: &[u8]) -> Option<&'static CStr> {
-    // SAFETY: `environ` has that form, and its strings stay as long as those that `getenv` returns.
-    unsafe { entries(current()) }.find(|entry| name_of(entry) == name).map(value_of)
-}
-
-fn name_of(entry: &CStr) -> &[u8] {
-    entry.to_bytes().split(|&byte| byte == b'=').next().unwrap_or_default()
-}
-
-fn value_of(entry: &CStr) -> &CStr {
-    &entry[(name_of(entry).len() + 1).min(entry.count_bytes())..]
-}
 
 /// Open MPI also reads each parameter with its project's name in front, and prefers that spelling.
 fn same_setting(name: &[u8], forced: &[u8]) -> bool {
@@ -79,7 +46,6 @@ pub(crate) fn is_intact<'a>(node: &Node, entries: impl Iterator<Item = &'a CStr>
 /// The same environment with the forced settings and our preloads. The user's own preloads stay, and stay first.
 pub(crate) fn repaired<'a>(node: &Node, entries: impl Iterator<Item = &'a CStr>) -> Vec<CString> {
     let (preloads, others): (Vec<&CStr>, Vec<&CStr>) = entries.partition(|entry| name_of(entry) == PRELOAD);
-    // `-x LD_PRELOAD` brings the first node's copies, which do not exist here.
     let is_ours = |path: &[u8]| node.preloads.iter().any(|ours| file_name(ours) == file_name(path));
     let mut paths: Vec<&[u8]> = preloads.into_iter().flat_map(libraries).filter(|path| !is_ours(path)).collect();
     paths.extend(node.preloads.iter().map(Vec::as_slice));

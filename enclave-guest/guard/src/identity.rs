@@ -1,4 +1,5 @@
-//! The node as Open MPI's daemons see it: the job's name for it, no name service, and one interface beside loopback.
+//! The node as MPI sees it. Launchers get the job's name for it. Without a private network they get no name service,
+//! and every process gets one made-up interface beside loopback.
 //!
 //! The host's own names and interfaces then cannot merge two nodes, or leave a daemon without an address.
 
@@ -7,8 +8,9 @@ use std::net::Ipv4Addr;
 
 use libc::{addrinfo, ifconf, ifreq};
 
+use crate::next::{fail, next};
+use crate::node;
 use crate::sockets::socket_address;
-use crate::{fail, next, node};
 
 const INTERFACE: &CStr = c"secmpi0";
 const INTERFACE_INDEX: c_int = 2;
@@ -39,7 +41,7 @@ unsafe extern "C" fn getaddrinfo(
     unsafe {
         let resolve =
             next!(getaddrinfo: fn(*const c_char, *const c_char, *const addrinfo, *mut *mut addrinfo) -> c_int);
-        if node::daemon().is_none() {
+        if !node::without_network().is_some_and(|node| node.is_daemon) {
             return resolve(name, service, hints, found);
         }
         let mut numeric = hints.as_ref().copied().unwrap_or(std::mem::zeroed());
@@ -51,7 +53,7 @@ unsafe extern "C" fn getaddrinfo(
 /// C declares this variadic; on x86-64 and AArch64 Linux a third integer or pointer is passed in the same way.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
-    let address = node::daemon().and_then(|node| node.address).filter(|_| !argument.is_null());
+    let address = node::get().and_then(|node| node.address).filter(|_| !argument.is_null());
     // SAFETY: the request says what the argument points to; the type is ioctl's.
     unsafe {
         match (address, request) {
@@ -60,6 +62,10 @@ unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -
                 if CStr::from_ptr(argument.cast()) == INTERFACE =>
             {
                 describe_interface(request, &mut *argument.cast(), address)
+            }
+            // The kernel answers these two only on an Internet socket.
+            (Some(_), libc::SIOCGIFADDR | libc::SIOCGIFNETMASK) if CStr::from_ptr(argument.cast()) == c"lo" => {
+                describe_interface(request, &mut *argument.cast(), Ipv4Addr::LOCALHOST)
             }
             _ => next!(ioctl: fn(c_int, c_ulong, *mut c_void) -> c_int)(fd, request, argument),
         }

@@ -1,40 +1,31 @@
-//! libsecmpi_guard.so: preloaded into every process of a job, it keeps Open MPI off the network.
+//! libsecmpi_guard.so: preloaded into every process of a job, it does what only a preload can. Secrecy does not rest
+//! on it: the sandbox keeps a process in whether it has this library or not.
 //!
 //! * In every process, Open MPI reads the agent's settings whatever flags and files say (`environment`,
 //!   `overrides`), and the settings and preloads survive `exec` (`exec`).
-//! * In mpirun and its daemons, TCP becomes Unix sockets in the job's private directory (`sockets`), and the node has
-//!   the name and the one interface that the agent gave it (`identity`).
+//! * Launchers and their daemons know the node by the job's name for it (`identity`), tell the agent of each rank's
+//!   start and end (`ranks`), and leave ranks their grace period (`grace`).
+//! * Where a job has no private network, Unix sockets stand in for Open MPI's own TCP (`sockets`).
 //!
-//! A process that loses this library cannot reach its daemon, so it cannot join the job, and it finds a launcher
-//! named in its environment that does not exist. Outside a job every function is the C library's.
+//! Outside a job every function is the C library's.
 
+mod agent;
 mod environment;
 mod exec;
+mod grace;
 mod identity;
+mod next;
 mod node;
 mod overrides;
+mod ranks;
 mod sockets;
+mod variables;
 
-/// The next definition of a function that this library replaces.
-macro_rules! next {
-    ($name:ident: fn($($argument:ty),*) -> $result:ty) => {{
-        use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
-        static ADDRESS: AtomicPtr<libc::c_void> = AtomicPtr::new(std::ptr::null_mut());
-        if ADDRESS.load(Relaxed).is_null() {
-            ADDRESS.store(libc::dlsym(libc::RTLD_NEXT, concat!(stringify!($name), "\0").as_ptr().cast()), Relaxed);
-        }
-        std::mem::transmute::<*mut libc::c_void, unsafe extern "C" fn($($argument),*) -> $result>(ADDRESS.load(Relaxed))
-    }};
-}
-use next;
-
-/// Fails as a system call does.
-fn fail(error: libc::c_int) -> libc::c_int {
-    // SAFETY: the C library returns this thread's errno, which is always writable.
-    unsafe { *libc::__errno_location() = error };
-    -1
+extern "C" fn load() {
+    node::load();
+    grace::load();
 }
 
 #[used]
 #[unsafe(link_section = ".init_array")]
-static CONSTRUCTOR: extern "C" fn() = node::load;
+static CONSTRUCTOR: extern "C" fn() = load;

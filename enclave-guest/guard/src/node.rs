@@ -6,10 +6,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use crate::environment;
+use crate::variables;
 
 const SOCKET_VARIABLE: &[u8] = b"SECMPI_AGENT_SOCKET";
-const DAEMON_PROGRAMS: [&str; 6] = ["orterun", "orted", "orte-dvm", "prte", "prted", "prterun"];
+const HYDRA: &str = "mpiexec.hydra";
+const DAEMON_PROGRAMS: [&str; 8] =
+    ["orterun", "orted", "orte-dvm", "prte", "prted", "prterun", HYDRA, "hydra_pmi_proxy"];
 
 static NODE: OnceLock<Node> = OnceLock::new();
 
@@ -17,10 +19,10 @@ static NODE: OnceLock<Node> = OnceLock::new();
 pub(crate) struct Node {
     /// The job's private directory on this node.
     pub directory: PathBuf,
-    /// The same on the first node, where mpirun runs.
-    pub first_directory: PathBuf,
+    /// The agent's socket for what launchers do.
+    pub events: PathBuf,
     pub name: CString,
-    /// This node's address on the interface that only daemons see.
+    /// Only in a job without a private network: this node's address on the device that stands in for one.
     pub address: Option<Ipv4Addr>,
     pub preloads: Vec<Vec<u8>>,
     /// `NAME=value` for every process.
@@ -41,19 +43,28 @@ pub(crate) fn daemon() -> Option<&'static Node> {
     get().filter(|node| node.is_daemon)
 }
 
-pub(crate) extern "C" fn load() {
-    let Some(socket) = environment::find(SOCKET_VARIABLE) else { return };
+/// This node, if the process belongs to a job that has no private network.
+pub(crate) fn without_network() -> Option<&'static Node> {
+    get().filter(|node| node.address.is_some())
+}
+
+pub(crate) fn load() {
+    let Some(socket) = variables::find(SOCKET_VARIABLE) else { return };
     let directory = Path::new(OsStr::from_bytes(socket.to_bytes())).parent().unwrap_or(Path::new("/"));
     let program = std::env::current_exe().unwrap_or_default();
-    if program.ends_with("mpiexec.hydra") {
-        refuse("MPICH's launcher would send the job in clear: name Open MPI's with --mpirun");
-    }
     let is_daemon = is_daemon(&program);
     match std::fs::read(directory.join("guard")) {
-        Ok(text) => drop(NODE.set(Node { directory: directory.to_owned(), is_daemon, ..Node::parse(&text) })),
-        Err(error) if is_daemon => {
-            refuse(&format!("Open MPI would run unprotected: cannot read {}/guard: {error}", directory.display()))
+        Ok(text) => {
+            let (directory, events) = (directory.to_owned(), directory.join("events"));
+            let node = NODE.get_or_init(|| Node { directory, events, is_daemon, ..Node::parse(&text) });
+            if node.address.is_some() && program.ends_with(HYDRA) {
+                refuse("MPICH needs the job's private network, which these nodes cannot make: see `secmpi doctor`");
+            }
         }
+        Err(error) if is_daemon => refuse(&format!(
+            "mpirun would run without its settings: cannot read {}/guard: {error}",
+            directory.display()
+        )),
         Err(_) => {}
     }
 }
@@ -65,7 +76,7 @@ fn refuse(why: &str) -> ! {
 }
 
 impl Node {
-    /// Reads entries of the form `KIND VALUE\0`, as the agent's `open_mpi` module writes them.
+    /// Reads entries of the form `KIND VALUE\0`, as the agent's `mpi` module writes them.
     pub fn parse(text: &[u8]) -> Self {
         let mut node = Self::default();
         for entry in text.split(|&byte| byte == 0) {
@@ -73,7 +84,6 @@ impl Node {
             let (Some(kind), Some(value)) = (parts.next(), parts.next()) else { continue };
             let string = || CString::new(value).unwrap_or_default();
             match kind {
-                b"first" => node.first_directory = OsStr::from_bytes(value).into(),
                 b"name" => node.name = string(),
                 b"address" => node.address = String::from_utf8_lossy(value).parse().ok(),
                 b"preload" => node.preloads.push(value.to_vec()),
@@ -87,13 +97,7 @@ impl Node {
 
     /// The Unix socket that stands for a daemon's TCP port.
     pub fn port_path(&self, port: u16) -> PathBuf {
-        self.directory.join(format!("ports/{port}"))
-    }
-
-    /// mpirun names its own working directory to all daemons, but each node has its own private one.
-    pub fn own_path(&self, path: &CStr) -> Option<CString> {
-        let rest = Path::new(OsStr::from_bytes(path.to_bytes())).strip_prefix(&self.first_directory).ok()?;
-        CString::new(self.directory.join(rest).as_os_str().as_bytes()).ok()
+        self.directory.join(format!("port-{port}"))
     }
 }
 

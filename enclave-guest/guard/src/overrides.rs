@@ -6,8 +6,9 @@ use std::io::{self, Seek, Write};
 use std::os::fd::{FromRawFd, IntoRawFd};
 use std::os::unix::ffi::OsStrExt;
 
+use crate::environment;
+use crate::next::{fail, next};
 use crate::node::{self, Node};
-use crate::{environment, fail, next};
 
 const FILE_NAME_END: &[u8] = b"mca-params-override.conf";
 

@@ -1,20 +1,25 @@
-//! Open MPI's control traffic on Unix sockets.
+//! The sockets of MPI's launchers.
 //!
-//! A daemon's TCP listener, for other daemons or for PMIx clients, becomes the socket `ports/PORT` in the job's private
-//! directory. A connection to another node's daemon goes to the agent's socket `channel`, headed by the four bytes of
-//! the address and the two of the port. No daemon listens on TCP or connects over it.
+//! On the private network they are only marked. Without one, the kernel refuses Internet sockets, so a Unix socket
+//! stands in for each. A daemon's listener, for other daemons or for PMIx clients, is the socket `port-PORT` in the
+//! job's private directory. A daemon's connection to another node goes to the agent's socket `channel`, headed by the
+//! four bytes of the address and the two of the port. A stand-in leads nowhere else.
 
 use std::ffi::{c_int, c_void};
-use std::io::{self, Write};
+use std::io::{self, ErrorKind, Write};
 use std::net::{Ipv4Addr, SocketAddrV4};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 
-use libc::{sockaddr, sockaddr_in, socklen_t};
+use libc::{sockaddr, sockaddr_in, sockaddr_storage, socklen_t};
 
+use crate::next::{fail, next};
 use crate::node::{self, Node};
-use crate::{fail, next};
+use crate::{agent, ranks};
 
+/// The type of service by which the agent tells a launcher's packets from the program's: network control.
+const LAUNCHER_TOS: c_int = 0xc0;
+const FREE_PORTS: std::ops::Range<u16> = 49152..u16::MAX;
 const ADDRESS_LENGTH: socklen_t = size_of::<sockaddr_in>() as socklen_t;
 
 pub(crate) fn socket_address(ip: Ipv4Addr, port: u16) -> sockaddr {
@@ -41,11 +46,6 @@ fn option(fd: c_int, name: c_int) -> Option<c_int> {
         .then_some(value)
 }
 
-fn is_tcp(fd: c_int) -> bool {
-    matches!(option(fd, libc::SO_DOMAIN), Some(libc::AF_INET | libc::AF_INET6))
-        && option(fd, libc::SO_TYPE) == Some(libc::SOCK_STREAM)
-}
-
 fn status(result: io::Result<()>) -> c_int {
     result.map_or_else(|error| fail(error.raw_os_error().unwrap_or(libc::EINVAL)), |()| 0)
 }
@@ -61,89 +61,132 @@ fn replace(fd: c_int, socket: OwnedFd) -> io::Result<()> {
     if replaced < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
-/// To a daemon, the node has no IPv6.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
-    if domain == libc::AF_INET6 && node::daemon().is_some() {
-        return fail(libc::EAFNOSUPPORT);
-    }
-    // SAFETY: the type is socket's.
-    unsafe { next!(socket: fn(c_int, c_int, c_int) -> c_int)(domain, kind, protocol) }
+/// The node and the address, if a stand-in is being given an Internet address.
+///
+/// # Safety
+/// As for [`ipv4`].
+unsafe fn stand_in(fd: c_int, address: *const sockaddr, length: socklen_t) -> Option<(&'static Node, SocketAddrV4)> {
+    let node = node::without_network()?;
+    // SAFETY: by the contract.
+    let address = unsafe { ipv4(address, length) }?;
+    (option(fd, libc::SO_DOMAIN) == Some(libc::AF_UNIX)).then_some((node, address))
 }
 
-/// The kernel still picks a daemon's port, so that it cannot be one on which a rank expects something else.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
+    // SAFETY: the type is socket's.
+    let socket = unsafe { next!(socket: fn(c_int, c_int, c_int) -> c_int) };
+    let Some(node) = node::get().filter(|_| domain == libc::AF_INET) else {
+        // SAFETY: the arguments are socket's.
+        return unsafe { socket(domain, kind, protocol) };
+    };
+    ranks::note_daemon();
+    // SAFETY: the arguments are socket's and setsockopt's.
+    unsafe {
+        let fd = if node.address.is_some() { socket(libc::AF_UNIX, kind, 0) } else { socket(domain, kind, protocol) };
+        if fd >= 0 && node.is_daemon && node.address.is_none() {
+            let tos = std::ptr::from_ref(&LAUNCHER_TOS).cast();
+            libc::setsockopt(fd, libc::IPPROTO_IP, libc::IP_TOS, tos, size_of::<c_int>() as socklen_t);
+        }
+        fd
+    }
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn bind(fd: c_int, address: *const sockaddr, length: socklen_t) -> c_int {
     // SAFETY: the arguments and the type are bind's.
     unsafe {
-        let bind = next!(bind: fn(c_int, *const sockaddr, socklen_t) -> c_int);
-        if node::daemon().is_none() || !is_tcp(fd) {
-            return bind(fd, address, length);
-        }
-        match ipv4(address, length) {
-            Some(_) => bind(fd, &socket_address(Ipv4Addr::LOCALHOST, 0), ADDRESS_LENGTH),
-            None => fail(libc::EAFNOSUPPORT),
+        match stand_in(fd, address, length) {
+            Some((node, _)) if node.is_daemon => status(listen_privately(node, fd)),
+            Some(_) => fail(libc::EACCES),
+            None => next!(bind: fn(c_int, *const sockaddr, socklen_t) -> c_int)(fd, address, length),
         }
     }
+}
+
+/// Takes the first port on which nothing listens.
+fn listen_privately(node: &Node, fd: c_int) -> io::Result<()> {
+    for path in FREE_PORTS.map(|port| node.port_path(port)) {
+        match UnixListener::bind(&path) {
+            Err(error) if error.kind() == ErrorKind::AddrInUse => {}
+            listener => return replace(fd, listener?.into()),
+        }
+    }
+    Err(io::Error::from_raw_os_error(libc::EADDRINUSE))
+}
+
+/// # Safety
+/// The arguments are those of a call that returns a socket's address.
+unsafe fn answer(address: *mut sockaddr, length: *mut socklen_t, room: socklen_t, port: u16) {
+    if room >= ADDRESS_LENGTH {
+        // SAFETY: by the contract, and there is room.
+        unsafe {
+            address.write_unaligned(socket_address(Ipv4Addr::LOCALHOST, port));
+            *length = ADDRESS_LENGTH;
+        }
+    }
+}
+
+/// The port that a daemon's listener stands in for.
+fn port_of(fd: c_int) -> Option<u16> {
+    let node = node::without_network().filter(|node| node.is_daemon)?;
+    // SAFETY: zeros are a valid address, the buffer has the stated length, and the type is getsockname's.
+    let name = unsafe {
+        let (mut name, mut length) =
+            (std::mem::zeroed::<sockaddr_storage>(), size_of::<sockaddr_storage>() as socklen_t);
+        next!(getsockname: fn(c_int, *mut sockaddr_storage, *mut socklen_t) -> c_int)(fd, &mut name, &mut length);
+        (&raw const name).cast::<libc::sockaddr_un>().read().sun_path.map(|byte| byte as u8)
+    };
+    let path = std::ffi::CStr::from_bytes_until_nul(&name).ok()?.to_str().ok()?;
+    path.strip_prefix(node.directory.to_str()?)?.strip_prefix("/port-")?.parse().ok()
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn listen(fd: c_int, backlog: c_int) -> c_int {
-    match node::daemon().filter(|_| is_tcp(fd)) {
-        Some(node) => status(listen_privately(node, fd)),
-        // SAFETY: the type is listen's.
-        None => unsafe { next!(listen: fn(c_int, c_int) -> c_int)(fd, backlog) },
+unsafe extern "C" fn getsockname(fd: c_int, address: *mut sockaddr, length: *mut socklen_t) -> c_int {
+    // SAFETY: the arguments and the type are getsockname's.
+    unsafe {
+        let Some(port) = port_of(fd) else {
+            return next!(getsockname: fn(c_int, *mut sockaddr, *mut socklen_t) -> c_int)(fd, address, length);
+        };
+        answer(address, length, length.as_ref().copied().unwrap_or(0), port);
     }
-}
-
-fn listen_privately(node: &Node, fd: c_int) -> io::Result<()> {
-    // SAFETY: `fd` is an open socket, and it is never closed through this handle.
-    let tcp = std::mem::ManuallyDrop::new(unsafe { std::net::TcpListener::from_raw_fd(fd) });
-    let path = node.port_path(tcp.local_addr()?.port());
-    // A copy that is bound but never listens keeps the port from other programs while this process lives.
-    std::mem::forget(tcp.try_clone()?);
-    let _ = std::fs::remove_file(&path);
-    replace(fd, UnixListener::bind(path)?.into())
+    0
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn connect(fd: c_int, address: *const sockaddr, length: socklen_t) -> c_int {
-    if let Some(node) = node::get().filter(|_| is_tcp(fd)) {
-        // SAFETY: connect's address has the stated length.
-        match connect_privately(node, unsafe { ipv4(address, length) }) {
-            Ok(stream) => return status(replace(fd, stream.into())),
-            Err(_) if node.is_daemon => return fail(libc::ECONNREFUSED),
-            Err(_) => {}
+    // SAFETY: the arguments and the type are connect's.
+    unsafe {
+        match stand_in(fd, address, length) {
+            Some((node, to)) => status(connect_privately(node, to).and_then(|stream| replace(fd, stream.into()))),
+            None => next!(connect: fn(c_int, *const sockaddr, socklen_t) -> c_int)(fd, address, length),
         }
     }
-    // SAFETY: the arguments and the type are connect's.
-    unsafe { next!(connect: fn(c_int, *const sockaddr, socklen_t) -> c_int)(fd, address, length) }
 }
 
-fn connect_privately(node: &Node, to: Option<SocketAddrV4>) -> io::Result<UnixStream> {
-    match to {
-        Some(to) if to.ip().is_loopback() || Some(*to.ip()) == node.address => {
-            UnixStream::connect(node.port_path(to.port()))
-        }
-        Some(to) if node.is_daemon => {
-            let mut stream = UnixStream::connect(node.directory.join("channel"))?;
-            stream.write_all(&[&to.ip().octets()[..], &to.port().to_be_bytes()].concat())?;
-            Ok(stream)
-        }
-        _ => Err(io::ErrorKind::ConnectionRefused.into()),
+fn connect_privately(node: &Node, to: SocketAddrV4) -> io::Result<UnixStream> {
+    if to.ip().is_loopback() || Some(*to.ip()) == node.address {
+        return UnixStream::connect(node.port_path(to.port()))
+            .map_err(|_| io::Error::from_raw_os_error(libc::ECONNREFUSED));
     }
+    if !node.is_daemon {
+        agent::tell(node, format_args!("blocked {to}"));
+        return Err(io::Error::from_raw_os_error(libc::EACCES));
+    }
+    let mut stream = UnixStream::connect(node.directory.join("channel"))?;
+    stream.write_all(&[&to.ip().octets()[..], &to.port().to_be_bytes()].concat())?;
+    Ok(stream)
 }
 
 /// Daemons refuse a peer without an IP address and an unprivileged port.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn accept(fd: c_int, address: *mut sockaddr, length: *mut socklen_t) -> c_int {
-    // SAFETY: the arguments and the type are accept's, and the address is written only if it has room.
+    // SAFETY: the arguments and the type are accept's.
     unsafe {
-        let has_room = !address.is_null() && !length.is_null() && *length >= ADDRESS_LENGTH;
+        let room = length.as_ref().copied().filter(|_| !address.is_null()).unwrap_or(0);
         let accepted = next!(accept: fn(c_int, *mut sockaddr, *mut socklen_t) -> c_int)(fd, address, length);
-        if accepted >= 0 && has_room && node::daemon().is_some() {
-            address.write_unaligned(socket_address(Ipv4Addr::LOCALHOST, u16::MAX));
-            *length = ADDRESS_LENGTH;
+        if accepted >= 0 && port_of(fd).is_some() {
+            answer(address, length, room, u16::MAX);
         }
         accepted
     }
@@ -158,7 +201,10 @@ unsafe extern "C" fn setsockopt(
     value: *const c_void,
     length: socklen_t,
 ) -> c_int {
-    if level == libc::IPPROTO_TCP && node::daemon().is_some() && option(fd, libc::SO_DOMAIN) == Some(libc::AF_UNIX) {
+    if level == libc::IPPROTO_TCP
+        && node::without_network().is_some()
+        && option(fd, libc::SO_DOMAIN) == Some(libc::AF_UNIX)
+    {
         return 0;
     }
     // SAFETY: the arguments and the type are setsockopt's.

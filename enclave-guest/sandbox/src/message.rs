@@ -73,6 +73,8 @@ pub(crate) enum Call {
         except: Vec<i32>,
     },
     KillAll,
+    /// Answered with whether the job has no process.
+    IsEmpty,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -59,11 +59,15 @@ pub(crate) fn signal(signal: Signal, is_meant: impl Fn(&Stat) -> bool) {
     }
 }
 
+pub(crate) fn is_empty() -> bool {
+    let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    matches!(waitid(WaitId::All, peek), Err(Errno::CHILD))
+}
+
 /// Kills them until this process has no child left. `reap` collects those that have ended.
 pub(crate) fn kill_all(reap: impl Fn()) {
-    let (deadline, peek) =
-        (Instant::now() + PATIENCE, WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT);
-    while !matches!(waitid(WaitId::All, peek), Err(Errno::CHILD)) && Instant::now() < deadline {
+    let deadline = Instant::now() + PATIENCE;
+    while !is_empty() && Instant::now() < deadline {
         if getpid().is_init() {
             // SAFETY: it takes no pointer. From a namespace's first process it reaches that namespace alone, and no
             // fork can outrun it.

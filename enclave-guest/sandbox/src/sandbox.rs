@@ -173,6 +173,12 @@ impl Sandbox {
         self.call(Call::SignalAll { signal, except: except.into() }, &[]).await
     }
 
+    /// Whether the job has no process. One whose sandbox has ended has none.
+    pub async fn is_empty(&self) -> bool {
+        let ask = async { self.begin(Call::IsEmpty, &[]).await?.reply().await };
+        ask.await.map_or(true, |(is_empty, _)| is_empty)
+    }
+
     /// Returns when no process is left. The files stay, and new processes can be started.
     pub async fn kill_all(&self) {
         if self.call(Call::KillAll, &[]).await.is_err() {

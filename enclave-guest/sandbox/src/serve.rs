@@ -69,6 +69,7 @@ impl Server<'_> {
             Call::SignalAll { signal, except } => {
                 processes::signal(signal_from(signal)?, |process| !except.contains(&process.pid));
             }
+            Call::IsEmpty => return Ok(message::send(caller, &Reply::Ok(processes::is_empty()), &[])?),
             Call::KillAll => processes::kill_all(spawn::reap),
         }
         Ok(message::send(caller, &Reply::Ok(()), made.as_ref().map(AsFd::as_fd).as_slice())?)

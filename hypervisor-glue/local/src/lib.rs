@@ -3,14 +3,14 @@
 //! Each node has its own network, host name, process IDs, System V IPC, `/dev/shm` and software TPM, and shares the
 //! caller's user and files. A bridge joins the nodes; neither the caller nor the outside world is on it. Namespaces
 //! cannot be entered from a process with threads, so the helper program `secmpi-local` does that work. It ends
-//! everything when its standard input closes, which also happens when the caller is killed.
+//! everything when it gets a byte on its standard input, or that closes, as it does when the caller is killed.
 
 mod plan;
 
 use std::ffi::OsStr;
-use std::io::{self, BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Write};
 use std::net::Ipv4Addr;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
@@ -49,7 +49,6 @@ pub struct Cluster {
     reports: BufReader<ChildStdout>,
     nodes: Vec<Node>,
     ek_ca: Option<Vec<u8>>,
-    detached: bool,
 }
 
 /// One node of a [`Cluster`].
@@ -72,14 +71,14 @@ impl Cluster {
             .args(&options.capture)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
-            // It reports its failures on standard output, and must not hold a pipe of the caller's open after `detach`.
+            // It reports its failures on standard output, and must not hold a pipe of the caller's open after `leave`.
             .stderr(Stdio::null())
             // Ctrl-C is the caller's to handle: it may need the nodes while it winds the job down.
             .process_group(0)
             .spawn()
             .map_err(|cause| Error::Helper { path: helper.into(), cause })?;
         let reports = BufReader::new(hub.stdout.take().ok_or(Error::Vanished)?);
-        let mut cluster = Self { helper: helper.into(), hub, reports, nodes: Vec::new(), ek_ca: None, detached: false };
+        let mut cluster = Self { helper: helper.into(), hub, reports, nodes: Vec::new(), ek_ca: None };
         let Report::Ready { inits, ek_ca } = cluster.next_report()? else { return Err(Error::Vanished) };
         let node = |(index, init)| Node {
             helper: helper.into(),
@@ -108,17 +107,25 @@ impl Cluster {
 
     /// Ends every process in the nodes, and completes the capture if there is one.
     pub fn stop(mut self) -> Result<Option<Captured>, Error> {
-        drop(self.hub.stdin.take());
+        self.ask_to_stop();
         match self.next_report()? {
             Report::Stopped(captured) => Ok(captured),
             _ => Err(Error::Vanished),
         }
     }
 
-    /// Lets the nodes outlive this value: they run until the returned descriptor and all its copies are closed.
-    pub fn detach(mut self) -> Result<OwnedFd, Error> {
-        self.detached = true;
-        self.hub.stdin.take().map(OwnedFd::from).ok_or(Error::Vanished)
+    /// A descriptor that keeps the nodes running, even after [`Cluster::leave`] or the death of this process.
+    pub fn lifeline(&self) -> io::Result<OwnedFd> {
+        self.hub.stdin.as_ref().ok_or(io::ErrorKind::BrokenPipe)?.as_fd().try_clone_to_owned()
+    }
+
+    /// Lets the nodes run until every lifeline is closed.
+    pub fn leave(mut self) {
+        self.hub.stdin = None;
+    }
+
+    fn ask_to_stop(&mut self) {
+        let _ = self.hub.stdin.as_mut().map(|input| input.write_all(&[0]));
     }
 
     fn next_report(&mut self) -> Result<Report, Error> {
@@ -133,8 +140,8 @@ impl Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        // `wait` closes the helper's standard input first, which is its signal to stop.
-        if !self.detached {
+        if self.hub.stdin.is_some() {
+            self.ask_to_stop();
             let _ = self.hub.wait();
         }
     }

@@ -86,7 +86,8 @@ fn stopping_kills_what_runs_in_the_nodes() {
 fn detached_nodes_live_as_long_as_their_descriptor() {
     let cluster = start(1, false, None).unwrap();
     let node = cluster.nodes()[0].clone();
-    let lifeline = cluster.detach().unwrap();
+    let lifeline = cluster.lifeline().unwrap();
+    cluster.leave();
     let mut child = linger(&node);
     drop(lifeline);
     assert_eq!(child.wait().unwrap().signal(), Some(libc::SIGKILL));

@@ -29,7 +29,8 @@ impl Visited {
 pub(crate) fn visit<T>(name: &str, route: &Route, work: impl FnOnce(&Session, Ask) -> Result<T>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (links, job) = (Links::new(owner_key()?), JobId::random());
-    let link = runtime.block_on(links.open(name, route, Purpose::NewJob { ports: None, detach: false }));
-    link.and_then(|link| work(&link.session(job), &mut |request| runtime.block_on(link.ask(job, &request))))
+    let link = runtime.block_on(links.open(name, route, Purpose::NewJob { ports: None }));
+    link.map_err(Into::into)
+        .and_then(|link| work(&link.session(job), &mut |request| runtime.block_on(link.ask(job, &request))))
         .with_context(|| format!("node {name}"))
 }

@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use secmpi_proto::control::PortRange;
+use secmpi_proto::plan::PortRange;
 
 use crate::console::counted;
+use crate::job::WITHOUT_NETWORK;
 use crate::job::trial::{Trial, Trials};
 use crate::nodes::NodeArgs;
 use crate::{hosts, install};
@@ -87,6 +88,10 @@ fn examine(trial: &Trial, trials: &Trials, mpirun: &str, report: &mut Report) {
     let names: Vec<&str> = trials.targets().iter().map(|target| target.name.as_str()).collect();
     report.pass("nodes", &format!("{} reached, and linked to the first", counted(names.len(), "agent")));
     report.pass("evidence", &format!("every node meets the policy; the job's level is {}", trial.level));
+    match &trial.obstacles[..] {
+        [] => report.pass("sandbox", "a job gets namespaces of its own, on a private network"),
+        obstacles => report.warn("sandbox", &format!("{}\n{WITHOUT_NETWORK}", obstacles.join("\n"))),
+    }
     let probed = findings::parse(&trial.output, &names);
     if probed.len() < names.len() {
         let fix = "every node needs the same Open MPI, 4.1 or 5.0, built with UCX; name it with --mpirun";

@@ -15,6 +15,11 @@ impl Report {
         show("ok", check, finding);
     }
 
+    /// Jobs run, though not with everything.
+    pub fn warn(&mut self, check: &str, finding: &str) {
+        show("warn", check, finding);
+    }
+
     pub fn fail(&mut self, check: &str, finding: &str, fix: &str) {
         self.has_failed = true;
         show("FAIL", check, finding);

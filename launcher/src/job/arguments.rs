@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use clap::Args;
 
-use super::Options;
+use super::options::Options;
 
 /// mpirun's common options, by the number of their values. It takes each with one dash or two.
 const MPIRUN_OPTIONS: [&str; 3] = [

@@ -1,20 +1,25 @@
 //! Admitting a job's nodes: each is claimed and attested, and only then told anything about the job.
 
-use std::path::PathBuf;
+use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use secmpi_attest::{Record, Verifier};
-use secmpi_proto::control::{Facts, Plan, Request};
-use secmpi_wire::{Assurance, JobId};
+use secmpi_attest::Verifier;
+use secmpi_proto::control::{JobRequest, Request};
+use secmpi_proto::plan::{Facts, Plan};
+use secmpi_wire::{Assurance, JobId, SigningKey};
 use tokio::task::spawn_blocking;
 
-use super::state::{self, State};
-use super::{Job, Options, all_nodes, by_message, plan};
-use crate::console::{counted, note};
+use super::options::Options;
+use super::reach::{Job, all_nodes};
+use super::record::{self, Record};
+use super::{attesting, plan};
+use crate::console::{by_message, counted, note};
 use crate::nodes::{Link, Links, Nodes, Purpose, Target};
 use crate::receipt::Admission;
+
+pub(crate) const WITHOUT_NETWORK: &str = "without network namespaces there is no private network: Open MPI runs over sectcp, and every other Internet socket is refused";
 
 /// Three pipes, a handle and a staged file for each login. The limit is raised only if need be, since local nodes inherit it.
 pub(super) fn allow_descriptors_for(nodes: usize) {
@@ -24,64 +29,78 @@ pub(super) fn allow_descriptors_for(nodes: usize) {
     }
 }
 
-pub(super) async fn enrol(
-    options: &Options,
-    nodes: &Nodes,
-    links: &Links,
-    stage_out: Vec<PathBuf>,
-) -> Result<(Job, Verifier)> {
+/// The links for a new job.
+pub(super) fn links(owner: SigningKey, options: &Options, nodes: &Nodes) -> Result<Links> {
+    allow_descriptors_for(nodes.targets.len());
+    let mut links = Links::new(owner);
+    (links.patience, links.allowed) = (options.patience, plan::allowed(options));
+    links.lifeline = nodes.local.as_ref().map(|cluster| cluster.lifeline().map(Arc::new)).transpose()?;
+    Ok(links)
+}
+
+pub(super) struct Admitted {
+    pub job: Job,
+    pub plan: Plan,
+    pub verifier: Verifier,
+    /// Why there is no private network, with the nodes that it is about.
+    pub obstacles: Vec<String>,
+}
+
+pub(super) async fn admit(options: &Options, nodes: &Nodes, links: &Links, is_mpirun: bool) -> Result<Admitted> {
     let id = JobId::random();
-    let (policy, owner) = (nodes.policy.clone(), links.owner.clone());
-    let verifier = match options.attest.clone() {
-        Some(service) => spawn_blocking(move || Verifier::remote(&service, policy, owner, id)).await??,
-        None => Verifier::embedded(policy, owner, id)?,
-    };
-    let purpose = Purpose::NewJob { ports: options.ports, detach: options.detach };
-    let admit = async |(index, target): (usize, &Target)| -> Result<(Link, (Facts, Record))> {
+    let verifier = attesting::verifier(options.attest.clone(), nodes.policy.clone(), links.owner.clone(), id).await?;
+    let admit = async |(index, target): (usize, &Target)| -> Result<(Link, (Facts, secmpi_attest::Record))> {
+        // The others can do without an open port.
+        let purpose = Purpose::NewJob { ports: options.ports.filter(|_| index == 0) };
         let link = links.open(&target.name, &target.route, purpose).await?;
-        let (facts, _) = link.connection.call(&Request::Claim { job: id, first: index == 0 }).await?;
+        let (facts, _) = link.connection.call(&Request::Claim { job: id }).await?;
         let record = link.attest(&verifier, &target.name, id, target.route.start()).await?;
         Ok((link, (facts, record)))
     };
-    let names: Vec<String> = nodes.targets.iter().map(|target| target.name.clone()).collect();
-    let admitted =
-        all_nodes(names.iter().map(String::as_str), join_all(nodes.targets.iter().enumerate().map(admit)).await)?;
-    let (connected, (facts, records)): (Vec<_>, (Vec<_>, Vec<_>)) = admitted.into_iter().unzip();
+    let names = || nodes.targets.iter().map(|target| target.name.as_str());
+    let admitted = all_nodes(names(), join_all(nodes.targets.iter().enumerate().map(admit)).await)?;
+    let (connected, (facts, records)): (Vec<Link>, (Vec<Facts>, Vec<_>)) = admitted.into_iter().unzip();
 
-    let signing = verifier.clone();
-    let roster = spawn_blocking(move || signing.roster(&names)).await??;
-    let admission = Admission::new(&verifier.policy(), roster, verifier.signer(), records, options.suite)?;
-    note(format_args!(
-        "admitted {} at level {}{}",
-        counted(facts.len(), "node"),
-        admission.level,
-        caveat(admission.level)
-    ));
+    let (signing, signed) = (verifier.clone(), Vec::from_iter(names().map(String::from)));
+    let roster = spawn_blocking(move || signing.roster(&signed)).await??;
+    let mut admission = Admission::new(&verifier.policy(), roster, verifier.signer(), records, options.suite)?;
+    let level = admission.level;
+    note(format_args!("admitted {} at level {level}{}", counted(facts.len(), "node"), caveat(level)));
 
-    let plan = plan::make(options, nodes, &facts, &admission)?;
-    let node = |((target, link), facts): ((&Target, &Link), Facts)| state::Node {
+    let plan = plan::make(options, nodes, &facts, &admission, is_mpirun)?;
+    let obstacles = by_message(names().zip(&facts).filter_map(|(name, facts)| Some((name, facts.obstacle.clone()?))));
+    obstacles.iter().for_each(|line| note(format_args!("warning: {line}")));
+    if !plan.has_private_network {
+        ensure!(options.allow.is_empty(), "--allow needs network namespaces on every node");
+        note(format_args!("warning: {WITHOUT_NETWORK}"));
+    }
+    admission.isolation = if plan.has_private_network { "private network" } else { "no network" }.into();
+    admission.allowed = plan.ways_out.allowed.iter().map(ToString::to_string).collect();
+    admission.shared = plan.ways_out.shared.iter().map(|path| path.display().to_string()).collect();
+
+    let node = |(target, link): (&Target, &Link)| record::Node {
         name: target.name.clone(),
         route: target.route.clone(),
         key: link.key,
-        directory: facts.directory,
-        is_detached: false,
     };
-    let state = State {
-        version: state::VERSION,
+    let record = Record {
+        version: record::VERSION,
         admission,
-        nodes: nodes.targets.iter().zip(&connected).zip(facts).map(node).collect(),
-        is_mpirun: false,
-
+        nodes: nodes.targets.iter().zip(&connected).map(node).collect(),
+        is_mpirun,
+        has_terminal: false,
+        reads_terminal: false,
+        service: options.attest.clone(),
+        times: plan.times,
         staged_in: Vec::new(),
         staged_out: Vec::new(),
-        stage_out,
+        stage_out: Vec::new(),
         results: std::env::current_dir().context("the working directory is gone")?,
         receipt: options.receipt.as_deref().map(std::path::absolute).transpose()?,
         outcome: None,
     };
-    let job = Job { state, links: connected.into_iter().map(Ok).collect() };
-    join(&job, plan).await?;
-    Ok((job, verifier))
+    let job = Job::new(record, links.owner.clone(), connected.into_iter().map(Ok).collect());
+    Ok(Admitted { job, plan, verifier, obstacles })
 }
 
 fn caveat(level: Assurance) -> &'static str {
@@ -96,12 +115,11 @@ fn caveat(level: Assurance) -> &'static str {
 }
 
 /// The first node gets the roster first, since it admits the others by it.
-async fn join(job: &Job, plan: Plan) -> Result<()> {
-    let request = Request::Join(Box::new(plan));
-    let names = || job.state.nodes.iter().map(|node| node.name.as_str());
-    let mut warnings: Vec<Vec<String>> = vec![job.call_first(&request).await?.0];
-    let others = join_all((1..job.links.len()).map(async |node| Ok(job.call(node, &request).await?.0))).await;
-    warnings.extend(all_nodes(names().skip(1), others)?);
+pub(super) async fn join(job: &Job, plan: &Plan) -> Result<()> {
+    let join = async |node| Ok(job.call::<Vec<String>>(node, JobRequest::Join(Box::new(plan.clone()))).await?.0);
+    let names = || job.nodes().map(|node| job.name(node));
+    let mut warnings = all_nodes(names(), vec![join(0).await])?;
+    warnings.extend(all_nodes(names().skip(1), join_all(job.nodes().skip(1).map(join)).await)?);
     let each =
         names().zip(warnings).flat_map(|(name, warnings)| warnings.into_iter().map(move |warning| (name, warning)));
     by_message(each).iter().for_each(|line| note(format_args!("warning: {line}")));

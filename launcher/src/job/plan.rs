@@ -5,10 +5,10 @@ use std::ffi::OsString;
 use std::net::IpAddr;
 
 use anyhow::Result;
-use secmpi_proto::control::{Facts, Placement, Plan};
+use secmpi_proto::plan::{Facts, Placement, Plan, Service, WaysOut};
 use secmpi_proto::routes::Address;
 
-use super::Options;
+use super::options::Options;
 use crate::nodes::{Nodes, Target};
 use crate::receipt::Admission;
 
@@ -17,18 +17,27 @@ const LOCAL_NAMES: [&str; 10] =
     ["HOME", "USER", "LOGNAME", "HOSTNAME", "PWD", "OLDPWD", "DISPLAY", "MAIL", "SECMPI_HOME", "SLURM_JWT"];
 const LOCAL_PREFIXES: [&str; 4] = ["SSH_", "XDG_", "DBUS_", "KRB5"];
 
-pub(super) fn make(options: &Options, nodes: &Nodes, facts: &[Facts], admission: &Admission) -> Result<Plan> {
+pub(super) fn make(
+    options: &Options,
+    nodes: &Nodes,
+    facts: &[Facts],
+    admission: &Admission,
+    is_mpirun: bool,
+) -> Result<Plan> {
     // As under mpirun, a host of a list has one slot unless it says more.
     let default_slots = (nodes.spread || options.nodes.host.is_some()).then_some(1);
     let place = |(target, facts): (&Target, &Facts)| Placement {
+        hostname: facts.hostname.clone(),
         addresses: addresses(target, facts),
+        port: facts.port,
         slots: target.slots.or(default_slots),
         max_slots: target.max_slots,
     };
     // The owner's own settings come later, and so win.
     let defaults = defaults(nodes.spread, facts).into_iter().map(|(name, value)| (name.into(), value.into()));
     let environment = defaults.chain(std::env::vars_os().filter(|(name, _)| !is_local(name))).collect();
-    let stages = !options.stage_in.is_empty() || !options.stage_out.is_empty();
+    let parent = facts.iter().find_map(|facts| facts.parent_directory.clone()).unwrap_or_else(|| "/dev/shm".into());
+    let shared = options.share.iter().map(std::path::absolute).collect::<Result<_, _>>()?;
     let mpirun = options.mpirun.as_ref().map(|path| match path.components().count() {
         1 => Ok(path.clone()),
         _ => std::path::absolute(path),
@@ -38,13 +47,23 @@ pub(super) fn make(options: &Options, nodes: &Nodes, facts: &[Facts], admission:
         signer: admission.roster_signer,
         suite: admission.suite,
         nodes: nodes.targets.iter().zip(facts).map(place).collect(),
-        first: facts[0].clone(),
         ports: options.ports,
         environment,
-        directory: if stages { None } else { Some(std::env::current_dir()?) },
+        private_directory: parent.join(format!("secmpi-{:.16}", admission.job)),
+        directory: if options.is_staged() { None } else { Some(std::env::current_dir()?) },
         umask: umask(),
         mpirun: mpirun.transpose()?,
+        is_mpirun,
+        has_private_network: facts.iter().all(|facts| facts.obstacle.is_none()),
+        ways_out: WaysOut { allowed: allowed(options), through_owner: options.nodes.local.is_some(), shared },
+        times: options.times(),
     })
+}
+
+/// Each service once, in the order that the nodes count them in.
+pub(super) fn allowed(options: &Options) -> Vec<Service> {
+    let is_first = |(at, service): &(usize, &Service)| !options.allow[..*at].contains(service);
+    options.allow.iter().enumerate().filter(is_first).map(|(_, service)| service.clone()).collect()
 }
 
 fn is_local(name: &OsString) -> bool {

@@ -5,14 +5,19 @@ use std::io;
 use futures_util::future::select_all;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-pub(super) const ENDING_SIGNALS: [i32; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
-const OTHER_SIGNALS: [i32; 4] = [libc::SIGUSR1, libc::SIGUSR2, libc::SIGWINCH, libc::SIGTSTP];
+const ENDING_SIGNALS: [i32; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
+const OTHER_SIGNALS: [i32; 3] = [libc::SIGUSR1, libc::SIGUSR2, libc::SIGWINCH];
+
+/// The exit status that stands for a signal.
+pub(super) const fn status_of(signal: i32) -> u8 {
+    128 + signal as u8
+}
 
 pub(super) struct Signals(Vec<(i32, Signal)>);
 
 impl Signals {
     pub fn new() -> io::Result<Self> {
-        // Under nohup, a hang-up is not meant to end the job.
+        // Under nohup, a hang-up is not meant to end this command.
         // SAFETY: the first call only reads an action into zeroed memory, and ignoring a signal installs no code.
         let ignores_hang_up = unsafe {
             let mut action: libc::sigaction = std::mem::zeroed();
@@ -38,7 +43,7 @@ impl Signals {
         loop {
             let number = self.next().await;
             if ENDING_SIGNALS.contains(&number) {
-                return 128 + number as u8;
+                return status_of(number);
             }
         }
     }

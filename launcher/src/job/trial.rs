@@ -3,16 +3,22 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use secmpi_channel::receive;
-use secmpi_proto::control::{Output, PortRange, Program, Request, Status};
+use anyhow::Result;
+use secmpi_proto::control::{Input, JobRequest, Output, Program};
+use secmpi_proto::frame::{receive, send};
+use secmpi_proto::plan::{PortRange, Times};
+use secmpi_proto::status::Status;
+use secmpi_stage::Paths;
 use secmpi_wire::{Assurance, Suite};
-use tokio::io::AsyncWriteExt;
 
+use super::enrol::{self, Admitted};
+use super::options::Options;
 use super::signals::Signals;
-use super::{Options, block_on, enrol, staging};
+use crate::console::block_on;
 use crate::nodes::{Links, NodeArgs, Nodes, Target};
 
+/// A firewall looks like an outage, and should be named rather than waited out.
+const PATIENCE: u32 = 20;
 /// Longer than every limit within a job, so that their more precise messages come first.
 const TIME_LIMIT: Duration = Duration::from_secs(90);
 const MAX_OUTPUT: usize = 4 << 20;
@@ -25,6 +31,8 @@ pub(crate) struct Trials {
 
 pub(crate) struct Trial {
     pub level: Assurance,
+    /// Why there is no private network.
+    pub obstacles: Vec<String>,
     pub succeeded: bool,
     pub output: String,
     /// The faults that ranks reported, or else the command's standard error.
@@ -42,13 +50,18 @@ impl Trials {
             ports,
             stage_in,
             stage_out,
+            allow: Vec::new(),
+            share: Vec::new(),
+            patience: PATIENCE,
+            grace: Times::DEFAULT.grace,
+            // A trial has no record, so nobody could come for it.
+            keep: 0,
             detach: false,
             attest: None,
             capture: None,
             nodes,
         };
         let nodes = options.nodes.resolve(None)?;
-        enrol::allow_descriptors_for(nodes.targets.len());
         Ok(Self { options, nodes })
     }
 
@@ -59,7 +72,7 @@ impl Trials {
     /// Runs a shell command on the first of `targets`. An error means that no job could be made of them.
     pub fn run(&self, targets: &[Target], command: &str) -> Result<Trial> {
         let nodes = Nodes { targets: targets.to_vec(), policy: self.nodes.policy.clone(), spread: true, local: None };
-        let links = Links::new(secmpi_attest::owner_key()?);
+        let links = enrol::links(secmpi_attest::owner_key()?, &self.options, &nodes)?;
         block_on(async {
             let mut signals = Signals::new()?;
             let trial = tokio::select! {
@@ -72,11 +85,13 @@ impl Trials {
     }
 
     async fn live(&self, nodes: &Nodes, links: &Links, command: &str) -> Result<Trial> {
-        let (job, _) = enrol::enrol(&self.options, nodes, links, Vec::new()).await?;
-        staging::stage_in(&job, &staging::Paths::check(&self.options.stage_in, &[])?.inputs).await?;
-        let request = Request::Run { program: Program::Shell(Some(command.into())), terminal: None };
-        let ((), mut stream) = job.call_first(&request).await?;
-        stream.shutdown().await.context("the first node left")?;
+        let Admitted { job, plan, obstacles, .. } = enrol::admit(&self.options, nodes, links, false).await?;
+        enrol::join(&job, &plan).await?;
+        secmpi_stage::stage_in(&job, &Paths::check(&self.options.stage_in, &[])?.inputs).await?;
+        let program = Program::Shell(Some(command.into()));
+        job.call::<()>(0, JobRequest::Run { program, terminal: None, is_detached: false }).await?;
+        send(&mut job.call::<()>(0, JobRequest::Input).await?.1, &Input::End).await?;
+        let (_, mut stream) = job.call::<bool>(0, JobRequest::Follow).await?;
 
         let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
         let collect = async {
@@ -86,14 +101,16 @@ impl Trials {
                     Output::Stderr(data) => stderr.extend(data.0),
                     Output::Exit(code) => return Some(code),
                 }
+                send(&mut stream, &()).await.ok()?;
             }
             None
         };
         let code = tokio::time::timeout(TIME_LIMIT, collect).await.ok().flatten();
-        let statuses = job.call_all::<Status>(&Request::Finish).await.into_iter().flatten();
+        let statuses = job.call_all::<Status>(|| JobRequest::Finish(None)).await.into_iter().flatten();
         let faults: Vec<String> = statuses.flat_map(|status| status.faults.into_iter().chain(status.failure)).collect();
         Ok(Trial {
-            level: job.state.admission.level,
+            level: job.record.admission.level,
+            obstacles,
             succeeded: code == Some(0) && faults.is_empty(),
             output: String::from_utf8_lossy(&stdout).into(),
             complaints: if faults.is_empty() { String::from_utf8_lossy(&stderr).into() } else { faults.join("\n") },

@@ -1,159 +1,175 @@
-//! The owner's connections to agents, and the logins that carry them.
+//! The owner's sessions with agents.
 
 use std::cell::RefCell;
-use std::process::Stdio;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result};
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 use secmpi_attest::{Record, Session, Start, Step, Verifier};
-use secmpi_channel::{Connection, Secured};
-use secmpi_proto::control::{BANNER, Bytes, Request};
+use secmpi_proto::control::{Bytes, JobRequest, OwnerRequest, Request};
+use secmpi_proto::frame::receive;
+use secmpi_proto::plan::{Service, Times};
+use secmpi_proto::session::Kind;
+use secmpi_session::{Carrier, Connection, Health, Incoming, Miss, Pipe, Stream, begin};
 use secmpi_wire::{JobId, PublicKey, SigningKey};
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 use tokio::net::TcpStream;
-use tokio::process::{Child, Command};
-use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use super::{Purpose, Route};
-use crate::console;
+use super::login::Logins;
+use super::route::{Purpose, Route};
+use crate::console::note;
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(20);
 /// Time for a password to be typed, or for an emulated guest on a busy host.
 const ANSWER_LIMIT: Duration = Duration::from_secs(120);
-/// How long a login may take to end once its connection is closed.
-const EXIT_LIMIT: Duration = Duration::from_secs(3);
-/// The most that login scripts may print before the agent starts.
-const MAX_GREETING: usize = 1 << 20;
+/// Lets what the streams have queued reach their sessions.
+const SETTLE: Duration = Duration::from_millis(5);
 
-/// A connection to one agent, as its owner.
+/// A session with one agent, as its owner.
 #[derive(Clone)]
 pub(crate) struct Link {
     pub connection: Connection,
     /// The key that the agent proved. Only attestation says whose it is.
     pub key: PublicKey,
     owner: PublicKey,
+    /// That of the session's first connection. Every later one must prove the same two keys.
     binding: [u8; 32],
 }
 
-/// Every connection and login that was opened, so that all can be ended whatever became of the job.
+/// Every session and login that was opened, so that all can be ended whatever became of the job.
 pub(crate) struct Links {
     pub owner: Arc<SigningKey>,
+    pub patience: u32,
+    /// What local nodes may have this process connect to.
+    pub allowed: Vec<Service>,
+    /// Local nodes live while it is open, so each of their agents gets a copy.
+    pub lifeline: Option<Arc<OwnedFd>>,
     connections: RefCell<Vec<Connection>>,
-    logins: RefCell<Vec<Login>>,
+    logins: Logins,
 }
 
-struct Login {
-    child: Child,
-    messages: JoinHandle<()>,
+/// All that it takes to make a connection to one agent.
+#[derive(Clone)]
+struct Way {
+    name: String,
+    route: Route,
+    owner: Arc<SigningKey>,
+    logins: Logins,
 }
 
 impl Links {
     pub fn new(owner: SigningKey) -> Self {
-        Self { owner: Arc::new(owner), connections: RefCell::default(), logins: RefCell::default() }
+        Self {
+            owner: Arc::new(owner),
+            patience: Times::DEFAULT.patience,
+            allowed: Vec::new(),
+            lifeline: None,
+            connections: RefCell::default(),
+            logins: Logins::default(),
+        }
     }
 
     /// Reaches the agent of the node `name`, and starts it first if the route says so.
-    pub async fn open(&self, name: &str, route: &Route, purpose: Purpose<'_>) -> Result<Link> {
-        let pinned = if let Purpose::Resume { key, .. } = purpose { Some(key) } else { None };
-        let (key, admit) = (self.owner.clone(), move |peer: &PublicKey| pinned.is_none_or(|key| key == *peer));
-        let handshake = async {
-            match (route, route.command(self.owner.public(), purpose)?) {
-                (_, Some(command)) => {
-                    Ok(secmpi_channel::connect(self.log_in(name, command.into()).await?, key, admit).await?)
-                }
-                (Route::Standing { address }, None) => {
-                    Ok(secmpi_channel::connect(dial(address).await?, key, admit).await?)
-                }
-                _ => bail!("there is no way to the agent"),
-            }
-        };
-        let secured = timeout(ANSWER_LIMIT, handshake).await.map_err(|_| no_answer())?;
-        let Secured { connection, peer, binding, .. } = secured?;
+    pub async fn open(&self, name: &str, route: &Route, purpose: Purpose) -> Result<Link, Miss> {
+        let way =
+            Way { name: name.into(), route: route.clone(), owner: self.owner.clone(), logins: self.logins.clone() };
+        let carrier = way.clone().connect(purpose, self.lifeline.clone()).await?;
+        let (key, binding) = (carrier.peer, carrier.binding);
+        let again = move || way.clone().connect(Purpose::Resume { key }, None).boxed();
+        let pipe = secmpi_session::dial(Kind::Streams, self.patience, Some(carrier), again);
+        pipe.until(|health| *health == Health::Up).await.map_err(|end| Miss::Unreachable(end.to_string()))?;
+        tokio::spawn(report_outages(name.to_owned(), pipe.clone(), self.patience));
+        let (connection, incoming) = Connection::client(pipe);
+        if matches!(route, Route::Local { .. }) {
+            tokio::spawn(forward_all(incoming, self.allowed.clone()));
+        }
         self.connections.borrow_mut().push(connection.clone());
-        Ok(Link { connection, key: peer, owner: self.owner.public(), binding })
-    }
-
-    async fn log_in(
-        &self,
-        name: &str,
-        mut command: Command,
-    ) -> Result<impl AsyncRead + tokio::io::AsyncWrite + Unpin + Send + use<>> {
-        let program = command.as_std().get_program().display().to_string();
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = command.spawn().with_context(|| format!("cannot run {program}"))?;
-        let (Some(input), Some(output), Some(errors)) = (child.stdin.take(), child.stdout.take(), child.stderr.take())
-        else {
-            bail!("{program} has no standard streams");
-        };
-        let messages = tokio::spawn(show_messages(name.to_owned(), errors));
-        self.logins.borrow_mut().push(Login { child, messages });
-        let mut output = BufReader::with_capacity(64 << 10, output);
-        skip_to_banner(&mut output).await.with_context(|| {
-            format!("{program} did not start the agent: check that the login works, and that secmpi is installed there (see --agent)")
-        })?;
-        Ok(tokio::io::join(output, input))
+        Ok(Link { connection, key, owner: self.owner.public(), binding })
     }
 
     /// Erases whatever job was claimed, and waits until the logins have ended.
     pub async fn end(&self) {
-        let connections = self.connections.borrow().clone();
-        join_all(connections.iter().map(|connection| timeout(CONNECT_LIMIT, connection.call::<()>(&Request::Erase))))
-            .await;
-        self.disconnect();
-        join_all(self.logins.take().into_iter().map(|mut login| async move {
-            if timeout(EXIT_LIMIT, login.child.wait()).await.is_err() {
-                let _ = login.child.kill().await;
-            }
-            let _ = timeout(EXIT_LIMIT / 10, login.messages).await;
-        }))
-        .await;
+        let mut connections = self.connections.borrow().clone();
+        connections.retain(|connection| connection.pipe.is_up());
+        let erase = Request::Job(JobRequest::Erase);
+        join_all(connections.iter().map(|connection| timeout(CONNECT_LIMIT, connection.call::<()>(&erase)))).await;
+        self.leave().await;
+        self.logins.end().await;
     }
 
     /// Leaves the agents as they are. A login that is still needed goes on by itself.
-    pub fn leave(&self) {
-        self.disconnect();
-        self.logins.take();
-    }
-
-    fn disconnect(&self) {
-        self.connections.take().iter().for_each(|connection| connection.close("the owner left"));
+    pub async fn leave(&self) {
+        tokio::time::sleep(SETTLE).await;
+        let connections = self.connections.take();
+        connections.iter().for_each(|connection| connection.pipe.close("the owner left"));
+        join_all(connections.iter().map(|connection| connection.pipe.released())).await;
     }
 }
 
-fn no_answer() -> anyhow::Error {
-    anyhow!("the agent did not answer within {} s", ANSWER_LIMIT.as_secs())
+impl Way {
+    async fn connect(self, purpose: Purpose, lifeline: Option<Arc<OwnedFd>>) -> Result<Carrier, Miss> {
+        let admit = move |peer: &PublicKey| !matches!(purpose, Purpose::Resume { key } if key != *peer);
+        let handshake = async {
+            if let Route::Standing { address } = &self.route {
+                return secmpi_session::connect(dial(address).await?, self.owner.clone(), admit).await;
+            }
+            let command = self.route.command(self.owner.public(), purpose);
+            let command = command.map_err(|error| Miss::Unreachable(format!("{error:#}")))?.into();
+            let streams = match purpose {
+                Purpose::NewJob { .. } => self.logins.start(&self.name, command, lifeline).await?,
+                Purpose::Resume { .. } => self.logins.resume(command).await?,
+            };
+            secmpi_session::connect(streams, self.owner.clone(), admit).await
+        };
+        timeout(ANSWER_LIMIT, handshake).await.unwrap_or_else(|_| Err(no_answer()))
+    }
 }
 
-async fn dial(address: &str) -> Result<TcpStream> {
+fn no_answer() -> Miss {
+    Miss::Unreachable(format!("the agent did not answer within {} s", ANSWER_LIMIT.as_secs()))
+}
+
+async fn dial(address: &str) -> Result<TcpStream, Miss> {
     let stream = timeout(CONNECT_LIMIT, TcpStream::connect(address)).await.unwrap_or_else(|late| Err(late.into()));
-    let stream = stream
-        .with_context(|| format!("cannot reach an agent at {address}: check that it runs and its port is open"))?;
+    let stream = stream.map_err(|error| {
+        let why = format!("cannot reach an agent at {address}: check that it runs and its port is open: {error}");
+        if matches!(error.into(), Miss::Refused(_)) { Miss::Refused(why) } else { Miss::Unreachable(why) }
+    })?;
     stream.set_nodelay(true)?;
     Ok(stream)
 }
 
-async fn show_messages(name: String, errors: impl AsyncRead + Unpin) {
-    let (mut errors, mut line) = (BufReader::new(errors), Vec::new());
-    while (&mut errors).take(4096).read_until(b'\n', &mut line).await.is_ok_and(|length| length > 0) {
-        console::note(format_args!("{name}: {}", String::from_utf8_lossy(&line).trim_end()));
-        line.clear();
+async fn report_outages(name: String, pipe: Pipe, patience: u32) {
+    let report = |is_silent| match (is_silent, pipe.last_miss()) {
+        (true, Some(why)) => note(format_args!("{name} is silent ({why}); waiting up to {patience} s")),
+        (true, None) => note(format_args!("{name} is silent; waiting up to {patience} s")),
+        (false, _) => note(format_args!("{name} answers again")),
+    };
+    pipe.report_outages(report).await;
+}
+
+async fn forward_all(mut incoming: Incoming, allowed: Vec<Service>) {
+    while let Some(stream) = incoming.recv().await {
+        tokio::spawn(forward(stream, allowed.clone()));
     }
 }
 
-async fn skip_to_banner(output: &mut (impl AsyncRead + Unpin)) -> Result<()> {
-    let mut seen = Vec::new();
-    while !seen.ends_with(BANNER) {
-        anyhow::ensure!(seen.len() < MAX_GREETING, "it prints without end");
-        seen.push(output.read_u8().await.map_err(|_| anyhow!("it ended"))?);
-    }
-    Ok(())
+async fn forward(mut stream: Stream, allowed: Vec<Service>) -> Result<()> {
+    let OwnerRequest::Forward(index) = receive(&mut stream).await?;
+    let connect = async {
+        let service = allowed.get(index).context("that service is not allowed")?;
+        anyhow::Ok(TcpStream::connect((service.host.as_str(), service.port)).await?)
+    };
+    let mut outside = begin(&mut stream, connect.await).await?;
+    Ok(tokio::io::copy_bidirectional(&mut stream, &mut outside).await.map(drop)?)
 }
 
 impl Link {
-    /// What this connection's evidence must be bound to.
+    /// What this session's evidence must be bound to.
     pub fn session(&self, job: JobId) -> Session {
         Session { job, owner: self.owner, node: self.key, exporter: self.binding }
     }
@@ -177,19 +193,5 @@ impl Link {
                 Step::Admitted(record) => return Ok(*record),
             }
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn what_a_login_script_prints_is_skipped() {
-        let bytes = [b"Welcome!\nno newline", BANNER, b"TLS"].concat();
-        let mut rest = bytes.as_slice();
-        skip_to_banner(&mut rest).await.unwrap();
-        assert_eq!(rest, b"TLS");
-        assert!(skip_to_banner(&mut &b"command not found\n"[..]).await.is_err());
     }
 }

@@ -2,6 +2,7 @@
 
 mod cluster_file;
 mod link;
+mod login;
 mod route;
 
 use std::path::{Path, PathBuf};
@@ -9,7 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use secmpi_attest::Policy;
 use secmpi_local::Cluster;
-use secmpi_proto::control::MAX_NODES;
+use secmpi_proto::plan::MAX_NODES;
 use secmpi_wire::Assurance;
 
 use crate::hosts::{self, Host};
@@ -59,7 +60,7 @@ pub(crate) struct Nodes {
     pub policy: Policy,
     /// Nobody said how many ranks a node takes: each gets one, or an even share of `-np`.
     pub spread: bool,
-    /// Dropping it ends the local nodes.
+    /// The local nodes live as long as this, and as their agents.
     pub local: Option<Cluster>,
 }
 
@@ -140,16 +141,4 @@ pub(crate) fn stop_local(cluster: Cluster) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// Lets local nodes outlive this process, until the job's `directory` on the `first` is gone.
-pub(crate) fn leave_local(cluster: Cluster, directory: &Path) -> Result<()> {
-    use std::os::unix::process::CommandExt;
-    use std::process::Stdio;
-
-    // The nodes live while the holder has its standard output open. The pause lets the agents' last replies out.
-    let mut holder = cluster.nodes()[0].command("/bin/sh");
-    holder.args(["-c", r#"cd /; while [ -d "$0" ]; do sleep 1; done; sleep 2"#]).arg(directory).process_group(0);
-    holder.stdin(Stdio::null()).stdout(cluster.detach()?).stderr(Stdio::null());
-    holder.spawn().map(drop).context("cannot keep the local nodes")
 }

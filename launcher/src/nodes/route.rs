@@ -5,9 +5,10 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use secmpi_attest::Start;
-use secmpi_proto::control::{AGENT_PORT, PortRange};
+use secmpi_proto::control::AGENT_PORT;
+use secmpi_proto::plan::PortRange;
 use secmpi_wire::PublicKey;
 use serde::{Deserialize, Serialize};
 
@@ -37,16 +38,11 @@ pub(crate) enum Route {
 
 /// Why an agent is reached.
 #[derive(Clone, Copy)]
-pub(crate) enum Purpose<'a> {
-    NewJob {
-        ports: Option<PortRange>,
-        detach: bool,
-    },
-    /// To return to the job that has this directory and key on the node.
-    Resume {
-        directory: &'a Path,
-        key: PublicKey,
-    },
+pub(crate) enum Purpose {
+    /// The agent may listen on one of these ports if its own is taken.
+    NewJob { ports: Option<PortRange> },
+    /// To return to the job that has this key on the node.
+    Resume { key: PublicKey },
 }
 
 /// Splits `--rsh` into words as a shell would, unless it is the path of a program.
@@ -76,8 +72,8 @@ impl Route {
         if matches!(self, Self::Standing { .. }) { Start::AtBoot } else { Start::AfterBoot }
     }
 
-    /// The command whose standard streams lead to the agent; a standing agent needs none.
-    pub(super) fn command(&self, owner: PublicKey, purpose: Purpose) -> Result<Option<Command>> {
+    /// The command whose standard streams lead to the agent.
+    pub(super) fn command(&self, owner: PublicKey, purpose: Purpose) -> Result<Command> {
         let from_words = |words: &[String]| {
             let (program, arguments) = words.split_first().context("the route has no command")?;
             let mut command = Command::new(program);
@@ -85,7 +81,7 @@ impl Route {
             anyhow::Ok(command)
         };
         let (mut command, agent) = match self {
-            Self::Standing { .. } => return Ok(None),
+            Self::Standing { .. } => bail!("a standing agent needs no login"),
             Self::Login { command, agent } | Self::Local { enter: command, agent } => (from_words(command)?, agent),
             Self::Slurm { host, agent } => (hosts::srun(&Host { host: host.clone(), ..Host::default() }), agent),
         };
@@ -95,19 +91,19 @@ impl Route {
             _ => command.args(words),
         };
         self.shield_from_interrupts(&mut command);
-        Ok(Some(command))
+        Ok(command)
     }
 
     fn agent_arguments(&self, owner: PublicKey, purpose: Purpose) -> Vec<String> {
-        let (ports, detach) = match purpose {
-            Purpose::Resume { directory, .. } => return vec!["relay".into(), directory.to_string_lossy().into()],
-            Purpose::NewJob { ports, detach } => (ports, detach),
+        let ports = match purpose {
+            Purpose::Resume { key } => return vec!["relay".into(), key.to_string()],
+            Purpose::NewJob { ports } => ports,
         };
         let mut arguments = vec!["session".into(), "--owner".into(), owner.to_string()];
         arguments.extend(ports.into_iter().flat_map(|ports| ["--ports".into(), ports.to_string()]));
         match self {
             Self::Local { .. } => arguments.extend(["--tpm".into(), secmpi_local::TCTI.into()]),
-            Self::Login { .. } if detach => arguments.push("--background".into()),
+            Self::Login { .. } => arguments.push("--background".into()),
             _ => {}
         }
         arguments
@@ -140,9 +136,9 @@ mod tests {
     fn the_agents_path_stays_one_word_in_the_remote_shell() {
         let route =
             Route::Login { command: split_command("ssh -o 'A b' host").unwrap(), agent: "/my dir/$(id)".into() };
-        let purpose = Purpose::NewJob { ports: None, detach: false };
-        let command = route.command(PublicKey([0; 32]), purpose).unwrap().unwrap();
-        let line = format!("'/my dir/$(id)' session --owner {}", PublicKey([0; 32]));
+        let purpose = Purpose::NewJob { ports: None };
+        let command = route.command(PublicKey([0; 32]), purpose).unwrap();
+        let line = format!("'/my dir/$(id)' session --owner {} --background", PublicKey([0; 32]));
         assert_eq!(command.get_args().collect::<Vec<_>>(), ["-o", "A b", "host", &line]);
         assert!(split_command("ssh 'open").is_err() && split_command(" ").is_err());
     }

@@ -15,7 +15,7 @@ use crate::{namespaces, network, node};
 /// What a node tells the hub when it works. Anything else is the cause of its failure.
 const READY: &str = "ready";
 
-/// Runs `count` nodes until standard input closes.
+/// Runs `count` nodes until standard input has a byte, or closes.
 pub fn run(count: usize, tpm: bool, capture: Option<&Path>) -> Result<Option<Captured>> {
     namespaces::isolate_network()?;
     let authority = tpm.then(Authority::new).transpose()?;

@@ -6,6 +6,7 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_bind, mount_bind_recursive, mount_change};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use secmpi_glue::{Authority, swtpm};
@@ -41,7 +42,8 @@ pub fn set_up(index: usize, count: usize, authority: Option<&Authority>, mut wir
 pub fn idle() -> ! {
     // SAFETY: ignoring a signal installs no handler.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
-    let _ = io::stdin().read(&mut [0]);
+    // What is written there is for the hub.
+    let _ = poll(&mut [PollFd::new(&io::stdin(), PollFlags::empty())], None);
     // SAFETY: `_exit` is always safe; it keeps this copy of the hub from running the hub's clean-up.
     unsafe { libc::_exit(0) }
 }

@@ -1,0 +1,33 @@
+//! The owner's way to the job's files.
+
+use anyhow::Result;
+use secmpi_session::{Stream, begin};
+use tokio::io::{AsyncWriteExt, copy};
+
+use super::member::{Outputs, Started};
+use super::state::Job;
+
+/// Files are read and written by a process in the sandbox, so that an agent that is root follows none of the job's links.
+pub(crate) async fn serve(job: &Job, mut stream: Stream) -> Result<()> {
+    let start = async {
+        let member = job.member()?;
+        member.start_helper(vec!["files".into(), member.plan.private_directory.join("work").into()]).await
+    };
+    let Started { mut input, outputs: Outputs([Some(mut output), _errors]), .. } =
+        begin(&mut stream, start.await).await?
+    else {
+        unreachable!("a helper has a standard output");
+    };
+    let (mut from_owner, mut to_owner) = tokio::io::split(stream);
+    // A server that has given up still has its reason to tell.
+    let feed = async move {
+        let _ = copy(&mut from_owner, &mut input).await;
+        drop(input);
+        std::future::pending().await
+    };
+    tokio::select! {
+        copied = copy(&mut output, &mut to_owner) => copied?,
+        never = feed => never,
+    };
+    Ok(to_owner.flush().await?)
+}

@@ -1,0 +1,183 @@
+//! Joining a job: the roster is checked, the sandbox made and furnished, and the first node reached.
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use secmpi_mesh::Router;
+use secmpi_proto::control::Output;
+use secmpi_proto::plan::{MAX_NODES, Plan};
+use secmpi_proto::rank::{Grant, SOCKETS};
+use secmpi_proto::status::Phase;
+use secmpi_sandbox::{Isolation, Sandbox, Spec};
+use secmpi_wire::Roster;
+use tokio::net::UnixStream;
+
+use super::member::{Member, Started};
+use super::state::Job;
+use super::{daemons, life, names, peers, ranks, ways_out};
+use crate::facts;
+use crate::mpi::{AGENT, Mpi, PRELOADS};
+use crate::runtime::ACCEPT_PAUSE;
+use crate::settings::Settings;
+
+/// Returns warnings for the owner.
+pub(crate) async fn join(job: &Rc<Job>, plan: Plan, settings: &Settings) -> Result<Vec<String>> {
+    let building = job.building.lock().await;
+    ensure!(job.phase() == Phase::Claimed, "the node already has a roster");
+    let (member, mut warnings) = build(job, plan, settings).await?;
+    let member = job.member.get_or_init(|| member);
+    drop(building);
+    job.advance(Phase::Joined);
+    job.spawn(life::live(job.clone()));
+    if member.directory.starts_with(&member.plan.private_directory) && member.is_first() {
+        job.status.send_modify(|status| status.uses_private_directory = true);
+    }
+
+    furnish(member).await?;
+    listen(job, "agent", ranks::serve).await?;
+    listen(job, SOCKETS, ranks::hand_out_sockets).await?;
+    listen(job, "launch", daemons::launch).await?;
+    listen(job, "events", daemons::take_event).await?;
+    match member.router.clone() {
+        Some(router) => {
+            let (routed, name) = (job.clone(), member.own_name().to_owned());
+            job.spawn(async move {
+                let error = router.run(peers::Network(routed.clone())).await;
+                routed.end(Some(format!("{name} lost its private network: {error}")));
+            });
+        }
+        None => listen(job, "channel", daemons::carry).await?,
+    }
+    ways_out::open(job).await?;
+    check_preloads(member).await?;
+    if !member.is_first() {
+        peers::link_to_first(job).await?;
+    }
+    warnings.extend(facts::warnings(member.sandbox.inspect(&member.plan.private_directory).await?.is_memory));
+    Ok(warnings)
+}
+
+fn check_roster(job: &Job, plan: &Plan) -> Result<(Roster, usize)> {
+    let roster = plan.roster.verify(&plan.signer)?;
+    ensure!(roster.job == job.id, "the roster is of another job");
+    ensure!(roster.owner == job.owner, "the roster is of another owner");
+    ensure!(
+        roster.nodes.len() <= MAX_NODES && roster.nodes.len() == plan.nodes.len(),
+        "the plan does not fit the roster"
+    );
+    let node = roster.position(&job.key.public()).context("the roster does not list this node")?;
+    Ok((roster, node))
+}
+
+async fn build(job: &Job, plan: Plan, settings: &Settings) -> Result<(Member, Vec<String>)> {
+    let (roster, node) = check_roster(job, &plan)?;
+    let mpi = Mpi::new(&plan, &roster, node, settings);
+    let mpirun = &mpi.mpirun;
+    ensure!(
+        mpirun.is_relative() || mpirun.exists(),
+        "there is no {}: every node needs MPI at the same path",
+        mpirun.display()
+    );
+
+    let hostnames: Vec<&str> = plan.nodes.iter().map(|node| node.hostname.as_str()).collect();
+    let (mut network, addresses) = names::lay_out(&mpi.names, &hostnames, node);
+    ways_out::lay_out(&plan, &mut network).await?;
+    let spec = Spec {
+        user: settings.user.clone(),
+        isolation: if plan.has_private_network { Isolation::Full } else { job.isolation.min(Isolation::NoNetwork) },
+        directory: plan.private_directory.clone(),
+        backing: settings.runtime_dir.clone(),
+        shares: plan.ways_out.shared.clone(),
+        network: plan.has_private_network.then_some(network),
+    };
+    let (sandbox, device) = Sandbox::start(spec).await?;
+    let prepare = async {
+        let router = device.map(|device| Router::new(device, addresses)).transpose()?;
+        anyhow::Ok((router, working_directory(&sandbox, &plan).await?))
+    };
+    let (router, (directory, warning)) = match prepare.await {
+        Ok(prepared) => prepared,
+        Err(error) => {
+            sandbox.destroy().await;
+            return Err(error);
+        }
+    };
+    let grant = Arc::new(Grant {
+        roster,
+        node,
+        suite: plan.suite,
+        addresses: plan.nodes.iter().map(|node| node.addresses.clone()).collect(),
+        ports: plan.ports.or(settings.ports).map(|ports| (ports.first, ports.last)),
+        patience: plan.times.patience,
+        has_private_network: plan.has_private_network,
+    });
+    Ok((Member { plan, grant, user: settings.user.clone(), mpi, sandbox, router, directory }, Vec::from_iter(warning)))
+}
+
+/// Also returns a warning if it is not the one that was wanted.
+async fn working_directory(sandbox: &Sandbox, plan: &Plan) -> Result<(PathBuf, Option<String>)> {
+    let private = plan.private_directory.join("work");
+    let Some(wanted) = &plan.directory else { return Ok((private, None)) };
+    let (place, shown) = (sandbox.inspect(wanted).await?, wanted.display());
+    if let Some(kind) = place.network.filter(|_| place.is_enterable && !place.is_shared) {
+        bail!(
+            "the working directory {shown} is on a network file system ({kind}), which would carry what the job writes \
+             in clear: carry the files with --stage-in and --stage-out, start from a local directory, or accept that \
+             with --share {shown}"
+        );
+    }
+    if place.is_enterable {
+        return Ok((wanted.clone(), None));
+    }
+    Ok((private, Some(format!("cannot enter {shown}, so the job runs in a private directory, whose files come back"))))
+}
+
+async fn furnish(member: &Member) -> Result<()> {
+    let agent = std::env::current_exe()?;
+    let libraries = agent.ancestors().nth(2).context("secmpi-agent is not in a bin directory")?.join("lib/secmpi");
+    // Copies, since a container may not see the installation, and its path may hold spaces or colons.
+    for name in PRELOADS {
+        let path = libraries.join(name);
+        let missing = || format!("cannot read {}: run `make`, or install secmpi again", path.display());
+        member.sandbox.copy(name, File::open(&path).with_context(missing)?).await?;
+    }
+    for (name, contents, mode) in &member.mpi.files {
+        member.sandbox.write(name, contents.as_bytes(), *mode).await?;
+    }
+    member.sandbox.link(AGENT, &agent).await
+}
+
+/// The loader skips a preload that it cannot use, and every rank would then be slow, or fail obscurely.
+async fn check_preloads(member: &Member) -> Result<()> {
+    let preloads = PRELOADS.map(|name| member.plan.private_directory.join(name).into());
+    let started = member.start_helper(["loaded".into()].into_iter().chain(preloads).collect()).await;
+    let Started { process, mut outputs, .. } = started.context("install secmpi where the job's user can read it")?;
+    let mut complaint = Vec::new();
+    while let Some(Output::Stdout(text) | Output::Stderr(text)) = outputs.next().await {
+        complaint.extend(text.0);
+    }
+    ensure!(process.wait().await == 0, "{}", String::from_utf8_lossy(&complaint).trim());
+    Ok(())
+}
+
+/// Serves a socket in the job's private directory, to the job's user alone.
+async fn listen<F>(job: &Rc<Job>, name: &str, serve: fn(Rc<Job>, UnixStream) -> F) -> Result<()>
+where
+    F: Future<Output = Result<()>> + 'static,
+{
+    let member = job.member()?;
+    let (listener, user, served) = (member.sandbox.listen(name).await?, member.user.clone(), job.clone());
+    job.spawn(async move {
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) if user.is_peer(&stream) => served.spawn(serve(served.clone(), stream)),
+                Ok(_) => {}
+                Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
+            }
+        }
+    });
+    Ok(())
+}

@@ -1,0 +1,19 @@
+//! One job on one node, from its claim until it is erased.
+
+mod daemons;
+pub(crate) mod files;
+mod input;
+pub(crate) mod join;
+mod ledger;
+mod life;
+mod member;
+mod names;
+mod output;
+pub(crate) mod peers;
+pub(crate) mod program;
+mod ranks;
+mod running;
+mod state;
+mod ways_out;
+
+pub(crate) use state::Job;

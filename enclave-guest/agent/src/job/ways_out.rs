@@ -1,0 +1,94 @@
+//! `--allow`: each outside service gets an address inside, where the agent takes connections and passes them on.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::rc::Rc;
+
+use anyhow::{Context, Result, ensure};
+use secmpi_proto::control::OwnerRequest;
+use secmpi_proto::plan::{MAX_ALLOWED, Plan, Service};
+use secmpi_sandbox::Network;
+use tokio::io::copy_bidirectional;
+use tokio::net::{TcpListener, TcpStream, lookup_host};
+
+use super::state::Job;
+use crate::runtime::ACCEPT_PAUSE;
+
+/// An address stands for itself. A name gets one from the block for benchmarks, beside the nodes'.
+fn inside(allowed: &[Service], service: &Service) -> IpAddr {
+    let index = allowed.iter().position(|other| other.host == service.host).unwrap_or(0);
+    match service.host.parse() {
+        Ok(address) => address,
+        Err(_) if service.host == "localhost" => Ipv4Addr::LOCALHOST.into(),
+        Err(_) => Ipv4Addr::new(198, 19, 0, index as u8 + 1).into(),
+    }
+}
+
+fn is_a_node(service: &Service) -> String {
+    format!("--allow {service} names a node of the job, whose traffic would then be in clear; nodes need no --allow")
+}
+
+/// Where the service is now.
+async fn resolve(plan: &Plan, service: &Service) -> Result<Vec<SocketAddr>> {
+    let found = lookup_host((service.host.as_str(), service.port)).await;
+    let found: Vec<_> = found.with_context(|| format!("--allow {service}: cannot find that host"))?.collect();
+    let mut nodes = plan.nodes.iter().flat_map(|node| &node.addresses);
+    ensure!(!nodes.any(|node| found.iter().any(|found| found.ip().to_canonical() == node.ip)), is_a_node(service));
+    Ok(found)
+}
+
+/// Checks the services, and adds their names and addresses to the network.
+pub(super) async fn lay_out(plan: &Plan, network: &mut Network) -> Result<()> {
+    let (allowed, nodes) = (&plan.ways_out.allowed, network.hosts.clone());
+    ensure!(allowed.len() <= MAX_ALLOWED, "a job may have at most {MAX_ALLOWED} --allow");
+    for service in allowed {
+        let address = inside(allowed, service);
+        let is_node = |(node, name): &(IpAddr, String)| *node == address || name.eq_ignore_ascii_case(&service.host);
+        ensure!(!nodes.iter().any(is_node), is_a_node(service));
+        if !plan.ways_out.through_owner {
+            resolve(plan, service).await?;
+        }
+        if !address.is_loopback() && !network.aliases.contains(&address) {
+            network.aliases.push(address);
+            network.hosts.extend(service.host.parse::<IpAddr>().is_err().then(|| (address, service.host.clone())));
+        }
+    }
+    Ok(())
+}
+
+pub(super) async fn open(job: &Rc<Job>) -> Result<()> {
+    let member = job.member()?;
+    let allowed = &member.plan.ways_out.allowed;
+    for (index, service) in allowed.iter().enumerate() {
+        let listener = member.sandbox.listen_tcp((inside(allowed, service), service.port).into()).await;
+        job.spawn(accept(job.clone(), listener.with_context(|| format!("cannot open --allow {service}"))?, index));
+    }
+    Ok(())
+}
+
+async fn accept(job: Rc<Job>, listener: TcpListener, index: usize) {
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => job.spawn(forward(job.clone(), stream, index)),
+            Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
+        }
+    }
+}
+
+async fn forward(job: Rc<Job>, mut inside: TcpStream, index: usize) -> Result<()> {
+    let plan = &job.member()?.plan;
+    inside.set_nodelay(true)?;
+    let carry = async {
+        if plan.ways_out.through_owner {
+            let ((), mut outside) = job.driver().call(&OwnerRequest::Forward(index)).await?;
+            return anyhow::Ok(copy_bidirectional(&mut inside, &mut outside).await?);
+        }
+        let mut outside = TcpStream::connect(&resolve(plan, &plan.ways_out.allowed[index]).await?[..]).await?;
+        outside.set_nodelay(true)?;
+        Ok(copy_bidirectional(&mut inside, &mut outside).await?)
+    };
+    if carry.await.is_err() {
+        // A reset, so that the program cannot take a broken connection for the end of an answer.
+        inside.set_zero_linger()?;
+    }
+    Ok(())
+}

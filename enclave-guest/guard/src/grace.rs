@@ -1,0 +1,103 @@
+//! The grace period. On `SIGTERM` a launcher would kill its ranks within a second, and stop carrying their output. So
+//! while the job is being stopped it does not hear that signal, and what it sends its ranks has to wait.
+
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use libc::{SIGTERM, sighandler_t, siginfo_t};
+
+use crate::next::next;
+use crate::{agent, node};
+
+const POLL: Duration = Duration::from_millis(20);
+
+type Action = libc::sigaction;
+type Handler = unsafe extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
+
+/// What the launcher wants done on `SIGTERM`.
+static HANDLER: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
+
+pub(crate) fn load() {
+    if node::daemon().is_some() {
+        // SAFETY: this installs the filter below, in front of the default action.
+        unsafe { signal(SIGTERM, libc::SIG_DFL) };
+    }
+}
+
+unsafe extern "C" fn filter(number: c_int, info: *mut siginfo_t, context: *mut c_void) {
+    if node::daemon().is_some_and(|node| agent::tell(node, format_args!("terminated"))) {
+        return;
+    }
+    // SAFETY: the handler is the launcher's own, and one that takes a single argument ignores the other two.
+    unsafe {
+        match HANDLER.load(Relaxed) {
+            libc::SIG_DFL => {
+                next!(signal: fn(c_int, sighandler_t) -> sighandler_t)(SIGTERM, libc::SIG_DFL);
+                libc::raise(SIGTERM);
+            }
+            handler => std::mem::transmute::<sighandler_t, Handler>(handler)(number, info, context),
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn sigaction(number: c_int, new: *const Action, old: *mut Action) -> c_int {
+    // SAFETY: the arguments and the type are sigaction's.
+    unsafe {
+        let install = next!(sigaction: fn(c_int, *const Action, *mut Action) -> c_int);
+        if number != SIGTERM || node::daemon().is_none() {
+            return install(number, new, old);
+        }
+        let (before, ours) = (HANDLER.load(Relaxed), filter as Handler as sighandler_t);
+        let filtered = new.as_ref().filter(|new| new.sa_sigaction != libc::SIG_IGN).map(|new| {
+            HANDLER.store(new.sa_sigaction, Relaxed);
+            Action { sa_sigaction: ours, sa_flags: new.sa_flags | libc::SA_SIGINFO | libc::SA_RESTART, ..*new }
+        });
+        let result = install(number, filtered.as_ref().map_or(new, std::ptr::from_ref), old);
+        if let Some(old) = old.as_mut().filter(|old| old.sa_sigaction == ours) {
+            old.sa_sigaction = before;
+        }
+        result
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn signal(number: c_int, handler: sighandler_t) -> sighandler_t {
+    // SAFETY: the arguments and the type are signal's, and zeros are a valid action.
+    unsafe {
+        if number != SIGTERM || node::daemon().is_none() {
+            return next!(signal: fn(c_int, sighandler_t) -> sighandler_t)(number, handler);
+        }
+        let (new, mut old) = (Action { sa_sigaction: handler, ..std::mem::zeroed() }, std::mem::zeroed());
+        if sigaction(number, &new, &mut old) == 0 { old.sa_sigaction } else { libc::SIG_ERR }
+    }
+}
+
+/// When the first rank exits after its checkpoint, the launcher sets out to kill those that are still writing theirs.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn kill(pid: libc::pid_t, number: c_int) -> c_int {
+    let is_stopping = |node| matches!(number, SIGTERM | libc::SIGKILL) && agent::tell(node, format_args!("killing"));
+    if node::daemon().is_some_and(is_stopping) {
+        if number == SIGTERM {
+            return 0;
+        }
+        // The agent kills everything when the period is over.
+        while is_running(pid.unsigned_abs()) {
+            std::thread::sleep(POLL);
+        }
+    }
+    // SAFETY: the type is kill's.
+    unsafe { next!(kill: fn(libc::pid_t, c_int) -> c_int)(pid, number) }
+}
+
+/// Whether a rank, which is this process's child, has yet to end. Its status stays for the launcher.
+fn is_running(child: libc::id_t) -> bool {
+    // SAFETY: zeros are a valid `siginfo_t`, and stay if the child has not ended.
+    unsafe {
+        let mut info: siginfo_t = std::mem::zeroed();
+        libc::waitid(libc::P_PID, child, &mut info, libc::WEXITED | libc::WNOHANG | libc::WNOWAIT) == 0
+            && info.si_pid() == 0
+    }
+}

@@ -1,0 +1,66 @@
+//! What a launcher's daemon does with its ranks, as the agent's ledger needs to know it.
+
+use std::ffi::{CStr, c_int};
+use std::os::unix::process::parent_id;
+use std::process::id;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::next::next;
+use crate::variables::name_of;
+use crate::{agent, node};
+
+const RANK_VARIABLES: [&[u8]; 3] = [b"OMPI_COMM_WORLD_RANK", b"PMI_RANK", b"PMI_ID"];
+
+/// The process that last told the agent that it is a daemon. Its children inherit this.
+static DAEMON: AtomicU32 = AtomicU32::new(0);
+
+/// Daemons fork as they start, so one is known by its first socket and not by its loading.
+pub(crate) fn note_daemon() {
+    if let Some(node) = node::daemon().filter(|_| DAEMON.swap(id(), Relaxed) != id()) {
+        agent::tell(node, format_args!("daemon {}", id()));
+    }
+}
+
+/// This process is about to become a program with this environment.
+pub(crate) fn note_start<'a>(mut entries: impl Iterator<Item = &'a CStr>) {
+    let Some(node) = node::daemon() else { return };
+    if DAEMON.load(Relaxed) == parent_id() && entries.any(|entry| RANK_VARIABLES.contains(&name_of(entry))) {
+        agent::tell(node, format_args!("rank {} {}", parent_id(), id()));
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn waitpid(pid: libc::pid_t, status: *mut c_int, options: c_int) -> libc::pid_t {
+    let mut own = 0;
+    let status = if status.is_null() { &raw mut own } else { status };
+    // SAFETY: the arguments and the type are waitpid's.
+    unsafe {
+        let child = next!(waitpid: fn(libc::pid_t, *mut c_int, c_int) -> libc::pid_t)(pid, status, options);
+        if let Some(node) =
+            node::daemon().filter(|_| child > 0 && (libc::WIFEXITED(*status) || libc::WIFSIGNALED(*status)))
+        {
+            agent::tell(node, format_args!("ended {} {child} {}", id(), *status));
+        }
+        child
+    }
+}
+
+extern "C" fn note_exit() {
+    if let Some(node) = node::daemon().filter(|_| DAEMON.load(Relaxed) == id()) {
+        agent::tell(node, format_args!("exit {}", id()));
+    }
+}
+
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static DESTRUCTOR: extern "C" fn() = note_exit;
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn _exit(status: c_int) -> ! {
+    note_exit();
+    loop {
+        // SAFETY: this is all that the C library's function does.
+        unsafe { libc::syscall(libc::SYS_exit_group, status) };
+    }
+}

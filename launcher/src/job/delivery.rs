@@ -1,0 +1,60 @@
+//! Handing the owner a job's results and its receipt.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use secmpi_proto::status::Status;
+use secmpi_stage::{Fetch, Results};
+
+use super::reach::{Absence, Job};
+use super::verdict::Verdict;
+use crate::console::note;
+use crate::receipt::{self, Outcome};
+
+pub(super) struct Delivered {
+    pub outcome: Outcome,
+    /// Something that was asked for did not come, and the nodes have other files that may be it.
+    pub is_in_doubt: bool,
+}
+
+/// The nodes that answered.
+pub(super) fn present(reports: &[Result<Status, Absence>]) -> Vec<usize> {
+    (0..reports.len()).filter(|&node| reports[node].is_ok()).collect()
+}
+
+pub(super) async fn fetch(job: &Job, from: &[usize], patterns: &[PathBuf], is_settled: bool) -> Result<Results> {
+    let (record, label) = (&job.record, &job.record.short_id());
+    let (inputs, earlier, into) = (&record.staged_in, &record.staged_out, &record.results);
+    secmpi_stage::fetch(job, Fetch { from, patterns, inputs, earlier, into, label, is_settled }).await
+}
+
+/// After an error nothing is lost, and this can be done again.
+pub(super) async fn deliver(job: &mut Job, reports: &[Result<Status, Absence>], verdict: Verdict) -> Result<Delivered> {
+    let mut delivered = Delivered { outcome: verdict.outcome, is_in_doubt: false };
+    let has_files = !job.record.stage_out.is_empty() || reports.iter().flatten().any(|one| one.uses_private_directory);
+    if has_files && reports.iter().flatten().any(|status| status.was_started) {
+        let results = fetch(job, &present(reports), &job.record.stage_out, verdict.is_settled).await?;
+        let unmatched = results.unmatched.iter().map(|path| format!("no node has {}", path.display()));
+        let shortfalls: Vec<String> =
+            unmatched.chain(results.omitted.iter().map(|why| format!("not staged out: {why}"))).collect();
+        shortfalls.iter().for_each(note);
+        if !results.left_behind.is_empty() {
+            note(format_args!("left behind on the nodes:\n  {}", results.left_behind.join("\n  ")));
+        }
+        if let Some(first) = shortfalls.into_iter().next() {
+            delivered.is_in_doubt = !results.left_behind.is_empty() || !results.omitted.is_empty();
+            delivered.outcome.exit_status = delivered.outcome.exit_status.max(1);
+            delivered.outcome.failure.get_or_insert(first);
+        }
+        job.record.staged_out = results.files;
+    }
+    let record = &job.record;
+    if let Some(path) = &record.receipt {
+        let (admission, outcome) = (&record.admission, &delivered.outcome);
+        let written = receipt::write(path, &job.owner, admission, outcome, &record.staged_in, &record.staged_out)?;
+        if written != *path {
+            note(format_args!("{} is taken, so the receipt is {}", path.display(), written.display()));
+        }
+    }
+    Ok(delivered)
+}

@@ -1,0 +1,95 @@
+//! The options that `secmpi run` and `secmpi shell` share.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::value_parser;
+use secmpi_proto::plan::{PortRange, Service, Times};
+use secmpi_wire::Suite;
+
+use crate::arm;
+use crate::nodes::NodeArgs;
+
+/// A week, which is well within what the kernel's TCP can be told to wait.
+const MAX_PATIENCE: i64 = 7 * 24 * 60 * 60;
+
+#[derive(clap::Args)]
+pub(super) struct Options {
+    /// Write the job's signed receipt, in JSON
+    #[arg(long, value_name = "FILE")]
+    pub receipt: Option<PathBuf>,
+    /// Use this mpirun, or MPICH's mpiexec, at the same path on every node [default: the one in PATH]
+    #[arg(long, value_name = "PATH")]
+    pub mpirun: Option<PathBuf>,
+    /// Encrypt MPI's traffic with aegis-128x2, aes-256-gcm or chacha20-poly1305
+    #[arg(long, value_name = "NAME", default_value = Suite::default().name())]
+    pub suite: Suite,
+    /// Let ranks listen only on these ports
+    #[arg(long, value_name = "FIRST-LAST")]
+    pub ports: Option<PortRange>,
+    /// Copy this file or directory into every node's private working directory; repeat it for more
+    #[arg(long, value_name = "PATH")]
+    pub stage_in: Vec<PathBuf>,
+    /// Bring back what this path or pattern names when the program ends; repeat it for more [default: all that is new]
+    #[arg(long, value_name = "PATH")]
+    pub stage_out: Vec<PathBuf>,
+    /// Let the job connect to this TCP service outside it, in clear; repeat it for more
+    #[arg(long, value_name = "HOST:PORT")]
+    pub allow: Vec<Service>,
+    /// Let the job write below this path of a network file system, in clear; repeat it for more
+    #[arg(long, value_name = "PATH")]
+    pub share: Vec<PathBuf>,
+    /// Wait this long for a node that has fallen silent
+    #[arg(long, value_name = "SECONDS", default_value_t = Times::DEFAULT.patience, value_parser = value_parser!(u32).range(1..=MAX_PATIENCE))]
+    pub patience: u32,
+    /// Give the program this long to end after SIGTERM or `secmpi stop`
+    #[arg(long, value_name = "SECONDS", default_value_t = Times::DEFAULT.grace)]
+    pub grace: u32,
+    /// Have the nodes keep results this long for an owner who is away
+    #[arg(long, value_name = "SECONDS", default_value_t = Times::DEFAULT.keep)]
+    pub keep: u32,
+    /// Print the job's ID and let it run on; see `secmpi attach`, `status` and `stop`
+    #[arg(long)]
+    pub detach: bool,
+    /// Have this attestation service admit the nodes [default: the one within secmpi]
+    #[arg(long, value_name = "KEY@HOST:PORT")]
+    pub attest: Option<String>,
+    /// Save every packet between local nodes, in pcap format
+    #[arg(long, value_name = "FILE")]
+    pub capture: Option<PathBuf>,
+    #[command(flatten)]
+    pub nodes: NodeArgs,
+}
+
+impl Options {
+    pub fn is_staged(&self) -> bool {
+        !self.stage_in.is_empty() || !self.stage_out.is_empty()
+    }
+
+    pub fn times(&self) -> Times {
+        Times { patience: self.patience, grace: self.grace, keep: self.keep }
+    }
+
+    /// The plan and the job's record hold these paths as text.
+    pub fn check_names(&self) -> Result<()> {
+        let here = [std::env::current_dir()?];
+        for path in here.iter().chain(&self.stage_out).chain(&self.share).chain(&self.mpirun).chain(&self.receipt) {
+            ensure!(path.to_str().is_some(), "{} is not UTF-8: rename it", path.display());
+        }
+        Ok(())
+    }
+
+    /// `None` unless the nodes are those of an Arm cluster.
+    pub fn for_arm(&self) -> Result<Option<arm::RunOptions<'_>>> {
+        let Some(cluster) = self.nodes.cluster.as_deref().filter(|path| arm::Cluster::is_at(path)) else {
+            return Ok(None);
+        };
+        let plain = matches!(self, Self { mpirun: None, ports: None, detach: false, attest: None, capture: None, .. });
+        ensure!(
+            plain && !self.is_staged() && self.allow.is_empty() && self.share.is_empty(),
+            "an Arm cluster takes only --policy, --receipt and --suite, and mpirun's -np and -x"
+        );
+        let (policy, receipt) = (self.nodes.policy.as_deref(), self.receipt.as_deref());
+        Ok(Some(arm::RunOptions { cluster, policy, receipt, suite: self.suite }))
+    }
+}

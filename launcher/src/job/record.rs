@@ -1,0 +1,115 @@
+//! What the owner knows of a job. It is kept in the `jobs` directory for as long as a node may hold the job.
+
+use std::fs::{self, DirBuilder};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use secmpi_proto::plan::Times;
+use secmpi_stage::File;
+use secmpi_wire::{JobId, PublicKey};
+use serde::{Deserialize, Serialize};
+
+use crate::json_file;
+use crate::nodes::Route;
+use crate::receipt::{Admission, Outcome};
+
+pub(super) const VERSION: u64 = 2;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Record {
+    pub version: u64,
+    pub admission: Admission,
+    pub nodes: Vec<Node>,
+    pub is_mpirun: bool,
+    /// The program runs on a terminal of its node.
+    #[serde(default)]
+    pub has_terminal: bool,
+    /// Its input came from a terminal, so another can take that one's place.
+    #[serde(default)]
+    pub reads_terminal: bool,
+    /// The attestation service that admitted the nodes.
+    #[serde(default)]
+    pub service: Option<String>,
+    #[serde(default = "default_times")]
+    pub times: Times,
+    pub staged_in: Vec<File>,
+    pub stage_out: Vec<PathBuf>,
+    /// What the owner already has.
+    pub staged_out: Vec<File>,
+    /// Where results go: the directory that the job was started from.
+    pub results: PathBuf,
+    pub receipt: Option<PathBuf>,
+    /// Set once the owner has everything, and the job only waits to be erased.
+    pub outcome: Option<Outcome>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Node {
+    pub name: String,
+    pub route: Route,
+    pub key: PublicKey,
+}
+
+fn default_times() -> Times {
+    Times::DEFAULT
+}
+
+fn directory() -> Result<PathBuf> {
+    Ok(secmpi_attest::home()?.join("jobs"))
+}
+
+fn path(job: JobId) -> Result<PathBuf> {
+    Ok(directory()?.join(format!("{job}.json")))
+}
+
+impl Record {
+    pub fn short_id(&self) -> String {
+        format!("{:.8}", self.admission.job)
+    }
+
+    pub fn save(&self) -> Result<()> {
+        let directory = directory()?;
+        let write = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(&directory)?;
+            json_file::write(&path(self.admission.job)?, self)
+        };
+        write().with_context(|| {
+            format!("cannot record the job in {}: make room, or set SECMPI_HOME to another place", directory.display())
+        })
+    }
+
+    /// False once another command has seen the job to its end.
+    pub fn is_saved(&self) -> bool {
+        path(self.admission.job).is_ok_and(|path| path.exists())
+    }
+
+    pub fn forget(&self) {
+        let _ = path(self.admission.job).map(fs::remove_file);
+    }
+
+    pub fn load(path: &Path) -> Result<Self> {
+        let value = json_file::read(path, VERSION)?;
+        serde_json::from_value(value).with_context(|| format!("{} is damaged", path.display()))
+    }
+
+    /// The files of the recorded jobs whose IDs begin with `prefix`.
+    pub fn files(prefix: &str) -> Result<Vec<PathBuf>> {
+        let entries = fs::read_dir(directory()?).into_iter().flatten().flatten();
+        let matches = |name: &str| name.starts_with(prefix) && name.ends_with(".json");
+        let mut files: Vec<_> =
+            entries.filter(|entry| matches(&entry.file_name().to_string_lossy())).map(|entry| entry.path()).collect();
+        files.sort();
+        Ok(files)
+    }
+
+    /// The one job whose ID begins with `prefix`.
+    pub fn find(prefix: Option<&str>) -> Result<Self> {
+        match (Self::files(prefix.unwrap_or(""))?.as_slice(), prefix) {
+            ([file], _) => Self::load(file),
+            ([], None) => bail!("there is no job"),
+            ([], Some(prefix)) => bail!("there is no job {prefix}; `secmpi status` lists them"),
+            (files, _) => bail!("that could be any of {} jobs: give its ID, from `secmpi status`", files.len()),
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! What begins a TLS connection of a session, and what follows on it.
+
+use serde::{Deserialize, Serialize};
+
+/// Changes whenever a message between owner and agents does.
+pub const ALPN: &[u8] = b"secmpi-control/2";
+/// The longest message of a session: an IP packet with its header for offloads.
+pub const MAX_MESSAGE: usize = (64 << 10) + 64;
+
+/// What a session carries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Kind {
+    Streams,
+    Packets,
+}
+
+/// The client's first message on every connection.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Hello {
+    /// Random, and the same on all connections of a session.
+    pub session: [u8; 16],
+    pub kind: Kind,
+    /// The seconds of silence after which both ends give up.
+    pub patience: u32,
+    /// Counts the session's connections, so that one that was given up cannot displace a later one.
+    pub attempt: u64,
+    /// The number of messages received so far; `None` until the server has once answered.
+    pub received: Option<u64>,
+}
+
+/// The server's answer.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Welcome {
+    /// The number of messages received so far.
+    Received(u64),
+    Unknown,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Record {
+    /// Followed by a message of this many bytes.
+    Message(u32),
+    /// The number of messages that were passed on, and so need not be kept. It is also the heartbeat.
+    Consumed(u64),
+    /// The session ends, for this reason.
+    Bye(String),
+}
