@@ -133,6 +133,7 @@ impl<N: Network, M: Memory, T> State<N, M, T> {
             self.check_setups();
             if now >= self.clock.next_sweep {
                 self.clock.next_sweep = now + SWEEP;
+                self.shared.pool.trim();
                 self.sweep();
             }
         }

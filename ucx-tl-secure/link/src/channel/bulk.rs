@@ -36,6 +36,7 @@ impl<S: Stream, T> Channel<S, T> {
             }
             self.write_batch(shared);
         }
+        shared.pool.reclaim(&mut self.outbox);
     }
 
     /// Seals the front of `span`, as a put at `address` or else as get data, and returns how much of it that was.

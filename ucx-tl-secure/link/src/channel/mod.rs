@@ -101,6 +101,7 @@ impl<S: Stream, T> Channel<S, T> {
         shared.pool.lend(&mut outbox);
         outbox.bytes()[..unsent.len()].copy_from_slice(unsent);
         outbox.end = unsent.len();
+        shared.pool.reclaim(&mut outbox);
         shared.active.push(peer);
         Self {
             peer,

@@ -195,6 +195,7 @@ impl<S: Stream, T> Channel<S, T> {
             None => self.write(shared),
             Some(_) => {}
         }
+        shared.pool.reclaim(&mut self.outbox);
         // A full stream that is being watched will announce itself.
         let announced = self.blocked.is_some() && self.watches_write;
         if !announced && (!self.outbox.is_empty() || self.put.is_some()) {
