@@ -65,6 +65,29 @@ fn a_firewall_needs_the_agents_port_and_one_port_for_each_rank() {
     secmpi.words("--ports 9000-9001 ./alltoall").run().succeeds().prints(FOUR_RANKS);
 }
 
+/// Raw sockets join every pair of nodes, and the ports of all but the first agent are closed.
+#[test]
+fn the_private_network_needs_no_further_port() {
+    let lab = Lab::captured(Sandbox::new().with_program("sockets.c"), 3);
+    for (node, ports) in ["7420, 9000", "9000", "9000"].into_iter().enumerate() {
+        lab.admin(node, &firewall(ports));
+    }
+    let outcome = lab.secmpi("run", "node0:1,node1:1,node2:1").words("--ports 9000 ./sockets").run();
+    outcome.succeeds().prints("sockets ok: 3 ranks on 3 hosts");
+    assert!(!String::from_utf8_lossy(&lab.into_capture()).contains("MARKER"));
+}
+
+#[test]
+fn nodes_that_are_named_by_their_addresses_reach_each_other_by_them() {
+    let lab = Lab::captured(Sandbox::new(), 2);
+    lab.sandbox.script("by-address", r#"host=$1; shift; exec ./rsh node$((${host##*.} - 1)) "$@""#);
+    let mut secmpi = lab.sandbox.secmpi("run --host 10.77.0.1,10.77.0.2 --rsh ./by-address --policy unattested.toml");
+    let pings = "for host in 10.77.0.1 10.77.0.2; do ping -c 1 -p 4d41524b4552 $host || exit; done";
+    let outcome = secmpi.args(["sh", "-c", pings]).run();
+    outcome.succeeds().check(outcome.stdout.matches("1 received").count() == 4, "an answer to each ping");
+    assert!(!String::from_utf8_lossy(&lab.into_capture()).contains("MARKER"));
+}
+
 #[test]
 fn a_port_range_that_is_too_short_is_named() {
     let lab = lab();

@@ -175,7 +175,6 @@ impl Live {
             .ok_or(format!("there is no device {device}"))?;
         let ports = job.ports.map_or(config.ports(), |(first, last)| first..=last);
         let interface = job.credentials.new_interface(job.rank);
-        secmpi_link::tcp::raise_file_limit();
         let tcp = Tcp::listen(ports.clone(), config.socket_options(job)).map_err(|error| {
             let (who, (first, last)) = (job.credentials.describe(&interface), ports.into_inner());
             match (error.kind(), error.raw_os_error()) {

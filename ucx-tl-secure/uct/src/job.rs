@@ -51,6 +51,8 @@ impl Job {
     }
 
     fn join(path: &Path) -> Result<Self, Box<dyn Error>> {
+        // Before any transport of UCX opens an interface.
+        secmpi_link::tcp::raise_file_limit();
         let rank = RANK_VARIABLES.iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
         let mut agent = UnixStream::connect(path)?;
         agent.set_read_timeout(Some(AGENT_TIME))?;
