@@ -23,14 +23,14 @@ fn bench(sandbox: &Sandbox, options: &str) -> Outcome {
 #[test]
 fn an_ordinary_user_compares_plaintext_with_sectcp() {
     let sandbox = Sandbox::unprivileged();
-    bench(&sandbox, "--links tcp,sectcp-aegis-128x2 --workloads latency,bandwidth,startup")
+    bench(&sandbox, "--links tcp,sectcp-aegis-128x2,private --workloads latency,bandwidth,startup")
         .succeeds()
         .prints("CPU s/GB")
         .says("round 1: built-in on tcp");
     let report = report(&sandbox);
     assert_eq!(report["version"], 1);
     for measure in ["latency 8 B", "bandwidth 4 MiB", "start-up"] {
-        assert_eq!(measured(&report, measure), ["tcp", "sectcp-aegis-128x2"]);
+        assert_eq!(measured(&report, measure), ["tcp", "sectcp-aegis-128x2", "private"]);
     }
     assert!(report["targets"][0]["met"].is_boolean());
     assert!(std::fs::read_to_string(sandbox.path("secmpi-bench/bandwidth.svg")).unwrap().contains(">sectcp-aegis"));

@@ -19,10 +19,7 @@ fn seconds() -> u64 {
 }
 
 fn start(lab: &Lab, program: &str) -> Job {
-    lab.secmpi("run", "node0:1,node1:1")
-        .words("--ports 9000-9000 -x UCX_SECTCP_TIMEOUT=600s nice -n 19")
-        .words(program)
-        .start()
+    lab.secmpi("run", "node0:1,node1:1").words("--ports 9000-9000 nice -n 19").words(program).start()
 }
 
 fn on_both(lab: &Lab, script: &str) {

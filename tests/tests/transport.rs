@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use secmpi_tests::{Lab, Outcome, Run, Sandbox, built, repository, skip, which};
+use secmpi_tests::{Lab, Mpi, Outcome, Run, Sandbox, built, repository, skip, which};
 
 const PLUG_IN: &str = "lib/secmpi/libuct_sectcp.so";
 
@@ -66,6 +66,29 @@ fn long_messages_are_striped_over_several_connections() {
 fn a_burst_of_short_sends_arrives_while_its_sender_computes() {
     let sandbox = Sandbox::new().with_program("burst.c");
     sandbox.secmpi("run --local 2 -np 2 ./burst").run().succeeds().prints("burst ok: 2 ranks on 2 hosts");
+}
+
+/// Ranks 0 and 2 share a node. Rank 1 is on the other, and moves 100 MB to and from them.
+#[test]
+fn tcp_serves_only_ranks_that_lack_sectcp() {
+    for mpi in [Some(Mpi::system()), Mpi::version_5()].into_iter().flatten() {
+        let sandbox = Sandbox::new();
+        sandbox.add_program(&mpi, "correctness.c");
+        sandbox.script("rank", "[ $OMPI_COMM_WORLD_RANK = $1 ] && export UCX_SECTCP_CONNECTIONS=0\nexec ./correctness");
+        let bytes = |lacking: &str| {
+            let mut secmpi = sandbox.secmpi("run --local 2 --mpirun");
+            secmpi.arg(mpi.tool("mpirun")).words("-np 3 --map-by node --oversubscribe -x UCX_NET_DEVICES=eth0 ./rank");
+            let outcome = secmpi.arg(lacking).run();
+            outcome.succeeds().prints("correctness ok: 3 ranks on 2 hosts");
+            ["bytes encrypted by sectcp", "by the private network"].map(|path| {
+                let before = outcome.stderr.rsplit_once(path).unwrap().0;
+                before.split_whitespace().next_back().unwrap().parse::<u64>().unwrap() >> 20
+            })
+        };
+        // In whole MiB, of which the launchers' own messages are less than one.
+        assert!(matches!(bytes("none"), [(10..), 0]));
+        assert!(matches!(bytes("2"), [(10..), (10..)]));
+    }
 }
 
 #[test]
