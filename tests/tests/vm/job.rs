@@ -31,6 +31,7 @@ pidof udhcpc && echo "OPEN dhcp"
 grep -v Filename /proc/swaps && echo "OPEN swap"
 ls /sys/block/* 2>/dev/null && echo "OPEN disk"
 cp /usr/bin/busybox /tmp/MARKER-crash; (exec -a sh /tmp/MARKER-crash -c 'kill -SEGV $$')
+unshare -Urmnpf --mount-proc sh -c ': <>/dev/net/tun; mount --rbind / /tmp && cd /tmp && pivot_root . tmp' || exit
 echo checked
 "#;
 

@@ -57,10 +57,12 @@ const OWN: [(&str, &str); 4] = [
     ("lib/secmpi/libuct_sectcp.so", "/opt/secmpi/lib/secmpi/libuct_sectcp.so"),
 ];
 
-const SETTINGS: [(&str, &str); 6] = [
+const SETTINGS: [(&str, &str); 7] = [
     ("/etc/group", "root:x:0:\njob:x:1000:\n"),
     ("/etc/passwd", "root:*:0:0:root:/tmp:/bin/sh\njob:*:1000:1000:job:/tmp:/bin/sh\n"),
     ("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files\n"),
+    // For a job's sandbox to mount its own over.
+    ("/etc/resolv.conf", ""),
     ("/etc/openmpi/openmpi-mca-params.conf", include_str!("../../../../configs/openmpi/openmpi-mca-params.conf")),
     ("/etc/ucx/ucx.conf", include_str!("../../../../configs/ucx/ucx.conf")),
     (layout::FIREWALL, include_str!("../../files/firewall.nft")),

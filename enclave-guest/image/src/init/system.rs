@@ -1,14 +1,14 @@
 //! File systems, kernel modules and kernel settings.
 
 use std::ffi::CStr;
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::ErrorKind;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, chroot, symlink};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use rustix::io::Errno;
-use rustix::mount::{MountFlags, mount};
+use rustix::mount::{MountFlags, mount, mount_bind, mount_move};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 pub(crate) const PATH: &str = "/usr/local/bin:/usr/bin:/usr/sbin";
@@ -26,7 +26,7 @@ const MOUNTS: [(&str, &str, &CStr); 9] = [
     ("tmpfs", "/tmp", c"mode=1777"),
 ];
 
-const SETTINGS: [(&str, &str); 14] = [
+const SETTINGS: [(&str, &str); 13] = [
     ("kernel/modules_disabled", "1"),
     ("kernel/modprobe", "\n"),
     ("kernel/kexec_load_disabled", "1"),
@@ -35,7 +35,6 @@ const SETTINGS: [(&str, &str); 14] = [
     ("kernel/dmesg_restrict", "1"),
     ("kernel/kptr_restrict", "2"),
     ("kernel/io_uring_disabled", "2"),
-    ("user/max_user_namespaces", "0"),
     ("fs/protected_symlinks", "1"),
     ("fs/protected_hardlinks", "1"),
     ("net/ipv4/conf/all/accept_redirects", "0"),
@@ -54,7 +53,17 @@ fn mount_one(kind: &str, path: &str, options: &CStr) -> Result<()> {
     mount(kind, path, kind, flags, options).with_context(|| format!("cannot mount {path}"))
 }
 
+/// Containers need `pivot_root`, which the kernel refuses on the initramfs itself. A mount over the whole of it is no
+/// chroot either, in which user namespaces would be refused.
+fn mount_root() -> std::io::Result<()> {
+    mount_bind("/", "/run")?;
+    std::env::set_current_dir("/run")?;
+    mount_move(".", "/")?;
+    chroot(".")
+}
+
 pub(crate) fn mount_all() -> Result<()> {
+    mount_root().context("cannot mount /")?;
     MOUNTS.iter().try_for_each(|(kind, path, options)| mount_one(kind, path, options))?;
     for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
         symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))?;
@@ -98,6 +107,11 @@ pub(crate) fn choose_clock() -> Result<()> {
         write("/sys/devices/system/clocksource/clocksource0/current_clocksource", "hpet")?;
     }
     Ok(())
+}
+
+/// A job's sandbox opens it as the job's user, who can make devices with it only in a network namespace of its own.
+pub(crate) fn offer_tun() -> Result<()> {
+    fs::set_permissions("/dev/net/tun", Permissions::from_mode(0o666)).context("the kernel has no TUN driver")
 }
 
 pub(crate) fn lock_down() -> Result<()> {
