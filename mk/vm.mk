@@ -13,6 +13,13 @@ demo-vm: all setup-vm
 	trap 'build/bin/secmpi vm down --cluster build/demo/cluster' EXIT; trap 'exit 130' INT TERM; \
 	build/bin/secmpi shell --cluster build/demo/cluster -c 'mpirun -np 2 -x UCX_TLS=sectcp pi'
 
+# An independent implementation of the SEV-SNP launch digest. Debian 12 does not package it.
+ORACLE := target/sev-snp-measure/bin/sev-snp-measure
+$(ORACLE): | setup-vm
+	python3 -m venv target/sev-snp-measure
+	target/sev-snp-measure/bin/pip install -q 'sev-snp-measure==0.0.*'
+
 # Two at a time: more would only make each test's guests wait for a processor.
-test-vm: all setup-vm
+test-vm: all setup-vm $(ORACLE)
+	PATH="$$PATH:$(abspath $(dir $(ORACLE)))" \
 	$(CARGO) test $(CARGO_FLAGS) --workspace --test vm -- --ignored --test-threads 2 $(TESTS)

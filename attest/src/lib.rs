@@ -35,7 +35,7 @@ pub use evidence::{MAX_MESSAGE, Request, Response};
 pub use files::home;
 pub use keys::owner_key;
 pub use policy::draft::Draft;
-pub use policy::image::{Covers, Image};
+pub use policy::image::{Covers, GUEST_FIRMWARE, Image};
 pub use policy::product::{Product, Tcb};
 pub use policy::rules::Policy;
 #[cfg(feature = "service")]

@@ -67,11 +67,15 @@ fn a_drafted_policy_and_a_bundle_verify_a_report_offline() {
     let report = "--report sets/snp-milan-stogas/report.bin";
     let init = format!("policy init {report} --at 2026-08-01 --bundle amd.pem --out policy.toml");
     secmpi(&init).exits(1).says("--covers kernel");
-    secmpi(&format!("{init} --covers kernel")).succeeds();
+    secmpi(&format!("{init} --covers kernel")).succeeds().says("never confidential");
     secmpi(&format!("{init} --covers kernel")).exits(1).says("exists");
-    secmpi("policy check policy.toml").succeeds().prints("minimum confidential, 1 image").lacks("warning");
 
     let verify = |more: &str| secmpi(&format!("attest verify --policy policy.toml {more}"));
+    verify(&format!("{report} --at 2026-08-01")).exits(1).says("measure again");
+    // Only `image measure` writes this line, and no real report here is of our firmware.
+    let draft = fs::read_to_string(sandbox.path("policy.toml")).unwrap();
+    sandbox.write("policy.toml", draft.replace("snp_covers", "snp_firmware = 'secmpi-1'\nsnp_covers"));
+    secmpi("policy check policy.toml").succeeds().prints("minimum confidential, 1 image").lacks("warning");
     verify(&format!("{report} --at 2026-08-01"))
         .succeeds()
         .prints("confidential")

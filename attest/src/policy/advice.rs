@@ -46,6 +46,12 @@ impl Policy {
     fn image_warning(&self, image: &Image) -> Option<String> {
         let (name, minimum, tpm) = (&image.name, self.minimum(), &self.0.tpm);
         let best = match image.snp_covers {
+            _ if image.has_unknown_firmware() => {
+                return Some(format!(
+                    "image {name:?} names no firmware that keeps the host's code out, so it is never confidential; \
+                     build the image and measure again, with `secmpi image measure`"
+                ));
+            }
             Some(Covers::Kernel | Covers::Paravisor) => return None,
             _ if image.pcrs.is_empty() => Assurance::Unattested,
             _ if !image.pins_boot() && minimum > Assurance::Simulated => {

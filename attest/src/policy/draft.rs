@@ -122,6 +122,9 @@ fn image(image: &Image) -> String {
         Some(Covers::Paravisor) => "snp_covers = \"paravisor\" # which holds the vTPM that measures the rest\n",
         None => "",
     };
+    if let Some(firmware) = &image.snp_firmware {
+        text += &format!("snp_firmware = {} # which runs no code of the host's\n", quoted(firmware));
+    }
     if !image.snp_measurements.is_empty() {
         let measurements: Vec<String> = image.snp_measurements.iter().map(hex::encode).collect();
         text += &list("snp_measurements", "One for each number and type of vCPUs.", &measurements);

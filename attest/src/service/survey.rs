@@ -126,7 +126,8 @@ impl Survey {
             draft.minimum_tcb =
                 vec![(genuine.vek.product, genuine.vek.tcb.lowest(genuine.committed).lowest(genuine.launch))];
         }
-        draft.minimum = facts.level(&image).0;
+        // A report does not show its firmware. Such a draft admits no node until it has the entry of a measured image.
+        draft.minimum = if image.has_unknown_firmware() { Assurance::Confidential } else { facts.level(&image).0 };
         // A policy that accepts `unattested` would admit any node that keeps its evidence to itself.
         if draft.minimum == Assurance::Unattested {
             return Err(Error::Input(match facts.snp {

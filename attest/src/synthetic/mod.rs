@@ -5,6 +5,7 @@ mod der;
 use crate::bytes::Bytes;
 use crate::collect::device::{Collected, SnpDevice};
 use crate::evidence::SnpEvidence;
+use crate::policy::image::GUEST_FIRMWARE;
 use crate::policy::product::Product;
 use crate::session::owners_digest;
 use crate::verify::snp::report::{Report, at, policy};
@@ -49,6 +50,7 @@ impl Maker {
         let tcb = "bootloader = 3, tee = 1, snp = 20, microcode = 200";
         format!(
             "version = 1\nminimum = \"confidential\"\n\n[[image]]\nname = \"synthetic\"\nsnp_covers = \"kernel\"\n\
+             snp_firmware = \"{GUEST_FIRMWARE}\"\n\
              snp_measurements = [\"{}\"]\n\n[snp]\nsynthetic_roots = ['''\n{roots}''']\n\
              minimum_tcb.milan = {{ {tcb} }}\nminimum_tcb.genoa = {{ {tcb} }}\nminimum_tcb.turin = {{ fmc = 2, {tcb} }}\n",
             hex::encode(MEASUREMENT)

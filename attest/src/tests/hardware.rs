@@ -54,6 +54,9 @@ impl Set {
         let survey = Survey { name: "real".into(), covers: Some(Covers::Kernel), ..Survey::default() };
         let mut policy = Policy::parse(&survey.saved(saved, self.valid()).unwrap().to_toml()).unwrap();
         policy.0.snp.require_crl = require_crl;
+        // These reports are of others' firmware. The tests are of everything else.
+        let image = &mut policy.0.images[0];
+        image.snp_firmware = image.has_unknown_firmware().then(|| crate::GUEST_FIRMWARE.into());
         policy
     }
 }

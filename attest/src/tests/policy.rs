@@ -48,6 +48,7 @@ fn mistakes_are_errors_that_name_their_cause() {
         ("IMAGE\npcrs.4 = PCR\nIMAGE\npcrs.4 = PCR", "two images"),
         ("IMAGE\nsnp_covers = \"kernel\"\nsnp_measurements = []", "this list is empty"),
         ("IMAGE\nsnp_covers = \"kernel\"\npcrs.4 = PCR", "no snp_measurements"),
+        ("IMAGE\nsnp_firmware = \"secmpi-1\"\npcrs.4 = PCR", "has snp_firmware"),
         ("IMAGE\nsnp_measurements = DIGESTS", "needs snp_covers"),
         ("IMAGE\nsnp_covers = \"paravisor\"\nsnp_measurements = DIGESTS", "has a paravisor"),
     ] {
@@ -100,6 +101,7 @@ fn a_draft_reads_back_and_warns_of_what_it_lacks() {
         name: "snp".into(),
         snp_measurements: vec![[1; 48]],
         snp_covers: Some(Covers::Kernel),
+        snp_firmware: Some(crate::GUEST_FIRMWARE.into()),
         ..Image::default()
     };
     let draft = Draft { images: vec![boot, snp], co_owners: vec![STRANGER], ..Draft::default() };

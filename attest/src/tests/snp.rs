@@ -256,6 +256,16 @@ fn chips_and_images_are_allowed_and_denied_by_list() {
 }
 
 #[test]
+fn firmware_that_is_not_known_is_never_confidential() {
+    for firmware in [None, Some("ovmf-amdsev".to_owned())] {
+        let mut stored = snp_policy("");
+        stored.0.images[0].snp_firmware = firmware;
+        assert!(stored.warnings().join("\n").contains("measure again"));
+        refused(attest(stored, &guest().attester(&owners())), Check::Assurance, "measure again");
+    }
+}
+
+#[test]
 fn firmware_alone_or_a_late_agent_is_never_confidential() {
     let mut firmware = snp_policy("");
     firmware.0.images[0].snp_covers = Some(Covers::Firmware);

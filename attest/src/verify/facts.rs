@@ -155,9 +155,13 @@ impl Facts {
     pub fn level(&self, image: &Image) -> (Assurance, &'static str) {
         match (self.tpm_kind(), image.snp_covers) {
             (Some(Kind::Software), _) => (Assurance::Simulated, "a software TPM"),
-            (_, Some(Covers::Kernel)) => (Assurance::Confidential, "SEV-SNP"),
+            (_, Some(Covers::Kernel)) if !image.has_unknown_firmware() => (Assurance::Confidential, "SEV-SNP"),
             (Some(Kind::Paravisor), _) => (Assurance::Confidential, "SEV-SNP with a vTPM bound to its report"),
             (Some(Kind::Hardware), _) if image.pins_boot() => (Assurance::Measured, "a TPM"),
+            (_, Some(Covers::Kernel)) => (
+                Assurance::Unattested,
+                "SEV-SNP under firmware that may run the host's code; build the image and measure again",
+            ),
             (Some(Kind::Hardware), _) => (Assurance::Unattested, "a TPM, but the image lacks PCR 4 or 9"),
             _ => (Assurance::Unattested, "SEV-SNP that covers firmware alone"),
         }

@@ -10,6 +10,10 @@ pub(crate) const JOB_USER: &str = "/etc/secmpi-guest/job-user";
 /// The archive's last file: without it, unpacking ran out of memory.
 pub(crate) const END_MARK: &str = "/etc/secmpi-guest/complete";
 
+/// On the kernel's command line when the image's own firmware boots it. That is measured, so the host cannot make
+/// such a guest take itself for one on a cloud.
+pub(crate) const DIRECT_BOOT: &str = "secmpi.boot=direct";
+
 /// Lists of kernel module files, in the order of loading: for every guest, under SEV-SNP, and on a cloud.
 pub(crate) const MODULES_ALWAYS: &str = "/etc/secmpi-guest/modules.always";
 pub(crate) const MODULES_SNP: &str = "/etc/secmpi-guest/modules.snp";

@@ -20,6 +20,8 @@ pub(crate) const DISK: &str = "disk.img";
 pub(crate) const KERNEL: &str = "vmlinuz";
 pub(crate) const INITRD: &str = "initrd";
 pub(crate) const CMDLINE: &str = "cmdline";
+pub(crate) const FIRMWARE: &str = "firmware.fd";
+pub(crate) const HASHES: &str = "hashes";
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Manifest {
@@ -27,6 +29,10 @@ pub(crate) struct Manifest {
     pub(crate) root_jobs: bool,
     /// The keys that are built in.
     pub(crate) owners: Vec<PublicKey>,
+    /// What policies call the firmware. Images of secmpi 0.1.0 have none.
+    pub(crate) firmware: Option<String>,
+    #[serde(default)]
+    pub(crate) firmware_compilers: Vec<String>,
     /// The SHA-256 of every other file, in hex.
     pub(crate) files: BTreeMap<String, String>,
 }
@@ -36,7 +42,8 @@ impl Manifest {
     pub(crate) fn load(image: &Path) -> Result<Self> {
         let manifest: Self = read_versioned(&image.join(MANIFEST))
             .with_context(|| format!("{} is not an image from `secmpi image build`", image.display()))?;
-        for name in [UKI, DISK, KERNEL, INITRD, CMDLINE] {
+        let with_firmware = manifest.firmware.iter().flat_map(|_| [FIRMWARE, HASHES]);
+        for name in [UKI, DISK, KERNEL, INITRD, CMDLINE].into_iter().chain(with_firmware) {
             let path = image.join(name);
             let content = fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
             ensure!(

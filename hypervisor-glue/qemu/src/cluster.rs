@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail};
 
 use crate::control::{Node, Request, State};
 use crate::files;
-use crate::spec::{Security, Spec};
+use crate::spec::Spec;
 
 /// The guests whose state is in one directory. They need not be running.
 pub struct Cluster {
@@ -67,12 +67,12 @@ impl Cluster {
 
     /// A reset needs the same files, even after the image has been rebuilt or the firmware upgraded.
     fn pin_boot_files(&self, spec: &Spec) -> Result<()> {
-        let names: &[&str] = match spec.security {
-            Security::Tpm => &[files::DISK],
-            Security::Snp { .. } => &[files::KERNEL, files::INITRD, files::CMDLINE],
+        let own = |name| (spec.image.join(name), name);
+        let sources = match &spec.disk_firmware {
+            Some(firmware) => vec![own(files::DISK), (firmware.clone(), files::FIRMWARE)],
+            None => [files::FIRMWARE, files::HASHES, files::KERNEL, files::INITRD, files::CMDLINE].map(own).into(),
         };
-        let sources = names.iter().map(|name| (spec.image.join(name), *name));
-        for (source, name) in sources.chain([(spec.firmware.clone(), files::FIRMWARE)]) {
+        for (source, name) in sources {
             fs::copy(&source, self.directory.join(name))
                 .with_context(|| format!("cannot copy {}", source.display()))?;
         }

@@ -7,9 +7,10 @@ pub(crate) const SPEC: &str = "spec.json";
 pub(crate) const CONTROL: &str = "control";
 pub(crate) const SUPERVISOR_LOG: &str = "supervisor.log";
 pub(crate) const TPM_AUTHORITY: &str = "tpm-authority.der";
-pub(crate) const FIRMWARE: &str = "firmware";
 
 // As in the image directory.
+pub(crate) const FIRMWARE: &str = "firmware.fd";
+pub(crate) const HASHES: &str = "hashes";
 pub(crate) const DISK: &str = "disk.img";
 pub(crate) const KERNEL: &str = "vmlinuz";
 pub(crate) const INITRD: &str = "initrd";

@@ -17,7 +17,8 @@ pub struct Spec {
     pub vcpus: u8,
     pub memory_mib: u32,
     pub image: PathBuf,
-    pub firmware: PathBuf,
+    /// UEFI firmware that boots the image's disk, as on a cloud. Without it the image's own starts the kernel.
+    pub disk_firmware: Option<PathBuf>,
     /// A path, or a name to look up in `PATH`.
     pub qemu: PathBuf,
     pub accelerator: Accelerator,
@@ -50,7 +51,7 @@ impl Accelerator {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Security {
-    /// UEFI measured boot into a software TPM.
+    /// Measured boot into a software TPM.
     Tpm,
     Snp {
         host_data: [u8; 32],

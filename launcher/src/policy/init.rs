@@ -26,7 +26,7 @@ pub(crate) struct Args {
     /// Write the policy to this new file [default: standard output]
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
-    /// With --image: options for `secmpi image measure`, such as --snp-firmware and --vcpus for SEV-SNP
+    /// With --image: options for `secmpi image measure`, such as --vcpus for SEV-SNP
     #[arg(last = true, value_name = "OPTIONS", requires = "image")]
     measure: Vec<OsString>,
     #[command(flatten)]

@@ -12,8 +12,7 @@ use secmpi_wire::PublicKey;
 use super::directory::Directory;
 use crate::{console, external, install};
 
-const TPM_FIRMWARE: (&str, &str) = ("/usr/share/ovmf/OVMF.fd", "ovmf");
-const SNP_FIRMWARE: (&str, &str) = ("/usr/share/ovmf/OVMF.amdsev.fd", "ovmf-amdsev");
+const OVMF: &str = "/usr/share/ovmf/OVMF.fd";
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -47,7 +46,7 @@ pub(super) struct Options {
     /// The QEMU to run
     #[arg(long, value_name = "PROGRAM", default_value = "qemu-system-x86_64")]
     qemu: PathBuf,
-    /// The UEFI firmware, as one file [default: Debian's OVMF.fd, or OVMF.amdsev.fd for SEV-SNP]
+    /// Boot the image's disk with this UEFI firmware, as a cloud would; not under SEV-SNP [default: the image's own]
     #[arg(long, value_name = "FILE")]
     firmware: Option<PathBuf>,
     /// Give up on a guest that is not ready after this long
@@ -66,7 +65,7 @@ enum Platform {
     Auto,
     /// AMD SEV-SNP: confidential
     Snp,
-    /// UEFI measured boot with a software TPM: simulated
+    /// Measured boot with a software TPM: simulated
     Tpm,
     /// Emulated Arm nodes, with Kitten VMs under Hafnium: simulated
     Hafnium,
@@ -79,6 +78,13 @@ enum Accel {
     Kvm,
     /// Software emulation
     Tcg,
+}
+
+/// What `secmpi image measure --json` says.
+#[derive(serde::Deserialize)]
+struct Image {
+    owners: Vec<PublicKey>,
+    firmware: Option<String>,
 }
 
 fn mebibytes(text: &str) -> Result<u32, &'static str> {
@@ -100,7 +106,8 @@ pub(super) fn run(directory: &Directory, options: &Options) -> Result<()> {
     ensure!(options.arm.description.is_none(), "--description needs --platform hafnium");
     let spec = options.spec()?;
     // Before the boot, so that unsuitable firmware is refused at once.
-    let snp_policy = (spec.security != Security::Tpm).then(|| snp_policy(&spec)).transpose()?;
+    let snp_policy =
+        (spec.security != Security::Tpm).then(|| snp_policy(&spec, options.firmware.as_deref())).transpose()?;
     let _claim = directory.claim()?;
     let speed = if spec.accelerator == Accelerator::Tcg { "software emulation, which is slow" } else { "KVM" };
     console::note(format_args!(
@@ -152,20 +159,15 @@ impl Options {
             "SEV-SNP needs KVM, and the right to open /dev/kvm and /dev/sev"
         );
 
-        let (default_firmware, package) = if snp { SNP_FIRMWARE } else { TPM_FIRMWARE };
-        let firmware = absolute(self.firmware.as_deref().unwrap_or(Path::new(default_firmware)))?;
-        ensure!(
-            firmware.is_file(),
-            "{} is missing: install the package {package}, or give --firmware",
-            firmware.display()
-        );
-        let owners = self.owners()?;
+        let image: Image = serde_json::from_str(&external::measure_image(self.image()?, &["--json".into()])?)?;
+        let disk_firmware = if snp { None } else { self.disk_firmware(&image)? };
+        let owners = self.owners(image.owners)?;
         Ok(Spec {
             nodes: self.nodes,
             vcpus: self.vcpus,
             memory_mib: self.memory,
             image: absolute(self.image()?)?,
-            firmware,
+            disk_firmware,
             qemu: if self.qemu.components().count() > 1 { absolute(&self.qemu)? } else { self.qemu.clone() },
             accelerator,
             security: if snp {
@@ -181,12 +183,20 @@ impl Options {
         })
     }
 
-    fn owners(&self) -> Result<Vec<PublicKey>> {
-        #[derive(serde::Deserialize)]
-        struct Image {
-            owners: Vec<PublicKey>,
-        }
-        let Image { owners } = serde_json::from_str(&external::measure_image(self.image()?, &["--json".into()])?)?;
+    fn disk_firmware(&self, image: &Image) -> Result<Option<PathBuf>> {
+        let path = match &self.firmware {
+            Some(path) => absolute(path)?,
+            None if image.firmware.is_some() => return Ok(None),
+            None => {
+                console::note("this image has no firmware of its own, so OVMF boots it: build it again");
+                OVMF.into()
+            }
+        };
+        ensure!(path.is_file(), "{} is missing; Debian's package ovmf has {OVMF}", path.display());
+        Ok(Some(path))
+    }
+
+    fn owners(&self, owners: Vec<PublicKey>) -> Result<Vec<PublicKey>> {
         match self.owner {
             _ if !owners.is_empty() => {
                 ensure!(self.owner.is_none(), "the image has its owners built in: leave out --owner");
@@ -198,15 +208,15 @@ impl Options {
     }
 }
 
-fn snp_policy(spec: &Spec) -> Result<String> {
-    let vcpus = format!("--vcpus={}", spec.vcpus);
-    external::measure_image(&spec.image, &["--snp-firmware".into(), spec.firmware.clone().into(), vcpus.into()])
+fn snp_policy(spec: &Spec, firmware: Option<&Path>) -> Result<String> {
+    let mut options = vec![format!("--vcpus={}", spec.vcpus).into()];
+    options.extend(firmware.into_iter().flat_map(|path| ["--snp-firmware".into(), path.into()]));
+    external::measure_image(&spec.image, &options)
 }
 
 /// The values are predicted from the image, and never read from the guests.
 fn tpm_policy(spec: &Spec, directory: &Directory) -> Result<String> {
-    external::measure_image(
-        &spec.image,
-        &["--simulated-root".into(), absolute(directory.guests.tpm_authority())?.into()],
-    )
+    let mut options = vec!["--simulated-root".into(), absolute(directory.guests.tpm_authority())?.into()];
+    options.extend(spec.disk_firmware.as_ref().map(|_| "--disk".into()));
+    external::measure_image(&spec.image, &options)
 }

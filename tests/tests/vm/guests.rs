@@ -6,12 +6,14 @@ use std::process::Command;
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use aws_lc_rs::digest::{SHA256, digest};
 use secmpi_tests::{Outcome, Run, Sandbox, built, eventually};
 use serde_json::Value;
 
 /// Emulation on a busy machine is slow beyond any useful bound. This only turns a hang into a failure.
 pub const SLOW: Duration = Duration::from_secs(900);
 
+pub const AS_ON_A_CLOUD: &str = "--firmware /usr/share/ovmf/OVMF.fd";
 pub const PLAIN_OPTIONS: &str = "--add markers";
 const ROOT_OPTIONS: &str = "--add alltoall --root-jobs --module virtio_blk --module efivarfs --package schedtool";
 
@@ -26,7 +28,7 @@ impl Slowly for Command {
     }
 }
 
-/// Downloaded packages, kept between runs.
+/// Downloads and the compiled firmware, kept between runs.
 pub fn cache() -> PathBuf {
     Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache")
 }
@@ -126,6 +128,17 @@ impl Drop for Guests {
     fn drop(&mut self) {
         let _ = self.0.secmpi("vm down --cluster cluster").output();
     }
+}
+
+/// The table of hashes for the `cmdline`, `initrd` and `vmlinuz` in `directory`, as QEMU makes it for SEV-SNP.
+pub fn hashes(directory: &Path) -> Vec<u8> {
+    let mut table = fs::read(plain_image().join("hashes")).unwrap();
+    for (index, (name, end)) in [("cmdline", "\0"), ("initrd", ""), ("vmlinuz", "")].into_iter().enumerate() {
+        let content = [fs::read(directory.join(name)).unwrap(), end.into()].concat();
+        // The table and each entry begin with a GUID and a length.
+        table[18 + index * 50 + 18..][..32].copy_from_slice(digest(&SHA256, &content).as_ref());
+    }
+    table
 }
 
 pub fn find(bytes: &[u8], part: &[u8]) -> Option<usize> {

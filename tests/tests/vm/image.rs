@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use secmpi_tests::{Run, Sandbox, skip, which};
+use secmpi_tests::{Run, Sandbox, which};
 use serde_json::Value;
 
 use crate::guests::{PLAIN_OPTIONS, Slowly, cache, image_build, plain_image, user_with};
@@ -14,9 +14,12 @@ fn another_user_rebuilds_the_same_image_from_its_lock() {
     let user = user_with(plain_image()).with_program("markers.c");
     Command::new("cp").arg("-r").arg(cache()).arg(user.path("cache")).run().succeeds();
     Command::new("chmod").words("-R a+rwX").arg(user.path("cache")).run().succeeds();
+    // The firmware is compiled anew.
+    user.command("sh").args(["-c", "rm cache/secmpi/firmware/*.rom"]).run().succeeds();
     let build = format!("umask 077; secmpi image build --out again --lock image/packages.lock {PLAIN_OPTIONS}");
     let mut command = user.command("sh");
-    command.args(["-c", &build]).env("XDG_CACHE_HOME", user.path("cache")).env("TZ", "Asia/Tokyo").slowly().succeeds();
+    command.args(["-c", &build]).env("XDG_CACHE_HOME", user.path("cache")).env("TZ", "Asia/Tokyo");
+    command.slowly().succeeds().says("compiling the firmware");
     user.command("diff").words("-rq image again").run().succeeds();
     assert!(
         fs::read_to_string(user.path("image/packages.lock")).unwrap().contains("name = \"openmpi-bin\"\nversion = ")
@@ -47,12 +50,10 @@ fn a_damaged_image_is_neither_measured_nor_started() {
 #[test]
 #[ignore = "make test-vm"]
 fn the_snp_digest_is_that_of_sev_snp_measure() {
-    let (Some(firmware), Some(oracle)) = (std::env::var_os("SECMPI_TEST_AMDSEV"), which("sev-snp-measure")) else {
-        return skip("put sev-snp-measure on PATH, and set SECMPI_TEST_AMDSEV to an OVMF.amdsev.fd");
-    };
+    let oracle = which("sev-snp-measure").expect("`make test-vm` puts sev-snp-measure on PATH");
     let sandbox = Sandbox::new();
     let mut measure = sandbox.secmpi("image measure --json --vcpus 1,64 --image");
-    let ours = measure.arg(plain_image()).arg("--snp-firmware").arg(&firmware).slowly();
+    let ours = measure.arg(plain_image()).slowly();
     let ours: Value = serde_json::from_str(&ours.succeeds().stdout).unwrap();
     for vcpus in ["1", "64"] {
         let mut theirs = Command::new(&oracle);
@@ -60,16 +61,32 @@ fn the_snp_digest_is_that_of_sev_snp_measure() {
             .current_dir(plain_image())
             .words("--mode snp --vcpu-type EPYC-Milan-v2 --kernel vmlinuz --initrd initrd");
         theirs.args(["--vcpus", vcpus, "--append", &fs::read_to_string(plain_image().join("cmdline")).unwrap()]);
-        assert_eq!(ours["snp_measurements"][vcpus], theirs.arg("--ovmf").arg(&firmware).run().succeeds().stdout.trim());
+        assert_eq!(ours["snp_measurements"][vcpus], theirs.words("--ovmf firmware.fd").run().succeeds().stdout.trim());
     }
 }
 
 #[test]
 #[ignore = "make test-vm"]
-fn firmware_that_would_not_check_the_kernel_gets_no_snp_policy() {
-    let sandbox = Sandbox::new();
-    let mut command = sandbox.secmpi("image measure --vcpus 1 --snp-firmware /usr/share/ovmf/OVMF.fd --image");
-    command.arg(plain_image()).slowly().fails().says("checks kernel hashes");
+fn only_the_images_own_firmware_gets_a_confidential_policy() {
+    let user = user_with(plain_image());
+    let commands = ["image measure --image image", "policy init --image image --"];
+    for command in commands.map(|command| format!("{command} --vcpus 1")) {
+        let own = user.secmpi(&format!("{command} --snp-firmware image/firmware.fd")).slowly();
+        own.succeeds().prints("minimum = \"confidential\"").prints("snp_firmware = \"secmpi-1\"");
+        // It has a place for the hashes, and differs only in a byte of its blank start.
+        let mut other = fs::read(user.path("image/firmware.fd")).unwrap();
+        other[0] ^= 1;
+        user.write("other.fd", other);
+        user.secmpi(&format!("{command} --snp-firmware other.fd")).slowly().fails().says("is not known to keep");
+    }
+
+    // As secmpi 0.1.0 built it.
+    user.command("sh")
+        .args(["-c", "cd image; rm firmware.fd hashes; sed -i -E '/^(\"?firmware|hashes)/d' image.toml"])
+        .run()
+        .succeeds();
+    user.secmpi("image measure --image image --vcpus 1").slowly().fails().says("build it again");
+    user.secmpi("image measure --image image").slowly().succeeds().prints("pcrs.11");
 }
 
 #[test]

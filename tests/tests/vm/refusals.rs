@@ -4,7 +4,7 @@ use std::fs;
 
 use secmpi_tests::{Run, Sandbox};
 
-use crate::guests::{Guests, Slowly, find, plain_image, up, user_with};
+use crate::guests::{AS_ON_A_CLOUD, Guests, Slowly, hashes, plain_image, up, user_with};
 
 /// A QEMU that applies a `sed` script, chosen by the node's name, to each argument, and records the owner's link.
 fn dishonest_qemu(user: &Sandbox, edits: &[String]) {
@@ -18,12 +18,19 @@ fn dishonest_qemu(user: &Sandbox, edits: &[String]) {
     user.script("qemu", &script);
 }
 
-/// Returns the edit that boots a copy of the disk with bits changed, `offset` bytes into the image's file `part`.
-fn altered_disk(user: &Sandbox, part: &str, offset: usize, bits: u8) -> String {
-    let mut disk = fs::read(user.path("image/disk.img")).unwrap();
-    let start = find(&disk, &fs::read(user.path("image").join(part)).unwrap()[..128]).unwrap();
-    disk[start + offset] ^= bits;
-    format!("s|../disk.img|{}|", user.write(&format!("{part}.img"), disk).display())
+/// Returns the edit that boots a copy of the image with bits changed, `offset` bytes into its file `part`.
+/// Without SEV-SNP the host also makes the table of hashes, so only the TPM shows the change.
+fn altered(user: &Sandbox, part: &str, offset: usize, bits: u8) -> String {
+    let copy = user.path(&format!("other-{part}"));
+    for name in ["firmware.fd", "vmlinuz", "initrd", "cmdline"] {
+        let mut content = fs::read(user.path("image").join(name)).unwrap();
+        if name == part {
+            content[offset] ^= bits;
+        }
+        user.write(&format!("other-{part}/{name}"), content);
+    }
+    user.write(&format!("other-{part}/hashes"), hashes(&copy));
+    format!("s|[.][.]/|{}/|", copy.display())
 }
 
 #[test]
@@ -31,11 +38,10 @@ fn altered_disk(user: &Sandbox, part: &str, offset: usize, bits: u8) -> String {
 fn an_altered_guest_or_another_owners_is_refused_before_any_input_leaves() {
     let user = user_with(plain_image());
     let operator = Sandbox::new().secmpi("attest key").run().succeeds().stdout.trim().to_owned();
-    let last_letter = fs::read(user.path("image/cmdline")).unwrap().len() - 1;
     let cases = [
         // The bit of a zstd header that decoders ignore: the guest boots, and differs in nothing else.
-        (altered_disk(&user, "initrd", 4, 0x10), "PCR 4"),
-        (altered_disk(&user, "cmdline", last_letter, 0x20), "PCR 4"),
+        (altered(&user, "initrd", 4, 0x10), "PCR 9"),
+        (altered(&user, "firmware.fd", 0, 1), "PCR 0"),
         (format!("s|owner,string=.*|owner,string={operator}|"), "owner"),
         (format!("s|owner,string=|&{operator}\\n|"), "also obeys"),
     ];
@@ -58,11 +64,15 @@ fn an_altered_guest_or_another_owners_is_refused_before_any_input_leaves() {
 #[ignore = "make test-vm"]
 fn a_failed_boot_shows_its_last_lines_and_leaves_nothing() {
     let user = user_with(plain_image());
-    user.write("blank.img", vec![0; 1 << 20]);
-    dishonest_qemu(&user, &[format!("s|../disk.img|{}|", user.path("blank.img").display())]);
+    let blank = user.write("blank", vec![0; 1 << 20]);
+    dishonest_qemu(&user, &[format!("s,[.][.]/\\(disk.img\\|initrd\\),{},", blank.display())]);
     let guests = Guests(user);
     let user = &guests.0;
-    up(user, "--nodes 1 --qemu ./qemu").slowly().fails().says("node0 did not start").says("BdsDxe: failed to load");
+    for (firmware, line) in
+        [("", "the initrd does not have the measured hash"), (AS_ON_A_CLOUD, "BdsDxe: failed to load")]
+    {
+        up(user, "--nodes 1 --qemu ./qemu").words(firmware).slowly().fails().says("node0 did not start").says(line);
+    }
     user.script("broken", "echo no such accelerator >&2; exit 1");
     up(user, "--nodes 1 --qemu ./broken").slowly().fails().says("no such accelerator");
     user.assert_nothing_left();

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use secmpi_tests::Run;
 
-use crate::guests::{Guests, SLOW, Slowly, root_image, user_with};
+use crate::guests::{AS_ON_A_CLOUD, Guests, SLOW, Slowly, root_image, user_with};
 
 /// Tries to change the disk, the firmware and its variables; and does change the guest's own files and its TPM.
 const VANDAL: &str = r#"
@@ -28,10 +28,11 @@ exec 3<>/dev/tpmrm0; dd if=/tmp/command bs=64 >&3; echo "tpm $(dd bs=64 count=1 
 #[test]
 #[ignore = "make test-vm"]
 fn nothing_lasts_even_for_root() {
-    let guests = Guests::up(user_with(root_image()), "--nodes 1");
+    // This boot has the more to change: a disk and variables.
+    let guests = Guests::up(user_with(root_image()), &format!("--nodes 1 {AS_ON_A_CLOUD}"));
     let user = &guests.0;
     assert!(fs::read_to_string(user.path("cluster/policy.toml")).unwrap().contains("with root jobs"));
-    let files = "image/disk.img cluster/guests/disk.img cluster/guests/firmware cluster/guests/node0/snapshot";
+    let files = "image/disk.img cluster/guests/disk.img cluster/guests/firmware.fd cluster/guests/node0/snapshot";
     let digests = || user.command("sha256sum").words(files).run().succeeds().stdout.clone();
     let before = digests();
 

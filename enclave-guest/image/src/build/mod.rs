@@ -1,8 +1,10 @@
-//! `secmpi image build`: from Debian packages to a unified kernel image and a disk.
+//! `secmpi image build`: from Debian packages to firmware, a kernel and its initramfs, and a disk that holds those two.
 
 mod added;
+mod cmdline;
 mod cpio;
 mod disk;
+mod firmware;
 mod libraries;
 mod modules;
 mod packages;
@@ -17,29 +19,13 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use secmpi_wire::PublicKey;
+use sev::measurement::sev_hashes::SevHashes;
 
 use crate::manifest::{self, Manifest};
 use crate::pe::Pe;
 use crate::sha256;
 use packages::{Apt, Lock};
 use tree::Tree;
-
-/// The kernel's command line, a concern a line.
-const CMDLINE: &[&str] = &[
-    // Errors show until init takes the console away from the kernel.
-    "console=ttyS0 quiet",
-    "panic=-1 oops=panic",
-    // The host's ACPI tables could otherwise offer a store for crash logs, and provoke the crash.
-    "erst_disable hest_disable pstore.backend=none",
-    // The one disk driver that is built into Debian's cloud kernel.
-    "initcall_blacklist=nvme_init",
-    "random.trust_cpu=on random.trust_bootloader=off rng_core.default_quality=0",
-    // Not even root reaches raw memory, I/O ports or the firmware's variables.
-    "lockdown=confidentiality efi=noruntime",
-    // On a busy host the kernel would take late timer interrupts for broken hardware.
-    "no_timer_check",
-    "cryptomgr.notests",
-];
 
 const STUB: &str = "/usr/lib/systemd/boot/efi/linuxx64.efi.stub";
 const OS_RELEASE: &str = "ID=secmpi\nNAME=\"secmpi guest\"\n";
@@ -87,25 +73,30 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     }
 
     eprintln!("secmpi: choosing packages");
-    let apt = Apt::new(cache_directory()?)?;
+    let cache = cache_directory()?;
+    let apt = Apt::new(cache.join("packages"))?;
     let lock = args.lock.as_deref().map_or_else(|| apt.resolve(&args.package), Lock::read)?;
     let pool = unpack(&lock, &apt.fetch(&lock)?)?;
     let archive = cpio::pack(&root::assemble(&pool, &lock, files, &args.module)?)?;
+    let firmware = firmware::build(&apt, &cache.join("firmware"))?;
 
     eprintln!("secmpi: compressing {} MiB", archive.len() >> 20);
     let initrd = tool::filter(Command::new("zstd").args(["-9", "--single-thread", "--check", "-c"]), &archive)?;
     let kernel = pool.0.keys().find(|path| path.to_string_lossy().starts_with("/boot/vmlinuz-"));
     let kernel = kernel.and_then(|path| pool.read(path)).context("the packages include no kernel")?;
-    let cmdline = CMDLINE.join(" ");
+    let cmdline = cmdline::direct();
     let uki = stub(&pool)?.with_sections(&[
         (".osrel", OS_RELEASE.as_bytes()),
-        (".cmdline", cmdline.as_bytes()),
+        (".cmdline", cmdline::for_disk().as_bytes()),
         (".initrd", &initrd),
         (".linux", kernel),
     ])?;
     write_output(
         args,
+        firmware.compilers,
         &[
+            (manifest::FIRMWARE, &firmware.rom),
+            (manifest::HASHES, &hashes(kernel, &initrd, &cmdline)?),
             (manifest::UKI, &uki),
             (manifest::DISK, &disk::build(&uki)?),
             (manifest::KERNEL, kernel),
@@ -121,7 +112,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
 fn cache_directory() -> Result<PathBuf> {
     let chosen = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     let base = chosen.or_else(|| Some(env::home_dir()?.join(".cache"))).context("set HOME or XDG_CACHE_HOME")?;
-    Ok(base.join("secmpi/packages"))
+    Ok(base.join("secmpi"))
 }
 
 fn unpack(lock: &Lock, files: &[PathBuf]) -> Result<Tree> {
@@ -143,6 +134,15 @@ fn stub(pool: &Tree) -> Result<Pe<'_>> {
     Ok(stub)
 }
 
+/// The table that QEMU makes for an SEV-SNP launch, from the library that predicts that launch.
+fn hashes(kernel: &[u8], initrd: &[u8], cmdline: &str) -> Result<Vec<u8>> {
+    let scratch = tempfile::tempdir()?;
+    let [kernel_file, initrd_file] = [manifest::KERNEL, manifest::INITRD].map(|name| scratch.path().join(name));
+    fs::write(&kernel_file, kernel)?;
+    fs::write(&initrd_file, initrd)?;
+    Ok(SevHashes::new(kernel_file, Some(initrd_file), Some(cmdline))?.construct_table()?.to_vec())
+}
+
 fn prepare_output(out: &Path) -> Result<()> {
     fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
     ensure!(
@@ -154,11 +154,17 @@ fn prepare_output(out: &Path) -> Result<()> {
 }
 
 /// Replaces files only once all are written, and by renaming, so that a running guest keeps its old disk.
-fn write_output(args: &Args, files: &[(&str, &[u8])]) -> Result<()> {
+fn write_output(args: &Args, compilers: Vec<String>, files: &[(&str, &[u8])]) -> Result<()> {
     let digests: BTreeMap<_, _> =
         files.iter().map(|(name, data)| (name.to_string(), hex::encode(sha256(data)))).collect();
-    let manifest =
-        Manifest { version: manifest::VERSION, root_jobs: args.root_jobs, owners: args.owners(), files: digests };
+    let manifest = Manifest {
+        version: manifest::VERSION,
+        root_jobs: args.root_jobs,
+        owners: args.owners(),
+        firmware: Some(secmpi_attest::GUEST_FIRMWARE.into()),
+        firmware_compilers: compilers,
+        files: digests,
+    };
     let manifest = toml::to_string(&manifest)?;
     let files = [&[(manifest::MANIFEST, manifest.as_bytes())], files].concat();
     let write = || -> std::io::Result<()> {

@@ -146,6 +146,26 @@ impl Apt {
         Ok(lock.packages.iter().map(path).collect())
     }
 
+    /// Downloads the upstream tarball of a source package, from any suite of the machine's Debian mirror.
+    /// Returns its directory. The machine needs no `deb-src` line, and its own lists stay as they are.
+    pub(super) fn fetch_source(&self, package: &str, suite: &str) -> Result<PathBuf> {
+        let archives = ["indextargets", "--format", "$(REPO_URI)", "Label: Debian"];
+        let archives = String::from_utf8(tool::output(Command::new("apt-get").args(archives))?)?;
+        let mirror = archives.lines().next().context("apt knows no Debian mirror: run `apt-get update`")?;
+        let own = self.scratch.path().join(package);
+        fs::create_dir_all(own.join("lists/partial"))?;
+        fs::write(own.join("sources.list"), format!("deb-src {mirror} {suite} main\n"))?;
+        for words in [&["update"][..], &["source", "--download-only", "--tar-only", package]] {
+            let mut command = Command::new("apt-get");
+            command.current_dir(&own).args(["-qq", "-oAcquire::Retries=3", "-oDir::Etc::sourceparts=-"]);
+            for (option, path) in [("Etc::sourcelist", "sources.list"), ("State::lists", "lists"), ("Cache", "")] {
+                command.arg(format!("-oDir::{option}={}", own.join(path).display()));
+            }
+            tool::output(command.args(words))?;
+        }
+        Ok(own)
+    }
+
     fn keep_downloads(&self) -> Result<()> {
         for entry in fs::read_dir(self.scratch.path())? {
             let path = entry?.path();

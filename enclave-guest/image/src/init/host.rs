@@ -9,31 +9,22 @@ use std::os::unix::fs::OpenOptionsExt;
 use anyhow::{Context, Result};
 use rustix::termios::{self, OptionalActions};
 
+/// On a cloud, all of it is absent.
 pub(crate) struct Host {
-    /// Absent on a cloud.
+    pub(crate) name: Option<String>,
+    pub(crate) address: Option<String>,
+    pub(crate) owner: Option<String>,
     port: Option<File>,
 }
 
 impl Host {
     pub(crate) fn find() -> Result<Self> {
-        let mut host = Self { port: None };
-        if host.setting("name").is_some() {
-            let port = File::options().read(true).write(true).custom_flags(libc::O_NOCTTY).open("/dev/ttyS1");
-            let port = port.context("cannot open the second serial port")?;
-            let mut mode = termios::tcgetattr(&port)?;
-            mode.make_raw();
-            termios::tcsetattr(&port, OptionalActions::Now, &mode)?;
-            host.port = Some(port);
-        }
-        Ok(host)
-    }
-
-    pub(crate) fn is_secmpi(&self) -> bool {
-        self.port.is_some()
-    }
-
-    pub(crate) fn setting(&self, name: &str) -> Option<String> {
-        fs::read_to_string(format!("/sys/firmware/qemu_fw_cfg/by_name/opt/secmpi/{name}/raw")).ok()
+        let setting =
+            |name| fs::read_to_string(format!("/sys/firmware/qemu_fw_cfg/by_name/opt/secmpi/{name}/raw")).ok();
+        let [name, address, owner] = ["name", "address", "owner"].map(setting);
+        rustix::system::delete_module(c"qemu_fw_cfg", 0).context("cannot remove the driver of fw_cfg")?;
+        let port = name.is_some().then(open_port).transpose().context("cannot open the second serial port")?;
+        Ok(Self { name, address, owner, port })
     }
 
     pub(crate) fn report(&mut self, word: &str) {
@@ -56,4 +47,12 @@ impl Host {
         port.read_exact(&mut [0]).context("the host did not resume the guest")?;
         Ok(true)
     }
+}
+
+fn open_port() -> Result<File> {
+    let port = File::options().read(true).write(true).custom_flags(libc::O_NOCTTY).open("/dev/ttyS1")?;
+    let mut mode = termios::tcgetattr(&port)?;
+    mode.make_raw();
+    termios::tcsetattr(&port, OptionalActions::Now, &mode)?;
+    Ok(port)
 }

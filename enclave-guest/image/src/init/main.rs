@@ -50,12 +50,13 @@ fn boot() -> Result<Infallible> {
     if snp {
         system::load_modules(layout::MODULES_SNP)?;
     }
-    if !host.is_secmpi() {
+    let direct = std::fs::read_to_string("/proc/cmdline")?.split_whitespace().any(|word| word == layout::DIRECT_BOOT);
+    if !direct && host.name.is_none() {
         system::load_modules(layout::MODULES_CLOUD)?;
     }
     system::mount_configfs()?;
     system::lock_down()?;
-    network::start(&host)?;
+    network::start(&host, direct)?;
     let owners = owners::find(&host, snp)?;
 
     // No key exists yet, so unless SEV-SNP prevents it the host may save the guest here, and resume it many times.

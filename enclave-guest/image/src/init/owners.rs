@@ -21,9 +21,9 @@ pub(crate) fn find(host: &Host, snp: bool) -> Result<Vec<PublicKey>> {
     if !built_in.is_empty() {
         return parse(&built_in);
     }
-    let given = host.setting("owner");
+    let given = host.owner.as_deref();
     let owners =
-        parse(&given.context("this guest has no owner: build it with --owner, or start it with `secmpi vm up`")?)?;
+        parse(given.context("this guest has no owner: build it with --owner, or start it with `secmpi vm up`")?)?;
     if snp {
         check_host_data(&report().context("cannot get an SEV-SNP report")?, &owners)?;
     }

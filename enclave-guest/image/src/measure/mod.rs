@@ -21,15 +21,15 @@ pub(crate) struct Args {
     /// The directory that `secmpi image build` wrote
     #[arg(long, value_name = "DIR")]
     image: PathBuf,
-    /// Predict an SEV-SNP launch with this firmware, instead of a boot with a TPM
+    /// Refuse unless this is the image's own firmware, as an SEV-SNP launch needs
     #[arg(long, value_name = "FILE", requires = "vcpus")]
     snp_firmware: Option<PathBuf>,
-    /// The guests' numbers of vCPUs, on which the launch digest depends
-    #[arg(long, value_name = "N,...", value_delimiter = ',', requires = "snp_firmware")]
+    /// Predict SEV-SNP launches with these numbers of vCPUs, instead of a boot with a TPM
+    #[arg(long, value_name = "N,...", value_delimiter = ',')]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=255))]
     vcpus: Vec<u32>,
     /// Admit the image behind Azure's paravisor, which has this SEV-SNP measurement
-    #[arg(long, value_name = "HEX", value_parser = measurement, conflicts_with = "snp_firmware")]
+    #[arg(long, value_name = "HEX", value_parser = measurement, conflicts_with = "vcpus")]
     paravisor: Vec<[u8; 48]>,
     /// Trust the TPMs whose endorsement keys this authority certifies
     #[arg(long, value_name = "FILE")]
@@ -38,8 +38,11 @@ pub(crate) struct Args {
     #[arg(long, value_name = "FILE")]
     provider_root: Vec<PathBuf>,
     /// Trust this authority's software TPMs, and accept the level `simulated`
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["snp_firmware", "paravisor"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["vcpus", "paravisor"])]
     simulated_root: Vec<PathBuf>,
+    /// With --simulated-root: other firmware boots the disk, as on a cloud
+    #[arg(long, requires = "simulated_root")]
+    disk: bool,
     /// Give the bare values as JSON, instead of a policy
     #[arg(long)]
     json: bool,
@@ -50,20 +53,24 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> Result<()> {
     let manifest = Manifest::load(&args.image)?;
-    let pcrs = pcrs::predict(&fs::read(args.image.join(manifest::UKI))?)?;
-    let mut digests = BTreeMap::new();
-    if let Some(firmware) = &args.snp_firmware {
-        for &vcpus in &args.vcpus {
-            digests.insert(vcpus, snp::launch_digest(&args.image, firmware, vcpus)?);
-        }
+    let direct = manifest.firmware.is_some() && !args.simulated_root.is_empty() && !args.disk;
+    let pcrs =
+        if direct { pcrs::direct(&args.image)? } else { pcrs::from_disk(&fs::read(args.image.join(manifest::UKI))?)? };
+    if !args.vcpus.is_empty() {
+        snp::check_firmware(&manifest, args.snp_firmware.as_deref())?;
     }
+    let digests = args.vcpus.iter().map(|&vcpus| Ok((vcpus, snp::launch_digest(&args.image, vcpus)?)));
+    let digests: BTreeMap<_, _> = digests.collect::<Result<_>>()?;
     let text = if args.json {
-        let Manifest { root_jobs, owners, .. } = manifest;
-        let (pcrs, digests) = (in_hex(&pcrs), in_hex(&digests));
-        format!(
-            "{:#}\n",
-            json!({ "pcrs": pcrs, "snp_measurements": digests, "root_jobs": root_jobs, "owners": owners })
-        )
+        let Manifest { root_jobs, owners, firmware, .. } = manifest;
+        let values = json!({
+            "pcrs": in_hex(&pcrs),
+            "snp_measurements": in_hex(&digests),
+            "firmware": firmware,
+            "root_jobs": root_jobs,
+            "owners": owners,
+        });
+        format!("{values:#}\n")
     } else {
         policy(args, &manifest, pcrs, digests.into_values().collect())?
     };
@@ -78,11 +85,14 @@ fn policy(args: &Args, manifest: &Manifest, pcrs: BTreeMap<u8, [u8; 32]>, digest
     let kind = if manifest.root_jobs { "guest with root jobs" } else { "guest" };
     let name = format!("{kind} {}", &manifest.files[manifest::UKI][..12]);
     let (minimum, image) = if !digests.is_empty() {
-        let image = Image { name, snp_measurements: digests, snp_covers: Some(Covers::Kernel), ..Image::default() };
-        (Assurance::Confidential, image)
+        let (snp_covers, snp_firmware) = (Some(Covers::Kernel), manifest.firmware.clone());
+        (
+            Assurance::Confidential,
+            Image { name, snp_measurements: digests, snp_covers, snp_firmware, ..Image::default() },
+        )
     } else if !args.paravisor.is_empty() {
-        let image = Image { name, pcrs, snp_measurements: args.paravisor.clone(), snp_covers: Some(Covers::Paravisor) };
-        (Assurance::Confidential, image)
+        let (snp_measurements, snp_covers) = (args.paravisor.clone(), Some(Covers::Paravisor));
+        (Assurance::Confidential, Image { name, pcrs, snp_measurements, snp_covers, ..Image::default() })
     } else {
         let level = if args.simulated_root.is_empty() { Assurance::Measured } else { Assurance::Simulated };
         (level, Image { name, pcrs, ..Image::default() })

@@ -1,14 +1,28 @@
-//! Predicts the SHA-256 PCRs after UEFI firmware has booted a unified kernel image with systemd-stub 252.
+//! Predicts the SHA-256 PCRs after a boot.
 
 use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
 
 use anyhow::Result;
 
 use crate::pe::Pe;
-use crate::sha256;
+use crate::{manifest, sha256};
 
+/// After the image's own firmware, whose `tpm.c` measures itself and what it starts.
+pub(super) fn direct(image: &Path) -> Result<BTreeMap<u8, [u8; 32]>> {
+    let hash = |name| fs::read(image.join(name)).map(|file| sha256(&file));
+    let cmdline = [fs::read(image.join(manifest::CMDLINE))?, vec![0]].concat();
+    Ok(BTreeMap::from([
+        (0, replay(&[hash(manifest::FIRMWARE)?])),
+        (4, replay(&[hash(manifest::KERNEL)?])),
+        (9, replay(&[sha256(&cmdline), hash(manifest::INITRD)?])),
+    ]))
+}
+
+/// After UEFI firmware has started the unified kernel image, with systemd-stub 252.
 /// PCRs 0, 1 and 7 are left out: they vary with the firmware and the machine's size.
-pub(super) fn predict(uki: &[u8]) -> Result<BTreeMap<u8, [u8; 32]>> {
+pub(super) fn from_disk(uki: &[u8]) -> Result<BTreeMap<u8, [u8; 32]>> {
     let uki = Pe::parse(uki)?;
     // TCG PC Client Platform Firmware Profile, 3.3.4.
     let separator = sha256(&[0; 4]);

@@ -6,18 +6,22 @@ use std::os::fd::RawFd;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
-use crate::files::{DISK, FIRMWARE, INITRD, KERNEL, SNAPSHOT};
+use crate::files::{CMDLINE, DISK, FIRMWARE, HASHES, INITRD, KERNEL, SNAPSHOT};
 use crate::spec::{self, Accelerator, Security, Spec};
 
 /// Bit 16 allows SMT and bit 17 must be set; debugging and migration agents are off (SEV-SNP firmware ABI, 4.3).
 const SNP_POLICY: u32 = 0x3_0000;
+/// Where the image's firmware reads its table of hashes.
+const HASHES_ADDRESS: u32 = 0x81_0c00;
+/// No device that the guest does not use.
+const MACHINE: &str = "q35,vmport=off,smm=off,sata=off,smbus=off,i8042=off";
 const AGENT_PORT: u16 = 7420;
 
 pub(super) struct Launch<'a> {
     pub(super) spec: &'a Spec,
     pub(super) index: u8,
     pub(super) agent: SocketAddr,
-    /// Used under SEV-SNP, which boots the kernel directly.
+    /// Used under SEV-SNP, where QEMU hashes it.
     pub(super) cmdline: &'a str,
     pub(super) restore: bool,
     pub(super) monitor: RawFd,
@@ -52,6 +56,11 @@ impl Launch<'_> {
             Security::Tpm => self.measured_boot(&mut args),
             Security::Snp { host_data } => self.confidential_boot(&mut args, &host_data),
         }
+        if self.spec.disk_firmware.is_none() {
+            for name in [KERNEL, INITRD, CMDLINE] {
+                args.add("-fw_cfg", format!("name=opt/secmpi/boot/{name},file=../{name}"));
+            }
+        }
         self.channels(&mut args);
         self.network(&mut args);
         if self.restore {
@@ -61,12 +70,16 @@ impl Launch<'_> {
     }
 
     fn measured_boot(&self, args: &mut Arguments) {
-        args.add("-machine", "q35,vmport=off,smm=off,sata=off,smbus=off,i8042=off");
+        args.add("-machine", MACHINE);
         // QEMU 7.2 emulates 256-bit VAES wrongly, and five levels of page tables slowly.
         args.add("-cpu", if self.spec.accelerator == Accelerator::Kvm { "host" } else { "max,vaes=off,la57=off" });
-        args.add("-drive", format!("if=none,id=image,format=raw,readonly=on,file=../{DISK}"));
-        args.add("-device", "virtio-blk-pci,drive=image,bootindex=0");
-        args.add("-boot", "menu=on,splash-time=0,strict=on");
+        if self.spec.disk_firmware.is_some() {
+            args.add("-drive", format!("if=none,id=image,format=raw,readonly=on,file=../{DISK}"));
+            args.add("-device", "virtio-blk-pci,drive=image,bootindex=0");
+            args.add("-boot", "menu=on,splash-time=0,strict=on");
+        } else {
+            args.add("-device", format!("loader,file=../{HASHES},addr={HASHES_ADDRESS:#x},force-raw=on"));
+        }
         if let Some(fd) = self.tpm {
             args.add("-chardev", format!("socket,id=swtpm,fd={fd}"));
             args.add("-tpmdev", "emulator,id=tpm,chardev=swtpm");
@@ -75,12 +88,13 @@ impl Launch<'_> {
     }
 
     fn confidential_boot(&self, args: &mut Arguments, host_data: &[u8; 32]) {
-        args.add("-machine", "q35,vmport=off,memory-backend=ram,confidential-guest-support=snp");
+        args.add("-machine", format!("{MACHINE},memory-backend=ram,confidential-guest-support=snp"));
         // The launch digest depends on the model, and `secmpi image measure` assumes this one.
         args.add("-cpu", "EPYC-Milan-v2");
         args.add("-object", format!("memory-backend-memfd,id=ram,size={}M,share=on", self.spec.memory_mib));
         let launch = format!("policy={SNP_POLICY:#x},kernel-hashes=on,host-data={}", STANDARD.encode(host_data));
         args.add("-object", format!("sev-snp-guest,id=snp,cbitpos=51,reduced-phys-bits=1,{launch}"));
+        // From these QEMU makes the table of hashes. The firmware reads the same files under names of its own.
         args.add("-kernel", format!("../{KERNEL}"));
         args.add("-initrd", format!("../{INITRD}"));
         args.add("-append", self.cmdline);

@@ -23,7 +23,7 @@ fn snp_arguments(fds: [RawFd; 4]) -> Vec<String> {
         vcpus: 2,
         memory_mib: 256,
         image: "image".into(),
-        firmware: "firmware".into(),
+        disk_firmware: None,
         qemu: "qemu".into(),
         accelerator: Accelerator::Tcg,
         security: Security::Snp { host_data: [7; 32] },
@@ -68,7 +68,7 @@ fn qemu_10_reads_the_snp_options_as_they_are_meant() {
     let node = state.path().join("node0");
     fs::create_dir(&node).unwrap();
     fs::write(state.path().join(FIRMWARE), vec![0; 1 << 20]).unwrap();
-    for file in [KERNEL, INITRD] {
+    for file in [KERNEL, INITRD, CMDLINE] {
         fs::copy(std::path::Path::new(&image).join(file), state.path().join(file)).unwrap();
     }
     let start = |without: &str| {

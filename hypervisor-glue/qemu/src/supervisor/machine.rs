@@ -106,10 +106,11 @@ impl Machine {
         }
     }
 
-    /// Whether the firmware has given up on the image. It would wait for a key for ever.
+    /// Whether the firmware has given up on the image. Ours then halts, and OVMF waits for a key.
     pub(super) fn firmware_gave_up(&self) -> bool {
         let lines = files::tail(&self.directory.join(files::CONSOLE_LOG));
-        lines.iter().any(|line| line.contains("BdsDxe: failed") || line.contains("No bootable option"))
+        let last_words = ["secmpi-firmware: halted", "ASSERT ", "BdsDxe: failed", "No bootable option"];
+        lines.iter().any(|line| last_words.iter().any(|words| line.contains(words)))
     }
 
     /// Writes the state of the guest and its TPM, while the guest waits at its checkpoint.
