@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use arbitrary::Arbitrary;
 use secmpi_proto::frame::encode;
 use secmpi_stage::protocol::{Answer, Entry, Kind, Piece, Time};
-use secmpi_stage::{Fetch, File, Nodes, fetch};
+use secmpi_stage::{Fetch, File, Nodes, State, fetch};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 /// With few entries, short paths and a deep sandbox, even an escape stays in the fuzzer's own directory.
@@ -109,7 +109,7 @@ libfuzzer_sys::fuzz_target!(|steps: [Vec<Step>; 2]| {
     fs::create_dir_all(&base).unwrap();
     let liars = Liars(RefCell::new(steps.map(|steps| Some(survey(&steps, &base)))));
     let (from, patterns) = (&[0, 1], &[PathBuf::from("tree")]);
-    let asked = Fetch { from, patterns, inputs: &[], earlier: &[], into: &base, label: "job", is_settled: false };
+    let asked = Fetch { from, patterns, inputs: &[], earlier: &[], into: &base, label: "job", state: State::Unsettled };
     let outcome = tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(fetch(&liars, asked));
     assert!(!format!("{outcome:?}").contains("broke off"), "this target's encoding is out of date");
     inspect(&top, &base.join("tree"));

@@ -15,7 +15,7 @@ mod serve;
 mod store;
 mod walk;
 
-pub use fetch::{Fetch, Results, fetch};
+pub use fetch::{Fetch, Results, State, fetch};
 pub use file::File;
 pub use nodes::Nodes;
 pub use paths::{Paths, staged_arguments, suffixed};

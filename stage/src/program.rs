@@ -23,8 +23,11 @@ const OPTIONS: [&str; 3] = [
 ];
 
 /// The digest of each program that `arguments` start, as the first node finds it. One that it lacks is left out.
-pub async fn programs(nodes: &impl Nodes, arguments: &[OsString]) -> Result<Vec<File>> {
-    let asked = async { receive_answer(&mut ask(nodes, 0, Request::Programs(arguments.to_vec())).await?).await };
+///
+/// `directory` is the job's working directory, if that is not its private one.
+pub async fn programs(nodes: &impl Nodes, directory: Option<&Path>, arguments: &[OsString]) -> Result<Vec<File>> {
+    let request = Request::Programs { directory: directory.map(Into::into), arguments: arguments.to_vec() };
+    let asked = async { receive_answer(&mut ask(nodes, 0, request).await?).await };
     asked.await.with_context(|| format!("cannot measure the program on {}", nodes.name(0)))
 }
 

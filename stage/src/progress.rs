@@ -62,3 +62,20 @@ pub(crate) fn shortened(mut lines: Vec<String>) -> Vec<String> {
     }
     lines
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_long_transfer_is_shown_against_its_total() {
+        let shown = std::cell::RefCell::new(Vec::new());
+        let note = |line: &str| shown.borrow_mut().push(line.to_owned());
+        let progress = Progress::new(&note, "staging out", 2 << 30);
+        progress.add(500 << 20);
+        tokio::time::advance(Duration::from_secs(10)).await;
+        progress.add(12 << 20);
+        progress.add(1);
+        assert_eq!(*shown.borrow(), ["staging out: 512.0 MiB of 2.0 GiB (25%)"]);
+    }
+}

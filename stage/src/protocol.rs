@@ -26,8 +26,8 @@ pub enum Request {
     Survey { named: Vec<OsString> },
     /// The node gets a list of paths, and sends the pieces of each.
     Read,
-    /// The node answers with the programs that these arguments of a launcher name.
-    Programs(Vec<OsString>),
+    /// The node answers with the programs that these arguments of a launcher name, if it starts in that directory.
+    Programs { directory: Option<OsString>, arguments: Vec<OsString> },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -48,8 +48,8 @@ pub async fn serve(base: &Path, stream: impl AsyncRead + AsyncWrite + Unpin) -> 
                 let _ = content::send(stream, base.join(admit(&name)?), name.as_ref(), |_| {}).await?;
             }
         }
-        Request::Programs(arguments) => {
-            let base = base.to_owned();
+        Request::Programs { directory, arguments } => {
+            let base = directory.map(PathBuf::from).filter(|path| path.is_dir()).unwrap_or_else(|| base.to_owned());
             send(stream, &answer(blocking(move || program::find(&base, &arguments)).await)).await?;
         }
     }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use secmpi_proto::status::Status;
-use secmpi_stage::{Fetch, Results};
+use secmpi_stage::{Fetch, Results, State};
 
 use super::reach::{Absence, Job};
 use super::verdict::Verdict;
@@ -22,10 +22,10 @@ pub(super) fn present(reports: &[Result<Status, Absence>]) -> Vec<usize> {
     (0..reports.len()).filter(|&node| reports[node].is_ok()).collect()
 }
 
-pub(super) async fn fetch(job: &Job, from: &[usize], patterns: &[PathBuf], is_settled: bool) -> Result<Results> {
+pub(super) async fn fetch(job: &Job, from: &[usize], patterns: &[PathBuf], state: State) -> Result<Results> {
     let (record, label) = (&job.record, &job.record.short_id());
     let (inputs, earlier, into) = (&record.staged_in, &record.staged_out, &record.results);
-    secmpi_stage::fetch(job, Fetch { from, patterns, inputs, earlier, into, label, is_settled }).await
+    secmpi_stage::fetch(job, Fetch { from, patterns, inputs, earlier, into, label, state }).await
 }
 
 /// After an error nothing is lost, and this can be done again.
@@ -33,7 +33,12 @@ pub(super) async fn deliver(job: &mut Job, reports: &[Result<Status, Absence>], 
     let mut delivered = Delivered { outcome: verdict.outcome, is_in_doubt: false };
     let has_files = !job.record.stage_out.is_empty() || reports.iter().flatten().any(|one| one.uses_private_directory);
     if has_files && reports.iter().flatten().any(|status| status.was_started) {
-        let results = fetch(job, &present(reports), &job.record.stage_out, verdict.is_settled).await?;
+        let state = match (verdict.is_settled, delivered.outcome.exit_status) {
+            (false, _) => State::Unsettled,
+            (true, 0) => State::Succeeded,
+            (true, _) => State::Failed,
+        };
+        let results = fetch(job, &present(reports), &job.record.stage_out, state).await?;
         let unmatched = results.unmatched.iter().map(|path| format!("no node has {}", path.display()));
         let shortfalls: Vec<String> =
             unmatched.chain(results.omitted.iter().map(|why| format!("not staged out: {why}"))).collect();
@@ -51,10 +56,7 @@ pub(super) async fn deliver(job: &mut Job, reports: &[Result<Status, Absence>], 
     let record = &job.record;
     if let Some(path) = &record.receipt {
         let (admission, outcome) = (&record.admission, &delivered.outcome);
-        let written = receipt::write(path, &job.owner, admission, outcome, &record.staged_in, &record.staged_out)?;
-        if written != *path {
-            note(format_args!("{} is taken, so the receipt is {}", path.display(), written.display()));
-        }
+        receipt::write(path, &job.owner, admission, outcome, &record.staged_in, &record.staged_out)?;
     }
     Ok(delivered)
 }

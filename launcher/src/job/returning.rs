@@ -10,7 +10,7 @@ use secmpi_proto::control::{JobRequest, Request};
 use secmpi_proto::frame::receive;
 use secmpi_proto::status::{Phase, Status};
 use secmpi_session::Miss;
-use secmpi_stage::Paths;
+use secmpi_stage::{Paths, State};
 
 use super::driver::{self, Ending, Manner};
 use super::reach::{Absence, Job};
@@ -184,7 +184,7 @@ pub(crate) fn fetch(args: FetchArgs) -> Result<ExitCode> {
         if let Some((_, why)) = attesting::on_return(&job).await?.1.into_iter().next() {
             bail!(why);
         }
-        let results = delivery::fetch(&job, &delivery::present(&replies), &patterns, false).await?;
+        let results = delivery::fetch(&job, &delivery::present(&replies), &patterns, State::Unsettled).await?;
         let unmatched = results.unmatched.iter().map(|path| format!("no node has {}", path.display()));
         let shortfalls: Vec<_> = absences.into_iter().chain(unmatched).chain(results.omitted).collect();
         ensure!(shortfalls.is_empty(), "{}", shortfalls.join("\n"));

@@ -110,7 +110,7 @@ async fn prepare(
     enrol::join(job, &plan).await?;
     job.record.staged_in = secmpi_stage::stage_in(job, &paths.inputs).await?;
     if let Program::Mpirun(arguments) = program {
-        job.record.admission.programs = secmpi_stage::programs(job, arguments).await?;
+        job.record.admission.programs = secmpi_stage::programs(job, plan.directory.as_deref(), arguments).await?;
     }
     job.record.save()?;
     Ok(verifier)

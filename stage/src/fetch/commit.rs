@@ -34,11 +34,16 @@ struct Commit<'a> {
 }
 
 /// Returns how many of the owner's files went to which directory.
-pub(super) fn commit(scene: &Scene, plan: &Plan, landing: &Landing) -> Result<BTreeMap<PathBuf, usize>> {
+pub(super) fn commit(
+    scene: &Scene,
+    plan: &Plan,
+    landing: &Landing,
+    supersedes_inputs: bool,
+) -> Result<BTreeMap<PathBuf, usize>> {
     let mut commit =
         Commit { scene, steps: Vec::new(), opened: Vec::new(), shelters: BTreeMap::new(), replaced: Vec::new() };
     let placed = commit.place(plan, landing).and_then(|()| commit.sync(plan));
-    let result = placed.inspect_err(|_| commit.undo()).map(|()| commit.finish(plan));
+    let result = placed.inspect_err(|_| commit.undo()).map(|()| commit.finish(plan, supersedes_inputs));
     for (path, permissions) in commit.opened.into_iter().rev() {
         let _ = fs::set_permissions(path, permissions);
     }
@@ -138,15 +143,16 @@ impl Commit<'_> {
     }
 
     /// Nothing that fails here costs any data.
-    fn finish(&self, plan: &Plan) -> BTreeMap<PathBuf, usize> {
+    fn finish(&self, plan: &Plan, supersedes_inputs: bool) -> BTreeMap<PathBuf, usize> {
         let mut kept = BTreeMap::new();
         let staged: HashSet<&str> = self.scene.known.inputs.iter().map(|file| file.path.as_str()).collect();
         for (name, shelter, path) in &self.replaced {
             // The job was given this very file, and has changed it as it would have here.
-            let is_input = staged.contains(&*name.to_string_lossy())
+            let is_superseded = supersedes_inputs
+                && staged.contains(&*name.to_string_lossy())
                 && !path.is_symlink()
                 && File::measure(path, name).is_ok_and(|file| self.scene.known.inputs.contains(&file));
-            if is_input && self.scene.is_whole && fs::remove_file(path).is_ok() {
+            if is_superseded && fs::remove_file(path).is_ok() {
                 let mut above = parent(path).ancestors().take_while(|directory| directory.starts_with(shelter));
                 let _ = above.try_for_each(fs::remove_dir);
             } else {

@@ -42,8 +42,17 @@ pub struct Fetch<'a> {
     pub into: &'a Path,
     /// The job's short ID, for the names of what is put beside.
     pub label: &'a str,
-    /// False if the job still runs or was cut short, so that its files may be torn, or of mixed steps.
-    pub is_settled: bool,
+    pub state: State,
+}
+
+/// How far the job's files can be relied on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// The job still runs, or was cut short: its files may be torn, or of mixed steps.
+    Unsettled,
+    /// Its processes ended by themselves, but not all well. The inputs that it changed may be the only good copies.
+    Failed,
+    Succeeded,
 }
 
 #[derive(Debug, Default)]
@@ -63,9 +72,10 @@ pub async fn fetch(nodes: &impl Nodes, fetch: Fetch<'_>) -> Result<Results> {
     let (patterns, known) = (Patterns::new(fetch.patterns)?, Known::new(fetch.inputs, fetch.earlier));
     let survey = |node| Survey::take(nodes, node, &patterns, &known);
     let surveys = with_each(nodes, fetch.from.iter().copied(), FAILED, survey).await?;
+    let (is_settled, has_succeeded) = (fetch.state != State::Unsettled, fetch.state == State::Succeeded);
     let has_all = (0..nodes.count()).all(|node| fetch.from.contains(&node));
     let (into, label) = (std::path::absolute(Path::new(".").join(fetch.into))?, fetch.label.to_owned());
-    let scene = Scene { surveys, patterns, known, into, label, is_whole: has_all && fetch.is_settled };
+    let scene = Scene { surveys, patterns, known, into, label, is_whole: has_all && is_settled };
 
     let prepare = move || {
         let plan = plan::plan(&scene);
@@ -81,11 +91,11 @@ pub async fn fetch(nodes: &impl Nodes, fetch: Fetch<'_>) -> Result<Results> {
     }
     let copy = |node| copy_from(nodes, node, &shares[&node], &landing, &progress);
     for (name, copied) in with_each(nodes, shares.keys().copied(), FAILED, copy).await?.into_iter().flatten() {
-        accept(nodes, &mut plan, name, copied, fetch.is_settled)?;
+        accept(nodes, &mut plan, name, copied, is_settled)?;
     }
 
     let earlier = fetch.earlier.to_vec();
-    let (results, notes) = blocking(move || conclude(&scene, plan, &landing, earlier, has_all)).await?;
+    let (results, notes) = blocking(move || conclude(&scene, plan, &landing, earlier, has_all, has_succeeded)).await?;
     notes.iter().for_each(|line| nodes.note(line));
     Ok(results)
 }
@@ -138,8 +148,11 @@ fn conclude(
     landing: &Landing,
     mut earlier: Vec<File>,
     has_all: bool,
+    has_succeeded: bool,
 ) -> Result<(Results, Vec<String>)> {
-    let replaced = commit::commit(scene, &plan, landing)?;
+    let (unmatched, omitted) = (scene.unmatched(), shortened([&scene.unfit()[..], &plan.omitted].concat()));
+    let supersedes_inputs = has_succeeded && has_all && unmatched.is_empty() && omitted.is_empty();
+    let replaced = commit::commit(scene, &plan, landing, supersedes_inputs)?;
     let file = |(name, item): (&PathBuf, &Item)| match &item.content {
         Content::File(file) => Some(File { path: name.to_string_lossy().into(), ..file.clone() }),
         _ => None,
@@ -165,10 +178,9 @@ fn conclude(
     earlier.retain(|file| !names.contains(file.path.as_str()) && file.check(&scene.into).is_ok());
     // What came from a node that is now out of reach still answers a pattern.
     let had = |number| earlier.iter().any(|file| scene.patterns.matched(number, file.path.as_ref()).is_some());
-    let unmatched = scene.unmatched().into_iter().filter(|&number| has_all || !had(number));
+    let unmatched = unmatched.into_iter().filter(|&number| has_all || !had(number));
     let unmatched = unmatched.map(|number| scene.patterns.names[number].clone()).collect();
     files.append(&mut earlier);
     files.sort_by(|one, other| one.path.cmp(&other.path));
-    let omitted = shortened([scene.unfit(), plan.omitted].concat());
     Ok((Results { files, unmatched, omitted, left_behind: scene.left_behind() }, notes))
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::Result;
 use secmpi_proto::frame::encode;
 use secmpi_stage::protocol::{Answer, Entry, Kind, Piece, Request, Time};
-use secmpi_stage::{Fetch, File, Nodes, Results, fetch, serve};
+use secmpi_stage::{Fetch, File, Nodes, Results, State, fetch, serve};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::site::Site;
@@ -47,7 +47,8 @@ async fn fetch_out(into: &Path, entries: &[Vec<u8>], content: Piece) -> Result<R
     let digest = encode(&Answer::Ok(File { path: String::new(), size: 0, sha256: String::new() }));
     let survey = [entry("out", Kind::Directory), entries.concat(), encode(&None::<Entry>), digest].concat();
     let (liar, patterns) = (Liar(RefCell::new(vec![survey, encode(&content)])), &["out".into()]);
-    fetch(&liar, Fetch { from: &[0], patterns, inputs: &[], earlier: &[], into, label: "J", is_settled: true }).await
+    fetch(&liar, Fetch { from: &[0], patterns, inputs: &[], earlier: &[], into, label: "J", state: State::Succeeded })
+        .await
 }
 
 #[tokio::test]

@@ -22,9 +22,9 @@ async fn each_program_is_found_and_no_argument_is_taken_for_one() {
         ("--app apps", "./b"),
         ("-np 2 ./absent a", ""),
     ] {
-        let found = programs(&site, &Vec::from_iter(line.split(' ').map(OsString::from))).await.unwrap();
+        let found = programs(&site, None, &Vec::from_iter(line.split(' ').map(OsString::from))).await.unwrap();
         assert_eq!(Vec::from_iter(found.iter().map(|file| &*file.path)).join(" "), expected, "{line}");
         assert!(found.iter().all(|file| file.sha256.starts_with("ba7816bf")));
     }
-    assert!(programs(&site, &["sh".into()]).await.unwrap()[0].path.ends_with("/bin/sh"));
+    assert!(programs(&site, None, &["sh".into()]).await.unwrap()[0].path.ends_with("/bin/sh"));
 }

@@ -1,5 +1,7 @@
 //! No file of the owner's is lost.
 
+use secmpi_stage::State;
+
 use crate::site::Site;
 
 async fn checkpoint(step: &str) -> Site {
@@ -16,6 +18,16 @@ async fn a_whole_set_replaces_the_files_that_were_staged_in() {
     site.fetch("ck").await;
     assert_eq!(site.here(), "ck/n0=16 ck/n1=16");
     assert_eq!(site.sh("here", "ls -A"), "ck\n");
+}
+
+#[tokio::test]
+async fn the_inputs_of_a_job_that_failed_or_fell_short_are_kept() {
+    for (state, patterns) in [(State::Failed, "ck"), (State::Succeeded, "ck absent")] {
+        let mut site = checkpoint("echo torn > ck/n1").await;
+        site.state = state;
+        site.fetch(patterns).await;
+        assert_eq!(site.here(), "ck/n0=8 ck/n1=torn secmpi-replaced-J/ck/n1=8");
+    }
 }
 
 #[tokio::test]
@@ -50,7 +62,7 @@ async fn an_incomplete_set_adds_no_step_to_a_checkpoint() {
 #[tokio::test]
 async fn each_copy_from_a_running_job_stands_alone() {
     let mut site = Site::new(2);
-    site.is_settled = false;
+    site.state = State::Unsettled;
     for step in 1..=3 {
         site.sh("n0 n1", &format!("mkdir -p ck; echo {step} > ck/all"));
         site.fetch("ck").await;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
-use secmpi_stage::{Fetch, File, Nodes, Paths, Results, fetch, serve, stage_in};
+use secmpi_stage::{Fetch, File, Nodes, Paths, Results, State, fetch, serve, stage_in};
 use tempfile::TempDir;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 
@@ -17,7 +17,7 @@ pub struct Site {
     pub inputs: Vec<File>,
     pub earlier: Vec<File>,
     pub from: Vec<usize>,
-    pub is_settled: bool,
+    pub state: State,
     /// The last node's streams break after this many bytes.
     pub cut: Cell<u64>,
 }
@@ -49,7 +49,7 @@ impl Site {
         let (top, names) = (TempDir::new().unwrap(), Vec::from_iter((0..count).map(|node| format!("n{node}"))));
         names.iter().chain([&"here".into()]).for_each(|name| fs::create_dir(top.path().join(name)).unwrap());
         let (notes, from, cut) = (RefCell::default(), (0..count).collect(), Cell::new(u64::MAX));
-        Self { top, names, notes, inputs: Vec::new(), earlier: Vec::new(), from, is_settled: true, cut }
+        Self { top, names, notes, inputs: Vec::new(), earlier: Vec::new(), from, state: State::Succeeded, cut }
     }
 
     pub fn path(&self, path: &str) -> PathBuf {
@@ -81,9 +81,9 @@ impl Site {
 
     pub async fn try_fetch(&mut self, patterns: &str) -> Result<Results> {
         let patterns = &Paths::check(&[], &Vec::from_iter(patterns.split_whitespace().map(PathBuf::from)))?.outputs;
-        let Self { from, inputs, earlier, is_settled, .. } = &*self;
+        let Self { from, inputs, earlier, state, .. } = &*self;
         let into: &Path = &self.path("here");
-        let results = fetch(self, Fetch { from, patterns, inputs, earlier, into, label: "J", is_settled: *is_settled });
+        let results = fetch(self, Fetch { from, patterns, inputs, earlier, into, label: "J", state: *state });
         let results = results.await?;
         results.files.iter().for_each(|file| file.check(into).unwrap());
         self.earlier.clone_from(&results.files);
