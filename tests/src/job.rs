@@ -56,13 +56,26 @@ impl Job {
     /// Waits for a whole line of standard output or error that contains `text`, and returns it.
     #[track_caller]
     pub fn await_line(&mut self, text: &str) -> String {
+        self.await_line_within(text, PATIENCE)
+    }
+
+    #[track_caller]
+    pub fn await_line_within(&mut self, text: &str, limit: Duration) -> String {
         let find = |streams: &[Stream; 2]| {
             let output = streams[0].text() + &streams[1].text();
             output.split_inclusive('\n').find(|line| line.contains(text) && line.ends_with('\n')).map(str::to_owned)
         };
-        eventually(PATIENCE, || find(&self.streams).is_some() || self.streams.iter().all(Stream::has_ended));
+        eventually(limit, || find(&self.streams).is_some() || self.streams.iter().all(Stream::has_ended));
         let Some(line) = find(&self.streams) else { panic!("no line has {text:?}\n{}", self.outcome()) };
         line.trim_end().into()
+    }
+
+    /// Waits for each of several lines, which may come in any order.
+    #[track_caller]
+    pub fn await_lines<const N: usize>(&mut self, texts: [&str; N]) {
+        for text in texts {
+            self.await_line(text);
+        }
     }
 
     /// Signals the command alone.

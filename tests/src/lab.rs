@@ -81,11 +81,32 @@ impl Lab {
 
     /// Takes a host off the bridge. Its own link stays up, so packets vanish without a sign.
     pub fn cut_link(&self, node: usize) {
-        self.sandbox
-            .adopt(self.cluster.switch_command("ip"))
-            .words(&format!("link set node{node} nomaster"))
-            .run()
-            .succeeds();
+        self.set_port(node, "nomaster");
+    }
+
+    pub fn mend_link(&self, node: usize) {
+        self.set_port(node, "master br0");
+    }
+
+    fn set_port(&self, node: usize, setting: &str) {
+        let mut ip = self.sandbox.adopt(self.cluster.switch_command("ip"));
+        ip.words(&format!("link set node{node} {setting}")).run().succeeds();
+    }
+
+    /// The ID and name of each living process in a host, oldest first, but for the host's own first one.
+    pub fn processes(&self, node: usize) -> Vec<(u32, String)> {
+        let listing = self.admin(node, "exec ps -e -o pid=,state=,comm=").stdout;
+        let process = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
+            [id, state, name, ..] if id != "1" && state != "Z" && name != "ps" => Some((id.parse().ok()?, name.into())),
+            _ => None,
+        };
+        listing.lines().filter_map(process).collect()
+    }
+
+    /// Sends `signal`, such as `KILL`, to processes of a host. Some may have ended meanwhile.
+    pub fn signal(&self, node: usize, signal: &str, ids: impl IntoIterator<Item = u32>) {
+        let ids: String = ids.into_iter().map(|id| format!(" {id}")).collect();
+        self.admin(node, &format!("kill -{signal}{ids} || true"));
     }
 
     /// Checks that no job left a process or a file in any host.

@@ -1,6 +1,6 @@
 //! Jobs inside allocations of a real slurmctld and slurmd.
 
-use secmpi_tests::{Job, Lab, PATIENCE, Run, Sandbox, eventually, is_root, repository, skip, which};
+use secmpi_tests::{Job, Lab, Mpi, PATIENCE, Run, Sandbox, eventually, is_root, repository, skip, which};
 
 /// The third host runs the controller, and is where jobs are submitted.
 const LOGIN: usize = 2;
@@ -61,4 +61,44 @@ fn the_example_batch_script_runs() {
     outcome
         .check(log.contains("alltoall ok: 4 ranks on 2 hosts"), &format!("the result in the log:\n{log}"))
         .succeeds();
+}
+
+/// Submits a batch job whose script is `secmpi run` with these words, and follows its log.
+fn submit(lab: &Lab, words: &str) -> (String, Job) {
+    lab.sandbox.write("batch", format!("#!/bin/sh\nexec secmpi run --policy unattested.toml {words}\n"));
+    lab.sandbox.write("log", "");
+    let submitted = lab.command(LOGIN, "sbatch").words("--parsable --output=log --nodes=2 --time=9 batch").run();
+    (submitted.succeeds().stdout.trim().into(), lab.sandbox.command("tail").words("-s 0.1 -n +1 -f log").start())
+}
+
+#[test]
+fn scancels_user_signals_reach_the_program_and_end_no_agent() {
+    let Some((lab, _daemons)) = slurm_lab() else { return };
+    let traps = r#"for name in USR1 USR2; do trap "echo $name on $(hostname)" $name; done"#;
+    lab.sandbox.script("app", &format!("{traps}; echo ready on $(hostname); until test -e go; do sleep 0.1; done"));
+    let (id, mut log) = submit(&lab, "./app");
+    log.await_lines(["ready on node0", "ready on node1"]);
+    lab.admin(LOGIN, &format!("scancel --signal=USR1 {id}"));
+    log.await_lines(["USR1 on node0", "USR1 on node1"]);
+    lab.admin(LOGIN, &format!("scancel --batch --signal=USR2 {id}"));
+    log.await_lines(["USR2 on node0", "USR2 on node1"]);
+    lab.sandbox.write("go", "");
+    assert!(log.await_line("ended with status").contains("status 0 "));
+}
+
+#[test]
+fn at_the_time_limit_the_checkpoint_is_written_and_fetched() {
+    let Some((lab, _daemons)) = slurm_lab() else { return };
+    lab.sandbox.add_program(&Mpi::system(), "steps.c");
+    (0..2).for_each(|rank| drop(lab.sandbox.write(&format!("ck/{rank}"), "8")));
+    let (id, mut log) = submit(&lab, "--stage-in steps --stage-in ck --stage-out ck nice ./steps 90000");
+    log.await_line("rank 1 did step 10");
+    // The controller looks for jobs that are over their time every 30 s.
+    lab.admin(LOGIN, &format!("scontrol update JobId={id} EndTime=now+2"));
+    log.await_lines(["DUE TO TIME LIMIT", "ended with status 143"]);
+    let saved = log.await_line("rank 0 saved step");
+    for rank in 0..2 {
+        let checkpoint = std::fs::read_to_string(lab.sandbox.path(&format!("ck/{rank}"))).unwrap();
+        assert_eq!(checkpoint, format!("{} of rank {rank}\n", saved.rsplit(' ').next().unwrap()));
+    }
 }

@@ -1,0 +1,68 @@
+//! The command's status, its last line and the receipt agree, and say 0 only if all went well.
+
+use secmpi_tests::{Mpi, Run};
+
+use crate::site::{Site, WAIT, under_both_open_mpis, using};
+
+/// Open MPI 5 itself exits with 0 when the younger of its two daemons on a node dies.
+fn a_killed_daemon_is_no_success(mpi: &Mpi) {
+    for is_youngest in [true, false] {
+        let site = Site::with_logins();
+        let mut job = site.script(&using(mpi), &format!("echo on $(hostname); {WAIT}; echo done")).start();
+        job.await_lines(["on node0", "on node1"]);
+        let daemons = site.find(1, &["orted", "prted"]);
+        site.lab.signal(1, "KILL", if is_youngest { daemons.last() } else { daemons.first() }.copied());
+        site.open_gate();
+        let outcome = job.finish();
+        // The older one only waits for the younger, so the ranks may all end well without it.
+        let is_whole = !is_youngest && outcome.stdout.matches("done").count() == 2;
+        outcome.check(outcome.code != Some(0) || is_whole, "a failure");
+        site.assert_ends(&outcome, outcome.code.unwrap());
+        site.assert_given_up();
+    }
+}
+under_both_open_mpis!(a_killed_daemon_is_no_success);
+
+#[test]
+fn a_missing_result_is_no_success() {
+    let site = Site::with_logins();
+    let outcome = site.script("--stage-out out --stage-out absent", "touch out").run();
+    site.assert_ends(outcome.says("no node has absent"), 1);
+    site.secmpi("receipt verify receipt.json").run().succeeds().prints("failed: no node has absent");
+    site.assert_given_up();
+}
+
+#[test]
+fn a_link_that_is_left_out_is_no_success_and_what_it_led_to_can_still_be_fetched() {
+    let site = Site::with_logins();
+    let outcome = site.script("--stage-out out", "mkdir out; echo dear > data; ln -s ../data out/link").run();
+    site.assert_ends(outcome.says("out/link on node0 is a link"), 1);
+    site.assert_ends(&site.secmpi("attach --stage-out out --stage-out data").run(), 0);
+    assert_eq!(site.read("out/link"), "dear\n");
+    site.assert_given_up();
+}
+
+#[test]
+fn output_beyond_what_a_node_keeps_waits_for_its_reader() {
+    let site = Site::with_logins();
+    let flood = "echo first; head -c 270000000 /dev/zero; echo last";
+    site.secmpi(&format!("shell {} --receipt receipt.json --detach -c", site.nodes())).arg(flood).run().succeeds();
+    site.await_status("waiting for `secmpi attach`");
+    let outcome = site.command("bash -o pipefail -c").arg("secmpi attach | wc -c").run();
+    site.assert_ends(outcome.prints("270000011"), 0);
+}
+
+#[test]
+fn the_receipt_holds_the_programs_digest_and_checks_the_results() {
+    let site = Site::with_logins();
+    site.lab.sandbox.script("app", "hostname > out");
+    site.assert_ends(&site.run("--stage-in app -np 2 ./app").run(), 0);
+    let digest = site.command("sha256sum app").run().stdout;
+    let verify = || site.secmpi("receipt verify receipt.json --files .").run();
+    verify().succeeds().prints(&format!("program ./app, sha256 {}", &digest[..64])).prints("allowed: none");
+    site.lab.sandbox.write("out.node1", "node2\n");
+    verify().fails().says("out.node1: its contents differ");
+
+    site.assert_ends(&site.run("./app").run(), 0);
+    verify().succeeds().prints(&format!("program ./app, sha256 {}", &digest[..64]));
+}
