@@ -79,7 +79,8 @@ fn a_guest_that_panics_spins_or_exhausts_its_memory_ends_only_its_own_job() {
 
     for (misdeed, cause) in [
         ("echo c >/proc/sysrq-trigger", "its kernel panicked"),
-        ("schedtool -F -p 99 -e sh -c 'while :; do :; done'", "it was spinning"),
+        // No job outranks init, but root can garble its heartbeats.
+        ("stty -F /dev/ttyS1 opost olcuc; schedtool -B -e sh -c 'while :; do :; done'", "it was spinning"),
         ("cat /dev/zero >/tmp/a; cat /dev/zero >/dev/shm/a", "it ran out of its 512 MiB of memory"),
     ] {
         let qemu = format!("/proc/{}", guests.node(0)["pid"]);

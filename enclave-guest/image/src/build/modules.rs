@@ -11,7 +11,7 @@ use super::tool;
 use super::tree::Tree;
 use crate::layout;
 
-const ALWAYS: &[&str] = &["qemu_fw_cfg", "pvpanic_mmio", "virtio_net", "tun", "nft_ct", "nft_reject_inet"];
+const ALWAYS: &[&str] = &["qemu_fw_cfg", "pvpanic_mmio", "virtio_net", "tun", "nf_tables"];
 /// The driver encrypts its requests with the kernel's gcm(aes), but does not declare that.
 const SNP: &[&str] = &["ghash_generic", "gcm", "sev_guest"];
 /// The network devices of GCP, AWS and Azure.

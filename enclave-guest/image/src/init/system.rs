@@ -26,7 +26,7 @@ const MOUNTS: [(&str, &str, &CStr); 9] = [
     ("tmpfs", "/tmp", c"mode=1777"),
 ];
 
-const SETTINGS: [(&str, &str); 13] = [
+const SETTINGS: [(&str, &str); 11] = [
     ("kernel/modules_disabled", "1"),
     ("kernel/modprobe", "\n"),
     ("kernel/kexec_load_disabled", "1"),
@@ -38,10 +38,8 @@ const SETTINGS: [(&str, &str); 13] = [
     ("fs/protected_symlinks", "1"),
     ("fs/protected_hardlinks", "1"),
     ("net/ipv4/conf/all/accept_redirects", "0"),
-    ("net/netfilter/nf_conntrack_max", "262144"),
-    ("net/netfilter/nf_conntrack_tcp_be_liberal", "1"),
-    // Ranks may be silent for days, and the firewall would not take their connection up again.
-    ("net/netfilter/nf_conntrack_tcp_timeout_established", "2000000"),
+    // The firewall lets answers in on these.
+    ("net/ipv4/ip_local_port_range", "32768 60999"),
 ];
 
 /// BusyBox's ways to log in or to serve files get no name in the guest.
