@@ -22,6 +22,8 @@ pub enum Error {
     Vendor(String),
     #[error("attestation service: {0}")]
     Service(String),
+    #[error("attestation service: it does not list this owner; have {0} added to its owners file")]
+    Unlisted(secmpi_wire::PublicKey),
     #[error(transparent)]
     Roster(#[from] secmpi_wire::RosterError),
     #[error(transparent)]

@@ -43,6 +43,7 @@ pub use service::{
     admission::Step,
     audit::{AuditSummary, check_audit_log},
     bundle::Bundle,
+    mandate::Mandate,
     saved::{Finding, Saved, SavedQuote, inspection::Inspection},
     server::{Service, ServiceFiles},
     survey::Survey,

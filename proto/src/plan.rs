@@ -6,7 +6,7 @@ use std::net::Ipv6Addr;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use secmpi_wire::{PublicKey, SignedRoster, Suite};
+use secmpi_wire::{PublicKey, Signature, SignedRoster, Suite};
 use serde::{Deserialize, Serialize};
 
 use crate::routes::Address;
@@ -53,6 +53,20 @@ pub struct Plan {
     pub has_private_network: bool,
     pub ways_out: WaysOut,
     pub times: Times,
+    pub attestation: Option<Attestation>,
+}
+
+/// How the nodes have each other attested while the owner is away, in a job that has an attestation service.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Attestation {
+    /// `KEY@HOST:PORT`.
+    pub service: String,
+    /// The owner's own, which counts beside the service's.
+    pub policy: String,
+    /// In seconds.
+    pub interval: u64,
+    /// For each node, the signature of its mandate, and whether its agent stood ready before the job.
+    pub nodes: Vec<(Signature, bool)>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

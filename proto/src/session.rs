@@ -12,6 +12,8 @@ pub const MAX_MESSAGE: usize = (64 << 10) + 64;
 pub enum Kind {
     Streams,
     Packets,
+    /// Streams on which one node asks another for its evidence.
+    Attestation,
 }
 
 /// The client's first message on every connection.

@@ -34,6 +34,8 @@ pub struct Status {
     pub failure: Option<String>,
     /// The nodes that this one is waiting for.
     pub silent: Vec<usize>,
+    /// Why this node could not carry its neighbour's evidence to the attestation service, when it last tried.
+    pub unattested: Option<String>,
     pub ranks: Ranks,
     pub traffic: Traffic,
     /// The first few places outside the job that it tried to reach, each as `HOST:PORT`.

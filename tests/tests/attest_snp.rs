@@ -5,7 +5,7 @@ use std::process::Command;
 use rustix::process::Signal;
 use secmpi_attest::Product;
 use secmpi_attest::synthetic::{Guest, Maker, VARIABLE};
-use secmpi_tests::{Job, Lab, Run, Sandbox};
+use secmpi_tests::{Job, Lab, PATIENCE, Run, Sandbox, eventually};
 use secmpi_wire::PublicKey;
 use std::os::unix::fs::PermissionsExt;
 
@@ -95,4 +95,44 @@ fn a_job_ends_when_the_service_denies_one_of_its_chips() {
     sandbox.write("team.toml", format!("{}[deny]\nchips = ['{}']", cloud.maker.policy(), cloud.guests[0].chip()));
     service.signal(Signal::HUP);
     job.finish().fails().says("node0 failed to attest again").says("the deny-list check failed");
+}
+
+/// A detached job whose service listens at `listen`, on node0.
+fn detached_under_a_service(cloud: &Cloud, listen: &str) -> Job {
+    let sandbox = &cloud.lab.sandbox;
+    std::fs::rename(sandbox.path("policy.toml"), sandbox.path("team.toml")).unwrap();
+    let serve = format!("attest serve --policy team.toml --owners owners --state state --listen {listen}:7410");
+    let mut service = cloud.secmpi(&serve).start();
+    let address = service.await_line("--attest ").rsplit(' ').next().unwrap().to_owned();
+    cloud.secmpi(&format!("run --cluster . --attest {address} --detach ./endless")).run().succeeds();
+    service
+}
+
+#[track_caller]
+fn await_status(cloud: &Cloud, text: &str) {
+    eventually(PATIENCE, || cloud.secmpi("status").run().stdout.contains(text));
+    cloud.secmpi("status").run().prints(text);
+}
+
+#[test]
+fn the_service_ends_a_detached_job_while_its_owner_is_away() {
+    let cloud = Cloud::new();
+    let (sandbox, service) = (&cloud.lab.sandbox, detached_under_a_service(&cloud, "10.77.0.1"));
+    let admissions =
+        || std::fs::read_to_string(sandbox.path("state/audit.log")).unwrap().matches("\"admitted\"").count();
+    assert!(eventually(PATIENCE, || admissions() >= 6));
+    await_status(&cloud, "running\n");
+    sandbox.write("team.toml", format!("{}[deny]\nchips = ['{}']", cloud.maker.policy(), cloud.guests[0].chip()));
+    service.signal(Signal::HUP);
+    await_status(&cloud, "failed: node0 failed to attest again");
+    cloud.secmpi("attach").run().fails().says("the deny-list check failed").lacks("under-way");
+    cloud.secmpi("stop --force").run().succeeds();
+}
+
+#[test]
+fn a_detached_job_goes_on_and_says_so_if_its_nodes_cannot_reach_the_service() {
+    let cloud = Cloud::new();
+    let _service = detached_under_a_service(&cloud, "127.0.0.1");
+    await_status(&cloud, "running; node1 cannot have node0 attested");
+    cloud.secmpi("stop").run().succeeds().prints("under-way");
 }

@@ -7,6 +7,7 @@ use crate::service::admission::Step;
 use crate::service::backend::Backend;
 use crate::service::limits::Slots;
 use crate::service::lock::lock;
+use crate::service::mandate::Mandate;
 use crate::service::protocol::{self, ALPN, Call, MAX_REPLY, Reply, Timed};
 use crate::service::vendor::Vendor;
 use crate::session::{Session, Start};
@@ -51,19 +52,27 @@ struct Link {
     address: String,
     key: PublicKey,
     owner: PublicKey,
+    mandate: Option<Mandate>,
     config: Arc<ClientConfig>,
     connections: Slots,
 }
 
 impl Remote {
-    pub fn connect(address: &str, own_policy: Policy, owner: Arc<SigningKey>, job: JobId) -> Result<Self> {
+    /// `key` is the owner's, or the one that the `mandate` is for.
+    pub fn connect(
+        address: &str,
+        own_policy: Policy,
+        key: Arc<SigningKey>,
+        mandate: Option<Mandate>,
+        job: JobId,
+    ) -> Result<Self> {
         if own_policy.images().is_empty() && own_policy.has_rules() {
             let fix = "add an [[image]], or move the rules to the service's policy";
             return Err(Error::Input(format!(
                 "this run's policy has rules but no image, so they would not apply; {fix}"
             )));
         }
-        let link = Link::new(address, owner)?;
+        let link = Link::new(address, key, mandate)?;
         let Reply::Policy(text) = link.call(&Call::Policy, Duration::ZERO)? else { return Err(link.confused()) };
         let mut service_policy = Policy::parse(&text)?;
         service_policy.0.tpm.simulated_roots.certificates.extend(own_policy.0.tpm.simulated_roots.certificates.clone());
@@ -158,7 +167,7 @@ impl Backend for Remote {
 }
 
 impl Link {
-    fn new(text: &str, owner: Arc<SigningKey>) -> Result<Self> {
+    fn new(text: &str, own: Arc<SigningKey>, mandate: Option<Mandate>) -> Result<Self> {
         let has_port = |address: &&str| address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
         let parts =
             text.trim().split_once('@').and_then(|(key, rest)| key.parse().ok().zip(Some(rest).filter(has_port)));
@@ -167,8 +176,9 @@ impl Link {
                 "{text:?} does not name a service: use KEY@HOST:PORT, as `secmpi attest serve` prints it"
             ))
         })?;
-        let (public, config) = (owner.public(), tls::client_config(owner, ALPN, move |offered| *offered == key));
-        Ok(Self { address: address.into(), key, owner: public, config, connections: Slots::new(MAX_CONNECTIONS) })
+        let owner = mandate.as_ref().map_or(own.public(), |mandate| mandate.owner);
+        let config = tls::client_config(own, ALPN, move |offered| *offered == key);
+        Ok(Self { address: address.into(), key, owner, mandate, config, connections: Slots::new(MAX_CONNECTIONS) })
     }
 
     /// Makes a call, again and again while the service is busy, or for `outage` while it cannot be reached.
@@ -178,6 +188,7 @@ impl Link {
             match self.exchange(call) {
                 Ok(Reply::Refused(refusal)) => return Err(refusal.check.refusal(refusal.found, refusal.wanted).into()),
                 Ok(Reply::Failed(cause)) => return Err(self.error(printable(&cause))),
+                Ok(Reply::Unlisted) => return Err(Error::Unlisted(self.owner)),
                 Ok(Reply::Busy) if began.elapsed() < PATIENCE => {}
                 Ok(Reply::Busy) => return Err(self.error("it is busy, or this owner is over its rate limit")),
                 Ok(reply) => return Ok(reply),
@@ -199,7 +210,8 @@ impl Link {
         let mut stream = StreamOwned::new(connection, Timed::new(socket?, CONNECT_TIMEOUT)?);
         stream.conn.complete_io(&mut stream.sock)?;
         stream.sock.allow(REPLY_TIMEOUT);
-        // A service that refuses the owner may close before the call is written. Its alert says more than that error.
+        protocol::send(&mut stream, &self.mandate)?;
+        // A service that is busy may close before the call is written. Its reply says more than that error.
         let sent = protocol::send(&mut stream, call);
         match (sent, frame::read(&mut stream, MAX_REPLY)) {
             (Err(cause), Err(other)) if other.kind() != ErrorKind::InvalidData => Err(cause),
@@ -211,9 +223,6 @@ impl Link {
         match cause.get_ref().and_then(|inner| inner.downcast_ref()) {
             Some(rustls::Error::InvalidCertificate(_)) => {
                 self.error(format!("it does not hold the pinned key {}", self.key))
-            }
-            Some(rustls::Error::AlertReceived(AlertDescription::AccessDenied)) => {
-                self.error(format!("it does not list this owner; have {} added to its owners file", self.owner))
             }
             Some(rustls::Error::AlertReceived(AlertDescription::NoApplicationProtocol)) => {
                 self.error("it speaks another version of the protocol; use the same secmpi on both ends")

@@ -2,14 +2,15 @@
 
 use crate::service::limits::Slots;
 use crate::service::lock::lock;
+use crate::service::mandate::Mandate;
 use crate::service::metrics::Counter;
-use crate::service::protocol::{self, ALPN, MAX_CALL, Reply, Timed};
+use crate::service::protocol::{self, ALPN, Call, MAX_CALL, MAX_MANDATE, Reply, Timed};
 use crate::service::server::Service;
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use secmpi_proto::frame;
-use secmpi_wire::{PublicKey, tls};
+use secmpi_wire::{JobId, PublicKey, tls};
 use std::collections::{BTreeMap, HashMap};
-use std::io;
+use std::io::{self, Read};
 use std::net::{IpAddr, Shutdown, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::thread;
@@ -34,8 +35,7 @@ struct Listener<'a> {
 impl Service {
     /// Serves launchers for as long as the process lives.
     pub fn serve(&self, socket: &TcpListener) {
-        let service = self.clone();
-        let config = tls::server_config(self.0.key.clone(), ALPN, move |key| service.lists(key));
+        let config = tls::server_config(self.0.key.clone(), ALPN, |_| true);
         let listener = &Listener {
             service: self,
             config,
@@ -92,15 +92,17 @@ impl Listener<'_> {
     fn converse(&self, number: u64, stream: TcpStream) -> io::Result<()> {
         let proved = self.handshake(stream);
         lock(&self.strangers).remove(&number);
-        let mut stream = proved.inspect_err(|_| self.service.0.metrics.count(Counter::Strangers))?;
-        let owner = tls::peer_key(&stream.conn).ok_or(io::ErrorKind::PermissionDenied)?;
+        let (mut stream, owner, only) = proved.inspect_err(|_| self.service.0.metrics.count(Counter::Strangers))?;
         let share = lock(&self.owners).entry(owner).or_insert_with(|| Arc::new(Slots::new(MAX_CALLS_OF_OWNER))).clone();
         let Some(_slots) = share.try_take().zip(self.calls.try_take()) else {
             self.service.0.metrics.count(Counter::Limited);
             return protocol::send(&mut stream, &Reply::Busy);
         };
         stream.sock.allow(TRANSFER_TIMEOUT);
-        let reply = match frame::read(&mut stream, MAX_CALL) {
+        let reply = match frame::read::<Call>(&mut stream, MAX_CALL) {
+            Ok(call) if only.is_some_and(|job| !call.is_within(job)) => {
+                Reply::Failed("the mandate does not cover that".into())
+            }
             Ok(call) => self.service.answer(owner, call),
             Err(cause) => Reply::Failed(format!("it cannot read the call: {cause}")),
         };
@@ -108,13 +110,28 @@ impl Listener<'_> {
         protocol::send(&mut stream, &reply)
     }
 
-    fn handshake(&self, stream: TcpStream) -> io::Result<StreamOwned<ServerConnection, Timed>> {
+    /// Also returns the owner that the caller is or speaks for, and the one job that it speaks for.
+    fn handshake(
+        &self,
+        stream: TcpStream,
+    ) -> io::Result<(StreamOwned<ServerConnection, Timed>, PublicKey, Option<JobId>)> {
         let mut connection = ServerConnection::new(self.config.clone()).map_err(io::Error::other)?;
         let mut socket = Timed::new(stream, HANDSHAKE_TIMEOUT)?;
         while connection.is_handshaking() {
             connection.complete_io(&mut socket)?;
         }
-        Ok(StreamOwned::new(connection, socket))
+        let caller = tls::peer_key(&connection).ok_or(io::ErrorKind::PermissionDenied)?;
+        let mut stream = StreamOwned::new(connection, socket);
+        let mandate =
+            frame::read::<Option<Mandate>>(&mut stream, MAX_MANDATE)?.filter(|mandate| mandate.is_for(&caller));
+        let owner = mandate.as_ref().map_or(caller, |mandate| mandate.owner);
+        if !self.service.lists(&owner) {
+            protocol::send(&mut stream, &Reply::Unlisted)?;
+            // Closing with its call unread would reset the connection, and could take the reply with it.
+            io::copy(&mut (&mut stream.sock).take(MAX_CALL as u64), &mut io::sink())?;
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
+        Ok((stream, owner, mandate.map(|mandate| mandate.job)))
     }
 }
 

@@ -8,6 +8,7 @@ mod client;
 mod limits;
 mod listener;
 mod lock;
+pub(crate) mod mandate;
 mod metrics;
 mod monitor;
 mod protocol;

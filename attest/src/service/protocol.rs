@@ -1,4 +1,5 @@
-//! Between a launcher and a stand-alone service: one call and its reply on each mutual TLS connection.
+//! Between a launcher and a stand-alone service: one call and its reply on each mutual TLS connection. Before
+//! the call stands an `Option<Mandate>`, which a node gives in place of an owner's key.
 
 use crate::bytes::Bytes;
 use crate::error::Refusal;
@@ -15,6 +16,8 @@ use std::time::{Duration, Instant};
 pub(super) const ALPN: &[u8] = b"secmpi-attest/2";
 /// Room for the largest response of a node, or for the names of 65,536 nodes.
 pub(super) const MAX_CALL: usize = 4 << 20;
+/// All that is read of a caller before it is known.
+pub(super) const MAX_MANDATE: usize = 512;
 pub(super) const MAX_REPLY: usize = 32 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -53,6 +56,19 @@ pub(super) enum Reply {
     Failed(String),
     /// A limit was reached and nothing was done: call again later.
     Busy,
+    /// The caller is no listed owner, and has no mandate of one.
+    Unlisted,
+}
+
+impl Call {
+    /// Whether a node may make this call, under a mandate for `own`.
+    pub fn is_within(&self, own: JobId) -> bool {
+        match self {
+            Self::Policy => true,
+            Self::Begin { session: Session { job, .. }, .. } | Self::Advance { job, .. } => *job == own,
+            Self::Roster { .. } => false,
+        }
+    }
 }
 
 pub(super) fn send(stream: &mut impl Write, message: &impl Serialize) -> io::Result<()> {

@@ -6,6 +6,7 @@ use crate::policy::rules::Policy;
 use crate::service::admission::{Admission, Step};
 use crate::service::backend::Backend;
 use crate::service::client::Remote;
+use crate::service::mandate::Mandate;
 use crate::service::vendor::Vendor;
 use crate::session::{Session, Start};
 use secmpi_wire::{JobId, PublicKey, SignedRoster, SigningKey};
@@ -28,7 +29,13 @@ impl Verifier {
     /// Nodes must pass the service's policy and reach the minimum of `policy`. If `policy` lists images, they must pass
     /// all of it as well.
     pub fn remote(address: &str, policy: Policy, owner: Arc<SigningKey>, job: JobId) -> Result<Self> {
-        Ok(Self(Arc::new(Remote::connect(address, policy, owner, job)?)))
+        Ok(Self(Arc::new(Remote::connect(address, policy, owner, None, job)?)))
+    }
+
+    /// The same service, for the node whose `key` the mandate is for. It signs no roster.
+    pub fn deputy(address: &str, policy: Policy, key: Arc<SigningKey>, mandate: Mandate) -> Result<Self> {
+        let job = mandate.job;
+        Ok(Self(Arc::new(Remote::connect(address, policy, key, Some(mandate), job)?)))
     }
 
     /// The first request for a node, at the start of its job or to attest it again.

@@ -195,6 +195,24 @@ fn a_lax_service_cannot_lower_the_owners_own_policy() {
 }
 
 #[test]
+fn a_mandate_lets_one_node_have_one_jobs_nodes_attested_and_no_more() {
+    let (team, [node, other]) = (Team::new(1000), [(); 2].map(|()| Arc::new(SigningKey::generate().unwrap())));
+    let deputy = |key: &Arc<SigningKey>, mandate| {
+        let address = format!("{}@{}", team.service.key(), team.address);
+        Verifier::deputy(&address, Policy::builtin(Assurance::Confidential), key.clone(), mandate)
+    };
+    let mandate = crate::Mandate::new(&OWNER, JOB, &node.public());
+    let verifier = deputy(&node, mandate.clone()).unwrap();
+    admit(&verifier, "a", &session(), &guest()).unwrap();
+    fails(verifier.roster(&["a"]), "the mandate does not cover that");
+
+    let another_job = secmpi_wire::JobId::random();
+    fails(deputy(&other, mandate.clone()), "does not list this owner");
+    fails(deputy(&node, crate::Mandate { job: another_job, ..mandate }), "does not list this owner");
+    fails(deputy(&node, crate::Mandate::new(&other, JOB, &node.public())), "does not list this owner");
+}
+
+#[test]
 fn an_owner_over_its_rate_is_put_off_and_idle_strangers_keep_nobody_out() {
     let team = Team::new(2);
     let _idle: Vec<TcpStream> = (0..140).map(|_| TcpStream::connect(team.address).unwrap()).collect();

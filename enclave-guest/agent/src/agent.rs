@@ -84,7 +84,7 @@ impl Agent {
 
     pub fn claim(self: &Rc<Self>, id: JobId, owner: PublicKey, driver: Connection, able: Ability) -> Result<Rc<Job>> {
         ensure!(self.job().is_none(), "this agent is already in the job under another name: list each node once");
-        let job = Rc::new(Job::new(id, owner, self.key(), driver, able.isolation));
+        let job = Rc::new(Job::new(id, owner, self.key(), self.attester.clone(), driver, able.isolation));
         self.job.replace(Some(job.clone()));
         let (this, held) = (self.clone(), job.clone());
         spawn_local(async move {

@@ -111,6 +111,7 @@ impl Claimed {
             has_private_network: true,
             ways_out: WaysOut::default(),
             times: Times::DEFAULT,
+            attestation: None,
         };
         self.owner.call::<Vec<String>>(&Request::Job(JobRequest::Join(Box::new(plan)))).await.map(drop)
     }

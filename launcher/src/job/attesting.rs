@@ -57,7 +57,13 @@ fn refusal(job: &Job, node: usize, error: &anyhow::Error) -> String {
 /// Nothing of a node is accepted until it has passed. Returns the verifier, and for each node that failed, why.
 pub(super) async fn on_return(job: &Job) -> Result<(Verifier, Vec<(usize, String)>)> {
     let (admission, service) = (&job.record.admission, job.record.service.clone());
-    let verifier = verifier(service, Policy::parse(&admission.policy)?, job.owner.clone(), admission.job).await?;
+    let verifier = verifier(
+        service,
+        Policy::parse(job.record.own_policy.as_ref().unwrap_or(&admission.policy))?,
+        job.owner.clone(),
+        admission.job,
+    )
+    .await?;
     let mut refused = Vec::new();
     for (node, result) in join_all(job.nodes().map(|node| attest(job, node, &verifier))).await.into_iter().enumerate() {
         match result {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use secmpi_attest::Verifier;
+use secmpi_attest::{Mandate, Start, Verifier};
 use secmpi_proto::control::{JobRequest, Request};
-use secmpi_proto::plan::{Facts, Plan};
+use secmpi_proto::plan::{Attestation, Facts, Plan};
 use secmpi_wire::{Assurance, JobId, SigningKey};
 use tokio::task::spawn_blocking;
 
@@ -67,7 +67,16 @@ pub(super) async fn admit(options: &Options, nodes: &Nodes, links: &Links, is_mp
     let level = admission.level;
     note(format_args!("admitted {} at level {level}{}", counted(facts.len(), "node"), caveat(level)));
 
-    let plan = plan::make(options, nodes, &facts, &admission, is_mpirun)?;
+    let mut plan = plan::make(options, nodes, &facts, &admission, is_mpirun)?;
+    let mandate = |(target, link): (&Target, &Link)| {
+        (Mandate::new(&links.owner, id, &link.key).signature, target.route.start() == Start::AtBoot)
+    };
+    plan.attestation = options.attest.clone().map(|service| Attestation {
+        service,
+        policy: nodes.policy.to_toml(),
+        interval: verifier.interval().as_secs(),
+        nodes: nodes.targets.iter().zip(&connected).map(mandate).collect(),
+    });
     let obstacles = by_message(names().zip(&facts).filter_map(|(name, facts)| Some((name, facts.obstacle.clone()?))));
     obstacles.iter().for_each(|line| note(format_args!("warning: {line}")));
     if !plan.has_private_network {
@@ -91,6 +100,7 @@ pub(super) async fn admit(options: &Options, nodes: &Nodes, links: &Links, is_mp
         has_terminal: false,
         reads_terminal: false,
         service: options.attest.clone(),
+        own_policy: plan.attestation.as_ref().map(|attestation| attestation.policy.clone()),
         times: plan.times,
         staged_in: Vec::new(),
         staged_out: Vec::new(),

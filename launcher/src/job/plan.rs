@@ -57,6 +57,7 @@ pub(super) fn make(
         has_private_network: facts.iter().all(|facts| facts.obstacle.is_none()),
         ways_out: WaysOut { allowed: allowed(options), through_owner: options.nodes.local.is_some(), shared },
         times: options.times(),
+        attestation: None,
     })
 }
 

@@ -31,6 +31,9 @@ pub(super) struct Record {
     /// The attestation service that admitted the nodes.
     #[serde(default)]
     pub service: Option<String>,
+    /// The owner's policy, if it counts beside a service's.
+    #[serde(default)]
+    pub own_policy: Option<String>,
     #[serde(default = "default_times")]
     pub times: Times,
     pub staged_in: Vec<File>,

@@ -246,7 +246,10 @@ fn condition(job: &Job, replies: &Replies) -> String {
             "waiting for `secmpi attach` to read its output".into()
         }
         _ if statuses().any(|status| status.was_stopped) => "stopping".into(),
-        _ if statuses().any(|status| status.was_started) => "running".into(),
+        _ if statuses().any(|status| status.was_started) => match statuses().find_map(|one| one.unattested.as_ref()) {
+            Some(why) => format!("running; {why}"),
+            None => "running".into(),
+        },
         _ => "not started".into(),
     }
 }

@@ -17,7 +17,7 @@ use tokio::net::UnixStream;
 
 use super::member::{Member, Started};
 use super::state::Job;
-use super::{daemons, life, names, peers, ranks, ways_out};
+use super::{daemons, deputy, life, names, peers, ranks, ways_out};
 use crate::facts;
 use crate::mpi::{AGENT, Mpi, PRELOADS};
 use crate::runtime::ACCEPT_PAUSE;
@@ -56,6 +56,8 @@ pub(crate) async fn join(job: &Rc<Job>, plan: Plan, settings: &Settings) -> Resu
     if !member.is_first() {
         peers::link_to_first(job).await?;
     }
+    let (next, caller) = ((member.grant.node + 1) % member.plan.nodes.len(), job.clone());
+    job.spawn(deputy::keep_attesting(job.clone(), next, move || peers::dialler_with_detour(&caller, next)));
     warnings.extend(facts::warnings(member.sandbox.inspect(&member.plan.private_directory).await?.is_memory));
     Ok(warnings)
 }

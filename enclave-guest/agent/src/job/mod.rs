@@ -1,6 +1,7 @@
 //! One job on one node, from its claim until it is erased.
 
 mod daemons;
+mod deputy;
 pub(crate) mod files;
 mod input;
 pub(crate) mod join;

@@ -15,9 +15,9 @@ use secmpi_session::{Carrier, Connection, End, Health, Incoming, Miss, Pipe, Str
 use secmpi_wire::PublicKey;
 use tokio::time::timeout;
 
-use super::daemons;
 use super::member::Member;
 use super::state::Job;
+use super::{daemons, deputy};
 
 /// How long a node tries to reach the first, before the job starts.
 const LINK_LIMIT: Duration = Duration::from_secs(25);
@@ -32,6 +32,14 @@ fn dialler(job: &Job, member: &Member, node: usize) -> Dialler {
         known: None,
         detour: None,
     }
+}
+
+/// With the way through the first node, for a pair that a firewall keeps apart.
+pub(super) fn dialler_with_detour(job: &Job, node: usize) -> Dialler {
+    let member = job.member().expect("only a member has peers");
+    let through = if member.is_first() { node } else { 0 };
+    let detour = job.links.borrow().get(&through).cloned().filter(|_| node != 0).map(|link| (link, node));
+    Dialler { detour, ..dialler(job, member, node) }
 }
 
 pub(super) async fn link_to_first(job: &Rc<Job>) -> Result<()> {
@@ -51,9 +59,11 @@ pub(super) async fn link_to_first(job: &Rc<Job>) -> Result<()> {
 pub(crate) async fn admit(job: Rc<Job>, carrier: Carrier, from: Option<IpAddr>) -> Result<(), Miss> {
     let Ok(member) = job.member() else { return Ok(()) };
     let Some(node) = member.grant.roster.position(&carrier.peer) else { return Ok(()) };
+    let binding = carrier.binding;
     match job.sessions.admit(carrier).await? {
         Some((_, pipe)) if job.is_erased() => pipe.close("it has erased the job"),
         Some((Kind::Packets, pipe)) => keep_packets(&job, node, pipe),
+        Some((Kind::Attestation, pipe)) => job.spawn(deputy::answer(job.clone(), pipe, binding)),
         Some((Kind::Streams, pipe)) => {
             let (dialler, port) = (dialler(&job, member, node), member.plan.nodes[node].port);
             let known = from.map(|ip| SocketAddr::new(ip, port)).filter(|from| dialler.addresses.contains(from));
@@ -131,12 +141,9 @@ pub(super) struct Network(pub Rc<Job>);
 
 impl Events for Network {
     fn open(&self, node: usize) -> Pipe {
-        let (job, member) = (&self.0, self.0.member().expect("the router belongs to a member"));
-        let through = if member.is_first() { node } else { 0 };
-        let detour = job.links.borrow().get(&through).cloned().filter(|_| node != 0).map(|link| (link, node));
-        let dial = Dialler { detour, ..dialler(job, member, node) }.into_dial();
-        let pipe = secmpi_session::dial(Kind::Packets, member.plan.times.patience, None, dial);
-        keep_packets(job, node, pipe.clone());
+        let dial = dialler_with_detour(&self.0, node).into_dial();
+        let pipe = secmpi_session::dial(Kind::Packets, self.0.times().patience, None, dial);
+        keep_packets(&self.0, node, pipe.clone());
         pipe
     }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use secmpi_attest::Attester;
 use secmpi_proto::plan::Times;
 use secmpi_proto::status::{Phase, Status, Traffic};
 use secmpi_sandbox::Isolation;
@@ -24,6 +25,7 @@ pub(crate) struct Job {
     pub id: JobId,
     pub owner: PublicKey,
     pub key: Arc<SigningKey>,
+    pub(super) attester: Arc<Attester>,
     pub status: watch::Sender<Status>,
     pub program: Running,
     /// The best that this node can do.
@@ -50,11 +52,19 @@ pub(crate) struct Job {
 }
 
 impl Job {
-    pub fn new(id: JobId, owner: PublicKey, key: Arc<SigningKey>, driver: Connection, isolation: Isolation) -> Self {
+    pub fn new(
+        id: JobId,
+        owner: PublicKey,
+        key: Arc<SigningKey>,
+        attester: Arc<Attester>,
+        driver: Connection,
+        isolation: Isolation,
+    ) -> Self {
         Self {
             id,
             owner,
             key,
+            attester,
             status: watch::Sender::default(),
             program: Running::default(),
             isolation,
