@@ -1,6 +1,6 @@
 //! The agent's one job, its key, and how long it holds them.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -23,7 +23,8 @@ const TICK: Duration = Duration::from_secs(1);
 pub(crate) struct Agent {
     pub settings: Settings,
     pub attester: Arc<Attester>,
-    pub port: u16,
+    /// Where it listens, once it does.
+    pub port: Cell<u16>,
     /// The key of the present job, or of the next: a handshake comes before the job is known.
     key: RefCell<Arc<SigningKey>>,
     job: RefCell<Option<Rc<Job>>>,
@@ -33,12 +34,12 @@ pub(crate) struct Agent {
 }
 
 impl Agent {
-    pub fn new(settings: Settings, port: u16) -> Result<Rc<Self>> {
+    pub fn new(settings: Settings) -> Result<Rc<Self>> {
         secmpi_sandbox::raise_file_limit();
         Ok(Rc::new(Self {
             attester: Arc::new(Attester::new(&settings.owners, settings.start, settings.tpm.as_deref())?),
             settings,
-            port,
+            port: Cell::new(0),
             key: RefCell::new(Arc::new(SigningKey::generate()?)),
             job: RefCell::new(None),
             owners: RefCell::default(),

@@ -68,7 +68,7 @@ impl Owner {
         let settings = &self.agent.settings;
         ensure!(std::env::current_exe()?.exists(), "secmpi was replaced on this node: restart secmpi-agent");
         let ability = secmpi_sandbox::probe(&settings.user).await?;
-        let facts = facts::gather(self.agent.port, &ability, settings.runtime_dir.as_deref())?;
+        let facts = facts::gather(self.agent.port.get(), &ability, settings.runtime_dir.as_deref())?;
         self.agent.ensure_free_for(id, self.key, self.node_key)?;
         self.job.replace(Some(self.agent.claim(id, self.key, self.connection.clone(), ability)?));
         Ok(facts)

@@ -41,12 +41,10 @@ pub(crate) fn serve(args: ServeArgs) -> Result<()> {
     let address = settings.listen.context("a standing agent has an address")?;
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     block_on(async {
-        let listener = bind(address).with_context(|| format!("cannot listen on {address}"))?;
-        let address = listener.local_addr()?;
-        let door = Door { agent: Agent::new(settings, address.port())?, sessions: Sessions::default() };
+        let door = Door { agent: Agent::new(settings)?, sessions: Sessions::default() };
+        let address = door.open_to(bind(address).with_context(|| format!("cannot listen on {address}"))?)?;
         let terminated = obey_signals(door.agent.clone())?;
         eprintln!("secmpi-agent: listening on {address}");
-        door.open_to(listener);
         terminated.await;
         door.agent.until_unused().await;
         Ok(())
@@ -60,10 +58,9 @@ pub(crate) fn session(args: SessionArgs) -> Result<()> {
     unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) };
     block_on(async {
         let listener = bind_for_peers(args.ports)?;
-        let agent = Agent::new(args.settings(), listener.local_addr()?.port())?;
-        let door = Door { agent, sessions: Sessions::default() };
+        let door = Door { agent: Agent::new(args.settings())?, sessions: Sessions::default() };
         drop(obey_signals(door.agent.clone())?);
-        door.open_to(listener);
+        door.open_to(listener)?;
         let logins = login::listen(door.agent.key().public())?;
         spawn_local(door.clone().accept_from(async move || Ok((logins.accept().await?.0, None))));
         door.clone().admit(login::take_streams(parent)?, None).await.context("the owner did not authenticate")?;
@@ -115,12 +112,15 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 impl Door {
-    fn open_to(&self, listener: TcpListener) {
+    fn open_to(&self, listener: TcpListener) -> io::Result<SocketAddr> {
+        let address = listener.local_addr()?;
+        self.agent.port.set(address.port());
         spawn_local(self.clone().accept_from(async move || {
             let (stream, from) = listener.accept().await?;
             let _ = stream.set_nodelay(true);
             Ok((stream, Some(from.ip().to_canonical())))
         }));
+        Ok(address)
     }
 
     async fn accept_from<S>(self, accept: impl AsyncFn() -> io::Result<(S, Option<IpAddr>)>)
