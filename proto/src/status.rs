@@ -32,6 +32,8 @@ pub struct Status {
     pub fault_count: usize,
     /// Why the job could not go on.
     pub failure: Option<String>,
+    /// The sandbox died, and took the job's files with it. That can happen after the job's end too.
+    pub has_lost_files: bool,
     /// The nodes that this one is waiting for.
     pub silent: Vec<usize>,
     /// Why this node could not carry its neighbour's evidence to the attestation service, when it last tried.

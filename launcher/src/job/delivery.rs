@@ -17,9 +17,9 @@ pub(super) struct Delivered {
     pub is_in_doubt: bool,
 }
 
-/// The nodes that answered.
+/// The nodes that answered, and still have their files.
 pub(super) fn present(reports: &[Result<Status, Absence>]) -> Vec<usize> {
-    (0..reports.len()).filter(|&node| reports[node].is_ok()).collect()
+    (0..reports.len()).filter(|&node| reports[node].as_ref().is_ok_and(|status| !status.has_lost_files)).collect()
 }
 
 pub(super) async fn fetch(job: &Job, from: &[usize], patterns: &[PathBuf], state: State) -> Result<Results> {

@@ -208,7 +208,13 @@ fn settle(job: &Job, replies: &Replies, abort: Option<Abort>) -> Result<Verdict,
     }
     let names: Vec<&str> = job.nodes().map(|node| job.name(node)).collect();
     let verdict = verdict::judge(&names, replies, job.record.is_mpirun, abort);
-    let verdict = verdict.ok_or_else(|| left(job.absences(replies).join("\n")))?;
+    let verdict = verdict.ok_or_else(|| {
+        job.absences(replies).iter().for_each(note);
+        if replies.iter().flatten().any(|status| status.uses_private_directory) {
+            note(format_args!("`secmpi fetch {} .` copies what the other nodes have", job.record.short_id()));
+        }
+        Leave(1)
+    })?;
     verdict.outcome.failure.iter().chain(&verdict.notes).for_each(note);
     Ok(verdict)
 }

@@ -184,9 +184,12 @@ pub(crate) fn fetch(args: FetchArgs) -> Result<ExitCode> {
         if let Some((_, why)) = attesting::on_return(&job).await?.1.into_iter().next() {
             bail!(why);
         }
-        let results = delivery::fetch(&job, &delivery::present(&replies), &patterns, State::Unsettled).await?;
+        let present = delivery::present(&replies);
+        let results = delivery::fetch(&job, &present, &patterns, State::Unsettled).await?;
+        let lost = job.nodes().filter(|node| replies[*node].is_ok() && !present.contains(node));
+        let lost = lost.map(|node| format!("{} lost the job's sandbox", job.name(node)));
         let unmatched = results.unmatched.iter().map(|path| format!("no node has {}", path.display()));
-        let shortfalls: Vec<_> = absences.into_iter().chain(unmatched).chain(results.omitted).collect();
+        let shortfalls: Vec<_> = absences.into_iter().chain(lost).chain(unmatched).chain(results.omitted).collect();
         ensure!(shortfalls.is_empty(), "{}", shortfalls.join("\n"));
         Ok(0)
     })

@@ -43,7 +43,11 @@ pub(super) fn judge(
 
     let breakdown = (abort.as_ref().map(|abort| abort.why.clone()))
         .or_else(|| statuses().find_map(|status| status.failure.clone()))
-        .or_else(|| absences().find(|(_, why)| !matches!(why, Absence::Away(_))).map(|(name, why)| why.describe(name)));
+        .or_else(|| absences().find(|(_, why)| !matches!(why, Absence::Away(_))).map(|(name, why)| why.describe(name)))
+        .or_else(|| {
+            let has_lost = |report: &Result<Status, _>| report.as_ref().is_ok_and(|status| status.has_lost_files);
+            Some(format!("{} lost the job's sandbox", names[reports.iter().position(has_lost)?]))
+        });
     if breakdown.is_none() && !was_stopped && absences().next().is_some() {
         return None;
     }
@@ -114,6 +118,7 @@ mod tests {
         assert_eq!(after(Ok(Status { was_stopped: true, ..ranks(2, 2, 0) }), true), Some((143, true)));
         for is_mpirun in [false, true] {
             assert_eq!(after(Ok(ranks(1, 1, 1)), is_mpirun), Some((1, false)));
+            assert_eq!(after(Ok(Status { has_lost_files: true, ..ranks(2, 2, 0) }), is_mpirun), Some((1, false)));
             assert_eq!(after(Err(Absence::Dead(String::new())), is_mpirun), Some((1, false)));
             assert_eq!(after(Err(Absence::Distrusted(String::new())), is_mpirun), Some((1, false)));
             assert_eq!(after(Err(Absence::Away(String::new())), is_mpirun), None);

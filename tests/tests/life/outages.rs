@@ -135,3 +135,15 @@ fn a_dead_node_ends_the_job_at_once_and_its_checkpoint_is_not_mixed_with_the_own
     assert_eq!(site.read(&format!("secmpi-incomplete-{id}/ck/0")), "16\n");
     site.assert_given_up();
 }
+
+#[test]
+fn a_node_that_loses_its_sandbox_after_the_end_does_not_hold_up_the_others_results() {
+    let site = Site::with_logins();
+    site.script("--detach --stage-out *.out", "touch $(hostname).out").run().succeeds();
+    site.await_status("ended with status 0");
+    site.lab.signal(1, "KILL", site.find(1, &["secmpi-init"]));
+    site.await_status("failed: node1 lost the job's sandbox");
+    site.assert_ends(&site.secmpi("attach").run(), 1);
+    assert!(site.has("node0.out"));
+    site.assert_given_up();
+}

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use futures_util::FutureExt;
 use secmpi_attest::Attester;
 use secmpi_proto::plan::Times;
 use secmpi_proto::status::{Phase, Status, Traffic};
@@ -122,6 +123,7 @@ impl Job {
         let router = self.member.get().and_then(|member| member.router.as_ref());
         Status {
             traffic: Traffic { sectcp: self.sealed.get(), ..router.map(|router| router.traffic()).unwrap_or_default() },
+            has_lost_files: self.member.get().is_some_and(|member| member.sandbox.lost().now_or_never().is_some()),
             waits_for_reader: self.program.output.is_full(),
             has_open_input: self.program.input().is_ok_and(|input| input.is_open()),
             ..self.status.borrow().clone()

@@ -80,6 +80,7 @@ pub fn run(case: &Case) -> String {
         }
         outcome.check(!next.is_empty(), "the job to be given up");
         outcome = secmpi(&site, next).run();
+        outcome.lacks("cannot stage out");
     }
     site.assert_hosts_are_clean();
     story
