@@ -2,11 +2,12 @@
 
 use std::ffi::OsString;
 use std::net::Ipv4Addr;
+use std::os::fd::OwnedFd;
 use std::rc::Rc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use secmpi_mesh::Addresses;
 use secmpi_proto::control::{Output, PeerRequest};
 use secmpi_proto::frame::{receive, send};
@@ -21,6 +22,8 @@ use super::life::SIGNAL_SPREAD;
 use super::member::Started;
 use super::state::Job;
 
+/// How long a launcher may take to end after a `SIGTERM` for it alone.
+const END_LIMIT: Duration = Duration::from_secs(15);
 const MAX_EVENT: usize = 128;
 
 async fn ask(job: &Job, node: usize, request: PeerRequest) -> Result<Stream> {
@@ -101,12 +104,22 @@ pub(super) async fn take_event(job: Rc<Job>, mut stream: UnixStream) -> Result<(
         ["blocked", wanted] => job.note_blocked(wanted.into()),
         ["terminated"] => {
             job.terminated.set(Some(Instant::now()));
-            let _ = timeout(SIGNAL_SPREAD, job.until(Phase::Stopping)).await;
+            if timeout(SIGNAL_SPREAD, job.until(Phase::Stopping)).await.is_err() {
+                let outside = stream.peer_cred()?.pid().and_then(Pid::from_raw).context("the launcher has no ID")?;
+                job.spawn(see_to_its_end(job.clone(), pidfd_open(outside, PidfdFlags::empty())?));
+            }
         }
         ["killing"] => {}
         _ => bail!("an unknown event"),
     }
     Ok(stream.write_u8((job.phase() == Phase::Stopping).into()).await?)
+}
+
+/// A launcher that was told to end can hang instead, and would keep the job with it.
+async fn see_to_its_end(job: Rc<Job>, launcher: OwnedFd) {
+    if timeout(END_LIMIT, job.until(Phase::Stopping)).await.is_err() {
+        let _ = pidfd_send_signal(launcher, Signal::KILL);
+    }
 }
 
 /// mpirun's own death shows in its exit status. In a shell the next mpirun may well succeed.
