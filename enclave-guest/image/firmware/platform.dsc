@@ -137,6 +137,8 @@
   gEfiMdeModulePkgTokenSpaceGuid.PcdTdxSharedBitMask|0
   gEfiMdePkgTokenSpaceGuid.PcdConfidentialComputingGuestAttr|0
   gEfiMdePkgTokenSpaceGuid.PcdFSBClock|1000000000
+  # TIS. Otherwise the TPM's library would probe for the interface, even under SEV.
+  gEfiSecurityPkgTokenSpaceGuid.PcdActiveTpmInterfaceType|0
   gEfiSecurityPkgTokenSpaceGuid.PcdOptionRomImageVerificationPolicy|0
   gUefiCpuPkgTokenSpaceGuid.PcdCpuBootLogicalProcessorNumber|0
   gUefiCpuPkgTokenSpaceGuid.PcdCpuMaxLogicalProcessorNumber|255

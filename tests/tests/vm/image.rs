@@ -12,10 +12,9 @@ use crate::guests::{PLAIN_OPTIONS, Slowly, cache, image_build, plain_image, user
 #[ignore = "make test-vm"]
 fn another_user_rebuilds_the_same_image_from_its_lock() {
     let user = user_with(plain_image()).with_program("markers.c");
-    Command::new("cp").arg("-r").arg(cache()).arg(user.path("cache")).run().succeeds();
-    Command::new("chmod").words("-R a+rwX").arg(user.path("cache")).run().succeeds();
-    // The firmware is compiled anew.
-    user.command("sh").args(["-c", "rm cache/secmpi/firmware/*.rom"]).run().succeeds();
+    // Only the downloads, so the firmware is compiled anew.
+    let copy = r#"mkdir "$0" && cp --parents secmpi/packages/*.deb secmpi/firmware/*.xz "$0" && chmod -R a+rwX "$0""#;
+    Command::new("sh").args(["-c", copy]).arg(user.path("cache")).current_dir(cache()).run().succeeds();
     let build = format!("umask 077; secmpi image build --out again --lock image/packages.lock {PLAIN_OPTIONS}");
     let mut command = user.command("sh");
     command.args(["-c", &build]).env("XDG_CACHE_HOME", user.path("cache")).env("TZ", "Asia/Tokyo");
