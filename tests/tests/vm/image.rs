@@ -80,10 +80,8 @@ fn only_the_images_own_firmware_gets_a_confidential_policy() {
     }
 
     // As secmpi 0.1.0 built it.
-    user.command("sh")
-        .args(["-c", "cd image; rm firmware.fd hashes; sed -i -E '/^(\"?firmware|hashes)/d' image.toml"])
-        .run()
-        .succeeds();
+    let older = r#"rm firmware.fd hashes; sed -i -E '/^("?firmware|hashes)/d' image.toml"#;
+    Command::new("sh").args(["-ec", older]).current_dir(user.path("image")).run().succeeds();
     user.secmpi("image measure --image image --vcpus 1").slowly().fails().says("build it again");
     user.secmpi("image measure --image image").slowly().succeeds().prints("pcrs.11");
 }
