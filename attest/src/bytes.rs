@@ -9,7 +9,7 @@ use std::fmt;
 pub(crate) struct Bytes(pub Vec<u8>);
 
 /// A byte string of fixed length.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Hex<const N: usize>(pub [u8; N]);
 
 /// Hex as tools print it: in either case, with or without `0x`, spaces and colons.

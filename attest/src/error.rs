@@ -18,7 +18,7 @@ pub enum Error {
     Input(String),
     #[error("the node cannot collect its evidence: {0}")]
     Collect(String),
-    #[error("AMD's key service: {0}")]
+    #[error("the vendor's key service: {0}")]
     Vendor(String),
     #[error("attestation service: {0}")]
     Service(String),

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 pub const MAX_MESSAGE: usize = 1 << 20;
 /// The most entries of a host's certificate table that are looked at.
 pub(crate) const MAX_HOST_TABLE: usize = 16;
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 
 /// From the verifier to an agent.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -31,7 +31,10 @@ pub(crate) enum Question {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Wanted {
     pub snp: bool,
+    pub tdx: bool,
     pub tpm: bool,
+    /// A document of AWS's NitroTPM, which then comes alone.
+    pub nitro: bool,
     /// A quote by an attestation key that a cloud provider has certified.
     pub provider_key: bool,
 }
@@ -58,6 +61,40 @@ pub(crate) struct Evidence {
     pub snp: Option<SnpEvidence>,
     pub tpm: Option<TpmEvidence>,
     pub hafnium: Option<HafniumEvidence>,
+    #[serde(default)]
+    pub tdx: Option<TdxEvidence>,
+    #[serde(default)]
+    pub nitro: Option<Bytes>,
+}
+
+impl Evidence {
+    /// That of a node without devices.
+    pub fn none(owners: Vec<PublicKey>, start: Start) -> Self {
+        Self { owners, start, snp: None, tpm: None, hafnium: None, tdx: None, nitro: None }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct TdxEvidence {
+    pub quote: Bytes,
+    /// The firmware's CCEL. A paravisor keeps none.
+    pub event_log: Bytes,
+    /// The verifier adds it. What a node puts here is not used.
+    pub collateral: Option<IntelCollateral>,
+}
+
+/// What Intel has signed about one family of platforms. In JSON it is `dcap-qvl`'s `QuoteCollateralV3`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct IntelCollateral {
+    pub pck_crl_issuer_chain: String,
+    pub root_ca_crl: Bytes,
+    pub pck_crl: Bytes,
+    pub tcb_info_issuer_chain: String,
+    pub tcb_info: String,
+    pub tcb_info_signature: Bytes,
+    pub qe_identity_issuer_chain: String,
+    pub qe_identity: String,
+    pub qe_identity_signature: Bytes,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -84,9 +121,14 @@ pub(crate) struct TpmEvidence {
 pub(crate) enum Voucher {
     /// The maker's certificate of the endorsement key. Credential activation ties `key`, a TPMT_PUBLIC, to it.
     Endorsement { certificate: Bytes, intermediates: Vec<Bytes>, key: Bytes },
-    /// A cloud provider's certificate of the key itself.
-    Provider { certificate: Bytes, event_log: Bytes },
-    /// The claims of Azure's paravisor, which name the key and whose hash is in the SNP report.
+    /// A cloud provider's certificate of the key itself. The verifier adds the authorities above it.
+    Provider {
+        certificate: Bytes,
+        event_log: Bytes,
+        #[serde(default)]
+        authorities: Vec<Bytes>,
+    },
+    /// The claims of Azure's paravisor, which name the key and whose hash is in the SNP report or TDX quote.
     Paravisor { claims: Bytes },
 }
 

@@ -25,6 +25,7 @@ pub fn parse_evidence(bytes: &[u8]) {
         let _ = (certificate.check_dates("it", Time::now()), credential::make(&certificate, &[], &[0; 32]));
     }
     let _ = report_and_its_key(bytes);
+    let _ = event_log::check_rtmrs(bytes, &[Hex([0; 48]); 4]);
     claims(azure::split(bytes).map_or(bytes, |(_, claims)| claims));
     signed_quote(bytes);
 }
@@ -41,7 +42,7 @@ fn claims(claims: &[u8]) {
     (report[at::VERSION], report[at::SIGNATURE_ALGORITHM]) = (2, 1);
     report[at::POLICY..][..8].copy_from_slice(&policy::ALWAYS_SET.to_le_bytes());
     report[at::REPORT_DATA..][..32].copy_from_slice(&sha256(claims));
-    let _ = azure::open(claims, &Report::parse(&report).expect("a well-formed report"));
+    let _ = azure::open(claims, &Report::parse(&report).map(|report| (&report).into()).expect("a well-formed report"));
 }
 
 fn signed_quote(bytes: &[u8]) {

@@ -1,7 +1,7 @@
 //! Attestation: an [`Attester`] collects a node's evidence, and a `Verifier` appraises it against a [`Policy`].
 //!
 //! The two exchange opaque messages, which the caller carries. Appraisal does no I/O and is given the time, so the
-//! [`Record`] of one can be checked again offline.
+//! `Record` of one can be checked again offline.
 #![forbid(unsafe_code)]
 #![cfg_attr(not(all(feature = "service", feature = "tpm")), allow(dead_code, unused_imports))]
 
@@ -34,8 +34,9 @@ pub use error::{Check, Error, Refusal, Result};
 pub use evidence::{MAX_MESSAGE, Request, Response};
 pub use files::home;
 pub use keys::owner_key;
+pub use policy::bulletins::Floor;
 pub use policy::draft::Draft;
-pub use policy::image::{Covers, GUEST_FIRMWARE, Image};
+pub use policy::image::{Covers, GUEST_FIRMWARE, Image, TdxImage};
 pub use policy::product::{Product, Tcb};
 pub use policy::rules::Policy;
 #[cfg(feature = "service")]
@@ -43,13 +44,15 @@ pub use service::{
     admission::Step,
     audit::{AuditSummary, check_audit_log},
     bundle::Bundle,
+    fetch::fetch_report,
     mandate::Mandate,
-    saved::{Finding, Saved, SavedQuote, inspection::Inspection},
+    saved::{Finding, Saved, inspection::Inspection, quote::SavedQuote},
     server::{Service, ServiceFiles},
     survey::Survey,
     verifier::Verifier,
 };
 pub use session::{Session, Start, owners_digest};
 pub use time::Time;
+#[cfg(feature = "service")]
 pub use verify::record::Record;
 pub use versioned::{VersionedError, versioned_toml};

@@ -1,6 +1,6 @@
 //! What evidence is bound to: one connection of one job, and the node's owners.
 
-use aws_lc_rs::digest::{SHA256, SHA512, digest};
+use aws_lc_rs::digest::{SHA256, SHA384, SHA512, digest};
 use secmpi_wire::{JobId, PublicKey};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -45,4 +45,8 @@ pub fn owners_digest(owners: &[PublicKey]) -> [u8; 32] {
 
 pub(crate) fn sha256(bytes: &[u8]) -> [u8; 32] {
     digest(&SHA256, bytes).as_ref().try_into().expect("SHA-256 has 32 bytes")
+}
+
+pub(crate) fn sha384(bytes: &[u8]) -> [u8; 48] {
+    digest(&SHA384, bytes).as_ref().try_into().expect("SHA-384 has 48 bytes")
 }

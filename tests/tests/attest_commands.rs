@@ -50,6 +50,25 @@ fn inspect_reads_every_encoding_and_fails_on_a_changed_report() {
 }
 
 #[test]
+fn inspect_recognises_a_tdx_quote_and_a_nitrotpm_document() {
+    let Some(sandbox) = with_evidence() else { return };
+    let inspect = |words: &str| sandbox.secmpi(&format!("attest inspect --report {words}")).run();
+    let (quote, collateral) = ("sets/tdx-phala-v4/tdx_quote", "sets/tdx-phala-v4/tdx_quote_collateral.json");
+    let table = inspect(&format!("{quote} --collateral {collateral} --at 2025-07-01"));
+    table.succeeds().prints("tcb status      UpToDate").prints("measurement     91eb2b44").prints("rtmr 3");
+    sandbox
+        .secmpi(&format!("attest bundle --out intel.pem --add {collateral}"))
+        .run()
+        .succeeds()
+        .prints("b0c06f000000");
+    assert_eq!(inspect(&format!("{quote} --collateral intel.pem --at 2025-07-01")).stdout, table.stdout);
+    inspect(&format!("{quote} --collateral {collateral} --at 2025-08-01")).exits(1).says("expired at 2025-07-19");
+    inspect(quote).exits(1).says("--collateral");
+    let document = inspect("sets/aws-nitrotpm-1/document.cbor --at 2026-02-03T11:00:00Z --json");
+    document.succeeds().prints(r#""kind": "nitrotpm""#).prints(r#""instance": "i-01cfb383223e42522""#);
+}
+
+#[test]
 fn a_vlek_needs_its_chain_and_expires() {
     let Some(sandbox) = with_evidence() else { return };
     let files = "--report sets/snp-milan-aws-vlek/report.bin --vek sets/snp-milan-aws-vlek/vek.der";

@@ -4,10 +4,9 @@ use std::process::Command;
 
 use rustix::process::Signal;
 use secmpi_attest::Product;
-use secmpi_attest::synthetic::{Guest, Maker, VARIABLE};
+use secmpi_attest::synthetic::{Guest, Maker, VARIABLE, save};
 use secmpi_tests::{Job, Lab, PATIENCE, Run, Sandbox, eventually};
 use secmpi_wire::PublicKey;
-use std::os::unix::fs::PermissionsExt;
 
 /// Offsets into a report.
 const MEASUREMENT: usize = 0x90;
@@ -22,10 +21,7 @@ struct Cloud {
 }
 
 fn install(sandbox: &Sandbox, node: usize, guest: &Guest) {
-    let staged = sandbox.path("staged");
-    guest.save(&staged).unwrap();
-    std::fs::set_permissions(&staged, PermissionsExt::from_mode(0o644)).unwrap();
-    std::fs::rename(staged, sandbox.path(&format!("guest{node}"))).unwrap();
+    save(guest, &sandbox.path(&format!("guest{node}"))).unwrap();
 }
 
 impl Cloud {
@@ -64,8 +60,13 @@ fn an_mpi_job_is_confidential_and_its_receipt_verifies_offline() {
     let cloud = Cloud::new();
     cloud.secmpi("run --cluster . --receipt receipt.json -np 2 ./alltoall").run().succeeds().says("level confidential");
     cloud.lab.sandbox.secmpi("receipt verify receipt.json").run().succeeds().prints("confidential");
+    cloud.secmpi("attest collect --cluster . --out reports").run().succeeds().prints("saved 2 reports");
+    let sandbox = &cloud.lab.sandbox;
+    let offline = "attest verify --policy policy.toml --report reports/node1.report --vek reports/node1.pem";
+    sandbox.secmpi(offline).run().succeeds().prints("confidential");
+    std::fs::copy(sandbox.path("reports/node1.pem"), sandbox.path("amd.pem")).unwrap();
     // Without the policy's stand-in for AMD, the same evidence counts for nothing.
-    cloud.secmpi("policy init --node node1 --covers kernel").run().exits(1).says("SEV-Synthetic");
+    cloud.secmpi("policy init --node node1 --covers kernel --bundle amd.pem").run().exits(1).says("SEV-Synthetic");
 
     cloud.change(1, HOST_DATA, &[0; 32]);
     cloud.secmpi(ENDLESS).run().fails().says("node1").says("the owner check failed").lacks("under-way");

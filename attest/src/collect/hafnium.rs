@@ -48,6 +48,6 @@ impl HafniumAttester {
         let (owners, start) = (vec![self.owner], Start::AtBoot);
         let signature = self.key.sign(PURPOSE, &session.binding(&nonce.0, &owners, start));
         let hafnium = Some(HafniumEvidence { signature, ..self.unsigned.clone() });
-        Response(Answer::Evidence(Box::new(Evidence { owners, start, snp: None, tpm: None, hafnium })))
+        Response(Answer::Evidence(Box::new(Evidence { hafnium, ..Evidence::none(owners, start) })))
     }
 }

@@ -4,5 +4,7 @@ pub(crate) mod attester;
 pub(crate) mod device;
 pub(crate) mod hafnium;
 mod snp;
+mod tdx;
 #[cfg(feature = "tpm")]
-mod tpm;
+pub(crate) mod tpm;
+mod tsm;

@@ -2,72 +2,36 @@
 
 use crate::bytes::{Bytes, Reader};
 use crate::collect::device::{Collected, SnpDevice};
+use crate::collect::tsm::{self, Entry};
 use crate::evidence::SnpEvidence;
-use std::path::{Path, PathBuf};
-use std::{fs, io};
+use std::io;
+use std::path::Path;
 
-const TSM_REPORTS: &str = "/sys/kernel/config/tsm/report";
 const GUEST_DEVICE: &str = "/dev/sev-guest";
 
 pub(super) fn find() -> Option<Box<dyn SnpDevice>> {
     #[cfg(feature = "synthetic")]
     if let Some(path) = std::env::var_os(crate::synthetic::VARIABLE) {
-        return Some(Box::new(crate::synthetic::GuestFile(path.into())));
+        return Some(Box::new(crate::synthetic::Saved(path.into())));
     }
     // The kernel registers this in every SNP guest, even if the host has made the driver fail. Such a guest must get an
     // error, and not pass for one without host data.
     let is_guest = Path::new("/sys/devices/platform/sev-guest").exists() || Path::new(GUEST_DEVICE).exists();
-    is_guest.then(|| if Path::new(TSM_REPORTS).is_dir() { Box::new(Tsm) as _ } else { Box::new(GuestDevice) as _ })
-}
-
-/// The attributes of one report in configfs (the kernel's `Documentation/ABI/testing/configfs-tsm`).
-trait Entry {
-    fn read(&self, attribute: &str) -> io::Result<Vec<u8>>;
-    fn write(&self, attribute: &str, value: &[u8]) -> io::Result<()>;
-
-    fn text(&self, attribute: &str) -> io::Result<String> {
-        Ok(String::from_utf8_lossy(&self.read(attribute)?).trim().to_owned())
-    }
-}
-
-struct Directory(PathBuf);
-
-impl Entry for Directory {
-    fn read(&self, attribute: &str) -> io::Result<Vec<u8>> {
-        fs::read(self.0.join(attribute))
-    }
-
-    fn write(&self, attribute: &str, value: &[u8]) -> io::Result<()> {
-        fs::write(self.0.join(attribute), value)
-    }
+    is_guest.then(|| if Path::new(tsm::REPORTS).is_dir() { Box::new(Tsm) as _ } else { Box::new(GuestDevice) as _ })
 }
 
 struct Tsm;
 
 impl SnpDevice for Tsm {
     fn report(&self, data: &[u8; 64]) -> Collected<SnpEvidence> {
-        let entry = Directory(Path::new(TSM_REPORTS).join(format!("secmpi-{}", hex::encode(&data[..16]))));
-        let failed = |cause| format!("{TSM_REPORTS}: {cause}");
-        fs::create_dir(&entry.0).map_err(failed)?;
-        let evidence = request(&entry, data);
-        fs::remove_dir(&entry.0).and(evidence).map_err(failed)
+        tsm::with_entry(data, |entry| request(entry, data))
     }
 }
 
 fn request(entry: &impl Entry, data: &[u8; 64]) -> io::Result<SnpEvidence> {
-    let provider = entry.text("provider")?;
-    if provider != "sev_guest" {
-        return Err(io::Error::other(format!("reports come from {provider:?}, not from SEV-SNP")));
-    }
-    let generation = || entry.text("generation")?.parse::<u64>().map_err(io::Error::other);
-    let before = generation()?;
-    entry.write("privlevel", entry.text("privlevel_floor")?.as_bytes())?;
-    entry.write("inblob", data)?;
-    let (report, table) = (entry.read("outblob")?, entry.read("auxblob")?);
-    // Each write counts one.
-    if generation()? != before + 2 {
-        return Err(io::Error::other("another process changed the request"));
-    }
+    let level = entry.text("privlevel_floor")?;
+    let inputs = [("privlevel", level.as_bytes()), ("inblob", data)];
+    let [report, table] = tsm::exchange(entry, "sev_guest", &inputs, ["outblob", "auxblob"])?;
     Ok(SnpEvidence { report: Bytes(report), host_table: table_entries(&table) })
 }
 

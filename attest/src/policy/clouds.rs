@@ -33,6 +33,22 @@ impl Default for AzureRules {
     }
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct GoogleRules {
+    /// With any, Google's pinned root is trusted.
+    #[serde(skip_serializing_if = "Allowed::is_unset")]
+    pub projects: Allowed<String>,
+    pub key_service: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct AwsRules {
+    #[serde(skip_serializing_if = "Allowed::is_unset")]
+    pub instances: Allowed<String>,
+}
+
 /// A table that says nothing new is not written.
 pub(super) fn is_default<T: Default + PartialEq>(table: &T) -> bool {
     *table == T::default()

@@ -1,9 +1,13 @@
 //! Writes a commented policy, so that nobody copies hashes by hand.
 
+use crate::policy::bulletins::{Floor, SOURCES};
 use crate::policy::image::{Covers, Image};
-use crate::policy::product::{Product, Tcb};
 use crate::policy::rules::VERSION;
 use secmpi_wire::{Assurance, PublicKey};
+
+pub(crate) const AMD_KEY_SERVICE: &str = "https://kdsintf.amd.com";
+pub(crate) const INTEL_KEY_SERVICE: &str = "https://api.trustedservices.intel.com";
+pub(crate) const GOOGLE_KEY_SERVICE: &str = "https://storage.googleapis.com";
 
 /// The contents of a new policy.
 #[derive(Clone, Debug)]
@@ -17,10 +21,16 @@ pub struct Draft {
     pub simulated_roots: Vec<String>,
     /// The IDs of TPMs, in hex.
     pub chips: Vec<String>,
-    pub minimum_tcb: Vec<(Product, Tcb)>,
+    /// The PPIDs of TDX platforms, in hex.
+    pub tdx_chips: Vec<String>,
+    pub google_projects: Vec<String>,
+    pub aws_instances: Vec<String>,
+    /// By default, what AMD's bulletins ask of each processor.
+    pub minimum_tcb: Vec<Floor>,
     pub vlek_providers: Vec<String>,
     pub vmpl: u32,
     pub bundle: Option<String>,
+    /// Without this and a bundle, each vendor's own.
     pub key_service: Option<String>,
 }
 
@@ -34,7 +44,10 @@ impl Default for Draft {
             provider_roots: Vec::new(),
             simulated_roots: Vec::new(),
             chips: Vec::new(),
-            minimum_tcb: Vec::new(),
+            tdx_chips: Vec::new(),
+            google_projects: Vec::new(),
+            aws_instances: Vec::new(),
+            minimum_tcb: Floor::of_bulletins(),
             vlek_providers: Vec::new(),
             vmpl: 0,
             bundle: None,
@@ -52,15 +65,21 @@ impl Draft {
                 self.images.push(Image { name: format!("{} {}", image.name, self.images.len() + 1), ..image });
             }
         }
-        for (product, tcb) in other.minimum_tcb {
-            match self.minimum_tcb.iter_mut().find(|(known, _)| *known == product) {
-                Some((_, known)) => *known = known.lowest(tcb),
-                None => self.minimum_tcb.push((product, tcb)),
-            }
-        }
+        other.minimum_tcb.into_iter().for_each(|floor| self.admit_firmware(floor));
         unite(&mut self.co_owners, other.co_owners);
         unite(&mut self.chips, other.chips);
+        unite(&mut self.tdx_chips, other.tdx_chips);
+        unite(&mut self.google_projects, other.google_projects);
+        unite(&mut self.aws_instances, other.aws_instances);
         unite(&mut self.vlek_providers, other.vlek_providers);
+    }
+
+    /// Lowers the minimum for one processor, if need be, so that this firmware passes.
+    pub(crate) fn admit_firmware(&mut self, floor: Floor) {
+        match self.minimum_tcb.iter_mut().find(|known| (known.product, known.cpu) == (floor.product, floor.cpu)) {
+            Some(known) => *known = known.lowest(floor),
+            None => self.minimum_tcb.push(floor),
+        }
     }
 
     pub fn to_toml(&self) -> String {
@@ -78,8 +97,23 @@ impl Draft {
             text += &list("simulated_roots", "Software TPMs, never above `simulated`.", &self.simulated_roots);
             text += &list("chips", "The only TPMs of those makers and clouds that are accepted.", &self.chips);
         }
-        if self.images.iter().any(|image| !image.snp_measurements.is_empty()) {
+        if self.images.iter().any(|image| image.snp_covers.is_some()) {
             text += &self.snp();
+        }
+        if self.images.iter().any(|image| image.tdx.is_some()) {
+            text += "\n[tdx]\n# Intel's verdicts on a platform's firmware that are accepted.\ntcb_statuses = [\"UpToDate\"]\n";
+            text += &list("chips", "The only platforms that are accepted.", &self.tdx_chips);
+            text += &self.sources(INTEL_KEY_SERVICE);
+        }
+        if !self.google_projects.is_empty() {
+            text += "\n[google]\n";
+            text += &list("projects", "The vTPMs of these projects are accepted.", &self.google_projects);
+            text += "# Where Google keeps its authorities' certificates.\n";
+            text += &format!("key_service = {}\n", quoted(self.key_service.as_deref().unwrap_or(GOOGLE_KEY_SERVICE)));
+        }
+        if self.images.iter().any(|image| !image.nitro_pcrs.is_empty()) {
+            text += "\n[aws]\n";
+            text += &list("instances", "The only instances that are accepted.", &self.aws_instances);
         }
         text
     }
@@ -88,24 +122,34 @@ impl Draft {
         let mut text =
             format!("\n[snp]\n# The privilege level at which reports are requested.\nvmpl = {}\n", self.vmpl);
         text += &list("vlek_providers", "Clouds whose own signing keys are accepted.", &self.vlek_providers);
-        text += "# AMD's certificates and revocation list come from the host, from a file that `secmpi attest bundle`\n\
-                 # writes, or from a key service, which is asked only if it is named here.\n";
-        let settings =
-            [("bundle", &self.bundle, "amd.pem"), ("key_service", &self.key_service, "https://kdsintf.amd.com")];
-        text.extend(settings.map(|(key, value, example)| match value {
-            Some(value) => format!("{key} = {}\n", quoted(value)),
-            None => format!("# {key} = \"{example}\"\n"),
-        }));
-        text += "\n# Only products with minimum firmware versions are admitted. Later versions pass.\n";
-        for (product, tcb) in &self.minimum_tcb {
-            text += &format!("[snp.minimum_tcb.{}]\n", product.key());
-            text.extend(tcb.components().map(|(name, version)| format!("{name} = {version}\n")));
-        }
-        if self.minimum_tcb.is_empty() {
-            text += "# Take them from AMD's security bulletins, or from `secmpi attest inspect` on a host that is up to date.\n\
-                     # [snp.minimum_tcb.genoa]\n# bootloader =\n# tee =\n# snp =\n# microcode =\n";
+        text += &self.sources(AMD_KEY_SERVICE);
+        text += "\n# Only processors with minimum firmware versions are admitted. Later versions pass. The versions are those of\n";
+        text += &format!("# {SOURCES}.\n");
+        for floor in &self.minimum_tcb {
+            let table = match floor.cpu {
+                Some(cpu) => format!("minimum_tcb_by_cpu.{}", hex::encode(cpu)),
+                None => format!("minimum_tcb.{}", floor.product.key()),
+            };
+            let origin =
+                if Floor::of_bulletins().contains(floor) { "" } else { ", NOT by the bulletins but as a node had it" };
+            text += &format!("[snp.{table}] # {}{origin}\n", floor.name());
+            text.extend(floor.tcb.components().map(|(name, version)| format!("{name} = {version}\n")));
+            text += &format!("mitigations = {:#b}\n", floor.mitigations);
         }
         text
+    }
+
+    fn sources(&self, vendors: &str) -> String {
+        let setting = |key, value: Option<&str>, example| match value {
+            Some(value) => format!("{key} = {}\n", quoted(value)),
+            None => format!("# {key} = \"{example}\"\n"),
+        };
+        let service = self.key_service.as_deref().or(self.bundle.is_none().then_some(vendors));
+        "# The vendor's certificates and lists come from a file that `secmpi attest bundle` writes, or from a key\n\
+         # service, which is asked only if it is named here.\n"
+            .to_owned()
+            + &setting("bundle", self.bundle.as_deref(), "bundle.pem")
+            + &setting("key_service", service, vendors)
     }
 }
 
@@ -129,7 +173,18 @@ fn image(image: &Image) -> String {
         let measurements: Vec<String> = image.snp_measurements.iter().map(hex::encode).collect();
         text += &list("snp_measurements", "One for each number and type of vCPUs.", &measurements);
     }
-    for (index, value) in &image.pcrs {
+    if image.any_signed_paravisor {
+        text += "any_signed_paravisor = true # by Microsoft's ID key, so that its updates pass\n";
+    }
+    if let Some(tdx) = &image.tdx {
+        text += &format!("tdx_covers = \"{}\"\n", format!("{:?}", tdx.covers).to_lowercase());
+        text += &list("tdx_measurements", "Values of MRTD.", &Vec::from_iter(tdx.measurements.iter().map(hex::encode)));
+        text.extend(tdx.rtmrs.iter().map(|(index, value)| format!("rtmrs.{index} = \"{}\"\n", hex::encode(value))));
+    }
+    let pcrs = image.pcrs.iter().map(|(index, value)| ("pcrs", index, &value[..]));
+    for (key, index, value) in
+        pcrs.chain(image.nitro_pcrs.iter().map(|(index, value)| ("nitro_pcrs", index, &value[..])))
+    {
         let holds = match index {
             0 | 2 => "firmware",
             4 => "boot loader and kernel",
@@ -139,7 +194,7 @@ fn image(image: &Image) -> String {
             11 => "unified kernel image",
             _ => "platform",
         };
-        text += &format!("pcrs.{index} = \"{}\" # {holds}\n", hex::encode(value));
+        text += &format!("{key}.{index} = \"{}\" # {holds}\n", hex::encode(value));
     }
     text
 }

@@ -1,6 +1,7 @@
 //! The policy: which nodes a job accepts. `docs/policies.md` describes its keys.
 
 mod advice;
+pub(crate) mod bulletins;
 pub(crate) mod clouds;
 pub(crate) mod draft;
 pub(crate) mod image;
@@ -9,3 +10,4 @@ pub(crate) mod product;
 pub(crate) mod roots;
 pub(crate) mod rules;
 pub(crate) mod sections;
+pub(crate) mod tdx;

@@ -4,12 +4,14 @@ use crate::bytes::Hex;
 use crate::error::{Error, Result};
 use crate::evidence::Wanted;
 use crate::files;
-use crate::policy::clouds::{AzureRules, is_default};
+use crate::policy::clouds::{AwsRules, AzureRules, GoogleRules, is_default};
 use crate::policy::image::Image;
 use crate::policy::list::{Allowed, listed};
-use crate::policy::sections::{Deny, HafniumRules, SnpRules, TpmRules};
+use crate::policy::sections::{Deny, HafniumRules, SnpRules, TpmRules, check_key_service, resolve_bundle};
+use crate::policy::tdx::TdxRules;
 use crate::session::sha256;
 use crate::versioned::versioned_toml;
+use crate::x509::Certificate;
 use secmpi_wire::{Assurance, PublicKey};
 use serde::{Deserialize, Serialize};
 use std::path::Path;
@@ -31,6 +33,10 @@ pub(crate) struct Rules {
     #[serde(default, deserialize_with = "listed", skip_serializing_if = "Vec::is_empty")]
     pub co_owners: Vec<PublicKey>,
     pub reattest_seconds: Option<u32>,
+    /// Stand in for the pinned roots of Intel, AWS and Google.
+    #[cfg(feature = "synthetic")]
+    #[serde(default, skip_serializing_if = "crate::policy::roots::Roots::is_empty")]
+    pub synthetic_vendors: crate::policy::roots::Roots,
     #[serde(default, rename = "image", deserialize_with = "listed", skip_serializing_if = "Vec::is_empty")]
     pub images: Vec<Image>,
     #[serde(default)]
@@ -38,7 +44,13 @@ pub(crate) struct Rules {
     #[serde(default)]
     pub snp: SnpRules,
     #[serde(default, skip_serializing_if = "is_default")]
+    pub tdx: TdxRules,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub azure: AzureRules,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub google: GoogleRules,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub aws: AwsRules,
     #[serde(default, skip_serializing_if = "HafniumRules::is_empty")]
     pub hafnium: HafniumRules,
     #[serde(default)]
@@ -121,9 +133,11 @@ impl Policy {
 
     pub(crate) fn wanted(&self) -> Wanted {
         Wanted {
-            snp: self.images().iter().any(|image| !image.snp_measurements.is_empty()),
+            snp: self.images().iter().any(|image| image.snp_covers.is_some()),
+            tdx: self.images().iter().any(|image| image.tdx.is_some()),
+            nitro: self.images().iter().any(|image| !image.nitro_pcrs.is_empty()),
             tpm: self.images().iter().any(|image| !image.pcrs.is_empty()),
-            provider_key: !self.0.tpm.provider_roots.is_empty(),
+            provider_key: !self.0.tpm.provider_roots.is_empty() || !self.0.google.projects.is_unset(),
         }
     }
 
@@ -132,6 +146,9 @@ impl Policy {
             versioned_toml(text, VERSION).map_err(|error| error.to_string().trim_end().to_owned())?;
         rules.tpm.resolve(directory)?;
         rules.snp.resolve(directory)?;
+        resolve_bundle(&mut rules.tdx.bundle, directory)?;
+        #[cfg(feature = "synthetic")]
+        rules.synthetic_vendors.resolve("synthetic_vendors", directory)?;
         rules.check()?;
         rules.from_file = directory.is_some();
         Ok(Self(rules))
@@ -139,14 +156,32 @@ impl Policy {
 }
 
 impl Rules {
+    /// Whether this is the vendor's root whose certificate has the SHA-256 `pin`.
+    pub fn is_pinned(&self, root: &Certificate, pin: &str) -> bool {
+        hex::encode(sha256(&root.der)) == pin || self.stand_ins().iter().any(|known| known.der == root.der)
+    }
+
+    pub fn is_synthetic(&self) -> bool {
+        self.snp.is_synthetic() || !self.stand_ins().is_empty()
+    }
+
+    fn stand_ins(&self) -> &[Certificate] {
+        #[cfg(feature = "synthetic")]
+        return &self.synthetic_vendors.certificates;
+        #[cfg(not(feature = "synthetic"))]
+        &[]
+    }
+
     /// What these rules meant to secmpi 0.1.0, which lacked some keys and so their defaults.
     pub fn as_first_released(&self) -> Self {
         let mut rules = self.clone();
         if rules.tpm.chips.is_unset() {
             rules.tpm.chips = Allowed::Any;
         }
-        (rules.snp.require_alias_check, rules.azure.id_keys) = (false, Allowed::Any);
-        rules.azure.allow_pci_devices = true;
+        (rules.snp.require_alias_check, rules.azure.allow_pci_devices) = (false, true);
+        if !rules.images.iter().any(|image| image.any_signed_paravisor) {
+            rules.azure.id_keys = Allowed::Any;
+        }
         rules
     }
 
@@ -154,10 +189,21 @@ impl Rules {
         if self.reattest_seconds == Some(0) {
             return Err("reattest_seconds must be at least 1".into());
         }
+        if self.azure.id_keys == Allowed::Any && self.images.iter().any(|image| image.any_signed_paravisor) {
+            return Err("any_signed_paravisor with azure.id_keys = \"any\" would take any guest for a paravisor".into());
+        }
         for (index, image) in self.images.iter().enumerate() {
             if self.images[..index].iter().any(|earlier| earlier.name == image.name) {
                 return Err(format!("two images are named {:?}; give each its own name", image.name));
             }
+        }
+        let services =
+            [("snp", &self.snp.key_service), ("tdx", &self.tdx.key_service), ("google", &self.google.key_service)];
+        for (table, url) in services {
+            url.as_deref()
+                .map(check_key_service)
+                .transpose()
+                .map_err(|cause| format!("{table}.key_service: {cause}"))?;
         }
         self.snp.check()?;
         self.deny.check()

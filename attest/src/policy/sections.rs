@@ -40,6 +40,9 @@ pub(crate) struct SnpRules {
     pub synthetic_roots: Roots,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub minimum_tcb: BTreeMap<Product, MinimumTcb>,
+    /// By CPUID family, model and stepping.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub minimum_tcb_by_cpu: BTreeMap<Hex<3>, MinimumTcb>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -59,7 +62,7 @@ pub(crate) struct MinimumTcb {
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Deny {
     pub chips: Vec<Bytes>,
-    /// SNP measurements and PCR values.
+    /// Launch measurements, and the values of PCRs and RTMRs.
     pub images: Vec<Bytes>,
 }
 
@@ -93,11 +96,17 @@ impl Default for SnpRules {
             #[cfg(feature = "synthetic")]
             synthetic_roots: Roots::default(),
             minimum_tcb: BTreeMap::new(),
+            minimum_tcb_by_cpu: BTreeMap::new(),
         }
     }
 }
 
 impl SnpRules {
+    /// The minimums that apply to a processor: its product's, and its own.
+    pub fn minimums(&self, product: Product, cpu: Option<[u8; 3]>) -> impl Iterator<Item = &MinimumTcb> {
+        self.minimum_tcb.get(&product).into_iter().chain(cpu.and_then(|cpu| self.minimum_tcb_by_cpu.get(&Hex(cpu))))
+    }
+
     pub fn is_synthetic(&self) -> bool {
         #[cfg(feature = "synthetic")]
         return !self.synthetic_roots.is_empty();
@@ -106,10 +115,7 @@ impl SnpRules {
     }
 
     pub(super) fn resolve(&mut self, directory: Option<&Path>) -> Result<(), String> {
-        if let (Some(bundle), Some(directory)) = (&mut self.bundle, directory) {
-            // A job's record holds the policy, and is read again from any directory.
-            *bundle = std::path::absolute(directory.join(&bundle)).map_err(|cause| format!("snp.bundle: {cause}"))?;
-        }
+        resolve_bundle(&mut self.bundle, directory)?;
         #[cfg(feature = "synthetic")]
         self.synthetic_roots.resolve("snp.synthetic_roots", directory)?;
         Ok(())
@@ -119,12 +125,17 @@ impl SnpRules {
         if self.vmpl > 3 {
             return Err(format!("snp.vmpl is {}; use 0 to 3", self.vmpl));
         }
-        if let Some(url) = &self.key_service {
-            check_key_service(url).map_err(|cause| format!("snp.key_service: {cause}"))?;
-        }
         for (product, minimum) in &self.minimum_tcb {
             if minimum.fmc.is_some() != (*product == Product::Turin) {
                 return Err(format!("snp.minimum_tcb.{}: turin needs fmc, and no other product has it", product.key()));
+            }
+        }
+        for (cpu, minimum) in &self.minimum_tcb_by_cpu {
+            let product = Product::of_cpuid(cpu.0[0], cpu.0[1]);
+            let product =
+                product.ok_or(format!("snp.minimum_tcb_by_cpu.{cpu}: no product has this family and model"))?;
+            if minimum.fmc.is_some() != (product == Product::Turin) {
+                return Err(format!("snp.minimum_tcb_by_cpu.{cpu}: turin needs fmc, and no other product has it"));
             }
         }
         check_lengths("snp.chips", &self.chips, &[16, 128])
@@ -140,7 +151,7 @@ impl MinimumTcb {
 
 impl Deny {
     pub(super) fn check(&self) -> Result<(), String> {
-        check_lengths("deny.chips", &self.chips, &[16, 64, 128])?;
+        check_lengths("deny.chips", &self.chips, &[16, 32, 64, 128])?;
         check_lengths("deny.images", &self.images, &[64, 96])
     }
 }
@@ -160,6 +171,14 @@ impl HafniumRules {
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }
+}
+
+/// A job's record holds the policy, and is read again from any directory.
+pub(super) fn resolve_bundle(bundle: &mut Option<PathBuf>, directory: Option<&Path>) -> Result<(), String> {
+    if let (Some(bundle), Some(directory)) = (bundle, directory) {
+        *bundle = std::path::absolute(directory.join(&bundle)).map_err(|cause| format!("bundle: {cause}"))?;
+    }
+    Ok(())
 }
 
 /// Checks the form of a key service's URL. Plain HTTP is allowed, for mirrors: all that it serves is signed.

@@ -79,7 +79,9 @@ pub(super) fn open_case(
     policy: &Policy,
     vendor: &Vendor,
 ) -> Result<Case> {
-    let collateral = evidence.snp.as_ref().map(|snp| vendor.collateral(snp, &policy.0.snp, Time::now())).transpose()?;
+    // A host must not choose among Intel's verdicts on it.
+    evidence.tdx.iter_mut().for_each(|tdx| tdx.collateral = None);
+    let collateral = vendor.complete(&mut evidence, &policy.0, Time::now())?;
     if let Some(snp) = &mut evidence.snp {
         // What is of use in it is now in the collateral.
         snp.host_table = Vec::new();

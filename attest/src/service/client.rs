@@ -77,7 +77,7 @@ impl Remote {
         let mut service_policy = Policy::parse(&text)?;
         service_policy.0.tpm.simulated_roots.certificates.extend(own_policy.0.tpm.simulated_roots.certificates.clone());
         let interval = Mutex::new(service_policy.interval());
-        let own_lists = Vendor::new(&own_policy.0.snp, None)?;
+        let own_lists = Vendor::new(&own_policy.0, None)?;
         Ok(Self { link, job, own_policy, own_lists, service_policy, interval, nodes: Mutex::default() })
     }
 

@@ -5,6 +5,7 @@ pub(crate) mod audit;
 mod backend;
 pub(crate) mod bundle;
 mod client;
+pub(crate) mod fetch;
 mod limits;
 mod listener;
 mod lock;

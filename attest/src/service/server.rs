@@ -67,7 +67,7 @@ struct Account {
 impl Settings {
     fn load(files: &ServiceFiles) -> Result<Self> {
         let policy = Policy::load(&files.policy)?;
-        let vendor = Vendor::new(&policy.0.snp, Some(files.state.join("cache")))?;
+        let vendor = Vendor::new(&policy.0, Some(files.state.join("cache")))?;
         Ok(Self {
             digest: Hex(sha256(policy.to_toml().as_bytes())),
             policy,

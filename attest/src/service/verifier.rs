@@ -20,7 +20,7 @@ pub struct Verifier(Arc<dyn Backend>);
 impl Verifier {
     /// A service within this process, which signs the roster with the owner's key.
     pub fn embedded(policy: Policy, owner: Arc<SigningKey>, job: JobId) -> Result<Self> {
-        let vendor = Vendor::new(&policy.0.snp, Vendor::user_cache())?;
+        let vendor = Vendor::new(&policy.0, Vendor::user_cache())?;
         Ok(Self(Arc::new(Embedded { policy, vendor, admission: Admission::new(job, owner.public()), key: owner })))
     }
 

@@ -86,15 +86,15 @@ fn time(time: Time) -> Vec<u8> {
     der(&GeneralizedTime::from_unix_duration(std::time::Duration::from_secs(time.0)).expect("a date"))
 }
 
-fn sequence(fields: &[Vec<u8>]) -> Vec<u8> {
+pub(crate) fn sequence(fields: &[Vec<u8>]) -> Vec<u8> {
     tagged(0x30, &fields.concat())
 }
 
-fn tagged(tag: u8, contents: &[u8]) -> Vec<u8> {
+pub(crate) fn tagged(tag: u8, contents: &[u8]) -> Vec<u8> {
     der(&AnyRef::new(Tag::try_from(tag).expect("a tag"), contents).expect("a short value"))
 }
 
-fn der(value: &impl Encode) -> Vec<u8> {
+pub(crate) fn der(value: &impl Encode) -> Vec<u8> {
     value.to_der().expect("a value that DER can encode")
 }
 

@@ -4,6 +4,7 @@ use super::swtpm::{Authority, Swtpm, primary};
 use super::*;
 use crate::Covers;
 use crate::collect::device::SnpDevice;
+use crate::collect::tpm::Tpm;
 use crate::session::sha256;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use rcgen::KeyUsagePurpose;
@@ -17,8 +18,8 @@ use tss_esapi::traits::UnMarshall;
 /// TPMT_PUBLIC templates of restricted signing keys.
 const RSA_KEY: &str = "0001000b00050072000000100014000b0800000000000000";
 const ECC_KEY: &str = "0023000b00050072000000100018000b0003001000000000";
-const VM: &str = r#""console-enabled":true,"secure-boot":false,"tpm-enabled":true,"vmUniqueId":"AB-12""#;
-const KERNEL: [u8; 32] = [4; 32];
+pub const VM: &str = r#""console-enabled":true,"secure-boot":false,"tpm-enabled":true,"vmUniqueId":"AB-12""#;
+pub const KERNEL: [u8; 32] = [4; 32];
 
 fn template(digits: &str) -> Public {
     Public::unmarshall(&hex::decode(digits).unwrap()).unwrap()
@@ -31,8 +32,8 @@ fn policy(covers: Covers, more: &str) -> Policy {
     policy
 }
 
-/// Leaves the key and the HCL report in the TPM, and returns a policy key for the bundle that Azure's nodes need.
-fn azure(tpm: &Swtpm, vmpl: u8, configuration: &str) -> String {
+/// Leaves the paravisor's key in the TPM, and returns its claims.
+pub fn paravisor_claims(tpm: &Swtpm, configuration: &str) -> String {
     let mut context = tpm.context();
     let key = primary(&mut context, template(RSA_KEY));
     let handle = PersistentTpmHandle::new(0x8100_0003).unwrap().into();
@@ -42,20 +43,25 @@ fn azure(tpm: &Swtpm, vmpl: u8, configuration: &str) -> String {
     drop(context);
     let Public::Rsa { unique, .. } = key.out_public else { panic!("not RSA") };
     let modulus = BASE64_URL_SAFE_NO_PAD.encode(unique.value());
-    let claims = format!(
-        r#"{{"keys":[{{"kid":"HCLAkPub","kty":"RSA","e":"AQAB","n":"{modulus}"}}],"vm-configuration":{{{configuration}}}}}"#
-    );
+    tpm.extend(PcrHandle::Pcr4, KERNEL);
+    let key = format!(r#"{{"kid":"HCLAkPub","kty":"RSA","e":"AQAB","n":"{modulus}"}}"#);
+    format!(r#"{{"keys":[{key}],"vm-configuration":{{{configuration}}}}}"#)
+}
 
+pub fn store_hcl_report(tpm: &Swtpm, kind: u32, report: &[u8], claims: &str) {
+    let request = [20 + claims.len() as u32, 1, kind, 1, claims.len() as u32].map(u32::to_le_bytes);
+    let parts = [b"HCLA", &[0; 28][..], report, request.as_flattened(), claims.as_bytes(), &[0; 99]];
+    tpm.store_with_password(0x0140_0001, &parts.concat());
+}
+
+/// Dresses the TPM as a paravisor's, and returns a policy key for the bundle that Azure's nodes need.
+fn azure(tpm: &Swtpm, vmpl: u8, configuration: &str) -> String {
+    let claims = paravisor_claims(tpm, configuration);
     let mut guest = MAKER.guest(Product::Genoa, &[]);
     guest.set(crate::verify::snp::report::at::VMPL, &[vmpl]);
     guest.set(crate::verify::snp::report::at::ID_KEY_DIGEST, &snp_policy("").0.azure.id_keys.items()[0].0);
     let snp = guest.report(&[sha256(claims.as_bytes()), [0; 32]].concat().try_into().unwrap()).unwrap();
-    let request = [20 + claims.len() as u32, 1, 2, 1, claims.len() as u32].map(u32::to_le_bytes);
-    tpm.store_with_password(
-        0x0140_0001,
-        &[b"HCLA", &[0; 28][..], &snp.report, request.as_flattened(), claims.as_bytes(), &[0; 99]].concat(),
-    );
-    tpm.extend(PcrHandle::Pcr4, KERNEL);
+    store_hcl_report(tpm, 2, &snp.report, &claims);
 
     let (mut pool, bundle) = (crate::service::vendor::pool::Pool::default(), tpm.state.path().join("bundle.pem"));
     snp.host_table.iter().for_each(|entry| pool.add(entry).unwrap());
@@ -137,7 +143,10 @@ fn google(tpm: &Swtpm, provider: &Authority, usage: KeyUsagePurpose) -> Attester
     tpm.extend(PcrHandle::Pcr4, KERNEL);
     let log = tpm.state.path().join("event-log");
     std::fs::write(&log, event_log()).unwrap();
-    MAKER.guest(Product::Milan, &[]).attester(&owners()).with_tpm_at(&tpm.tcti, log)
+    MAKER
+        .guest(Product::Milan, &[])
+        .attester(&owners())
+        .with_tpm_device(Tpm { event_log: log, ..Tpm::named(&tpm.tcti).unwrap() })
 }
 
 fn google_policy(provider: &Authority, minimum: Assurance) -> Policy {
@@ -154,6 +163,15 @@ fn a_providers_vtpm_with_snp_firmware_is_measured_if_its_log_replays() {
     let admit = |provider, minimum| attest(google_policy(provider, minimum), &attester);
     assert_eq!(admit(&provider, Assurance::Measured).unwrap().assurance(), Assurance::Measured);
     refused(admit(&provider, Assurance::Confidential), Check::Assurance, "is measured");
+    let without_log = |evidence: &mut Evidence| match &mut evidence.tpm.as_mut().unwrap().voucher {
+        crate::evidence::Voucher::Provider { event_log, .. } => event_log.0.clear(),
+        _ => panic!("not the provider's key"),
+    };
+    refused(
+        attest_altered(google_policy(&provider, Assurance::Measured), &attester, without_log),
+        Check::EventLog,
+        "no event log",
+    );
     let namesake = Authority::new("Cloud");
     refused(admit(&namesake, Assurance::Measured), Check::Chain, "tpm.provider_roots");
     tpm.extend(PcrHandle::Pcr8, [8; 32]);

@@ -8,9 +8,9 @@ use serde_json::Value;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-struct Set(PathBuf);
+pub struct Set(pub PathBuf);
 
-fn set(name: &str) -> Option<Set> {
+pub fn set(name: &str) -> Option<Set> {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/evidence").join(name);
     if path.is_dir() { Some(Set(path)) } else { skip("../shared/evidence is absent") }
 }
@@ -22,7 +22,7 @@ fn snp_sets() -> Option<Vec<Set>> {
     Some(sets)
 }
 
-fn date(text: &str) -> Time {
+pub fn date(text: &str) -> Time {
     text.parse().unwrap()
 }
 
@@ -41,22 +41,27 @@ impl Set {
         if self.expected()["signing_key"] == "vlek" {
             certificates.push(self.0.join("../amd-roots/milan-asvk.pem"));
         }
-        Saved { report: Some(self.0.join("report.bin")), certificates, quote: None }
+        Saved { report: Some(self.0.join("report.bin")), certificates, ..Saved::default() }
     }
 
-    fn quote(&self, provider: Option<(PathBuf, PathBuf)>) -> Option<SavedQuote> {
+    fn quote(&self, certificate: Option<PathBuf>) -> Option<SavedQuote> {
         let path = |name| self.0.join(name);
-        Some(SavedQuote { message: path("quote.msg"), signature: path("quote.sig"), pcrs: path("pcrs.bin"), provider })
+        Some(SavedQuote {
+            message: path("quote.msg"),
+            signature: path("quote.sig"),
+            pcrs: path("pcrs.bin"),
+            certificate,
+        })
     }
 
     /// The policy that `secmpi policy init` drafts from the evidence.
     fn policy(&self, saved: &Saved, require_crl: bool) -> Policy {
         let survey = Survey { name: "real".into(), covers: Some(Covers::Kernel), ..Survey::default() };
         let mut policy = Policy::parse(&survey.saved(saved, self.valid()).unwrap().to_toml()).unwrap();
-        policy.0.snp.require_crl = require_crl;
         // These reports are of others' firmware. The tests are of everything else.
         let image = &mut policy.0.images[0];
         image.snp_firmware = image.has_unknown_firmware().then(|| crate::GUEST_FIRMWARE.into());
+        (policy.0.snp.require_crl, policy.0.snp.key_service) = (require_crl, None);
         policy
     }
 }
@@ -92,6 +97,8 @@ fn every_report_passes_its_own_draft_but_the_debug_guest_and_those_without_an_al
             refused(verify(&nonce, &[]), Check::AliasCheck, "too old to say");
             continue;
         }
+        let is_patched = expected["committed_tcb"]["snp"] == 29;
+        assert_eq!(is_patched, !policy.warnings().join("").contains("has since fixed"), "{}", set.0.display());
         assert_eq!(verify(&nonce, &[]).unwrap().not_checked, ["owners"]);
         refused(verify(b"another nonce", &[]), Check::Binding, "report data");
         refused(verify(&nonce, &owners()), Check::Owner, "host data");
@@ -177,10 +184,25 @@ fn azures_quotes_verify_under_the_key_that_the_report_binds() {
 }
 
 #[test]
+fn microsofts_id_key_admits_each_of_its_paravisors_and_no_other_guest() {
+    let (Some(azure), Some(other)) = (set("azure-snp-milan-v1"), set("snp-milan-microsoft")) else { return };
+    let saved =
+        |set: &Set| Saved { report: Some(set.0.join("hcl-report.bin")), quote: set.quote(None), ..set.report() };
+    let mut policy = azure.policy(&saved(&azure), false);
+    (policy.0.images[0].any_signed_paravisor, policy.0.images[0].snp_measurements) = (true, Vec::new());
+    let mut policy = Policy::parse(&policy.to_toml()).unwrap();
+    saved(&azure).verify(&policy, None, &[], azure.valid()).unwrap();
+    refused(other.report().verify(&policy, None, &[], other.valid()), Check::Chain, "no vTPM bound to the report");
+    policy.0.azure.id_keys = crate::policy::list::Allowed::Only(vec![crate::bytes::Hex([0; 48])]);
+    refused(saved(&azure).verify(&policy, None, &[], azure.valid()), Check::Paravisor, "ID key 942f");
+}
+
+#[test]
 fn googles_quote_is_measured_and_its_log_replays() {
     let Some(set) = set("gcp-vtpm") else { return };
     let (path, at) = (|name: &str| set.0.join(name), date("2026-01-01"));
-    let saved = |log| Saved { quote: set.quote(Some((path("ak-cert.der"), path(log)))), ..Saved::default() };
+    let saved =
+        |log| Saved { quote: set.quote(Some(path("ak-cert.der"))), event_log: Some(path(log)), ..Saved::default() };
     let survey = |root| Survey { name: "cos".into(), provider_roots: vec![path(root)], ..Survey::default() };
     let draft = survey("tpm_ek_intermediate_2.crt").saved(&saved("eventlog.bin"), at).unwrap();
     let policy = Policy::parse(&draft.to_toml()).unwrap();

@@ -3,11 +3,16 @@
 mod clouds;
 mod hafnium;
 mod hardware;
+mod hardware_clouds;
+mod hardware_tdx;
+mod mock;
+mod nitro;
 mod policy;
 mod returning;
 mod service;
 mod snp;
 mod swtpm;
+mod tdx;
 mod tpm;
 mod vendor;
 

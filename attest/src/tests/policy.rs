@@ -49,6 +49,17 @@ fn mistakes_are_errors_that_name_their_cause() {
         ("IMAGE\nsnp_covers = \"kernel\"\nsnp_measurements = []", "this list is empty"),
         ("IMAGE\nsnp_covers = \"kernel\"\npcrs.4 = PCR", "no snp_measurements"),
         ("IMAGE\nsnp_firmware = \"secmpi-1\"\npcrs.4 = PCR", "has snp_firmware"),
+        ("IMAGE\ntdx_measurements = DIGESTS", "needs both tdx_covers"),
+        ("IMAGE\ntdx_covers = 'kernel'\ntdx_measurements = DIGESTS", "needs rtmrs 0, 1 and 2"),
+        ("IMAGE\ntdx_covers = 'paravisor'\ntdx_measurements = DIGESTS", "has a paravisor"),
+        ("IMAGE\nsnp_covers = 'kernel'\nany_signed_paravisor = true", "has any_signed_paravisor"),
+        (
+            "IMAGE\nsnp_covers = 'paravisor'\nany_signed_paravisor = true\npcrs = { 4 = PCR, 9 = PCR }\n[azure]\nid_keys = 'any'",
+            "any guest",
+        ),
+        ("[tdx]\ntcb_statuses = ['Revoked']", "unknown variant `Revoked`"),
+        ("[tdx]\nkey_service = 'intel'", "tdx.key_service"),
+        ("[snp]\nminimum_tcb_by_cpu.170101 = { TCB }", "no product has this family"),
         ("IMAGE\nsnp_measurements = DIGESTS", "needs snp_covers"),
         ("IMAGE\nsnp_covers = \"paravisor\"\nsnp_measurements = DIGESTS", "has a paravisor"),
     ] {
@@ -108,5 +119,11 @@ fn a_draft_reads_back_and_warns_of_what_it_lacks() {
     let policy = Policy::parse(&draft.to_toml()).unwrap();
     assert_eq!((policy.images(), &policy.0.co_owners), (&draft.images[..], &draft.co_owners));
     let warnings = policy.warnings().join("\n");
-    assert!(["minimum_tcb", "revocation list", "does not pin what boots"].iter().all(|words| warnings.contains(words)));
+    assert!(warnings.contains("does not pin what boots"));
+    let bare = format!(
+        "version = 1\n[[image]]\nname = 'a'\nsnp_covers = 'firmware'\nsnp_measurements = ['{}']",
+        "ab".repeat(48)
+    );
+    let warnings = Policy::parse(&bare).unwrap().warnings().join("\n");
+    assert!(["minimum_tcb", "revocation list"].iter().all(|words| warnings.contains(words)));
 }

@@ -1,6 +1,7 @@
 //! Each check of an SNP report, on synthetic evidence that is validly signed and wrong in one way.
 
 use super::*;
+use crate::collect::attester::Processor;
 use crate::synthetic::{Issuer, MEASUREMENT, in_days};
 use crate::verify::snp::report::{at, policy as bits};
 use crate::{Covers, Image};
@@ -164,6 +165,32 @@ fn each_component_of_each_tcb_has_its_own_minimum_and_may_exceed_it() {
 }
 
 #[test]
+fn a_draft_asks_each_processor_for_what_the_bulletins_do() {
+    let mut policy =
+        Policy::parse(&crate::Draft { images: snp_policy("").0.images, ..Default::default() }.to_toml()).unwrap();
+    assert_eq!(
+        (policy.warnings(), policy.0.snp.key_service.take().unwrap()),
+        (vec![], "https://kdsintf.amd.com".into())
+    );
+    policy.0.snp.synthetic_roots = snp_policy("").0.snp.synthetic_roots;
+    let milan = |stepping, microcode, mitigations| {
+        let mut guest = MAKER.guest(Product::Milan, &owners());
+        guest.set(at::CPUID + 2, &[stepping]);
+        [at::REPORTED_TCB, at::COMMITTED_TCB, at::LAUNCH_TCB]
+            .into_iter()
+            .for_each(|at| guest.set(at + 6, &[27, microcode]));
+        [at::LAUNCH_MITIGATIONS, at::CURRENT_MITIGATIONS].into_iter().for_each(|at| guest.set(at, &[mitigations]));
+        guest.host_table[0] = guest.certificate(&MAKER.chips, Product::Milan, None);
+        attest(policy.clone(), &guest.attester(&owners()))
+    };
+    milan(1, 222, 0b10).and(milan(2, 71, 0b10)).unwrap();
+    refused(milan(1, 221, 0b10), Check::Tcb, "at least 222");
+    refused(milan(1, 222, 0b01), Check::Mitigations, "the bits 0x2");
+    refused(milan(3, 255, 0b10), Check::Tcb, "[snp.minimum_tcb_by_cpu.190103]");
+    assert!(snp_policy("").warnings().iter().any(|warning| warning.contains("has since fixed is accepted on Milan")));
+}
+
+#[test]
 fn debugging_migration_vmpl_and_smt_are_checked() {
     refused(appraise(with_policy(bits::DEBUG), ""), Check::Debug, "debug guest");
     refused(appraise(with_policy(bits::MIGRATE_MA), ""), Check::Migration, "MIGRATE_MA");
@@ -224,7 +251,9 @@ fn the_operators_copy_of_the_image_is_refused() {
 
 #[test]
 fn an_agent_does_not_serve_others_than_its_host_data_names() {
-    let start = |guest: Guest, owners: &[PublicKey]| Attester::over(Some(Box::new(guest)), None, owners, Start::AtBoot);
+    let start = |guest: Guest, owners: &[PublicKey]| {
+        Attester::over(Some(Processor::Snp(Box::new(guest))), None, owners, Start::AtBoot)
+    };
     refused(start(guest(), &[STRANGER]), Check::Owner, "this agent's owners");
     refused(start(guest(), &[OWNER.public(), STRANGER]), Check::Owner, "this agent's owners");
     refused(start(with(at::HOST_DATA, &[0; 32]), &owners()), Check::Owner, "host data 0000");

@@ -325,3 +325,30 @@ fn oversized_input_and_an_answer_to_another_question_are_refused() {
     assert!(matches!(verifier.advance("a", &evidence), Ok(Step::Ask(_))));
     refused(verifier.advance("a", &evidence), Check::Format, "the answer to another question");
 }
+
+#[test]
+fn what_tpm2_quote_writes_by_default_is_read() {
+    let (Some(tpm), provider) = (Swtpm::blank(), Authority::new("Cloud")) else { return };
+    tpm.extend(PcrHandle::Pcr9, [9; 32]);
+    let script = "command -v tpm2_quote || exit 77
+        tpm2_createprimary -C e -G ecc256:ecdsa-sha256:null -c key -a 'fixedtpm|fixedparent|sensitivedataorigin|userwithauth|restricted|sign'
+        tpm2_flushcontext -t; tpm2_readpublic -c key -f tpmt -o public; tpm2_flushcontext -t
+        tpm2_quote -c key -l sha256:all -q 9009 -m message -s signature -o pcrs";
+    let mut shell = std::process::Command::new("sh");
+    let output = shell.args(["-ec", script]).env("TPM2TOOLS_TCTI", &tpm.tcti).current_dir(&tpm.state).output().unwrap();
+    if output.status.code() == Some(77) {
+        return skip("tpm2-tools is not installed").unwrap_or_default();
+    }
+    assert!(output.status.success(), "{output:?}");
+    let path = |name| tpm.state.path().join(name);
+    let key = tss_esapi::traits::UnMarshall::unmarshall(&std::fs::read(path("public")).unwrap()).unwrap();
+    std::fs::write(path("certificate"), provider.certify(&key, rcgen::KeyUsagePurpose::DigitalSignature)).unwrap();
+    std::fs::write(path("root"), provider.der()).unwrap();
+    let [message, signature, pcrs, certificate] = ["message", "signature", "pcrs", "certificate"].map(path);
+    let quote = Some(crate::SavedQuote { message, signature, pcrs, certificate: Some(certificate) });
+    let saved = crate::Saved { quote, ..Default::default() };
+    let survey = Survey { name: "tools".into(), provider_roots: vec![path("root")], ..Survey::default() };
+    let policy = Policy::parse(&survey.saved(&saved, Time::now()).unwrap().to_toml()).unwrap();
+    assert_eq!(policy.images()[0].pcrs[&9], crate::pcr::extend(&[0; 32], &[9; 32]));
+    saved.verify(&policy, Some(&[0x90, 0x09]), &[], Time::now()).unwrap();
+}

@@ -1,5 +1,6 @@
 //! AMD's certificates, from a mock of the key service on loopback.
 
+use super::mock::{Mock, requests};
 use super::*;
 use crate::bytes::Bytes;
 use crate::collect::device::SnpDevice;
@@ -9,45 +10,15 @@ use crate::synthetic::{Issuer, in_days};
 use crate::verify::snp::chain::Genuine;
 use crate::verify::snp::report::at;
 use crate::{Bundle, Time, x509};
-use std::collections::VecDeque;
-use std::io::{BufRead, BufReader};
-use std::net::TcpListener;
 use std::path::Path;
 use std::sync::Mutex;
 
 const CRL: &str = "/vcek/v1/Genoa/crl";
 
-#[derive(Default)]
-struct Mock {
-    files: Vec<(String, Bytes)>,
-    /// Statuses for the next requests.
-    faults: VecDeque<&'static str>,
-    requests: Vec<String>,
-}
-
 /// Starts the mock, and returns it with a policy that names it.
 fn serve(files: Vec<(String, Bytes)>, faults: &[&'static str]) -> (Arc<Mutex<Mock>>, Policy) {
-    let mock = Arc::new(Mutex::new(Mock { files, faults: faults.iter().copied().collect(), ..Mock::default() }));
-    let (socket, shared) = (TcpListener::bind("127.0.0.1:0").unwrap(), mock.clone());
-    let policy = snp_policy(&format!("key_service = \"http://{}/\"", socket.local_addr().unwrap()));
-    std::thread::spawn(move || {
-        for mut stream in socket.incoming().flatten() {
-            let head: Vec<String> =
-                BufReader::new(&stream).lines().map_while(|l| l.ok().filter(|l| !l.is_empty())).collect();
-            let (path, mut mock) = (head[0].split(' ').nth(1).unwrap(), shared.lock().unwrap());
-            mock.requests.push(path.into());
-            let body = mock.files.iter().find(|(name, _)| name == path).map(|(_, body)| body.clone());
-            let status = mock.faults.pop_front().unwrap_or(if body.is_some() { "200 OK" } else { "404 Not Found" });
-            let body = body.unwrap_or_default();
-            let head = format!("HTTP/1.1 {status}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", body.len());
-            let _ = stream.write_all(&[head.as_bytes(), &body].concat());
-        }
-    });
-    (mock, policy)
-}
-
-fn requests(mock: &Mutex<Mock>) -> usize {
-    mock.lock().unwrap().requests.len()
+    let (mock, url) = Mock { files, faults: faults.iter().copied().collect(), ..Mock::default() }.start();
+    (mock, snp_policy(&format!("key_service = \"{url}/\"")))
 }
 
 /// A report from a host that supplies nothing, and what the key service has for it.
@@ -65,7 +36,7 @@ fn check(vendor: &Vendor, evidence: &SnpEvidence, Policy(rules): &Policy) -> Res
 }
 
 fn vendor(policy: &Policy, cache: Option<&Path>) -> Vendor {
-    Vendor::new(&policy.0.snp, cache.map(Path::to_owned)).unwrap()
+    Vendor::new(&policy.0, cache.map(Path::to_owned)).unwrap()
 }
 
 #[test]
@@ -178,7 +149,7 @@ fn a_bundle_grows_serves_offline_and_is_kept_when_an_update_fails() {
     let (_, online) = serve(files, &[]);
     let write = |bundle: Bundle, bytes: &[u8]| {
         std::fs::write(&input, bytes).unwrap();
-        bundle.write_under(&online.0.snp, None, &path, Time::now())
+        bundle.write_under(&online.0, None, &path, Time::now())
     };
     let of_report = || Bundle { reports: vec![input.clone()], ..Bundle::default() };
     write(of_report(), &first.report).unwrap();

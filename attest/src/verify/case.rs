@@ -2,7 +2,7 @@
 
 use crate::bytes::{Bytes, Hex};
 use crate::error::{Refusal, one_of, require};
-use crate::evidence::Evidence;
+use crate::evidence::{Evidence, TpmEvidence, Voucher};
 use crate::policy::rules::Rules;
 use crate::session::{Session, Start};
 use crate::time::Time;
@@ -33,6 +33,7 @@ impl Case {
         }
         let facts = Facts::verify(&self.evidence, self.collateral.as_ref(), rules, self.at)?;
         self.check_binding(&facts)?;
+        self.check_logs()?;
         check_owners(&self.evidence.owners, &self.session.owner, rules)?;
         let late = [self.start, self.evidence.start].contains(&Start::AfterBoot);
         let verdict = facts.judge(rules, self.collateral.as_ref(), Some(&self.evidence.owners), late, self.at)?;
@@ -46,6 +47,20 @@ impl Case {
             let Some(challenge) = challenge else { continue };
             require!(*challenge.data() == binding[..challenge.room()], Binding, challenge, wanted);
         }
+        if let Some(key) = facts.nitro.as_ref().map(|document| &document.public_key) {
+            require!(**key == self.session.node.0, Binding, format_args!("a document for the key {key}"), wanted);
+        }
+        Ok(())
+    }
+
+    /// Saved evidence may lack its event log, but a node has one to show.
+    fn check_logs(&self) -> Result<(), Refusal> {
+        let log = match (&self.evidence.tpm, &self.evidence.tdx) {
+            (Some(TpmEvidence { voucher: Voucher::Provider { event_log, .. }, .. }), _) => event_log,
+            (None, Some(tdx)) => &tdx.event_log,
+            _ => return Ok(()),
+        };
+        require!(!log.is_empty(), EventLog, "no event log", "the firmware's");
         Ok(())
     }
 }

@@ -20,12 +20,13 @@ pub(crate) struct Claims {
 pub(crate) enum Challenge {
     Quote(Bytes),
     Report(Hex<64>),
+    Document(Bytes),
 }
 
 impl Challenge {
     pub fn data(&self) -> &[u8] {
         match self {
-            Self::Quote(nonce) => nonce,
+            Self::Quote(nonce) | Self::Document(nonce) => nonce,
             Self::Report(data) => &data.0,
         }
     }
@@ -40,6 +41,7 @@ impl fmt::Display for Challenge {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Quote(nonce) => write!(f, "a quote of {nonce}"),
+            Self::Document(nonce) => write!(f, "a document with the nonce {nonce}"),
             Self::Report(data) => write!(f, "report data {data}"),
         }
     }

@@ -1,15 +1,18 @@
 //! What the hardware of one node has signed, and how it stands against a policy.
 
-use crate::bytes::{Bytes, Hex};
+use crate::bytes::{Bytes, Hex, is_padded};
 use crate::error::{Check, Refusal, one_of, require};
 use crate::evidence::Evidence;
-use crate::pcr::{OWNER_PCR, extend};
+use crate::pcr::{OWNER_PCR, extend, extend_384};
 use crate::policy::image::{Covers, Image};
 use crate::policy::rules::Rules;
-use crate::session::owners_digest;
+use crate::session::{owners_digest, sha384};
 use crate::time::Time;
+use crate::verify::azure::Launch;
 use crate::verify::claims::{Claims, Verdict};
+use crate::verify::nitro::Document;
 use crate::verify::snp::chain::{Collateral, Genuine};
+use crate::verify::tdx::TrustDomain;
 use crate::verify::tpm::Quoted;
 use crate::verify::tpm::trust::Kind;
 use crate::verify::{snp, tpm};
@@ -18,7 +21,9 @@ use secmpi_wire::{Assurance, PublicKey};
 /// What trusted hardware has signed.
 pub(crate) struct Facts {
     pub snp: Option<Genuine>,
+    pub tdx: Option<TrustDomain>,
     pub tpm: Option<Quoted>,
+    pub nitro: Option<Document>,
 }
 
 impl Facts {
@@ -28,14 +33,21 @@ impl Facts {
         rules: &Rules,
         at: Time,
     ) -> Result<Self, Refusal> {
-        let snp = match (&evidence.snp, collateral) {
+        let Evidence { snp, tdx, tpm, nitro, .. } = evidence;
+        let kinds = [snp.is_some(), tdx.is_some(), nitro.is_some()].into_iter().filter(|present| *present).count();
+        require!(kinds <= 1 && (nitro.is_none() || tpm.is_none()), Format, "the evidence of several platforms", "one");
+        let tdx = tdx.as_ref().map(|quote| TrustDomain::verify(quote, rules, at)).transpose()?;
+        let nitro = nitro.as_ref().map(|document| Document::verify(document, rules, at)).transpose()?;
+        let snp = match (snp, collateral) {
             (Some(snp), Some(collateral)) => Some(Genuine::verify(&snp.report, collateral, &rules.snp, at)?),
             (Some(_), None) => return Err(Check::Chain.refusal("an SNP report alone", "its certificates")),
             (None, _) => None,
         };
-        let report = snp.as_ref().map(|genuine| &genuine.report);
-        let tpm = evidence.tpm.as_ref().map(|quote| tpm::verify(quote, &rules.tpm, report, at)).transpose()?;
-        Ok(Self { snp, tpm })
+        // Of the partitions of a trust domain, only the paravisor's can get a report.
+        let launch = tdx.as_ref().map(|domain| Launch { data: Hex(domain.report.report_data), vmpl: 0, id_key: None });
+        let launch = launch.or(snp.as_ref().map(|genuine| (&genuine.report).into()));
+        let tpm = tpm.as_ref().map(|quote| tpm::verify(quote, rules, launch, at)).transpose()?;
+        Ok(Self { snp, tdx, tpm, nitro })
     }
 
     /// Holds the facts against the policy. Only evidence from a file is judged without `owners`.
@@ -51,6 +63,8 @@ impl Facts {
             snp::rules::check(genuine, &rules.snp)?;
             genuine.check_revocation(collateral.map_or(&[], |collateral| &collateral.crls), &rules.snp, at)?;
         }
+        self.tdx.iter().try_for_each(|domain| domain.check(&rules.tdx, self.tpm.is_none()))?;
+        self.nitro.iter().try_for_each(|document| document.check(&rules.aws))?;
         self.tpm.iter().try_for_each(|quoted| quoted.check(rules))?;
         self.claims().try_for_each(|claims| claims.check_denied(&rules.deny))?;
         let image = self.best_image(rules)?;
@@ -58,6 +72,9 @@ impl Facts {
             self.check_measured_owners(image, owners)?;
         }
         let (assurance, basis) = match image.map_or((Assurance::Unattested, "no evidence"), |image| self.level(image)) {
+            (Assurance::Confidential, _) if late && self.tdx.is_some() => {
+                (Assurance::Measured, "TDX, with an agent started after boot")
+            }
             (Assurance::Confidential, _) if late => (Assurance::Measured, "SEV-SNP, with an agent started after boot"),
             level => level,
         };
@@ -65,7 +82,7 @@ impl Facts {
             if rules.images.is_empty() { "; the policy lists no image (`secmpi policy init` drafts one)" } else { "" };
         let found = format_args!("a node that is {assurance} ({basis})");
         require!(assurance >= rules.minimum, Assurance, found, format_args!("at least {}{hint}", rules.minimum));
-        let basis = basis.to_owned() + if rules.snp.is_synthetic() { " under a synthetic root" } else { "" };
+        let basis = basis.to_owned() + if rules.is_synthetic() { " under a synthetic root" } else { "" };
         Ok(Verdict { assurance, image: image.map(|image| image.name.clone()), basis })
     }
 
@@ -76,9 +93,9 @@ impl Facts {
     /// The processor's claims, then the TPM's.
     pub fn claims(&self) -> impl Iterator<Item = Claims> {
         let through_quote = self.tpm_kind() == Some(Kind::Paravisor);
-        let processor = self.snp.iter().map(Genuine::claims);
+        let processor = self.snp.iter().map(Genuine::claims).chain(self.tdx.iter().map(TrustDomain::claims));
         let processor = processor.map(move |it| Claims { challenge: it.challenge.filter(|_| !through_quote), ..it });
-        processor.chain(self.tpm.iter().map(Quoted::claims))
+        processor.chain(self.tpm.iter().map(Quoted::claims)).chain(self.nitro.iter().map(Document::claims))
     }
 
     pub fn chip(&self) -> Option<Bytes> {
@@ -87,7 +104,7 @@ impl Facts {
 
     /// The matching image that gives the highest level; none only for a node without evidence.
     fn best_image<'a>(&self, rules: &'a Rules) -> Result<Option<&'a Image>, Refusal> {
-        if self.snp.is_none() && self.tpm.is_none() {
+        if self.claims().next().is_none() {
             return Ok(None);
         }
         let matching = rules.images.iter().filter(|image| self.mismatches(image).is_empty());
@@ -105,29 +122,41 @@ impl Facts {
     }
 
     fn has_evidence_for(&self, image: &Image) -> bool {
-        (image.pcrs.is_empty() || self.tpm.is_some()) && (image.snp_covers.is_none() || self.snp.is_some())
+        (image.pcrs.is_empty() || self.tpm.is_some())
+            && (image.snp_covers.is_none() || self.snp.is_some())
+            && (image.tdx.is_none() || self.tdx.is_some())
+            && (image.nitro_pcrs.is_empty() || self.nitro.is_some())
     }
 
     fn mismatches(&self, image: &Image) -> Vec<Refusal> {
         let mut faults = Vec::new();
         let measurement = self.snp.as_ref().map(|genuine| genuine.report.measurement());
-        if image.snp_covers.is_some() && !measurement.is_some_and(|found| image.snp_measurements.contains(&found.0)) {
+        let is_listed = |found: Hex<48>| image.any_signed_paravisor || image.snp_measurements.contains(&found.0);
+        if image.snp_covers.is_some() && !measurement.is_some_and(is_listed) {
             let found = measurement.map_or("no SNP report".into(), |found| format!("measurement {found}"));
             faults.push(Check::Measurement.refusal(found, one_of(image.snp_measurements.iter().map(hex::encode))));
         }
-        // Any SNP guest can sign claims in a paravisor's format, so only the policy can say that it is one.
-        match (image.snp_covers == Some(Covers::Paravisor), self.tpm_kind() == Some(Kind::Paravisor)) {
+        if let Some(wanted) = &image.tdx {
+            let measurement = self.tdx.as_ref().map(|domain| Hex(domain.report.mr_td));
+            if !measurement.is_some_and(|found| wanted.measurements.contains(&found.0)) {
+                let found = measurement.map_or("no TDX quote".into(), |found| format!("MRTD {found}"));
+                faults.push(Check::Measurement.refusal(found, one_of(wanted.measurements.iter().map(hex::encode))));
+            }
+            let rtmrs = self.tdx.as_ref().map(TrustDomain::rtmrs);
+            faults.extend(differences(Check::Measurement, "RTMR", &wanted.rtmrs, rtmrs.as_ref().ok_or("no TDX quote")));
+        }
+        // Any guest can sign claims in a paravisor's format, so only the policy can say that it is one.
+        match (image.covers() == Some(Covers::Paravisor), self.tpm_kind() == Some(Kind::Paravisor)) {
             (true, false) => faults.push(Check::Chain.refusal("no vTPM bound to the report", "the paravisor's")),
-            (false, true) => faults.push(Check::Chain.refusal("a paravisor's vTPM", "snp_covers = \"paravisor\"")),
+            (false, true) => {
+                faults.push(Check::Chain.refusal("a paravisor's vTPM", "tdx_covers or snp_covers = \"paravisor\""))
+            }
             _ => {}
         }
-        for (&index, wanted) in &image.pcrs {
-            let value = self.tpm.as_ref().map(|quoted| quoted.pcrs[usize::from(index)]);
-            if value != Some(Hex(*wanted)) {
-                let found = value.map_or("no TPM quote".into(), |value| format!("PCR {index} = {value}"));
-                faults.push(Check::Pcr.refusal(found, format_args!("PCR {index} = {}", Hex(*wanted))));
-            }
-        }
+        let quoted = self.tpm.as_ref().map(|quoted| &quoted.pcrs).ok_or("no TPM quote");
+        faults.extend(differences(Check::Pcr, "PCR", &image.pcrs, quoted));
+        let documented = self.nitro.as_ref().map(|document| &document.pcrs).ok_or("no NitroTPM document");
+        faults.extend(differences(Check::Pcr, "PCR", &image.nitro_pcrs, documented));
         faults
     }
 
@@ -139,8 +168,16 @@ impl Facts {
             let wanted = format_args!("{digest}, the digest of the owners' keys");
             require!(found == digest, Owner, format_args!("host data {found}"), wanted);
         }
-        if let Some(quoted) = &self.tpm {
-            let (found, wanted) = (quoted.pcrs[usize::from(OWNER_PCR)], Hex(extend(&[0; 32], &digest.0)));
+        if let (Some(Covers::Kernel), Some(domain)) = (image.covers(), &self.tdx) {
+            let found = Hex(domain.report.mr_config_id);
+            let wanted = format_args!("{digest}, the digest of the owners' keys, and then zeros");
+            require!(is_padded(&digest.0, &found.0), Owner, format_args!("MRCONFIGID {found}"), wanted);
+        }
+        let pair = |found: &[u8], wanted: &[u8]| (Bytes::from(found), Bytes::from(wanted));
+        let index = usize::from(OWNER_PCR);
+        let quoted = self.tpm.iter().map(|it| pair(&it.pcrs[index].0, &extend(&[0; 32], &digest.0)));
+        let documented = self.nitro.iter().map(|it| pair(&it.pcrs[index].0, &extend_384(&[0; 48], &sha384(&digest.0))));
+        for (found, wanted) in quoted.chain(documented) {
             require!(
                 found == wanted,
                 Owner,
@@ -156,6 +193,15 @@ impl Facts {
         match (self.tpm_kind(), image.snp_covers) {
             (Some(Kind::Software), _) => (Assurance::Simulated, "a software TPM"),
             (_, Some(Covers::Kernel)) if !image.has_unknown_firmware() => (Assurance::Confidential, "SEV-SNP"),
+            (Some(Kind::Paravisor), _) if self.tdx.is_some() => {
+                (Assurance::Confidential, "TDX with a vTPM bound to its quote")
+            }
+            // No firmware for TDX is known here to run nothing of the host's.
+            (_, None) if image.covers() == Some(Covers::Kernel) => {
+                (Assurance::Measured, "TDX, with firmware that may run the host's code")
+            }
+            (None, _) if self.nitro.is_some() => (Assurance::Measured, "NitroTPM"),
+            (None, _) if self.tdx.is_some() => (Assurance::Unattested, "TDX that covers firmware alone"),
             (Some(Kind::Paravisor), _) => (Assurance::Confidential, "SEV-SNP with a vTPM bound to its report"),
             (Some(Kind::Hardware), _) if image.pins_boot() => (Assurance::Measured, "a TPM"),
             (_, Some(Covers::Kernel)) => (
@@ -166,4 +212,22 @@ impl Facts {
             _ => (Assurance::Unattested, "SEV-SNP that covers firmware alone"),
         }
     }
+}
+
+/// A refusal for each register that lacks its value. In place of the values, `found` may say that there are none.
+fn differences<const N: usize, const COUNT: usize>(
+    check: Check,
+    kind: &str,
+    wanted: &std::collections::BTreeMap<u8, [u8; N]>,
+    found: Result<&[Hex<N>; COUNT], &str>,
+) -> Vec<Refusal> {
+    let fault = |(&index, &wanted): (&u8, &[u8; N])| {
+        let found = match found.map(|values| values[usize::from(index)]) {
+            Ok(value) if value.0 == wanted => return None,
+            Ok(value) => format!("{kind} {index} = {value}"),
+            Err(absence) => absence.into(),
+        };
+        Some(check.refusal(found, format_args!("{kind} {index} = {}", Hex(wanted))))
+    };
+    wanted.iter().filter_map(fault).collect()
 }

@@ -25,7 +25,8 @@ pub(crate) fn appraise(
     rules: &Rules,
 ) -> Result<(Verdict, Option<Bytes>), Refusal> {
     let (tpm, allowed) = (Hex(sha256(&boot.attestation_key)), &rules.hafnium);
-    require!(evidence.snp.is_none() && evidence.tpm.is_none(), Format, "Arm evidence mixed with other", "one kind");
+    let alone = evidence.snp.is_none() && evidence.tpm.is_none() && evidence.tdx.is_none() && evidence.nitro.is_none();
+    require!(alone, Format, "Arm evidence mixed with other", "one kind");
     require!(allowed.simulated_tpms.contains(&tpm), Chain, format_args!("TPM {tpm}"), "one of hafnium.simulated_tpms");
     let found = format_args!("a node that obeys [{}]", one_of(&evidence.owners));
     require!(evidence.owners == [session.owner], Owner, found, session.owner);

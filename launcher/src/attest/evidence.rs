@@ -8,7 +8,7 @@ use secmpi_wire::PublicKey;
 
 #[derive(clap::Args)]
 pub(crate) struct InspectArgs {
-    /// The report, or Azure's HCL report: binary, hex or base64
+    /// An SEV-SNP or HCL report, a TDX quote, or a NitroTPM document: binary, hex or base64
     #[arg(long, value_name = "FILE")]
     report: PathBuf,
     #[command(flatten)]
@@ -45,6 +45,12 @@ struct Certificates {
     /// AMD's chain or a bundle; a VLEK needs the ASVK from it
     #[arg(long, value_name = "FILE")]
     chain: Vec<PathBuf>,
+    /// Intel's collateral for a TDX quote: dcap-qvl's JSON, or a bundle
+    #[arg(long, value_name = "FILE")]
+    collateral: Option<PathBuf>,
+    /// The event log of the provider's vTPM or, without one, of the TDX guest (CCEL)
+    #[arg(long, value_name = "FILE")]
+    event_log: Option<PathBuf>,
     /// Check as of this date, such as 2026-07-01 or 2026-07-01T12:00:00Z [default: now]
     #[arg(long, value_name = "DATE")]
     at: Option<Time>,
@@ -53,7 +59,7 @@ struct Certificates {
 /// The saved evidence of one node.
 #[derive(clap::Args)]
 pub(crate) struct Files {
-    /// An SEV-SNP report, or Azure's HCL report: binary, hex or base64
+    /// An SEV-SNP or HCL report, a TDX quote, or a NitroTPM document: binary, hex or base64
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
     #[command(flatten)]
@@ -67,15 +73,15 @@ pub(crate) struct Files {
     /// The quote's signature
     #[arg(long, value_name = "FILE", requires = "quote")]
     signature: Option<PathBuf>,
-    /// The 24 quoted values, one after another
+    /// The 24 quoted values: one after another, or as tpm2_quote writes them
     #[arg(long, value_name = "FILE", requires = "quote")]
     pcrs: Option<PathBuf>,
-    /// The cloud provider's certificate of the quote's key
-    #[arg(long, value_name = "FILE", requires_all = ["quote", "event_log"])]
+    /// The cloud provider's certificate of the quote's key, and perhaps its chain
+    #[arg(long, value_name = "FILE", requires = "quote")]
     ak_cert: Option<PathBuf>,
-    /// The firmware's event log
-    #[arg(long, value_name = "FILE", requires = "ak_cert")]
-    event_log: Option<PathBuf>,
+    /// Azure's HCL report, of which --report is the TDX quote
+    #[arg(long, value_name = "FILE", requires_all = ["report", "quote"])]
+    hcl_report: Option<PathBuf>,
 }
 
 #[derive(Clone)]
@@ -89,7 +95,7 @@ fn parse_nonce(text: &str) -> Result<Nonce> {
 
 impl Certificates {
     fn paths(&self) -> impl Iterator<Item = PathBuf> {
-        self.vek.iter().chain(&self.chain).cloned()
+        self.vek.iter().chain(&self.chain).chain(&self.collateral).cloned()
     }
 
     fn at(&self) -> Time {
@@ -100,11 +106,13 @@ impl Certificates {
 impl Files {
     pub fn saved(&self) -> Saved {
         let quote = self.quote.clone().zip(self.signature.clone()).zip(self.pcrs.clone());
-        let provider = self.ak_cert.clone().zip(self.event_log.clone());
+        let certificate = self.ak_cert.clone();
         Saved {
             report: self.report.clone(),
+            hcl_report: self.hcl_report.clone(),
+            event_log: self.certificates.event_log.clone(),
             certificates: self.certificates.paths().chain(self.crl.iter().cloned()).collect(),
-            quote: quote.map(|((message, signature), pcrs)| SavedQuote { message, signature, pcrs, provider }),
+            quote: quote.map(|((message, signature), pcrs)| SavedQuote { message, signature, pcrs, certificate }),
         }
     }
 
@@ -114,7 +122,12 @@ impl Files {
 }
 
 pub(super) fn inspect(InspectArgs { report, certificates, json }: &InspectArgs) -> Result<String> {
-    let saved = Saved { report: Some(report.clone()), certificates: certificates.paths().collect(), quote: None };
+    let saved = Saved {
+        report: Some(report.clone()),
+        certificates: certificates.paths().collect(),
+        event_log: certificates.event_log.clone(),
+        ..Saved::default()
+    };
     let inspection = saved.inspect(certificates.at())?;
     if *json {
         return Ok(serde_json::to_string_pretty(&inspection)?);

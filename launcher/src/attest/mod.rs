@@ -1,5 +1,6 @@
-//! `secmpi attest`: evidence in files, AMD's certificates, and the service for a team.
+//! `secmpi attest`: evidence in files, the vendors' certificates, and the service for a team.
 
+mod collect;
 pub(crate) mod evidence;
 mod service;
 pub(crate) mod visit;
@@ -13,15 +14,17 @@ use secmpi_wire::PublicKey;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
-    /// Check that an SEV-SNP report is genuine, and print what it says
+    /// Check that a report, quote or document is genuine, and print what it says
     Inspect(evidence::InspectArgs),
     /// Appraise saved evidence against a policy
     Verify(evidence::VerifyArgs),
-    /// Collect AMD's certificates and revocation lists in a file, for use offline
+    /// Save the reports of running nodes, from which a bundle can be made elsewhere
+    Collect(collect::Args),
+    /// Gather AMD's certificates and Intel's collateral in a file, for use offline
     Bundle(BundleArgs),
     /// Print your public key as an owner, making the key on first use
     Key,
-    /// Print the SEV-SNP host data that names a node's owners
+    /// Print the SEV-SNP host data, or the start of TDX's MRCONFIGID, that names a node's owners
     HostData {
         /// Every key that the node's agent obeys [default: yours]
         #[arg(value_name = "KEY")]
@@ -38,13 +41,13 @@ pub(crate) struct BundleArgs {
     /// Write this bundle; one that exists keeps its certificates
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
-    /// Include what is needed to check these reports
+    /// Include what is needed to check these SEV-SNP reports or TDX quotes
     #[arg(long = "report", value_name = "FILE", num_args = 1..)]
     reports: Vec<PathBuf>,
     /// Include the chains and revocation lists of milan, genoa or turin
     #[arg(long = "product", value_name = "NAME", value_delimiter = ',', requires = "key_service")]
     products: Vec<Product>,
-    /// Include these certificates and revocation lists (DER or PEM)
+    /// Include these certificates and revocation lists (DER or PEM), or dcap-qvl's collateral
     #[arg(long = "add", value_name = "FILE", num_args = 1..)]
     files: Vec<PathBuf>,
     /// Ask this service, such as https://kdsintf.amd.com, for what is missing [default: ask none]
@@ -59,6 +62,7 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
         Command::Bundle(BundleArgs { out, reports, products, files, key_service }) => {
             Bundle { reports, products, files, key_service }.write(&out, Time::now())?.join("\n")
         }
+        Command::Collect(args) => collect::run(&args)?,
         Command::Key => owner_key()?.public().to_string(),
         Command::HostData { owners } if owners.is_empty() => hex::encode(owners_digest(&[owner_key()?.public()])),
         Command::HostData { owners } => hex::encode(owners_digest(&owners)),

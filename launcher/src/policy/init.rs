@@ -42,7 +42,7 @@ struct Observed {
     /// Give the image this name [default: image]
     #[arg(long)]
     name: Option<String>,
-    /// Say what the SEV-SNP measurement covers; kernel includes initrd and command line [default: firmware]
+    /// Say what the launch measurement covers; kernel includes initrd and command line [default: firmware; kernel for TDX without a TPM]
     #[arg(long, value_name = "WHAT", value_parser = covers())]
     covers: Option<Covers>,
     /// Trust this maker of hardware TPMs
@@ -54,10 +54,10 @@ struct Observed {
     /// Trust this authority of software TPMs
     #[arg(long, value_name = "FILE")]
     simulated_root: Vec<PathBuf>,
-    /// Take AMD's certificates from this bundle
+    /// Take the vendor's certificates from this bundle
     #[arg(long, value_name = "FILE")]
     bundle: Option<PathBuf>,
-    /// Ask this service for AMD's certificates [default: ask none]
+    /// Ask this service for the vendor's certificates [default without --bundle: the vendor's own, but none for saved evidence]
     #[arg(long, value_name = "URL")]
     key_service: Option<String>,
 }

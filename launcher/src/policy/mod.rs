@@ -37,7 +37,13 @@ fn check(policy: &Policy) -> Result<ExitCode> {
     for image in images {
         text += &format!("\nimage \"{}\"", image.name);
         text.extend(image.snp_measurements.iter().map(|digest| format!("\n  SNP     {}", hex::encode(digest))));
-        text.extend(image.pcrs.iter().map(|(index, value)| format!("\n  PCR {index:<4}{}", hex::encode(value))));
+        if let Some(tdx) = &image.tdx {
+            text.extend(tdx.measurements.iter().map(|digest| format!("\n  MRTD    {}", hex::encode(digest))));
+            text.extend(tdx.rtmrs.iter().map(|(index, value)| format!("\n  RTMR {index:<3}{}", hex::encode(value))));
+        }
+        let pcrs = image.pcrs.iter().map(|(index, value)| (index, hex::encode(value)));
+        let pcrs = pcrs.chain(image.nitro_pcrs.iter().map(|(index, value)| (index, hex::encode(value))));
+        text.extend(pcrs.map(|(index, value)| format!("\n  PCR {index:<4}{value}")));
     }
     Ok(console::print_result(&text)?)
 }

@@ -4,17 +4,21 @@ use crate::bytes::Bytes;
 use crate::collect::device::Collected;
 use crate::evidence::Credential;
 use crate::pcr::PCR_COUNT;
+use crate::session::sha384;
 use tss_esapi::abstraction::{AsymmetricAlgorithmSelection, DefaultKey, ek, nv, pcr};
-use tss_esapi::attributes::ObjectAttributesBuilder;
-use tss_esapi::constants::{CapabilityType, SessionType};
+use tss_esapi::attributes::{NvIndexAttributes, ObjectAttributesBuilder};
+use tss_esapi::constants::{CapabilityType, PropertyTag, SessionType};
 use tss_esapi::handles::{AuthHandle, KeyHandle, NvIndexTpmHandle, PcrHandle, TpmHandle};
-use tss_esapi::interface_types::algorithm::{HashingAlgorithm::Sha256, PublicAlgorithm};
+use tss_esapi::interface_types::algorithm::{
+    HashingAlgorithm::{Sha256, Sha384},
+    PublicAlgorithm,
+};
 use tss_esapi::interface_types::ecc::EccCurve;
-use tss_esapi::interface_types::resource_handles::{Hierarchy, NvAuth};
+use tss_esapi::interface_types::resource_handles::{Hierarchy, NvAuth, Provision};
 use tss_esapi::interface_types::session_handles::AuthSession::{self, Password};
 use tss_esapi::structures::{
-    CapabilityData, DigestValues, EccPoint, EccScheme, HashScheme, PcrSelectionList, PcrSlot, Public, PublicBuilder,
-    PublicEccParametersBuilder, SignatureScheme, SymmetricDefinition,
+    CapabilityData, DigestValues, EccPoint, EccScheme, HashScheme, NvPublic, PcrSelectionList, PcrSlot, Public,
+    PublicBuilder, PublicEccParametersBuilder, SignatureScheme, SymmetricDefinition,
 };
 use tss_esapi::traits::{Marshall, UnMarshall};
 use tss_esapi::{Context, Error, TctiNameConf, WrapperErrorKind};
@@ -63,6 +67,40 @@ impl Connection {
         })
     }
 
+    pub fn is_made_by(&mut self, maker: [u8; 4]) -> Collected<bool> {
+        let found = self.run("name its maker", |context| context.get_tpm_property(PropertyTag::Manufacturer))?;
+        Ok(found == Some(u32::from_be_bytes(maker)))
+    }
+
+    /// Leaves `message` in a new index of `room` bytes, and returns what is there after `work`.
+    pub fn through_index(
+        &mut self,
+        message: &[u8],
+        room: usize,
+        work: impl FnOnce(u32) -> Collected<()>,
+    ) -> Collected<Vec<u8>> {
+        let index = (FIRST_NV_INDEX..).find(|&index| !self.has(index)).expect("a TPM has few indices");
+        let handle = self.run("make an NV index", |context| {
+            let attributes = NvIndexAttributes::builder().with_auth_read(true).with_auth_write(true).build()?;
+            let public =
+                NvPublic::builder().with_nv_index(NvIndexTpmHandle::new(index)?).with_index_name_algorithm(Sha256);
+            let public = public.with_index_attributes(attributes).with_data_area_size(room).build()?;
+            context
+                .execute_with_session(Some(Password), |context| context.nv_define_space(Provision::Owner, None, public))
+        })?;
+        let written = self.run("write an NV index", |context| {
+            let write =
+                |context: &mut Context| context.nv_write(NvAuth::NvIndex(handle), handle, message.try_into()?, 0);
+            context.execute_with_session(Some(Password), write)
+        });
+        let answer = written.and_then(|()| work(index)).and_then(|()| self.read(index));
+        let removed = self.run("remove an NV index", |context| {
+            let handle = context.tr_from_tpm_public(index.try_into()?)?.into();
+            context.execute_with_session(Some(Password), |context| context.nv_undefine_space(Provision::Owner, handle))
+        });
+        answer.and_then(|answer| removed.map(|()| answer))
+    }
+
     pub fn pcrs(&mut self) -> Collected<Vec<[u8; 32]>> {
         self.run("read the SHA-256 bank of PCRs", |context| {
             // `read_all` would ask for ever if the bank were off.
@@ -79,11 +117,14 @@ impl Connection {
         })
     }
 
-    pub fn extend_owner_pcr(&mut self, digest: &[u8; 32]) -> Collected<()> {
+    pub fn extend_owner_pcr(&mut self, digest: &[u8; 32], also_sha384: bool) -> Collected<()> {
         const _: () = assert!(crate::pcr::OWNER_PCR == 15);
         self.run("measure the owners", |context| {
             let mut values = DigestValues::new();
             values.set(Sha256, digest[..].try_into()?);
+            if also_sha384 {
+                values.set(Sha384, sha384(digest)[..].try_into()?);
+            }
             context.execute_with_session(Some(Password), |context| context.pcr_extend(PcrHandle::Pcr15, values))
         })
     }

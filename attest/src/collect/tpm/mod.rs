@@ -1,19 +1,22 @@
-//! Quotes from a TPM: a chip, swtpm, or the vTPM of Azure or Google Cloud.
+//! Quotes from a TPM: a chip, swtpm, or the vTPM of Azure, Google Cloud or AWS.
 
 use crate::bytes::{Bytes, Hex};
-use crate::collect::device::{Collected, TpmDevice};
-use crate::evidence::{Credential, SnpEvidence, TpmEvidence, Voucher, Wanted};
+use crate::collect::device::{Collected, TpmDevice, Vouching};
+use crate::evidence::{Credential, TpmEvidence, Voucher, Wanted};
 use crate::session::{Start, sha256};
-use crate::verify::azure;
+use crate::verify::azure::split;
 use crate::x509;
 use connection::Connection;
+use nitro::Nitro;
 use std::path::{Path, PathBuf};
 use tss_esapi::TctiNameConf;
 use tss_esapi::abstraction::AsymmetricAlgorithmSelection::{self as Algorithm, Ecc, Rsa};
 use tss_esapi::handles::KeyHandle;
 use tss_esapi::interface_types::{ecc::EccCurve, key_bits::RsaKeyBits};
 
+mod azure;
 mod connection;
+pub(crate) mod nitro;
 
 /// Where endorsement certificates are (TCG EK Credential Profile, 2.2.1). ECC comes first, being faster to derive.
 const ENDORSEMENTS: [(u32, Algorithm); 4] = [
@@ -23,22 +26,26 @@ const ENDORSEMENTS: [(u32, Algorithm); 4] = [
     (0x01c0_001c, Rsa(RsaKeyBits::Rsa3072)),
 ];
 const ENDORSEMENT_CHAIN: std::ops::RangeInclusive<u32> = 0x01c0_0100..=0x01c0_01ff;
-const AZURE_REPORT: u32 = 0x0140_0001;
-const AZURE_KEY: u32 = 0x8100_0003;
 /// The certificate and the template of Google's attestation keys: ECC, then RSA.
 const GOOGLE_KEYS: [(u32, u32); 2] = [(0x01c1_0002, 0x01c1_0003), (0x01c1_0000, 0x01c1_0001)];
 const EVENT_LOG: &str = "/sys/kernel/security/tpm0/binary_bios_measurements";
 
-pub(super) struct Tpm {
+pub(crate) struct Tpm {
     pub tcti: TctiNameConf,
     pub event_log: PathBuf,
+    /// The URL at which Azure turns a TDX report into a quote.
+    pub quoting: String,
+    pub nitro: Nitro,
 }
 
 pub(super) fn find(tcti: Option<&str>) -> Collected<Option<Box<dyn TpmDevice>>> {
+    #[cfg(feature = "synthetic")]
+    if let Some(path) = std::env::var_os(crate::synthetic::nitro::VARIABLE) {
+        return Ok(Some(Box::new(crate::synthetic::Saved(path.into()))));
+    }
     let kernel = Path::new("/dev/tpmrm0").exists().then_some("device:/dev/tpmrm0");
     let Some(name) = tcti.or(kernel) else { return Ok(None) };
-    let unknown = |_| format!("{name:?} does not name a TPM: use device:PATH or swtpm:host=HOST,port=PORT");
-    Ok(Some(Box::new(Tpm { tcti: name.parse().map_err(unknown)?, event_log: EVENT_LOG.into() })))
+    Ok(Some(Box::new(Tpm::named(name)?)))
 }
 
 impl TpmDevice for Tpm {
@@ -47,24 +54,30 @@ impl TpmDevice for Tpm {
         let value = tpm.pcrs()?[usize::from(crate::pcr::OWNER_PCR)];
         // A node that has been another owner's must not attest for the first again. A mere login leaves that alone.
         let changes_hands = start == Start::AtBoot && value != crate::pcr::extend(&[0; 32], digest);
-        if value == [0; 32] || changes_hands { tpm.extend_owner_pcr(digest) } else { Ok(()) }
+        let is_nitro = tpm.is_made_by(self.nitro.maker)?;
+        if value == [0; 32] || changes_hands { tpm.extend_owner_pcr(digest, is_nitro) } else { Ok(()) }
     }
 
-    fn quote(&self, nonce: &[u8], wanted: Wanted) -> Collected<(TpmEvidence, Option<SnpEvidence>)> {
+    fn quote(&self, nonce: &[u8], wanted: Wanted) -> Collected<(TpmEvidence, Option<Vouching>)> {
         let mut tpm = Connection::open(&self.tcti)?;
         let google = GOOGLE_KEYS.into_iter().find(|(certificate, _)| wanted.provider_key && tpm.has(*certificate));
-        if wanted.snp && tpm.has(AZURE_REPORT) {
-            let stored = tpm.read_as_owner(AZURE_REPORT)?;
-            let (report, claims) = azure::split(&stored).map_err(|refusal| refusal.to_string())?;
-            let key = tpm.persistent(AZURE_KEY)?;
+        if (wanted.snp || wanted.tdx) && tpm.has(azure::REPORT) {
+            let stored = tpm.read_as_owner(azure::REPORT)?;
+            let (report, claims) = split(&stored).map_err(|refusal| refusal.to_string())?;
+            let key = tpm.persistent(azure::KEY)?;
             let evidence = quote(&mut tpm, key, nonce, Voucher::Paravisor { claims: claims.into() })?;
-            return Ok((evidence, Some(SnpEvidence { report: report.into(), host_table: Vec::new() })));
+            return Ok((evidence, Some(azure::vouching(report, &self.quoting)?)));
         }
         let (key, voucher) = match google {
             Some(indices) => self.provider_key(&mut tpm, indices)?,
             None => endorsed_key(&mut tpm)?,
         };
         Ok((quote(&mut tpm, key, nonce, voucher)?, None))
+    }
+
+    fn document(&self, nonce: &[u8], key: &[u8]) -> Collected<Option<Bytes>> {
+        let mut tpm = Connection::open(&self.tcti)?;
+        tpm.is_made_by(self.nitro.maker)?.then(|| self.nitro.document(&mut tpm, nonce, key)).transpose()
     }
 
     fn activate(&self, credential: &Credential) -> Collected<Bytes> {
@@ -75,9 +88,16 @@ impl TpmDevice for Tpm {
 }
 
 impl Tpm {
+    pub fn named(name: &str) -> Collected<Self> {
+        let unknown = |_| format!("{name:?} does not name a TPM: use device:PATH or swtpm:host=HOST,port=PORT");
+        let (tcti, nitro) = (name.parse().map_err(unknown)?, Nitro::at(name.trim_start_matches("device:").into()));
+        Ok(Self { tcti, event_log: EVENT_LOG.into(), quoting: azure::QUOTING.into(), nitro })
+    }
+
     fn provider_key(&self, tpm: &mut Connection, (index, template): (u32, u32)) -> Collected<(KeyHandle, Voucher)> {
         let log = std::fs::read(&self.event_log).map_err(|cause| format!("{}: {cause}", self.event_log.display()))?;
-        let voucher = Voucher::Provider { certificate: certificate(tpm, index)?, event_log: Bytes(log) };
+        let voucher =
+            Voucher::Provider { certificate: certificate(tpm, index)?, event_log: Bytes(log), authorities: Vec::new() };
         Ok((tpm.key_from_template(template)?, voucher))
     }
 }

@@ -1,10 +1,13 @@
 //! Evidence that was saved to files, by secmpi or by any other tool.
 
 pub(crate) mod inspection;
+pub(crate) mod quote;
+pub(crate) mod report;
+mod snp_fields;
 
-use crate::bytes::{Bytes, Hex, is_padded};
+use crate::bytes::{Bytes, is_padded};
 use crate::error::{Error, Result, require};
-use crate::evidence::{Evidence, SnpEvidence, TpmEvidence, Voucher};
+use crate::evidence::{Evidence, SnpEvidence, TdxEvidence, Voucher};
 use crate::policy::rules::Policy;
 use crate::service::vendor::Vendor;
 use crate::service::vendor::pool::Pool;
@@ -14,32 +17,27 @@ use crate::verify::azure;
 use crate::verify::claims::{Challenge, Verdict};
 use crate::verify::facts::Facts;
 use crate::verify::snp::chain::Collateral;
+use crate::verify::tdx::collateral::Family;
 use crate::{files, x509};
 use inspection::Inspection;
+use quote::SavedQuote;
+use report::{Signed, binary, read_report};
 use secmpi_wire::{Assurance, PublicKey};
 use serde::Serialize;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 /// The files of one node's evidence. Each may be binary, hex or base64, and certificates also PEM.
 #[derive(Clone, Debug, Default)]
 pub struct Saved {
-    /// An SNP report, or Azure's HCL report, which holds one.
+    /// An SNP report or Azure's HCL report of one, a TDX quote, or a NitroTPM document.
     pub report: Option<PathBuf>,
-    /// The VCEK or VLEK, and any of AMD's chains and revocation lists.
+    /// Azure's HCL report, of which `report` is the TDX quote.
+    pub hcl_report: Option<PathBuf>,
+    /// The log of the provider's vTPM or, without one, of the TDX guest.
+    pub event_log: Option<PathBuf>,
+    /// The VCEK or VLEK with any of AMD's chains and revocation lists, or Intel's collateral.
     pub certificates: Vec<PathBuf>,
     pub quote: Option<SavedQuote>,
-}
-
-/// A vTPM's quote. That of a TPM chip cannot be checked from files, since credential activation needs the chip.
-#[derive(Clone, Debug)]
-pub struct SavedQuote {
-    pub message: PathBuf,
-    /// A TPMT_SIGNATURE, or a bare RSA signature.
-    pub signature: PathBuf,
-    /// The 24 values of the SHA-256 bank, one after another.
-    pub pcrs: PathBuf,
-    /// A provider's certificate of the attestation key, and the event log. Azure's key is in its HCL report.
-    pub provider: Option<(PathBuf, PathBuf)>,
 }
 
 /// The verdict on saved evidence.
@@ -67,8 +65,8 @@ impl std::fmt::Display for Finding {
 impl Saved {
     /// Checks only that the report is genuine: its signature, its chain, and its certificate against it.
     pub fn inspect(&self, at: Time) -> Result<Inspection> {
-        let genuine = self.facts(&Policy::builtin(Assurance::Confidential), at)?.0.snp;
-        Ok(Inspection::new(&genuine.ok_or_else(|| Error::Input("there is no report to inspect".into()))?))
+        let facts = self.facts(&Policy::builtin(Assurance::Confidential), at)?.0;
+        Inspection::new(&facts).ok_or_else(|| Error::Input("there is no report to inspect".into()))
     }
 
     /// Appraises the evidence in full. `nonce` is what the quote, or else the report data, must hold.
@@ -83,50 +81,49 @@ impl Saved {
     }
 
     pub(crate) fn facts(&self, Policy(rules): &Policy, at: Time) -> Result<(Facts, Option<Collateral>)> {
-        let evidence = self.read()?;
-        let vendor = Vendor::new(&rules.snp, Vendor::user_cache())?;
-        let collateral = evidence.snp.as_ref().map(|snp| vendor.collateral(snp, &rules.snp, at)).transpose()?;
+        let mut evidence = self.read()?;
+        let collateral = Vendor::new(rules, Vendor::user_cache())?.complete(&mut evidence, rules, at)?;
         Ok((Facts::verify(&evidence, collateral.as_ref(), rules, at)?, collateral))
     }
 
     fn read(&self) -> Result<Evidence> {
-        let mut pool = Pool::default();
+        let (mut pool, mut evidence) = (Pool::default(), Evidence::none(Vec::new(), Start::AtBoot));
         self.certificates.iter().try_for_each(|path| pool.add_file(path))?;
-        let (report, claims) = self.report.as_deref().map(read_report).transpose()?.unzip();
-        let snp = report.map(|report| SnpEvidence { report, host_table: vec![Bytes(pool.to_pem().into())] });
-        let tpm = self.quote.as_ref().map(|quote| quote.read(claims.flatten())).transpose()?;
-        if snp.is_none() && tpm.is_none() {
-            return Err(Error::Input("there is neither a report nor a quote".into()));
+        let hcl_report = self.hcl_report.as_deref().map(binary).transpose()?;
+        let mut claims = hcl_report.map(|report| azure::split(&report).map(|(_, claims)| claims.into())).transpose()?;
+        let log = self.event_log.as_deref().map(binary).transpose()?.unwrap_or_default();
+        match self.report.as_deref().map(read_report).transpose()? {
+            Some(Signed::Snp { report, claims: own }) => {
+                claims = own.or(claims);
+                evidence.snp = Some(SnpEvidence { report, host_table: vec![Bytes(pool.to_pem().into())] });
+            }
+            Some(Signed::Tdx(quote)) => {
+                let family = Family::of(&quote)?;
+                // With another family's, appraisal can say what is wrong.
+                let collateral =
+                    pool.intel.iter().max_by_key(|set| (set.family() == Some(family), set.recency())).cloned();
+                let event_log = if self.quote.is_none() { log.clone() } else { Bytes::default() };
+                evidence.tdx = Some(TdxEvidence { quote, event_log, collateral });
+            }
+            Some(Signed::Nitro(document)) => evidence.nitro = Some(document),
+            None if self.quote.is_none() => return Err(Error::Input("there is neither a report nor a quote".into())),
+            None => {}
         }
-        Ok(Evidence { owners: Vec::new(), start: Start::AtBoot, snp, tpm, hafnium: None })
-    }
-}
-
-impl SavedQuote {
-    fn read(&self, claims: Option<Bytes>) -> Result<TpmEvidence> {
-        let voucher = match (&self.provider, claims) {
-            (Some((key, log)), _) => Voucher::Provider { certificate: binary(key)?, event_log: binary(log)? },
+        let Some(quote) = &self.quote else { return Ok(evidence) };
+        let voucher = match (&quote.certificate, claims) {
+            (Some(path), _) => {
+                let chain = x509::certificates(&files::read(path)?).map_err(|cause| Error::file(path, cause))?;
+                let mut chain = chain.into_iter().map(|certificate| Bytes(certificate.der));
+                Voucher::Provider {
+                    certificate: chain.next().unwrap_or_default(),
+                    event_log: log,
+                    authorities: chain.collect(),
+                }
+            }
             (None, Some(claims)) => Voucher::Paravisor { claims },
             _ => return Err(Error::Input("a quote needs Azure's HCL report, or a provider's key certificate".into())),
         };
-        let signature = binary(&self.signature)?;
-        let signature = match signature.len() {
-            // RSASSA with SHA-256.
-            bare @ (256 | 384 | 512) => {
-                Bytes([&[0, 0x14, 0, 0x0b], &(bare as u16).to_be_bytes()[..], &signature].concat())
-            }
-            _ => signature,
-        };
-        let values = binary(&self.pcrs)?;
-        let (pcrs, []) = values.as_chunks() else {
-            return Err(Error::file(&self.pcrs, "these are not SHA-256 values"));
-        };
-        Ok(TpmEvidence {
-            voucher,
-            quote: binary(&self.message)?,
-            signature,
-            pcrs: pcrs.iter().copied().map(Hex).collect(),
-        })
+        Ok(Evidence { tpm: Some(quote.read(voucher)?), ..evidence })
     }
 }
 
@@ -134,28 +131,10 @@ impl SavedQuote {
 fn check_nonce(facts: &Facts, nonce: &[u8]) -> Result<()> {
     for challenge in facts.claims().filter_map(|claims| claims.challenge) {
         let holds = match &challenge {
-            Challenge::Quote(quoted) => **quoted == *nonce,
+            Challenge::Quote(quoted) | Challenge::Document(quoted) => **quoted == *nonce,
             Challenge::Report(data) => is_padded(nonce, &data.0),
         };
         require!(holds, Binding, challenge, hex::encode(nonce));
     }
     Ok(())
-}
-
-/// An SNP report, and the runtime claims if it came inside an HCL report.
-pub(crate) fn read_report(path: &Path) -> Result<(Bytes, Option<Bytes>)> {
-    let bytes = binary(path)?;
-    if !bytes.starts_with(b"HCLA") {
-        return Ok((bytes, None));
-    }
-    let (report, claims) = azure::split(&bytes)?;
-    Ok((report.into(), Some(claims.into())))
-}
-
-fn binary(path: &Path) -> Result<Bytes> {
-    match x509::unarmor(&files::read(path)?).map(<[Vec<u8>; 1]>::try_from) {
-        Ok(Ok([bytes])) => Ok(Bytes(bytes)),
-        Ok(Err(_)) => Err(Error::file(path, "it holds several PEM blocks, and one is needed")),
-        Err(cause) => Err(Error::file(path, cause)),
-    }
 }

@@ -15,15 +15,15 @@ pub(crate) fn check(genuine: &Genuine, rules: &SnpRules) -> Result<(), Refusal> 
     check_guest(genuine, rules)?;
     check_signer(genuine, rules)?;
     check_aliases(genuine, rules)?;
-    let product = genuine.vek.product;
-    let minimum = rules.minimum_tcb.get(&product).ok_or_else(|| {
-        let found = format_args!("a {product} processor with TCB {}", genuine.vek.tcb);
-        Check::Tcb.refusal(
-            found,
-            format_args!("a product with a minimum: the policy has no [snp.minimum_tcb.{}]", product.key()),
-        )
-    })?;
-    check_versions(genuine, minimum)
+    let (product, cpu) = (genuine.vek.product, genuine.report.cpuid());
+    let own = cpu.map(|cpu| format!(" or [snp.minimum_tcb_by_cpu.{}]", hex::encode(cpu))).unwrap_or_default();
+    require!(
+        rules.minimums(product, cpu).next().is_some(),
+        Tcb,
+        format_args!("a {product} processor with TCB {}", genuine.vek.tcb),
+        format_args!("one with a minimum: the policy has no [snp.minimum_tcb.{}]{own}", product.key()),
+    );
+    rules.minimums(product, cpu).try_for_each(|minimum| check_versions(genuine, minimum))
 }
 
 fn check_guest(Genuine { report, .. }: &Genuine, rules: &SnpRules) -> Result<(), Refusal> {

@@ -2,10 +2,11 @@
 
 use crate::bytes::{Hex, Reader};
 use crate::error::{Check, Refusal, require};
-use crate::pcr::{PCR_COUNT, extend};
+use crate::pcr::{PCR_COUNT, extend, extend_384};
 use crate::verify::tpm::quote::SHA256;
 use std::collections::BTreeMap;
 
+const SHA384: u16 = 0x000c;
 const NO_ACTION: u32 = 3;
 /// The running system extends later PCRs too, and does not tell this log.
 const LAST_BOOT_PCR: u32 = 9;
@@ -25,8 +26,27 @@ pub(super) fn check(log: &[u8], quoted: &[Hex<32>; PCR_COUNT]) -> Result<(), Ref
     Ok(())
 }
 
+/// Checks that a TDX guest's log accounts for RTMRs 0 to 2, which it numbers from 1. RTMR 3 is the running system's.
+pub(crate) fn check_rtmrs(log: &[u8], quoted: &[Hex<48>; 4]) -> Result<(), Refusal> {
+    let replayed = replay_bank(log, SHA384, extend_384)?;
+    for (index, quoted) in (0..3).zip(quoted) {
+        let value = Hex(replayed.get(&(index + 1)).copied().unwrap_or([0; 48]));
+        let found = format_args!("a log that gives {value} for RTMR {index}");
+        require!(value == *quoted, EventLog, found, format_args!("the quoted {quoted}"));
+    }
+    Ok(())
+}
+
 /// The SHA-256 values of the PCRs that the log touches.
 pub(crate) fn replay(log: &[u8]) -> Result<BTreeMap<u32, [u8; 32]>, Refusal> {
+    replay_bank(log, SHA256, extend)
+}
+
+fn replay_bank<const N: usize>(
+    log: &[u8],
+    bank: u16,
+    extend: fn(&[u8; N], &[u8]) -> [u8; N],
+) -> Result<BTreeMap<u32, [u8; N]>, Refusal> {
     let mut reader = Reader::new("event log", log);
     let sizes = digest_sizes(&mut reader)?;
     let mut pcrs = BTreeMap::new();
@@ -36,16 +56,17 @@ pub(crate) fn replay(log: &[u8]) -> Result<BTreeMap<u32, [u8; 32]>, Refusal> {
         if index == u32::MAX && kind == u32::MAX {
             break;
         }
-        let digest = sha256_digest(&mut reader, &sizes)?;
+        let digest = digest_in(bank, &mut reader, &sizes)?;
         match (kind, reader.sized_le()?.strip_prefix(b"StartupLocality\0")) {
             (NO_ACTION, Some(&[locality])) if index == 0 && !pcrs.contains_key(&0) => {
-                pcrs.entry(0).or_insert([0; 32])[31] = locality;
+                pcrs.entry(0).or_insert([0; N])[N - 1] = locality;
             }
             (NO_ACTION, _) => {}
             _ => {
-                let digest =
-                    digest.ok_or_else(|| Check::EventLog.refusal("an event without SHA-256", "one with it"))?;
-                let pcr = pcrs.entry(index).or_insert([0; 32]);
+                let digest = digest.ok_or_else(|| {
+                    Check::EventLog.refusal(format_args!("an event without hash {bank:#x}"), "one with it")
+                })?;
+                let pcr = pcrs.entry(index).or_insert([0; N]);
                 *pcr = extend(pcr, digest);
             }
         }
@@ -62,13 +83,13 @@ fn digest_sizes(reader: &mut Reader) -> Result<BTreeMap<u16, u16>, Refusal> {
     (0..header.u32_le()?).map(|_| Ok((header.u16_le()?, header.u16_le()?))).collect()
 }
 
-fn sha256_digest<'a>(reader: &mut Reader<'a>, sizes: &BTreeMap<u16, u16>) -> Result<Option<&'a [u8]>, Refusal> {
+fn digest_in<'a>(bank: u16, reader: &mut Reader<'a>, sizes: &BTreeMap<u16, u16>) -> Result<Option<&'a [u8]>, Refusal> {
     let mut found = None;
     for _ in 0..reader.u32_le()? {
         let algorithm = reader.u16_le()?;
         let unknown = || Check::EventLog.refusal(format_args!("hash {algorithm:#x}"), "one that the log declares");
         let digest = reader.take((*sizes.get(&algorithm).ok_or_else(unknown)?).into())?;
-        found = found.or((algorithm == SHA256).then_some(digest));
+        found = found.or((algorithm == bank).then_some(digest));
     }
     Ok(found)
 }

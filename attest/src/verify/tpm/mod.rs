@@ -2,6 +2,7 @@
 
 pub(crate) mod credential;
 pub(crate) mod event_log;
+pub(crate) mod google;
 pub(crate) mod quote;
 pub(crate) mod trust;
 
@@ -10,12 +11,10 @@ use crate::error::{Check, Refusal, require};
 use crate::evidence::{TpmEvidence, Voucher};
 use crate::pcr::PCR_COUNT;
 use crate::policy::rules::Rules;
-use crate::policy::sections::TpmRules;
 use crate::session::sha256;
 use crate::time::Time;
-use crate::verify::azure::{self, Paravisor};
+use crate::verify::azure::{self, Launch, Paravisor};
 use crate::verify::claims::{Challenge, Claims};
-use crate::verify::snp::report::Report;
 use crate::x509::Certificate;
 use quote::QuoteKey;
 use trust::Kind;
@@ -28,6 +27,8 @@ pub(crate) struct Quoted {
     pub id: Option<Bytes>,
     pub nonce: Bytes,
     pub pcrs: [Hex<32>; PCR_COUNT],
+    /// The Google Cloud project that its certificate names.
+    pub project: Option<String>,
     paravisor: Option<Paravisor>,
 }
 
@@ -38,8 +39,10 @@ impl Quoted {
         if let Some(id) = &self.id {
             // A software TPM's authority is its owner's own, and so names it well enough.
             let named = chips.allows(id) || (self.kind == Kind::Software && chips.is_unset());
+            let in_project = self.project.as_ref().is_some_and(|project| rules.google.projects.allows(project));
+            let place = self.project.as_ref().map(|id| format!(" in project {id:?}, which is not in google.projects"));
             let wanted = format_args!("one of tpm.chips; if it is yours, add under [tpm]: chips = [\"{id}\"]");
-            require!(named, Chip, format_args!("TPM {id}"), wanted);
+            require!(named || in_project, Chip, format_args!("TPM {id}{}", place.unwrap_or_default()), wanted);
         }
         self.paravisor.as_ref().map_or(Ok(()), |paravisor| paravisor.check(&rules.azure))
     }
@@ -56,33 +59,40 @@ impl Quoted {
 /// Checks that a trusted TPM signed the quote, but for credential activation, which takes another round trip.
 pub(crate) fn verify(
     evidence: &TpmEvidence,
-    rules: &TpmRules,
-    report: Option<&Report>,
+    rules: &Rules,
+    launch: Option<Launch>,
     at: Time,
 ) -> Result<Quoted, Refusal> {
     let id = |certificate: &Certificate| Some(Bytes(sha256(certificate.key()).into()));
-    let mut paravisor = None;
+    let (mut project, mut paravisor) = (None, None);
     let (kind, id, key) = match &evidence.voucher {
         Voucher::Endorsement { certificate, intermediates, key } => {
             let certificate = Certificate::parse(certificate)?;
-            let kind = trust::endorsement(&certificate, intermediates, rules, at)?;
+            let kind = trust::endorsement(&certificate, intermediates, &rules.tpm, at)?;
             (kind, id(&certificate), QuoteKey::restricted(key)?)
         }
-        Voucher::Provider { certificate, .. } => {
+        Voucher::Provider { certificate, authorities, .. } => {
             let certificate = Certificate::parse(certificate)?;
-            (trust::provider(&certificate, rules, at)?, id(&certificate), QuoteKey::certified(&certificate))
+            project = google::project(&certificate);
+            (
+                trust::provider(&certificate, authorities, rules, at)?,
+                id(&certificate),
+                QuoteKey::certified(&certificate),
+            )
         }
         Voucher::Paravisor { claims } => {
-            let report =
-                report.ok_or_else(|| Check::Chain.refusal("a paravisor's vTPM alone", "its SNP report too"))?;
-            let (key, said) = azure::open(claims, report)?;
+            let launch = launch
+                .ok_or_else(|| Check::Chain.refusal("a paravisor's vTPM alone", "its SNP report or TDX quote too"))?;
+            let (key, said) = azure::open(claims, &launch)?;
             paravisor = Some(said);
             (Kind::Paravisor, None, key)
         }
     };
     let (nonce, pcrs) = quote::verify(evidence, &key)?;
-    if let Voucher::Provider { event_log, .. } = &evidence.voucher {
+    if let Voucher::Provider { event_log, .. } = &evidence.voucher
+        && !event_log.is_empty()
+    {
         event_log::check(event_log, &pcrs)?;
     }
-    Ok(Quoted { kind, id, nonce, pcrs, paravisor })
+    Ok(Quoted { kind, id, nonce, pcrs, project, paravisor })
 }

@@ -2,9 +2,10 @@
 
 use crate::bytes::Bytes;
 use crate::error::{Check, Refusal, require};
-use crate::policy::roots::Roots;
+use crate::policy::rules::Rules;
 use crate::policy::sections::TpmRules;
 use crate::time::Time;
+use crate::verify::tpm::google;
 use crate::x509::Certificate;
 use rustls_pki_types::{CertificateDer, UnixTime};
 use std::time::Duration;
@@ -12,7 +13,7 @@ use x509_cert::ext::pkix::KeyUsage;
 
 /// The extended key usages tcg-kp-EKCertificate and tcg-kp-AIKCertificate: 2.23.133.8.1 and 2.23.133.8.3.
 const ENDORSEMENT_KEY: &[u8] = &[0x67, 0x81, 0x05, 0x08, 0x01];
-const ATTESTATION_KEY: &[u8] = &[0x67, 0x81, 0x05, 0x08, 0x03];
+pub(crate) const ATTESTATION_KEY: &[u8] = &[0x67, 0x81, 0x05, 0x08, 0x03];
 const MAX_CHAIN_BYTES: usize = 16 << 10;
 
 /// What software TPMs' certificates carry: swtpm's name, the vendor ID of IBM's simulator, or our own words.
@@ -24,7 +25,7 @@ pub(crate) enum Kind {
     Software,
     /// A chip, or a cloud provider's vTPM.
     Hardware,
-    /// A vTPM inside the SNP guest.
+    /// A vTPM inside the confidential guest.
     Paravisor,
 }
 
@@ -34,29 +35,53 @@ pub(super) fn endorsement(
     rules: &TpmRules,
     at: Time,
 ) -> Result<Kind, Refusal> {
-    let bytes: usize = intermediates.iter().map(|der| der.len().max(256)).sum();
-    require!(bytes <= MAX_CHAIN_BYTES, Chain, "too many intermediate certificates", "at most 16 KiB");
+    check_length(intermediates)?;
     certificate.check_dates("TPM endorsement", at)?;
     let chain = |roots| chain(certificate, intermediates, roots, ENDORSEMENT_KEY, at);
-    match chain(&rules.simulated_roots) {
+    match chain(&rules.simulated_roots.certificates) {
         Ok(()) => Ok(Kind::Software),
-        Err(webpki::Error::UnknownIssuer) => chain(&rules.roots).map(|()| kind(certificate)),
+        Err(webpki::Error::UnknownIssuer) => chain(&rules.roots.certificates).map(|()| kind(certificate)),
         Err(error) => Err(error),
     }
     .map_err(|error| untrusted(certificate, error, "tpm.roots or tpm.simulated_roots"))
 }
 
-pub(super) fn provider(certificate: &Certificate, rules: &TpmRules, at: Time) -> Result<Kind, Refusal> {
+pub(super) fn provider(
+    certificate: &Certificate,
+    authorities: &[Bytes],
+    rules: &Rules,
+    at: Time,
+) -> Result<Kind, Refusal> {
+    check_length(authorities)?;
+    let mut roots = rules.tpm.provider_roots.certificates.clone();
+    if !rules.google.projects.is_unset() {
+        let offered = authorities.iter().filter_map(|der| Certificate::parse(der).ok());
+        roots.extend(offered.filter(|root| google::is_root(root, rules)));
+    }
     certificate.check_dates("TPM attestation", at)?;
-    // Google has certified attestation keys under both usages.
-    let chain = |usage| chain(certificate, &[], &rules.provider_roots, usage, at);
-    chain(ATTESTATION_KEY)
-        .or_else(|_| chain(ENDORSEMENT_KEY))
-        .map_err(|error| untrusted(certificate, error, "tpm.provider_roots"))?;
+    provider_chain(certificate, authorities, &roots, at)
+        .map_err(|error| untrusted(certificate, error, "tpm.provider_roots, or from Google with google.projects"))?;
     let usage = certificate.parsed.tbs_certificate.get::<KeyUsage>().ok().flatten();
     let signs = usage.is_some_and(|(_, usage)| usage.digital_signature());
     require!(signs, SigningKey, "a certificate whose key may not sign", "that of an attestation key");
     Ok(kind(certificate))
+}
+
+/// Google has certified attestation keys under both usages.
+pub(crate) fn provider_chain(
+    leaf: &Certificate,
+    authorities: &[Bytes],
+    roots: &[Certificate],
+    at: Time,
+) -> Result<(), webpki::Error> {
+    chain(leaf, authorities, roots, ATTESTATION_KEY, at)
+        .or_else(|_| chain(leaf, authorities, roots, ENDORSEMENT_KEY, at))
+}
+
+pub(crate) fn check_length(intermediates: &[Bytes]) -> Result<(), Refusal> {
+    let bytes: usize = intermediates.iter().map(|der| der.len().max(256)).sum();
+    require!(bytes <= MAX_CHAIN_BYTES, Chain, "too many intermediate certificates", "at most 16 KiB");
+    Ok(())
 }
 
 /// A software TPM stays one even where a policy lists its authority among the makers of hardware.
@@ -65,14 +90,14 @@ fn kind(certificate: &Certificate) -> Kind {
     if SOFTWARE_MARKS.iter().any(carries) { Kind::Software } else { Kind::Hardware }
 }
 
-fn chain(
+pub(crate) fn chain(
     leaf: &Certificate,
     intermediates: &[Bytes],
-    roots: &Roots,
+    roots: &[Certificate],
     usage: &'static [u8],
     at: Time,
 ) -> Result<(), webpki::Error> {
-    let roots: Vec<CertificateDer> = roots.certificates.iter().map(|root| root.der[..].into()).collect();
+    let roots: Vec<CertificateDer> = roots.iter().map(|root| root.der[..].into()).collect();
     let anchors = roots.iter().map(webpki::anchor_from_trusted_cert).collect::<Result<Vec<_>, _>>()?;
     let intermediates: Vec<CertificateDer> = intermediates.iter().map(|der| der[..].into()).collect();
     let (leaf, at) = (CertificateDer::from(&leaf.der[..]), UnixTime::since_unix_epoch(Duration::from_secs(at.0)));

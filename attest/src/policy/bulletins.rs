@@ -1,0 +1,49 @@
+//! The firmware that AMD's security bulletins ask for. `docs/policies.md` repeats the table; change both together.
+
+use crate::policy::product::{Product, Tcb};
+
+/// Where the versions come from, with the date of each bulletin's revision.
+pub(super) const SOURCES: &str =
+    "AMD-SB-3020 of 2026-02-23 (snp, mitigations) and AMD-SB-3027 of 2026-02-27 (microcode)";
+
+/// Name, CPUID family, model and stepping, then the versions of SNP firmware and microcode, and the mitigation bits.
+/// Processors of one product count their microcode apart.
+const PROCESSORS: [(&str, [u8; 3], u8, u8, u64); 7] = [
+    ("Milan", [0x19, 0x01, 1], 27, 222, 0b10),
+    ("Milan-X", [0x19, 0x01, 2], 27, 71, 0b10),
+    ("Genoa", [0x19, 0x11, 1], 27, 86, 0b10),
+    ("Genoa-X", [0x19, 0x11, 2], 27, 81, 0b10),
+    ("Bergamo and Siena", [0x19, 0xa0, 2], 27, 27, 0b10),
+    ("Turin", [0x1a, 0x02, 1], 4, 81, 0b01),
+    ("Turin Dense", [0x1a, 0x10, 0], 4, 78, 0b01),
+];
+
+/// The lowest firmware of one processor, or without a CPUID of a whole product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Floor {
+    pub(crate) product: Product,
+    pub(crate) cpu: Option<[u8; 3]>,
+    pub(crate) tcb: Tcb,
+    pub(crate) mitigations: u64,
+}
+
+impl Floor {
+    pub(crate) fn of_bulletins() -> Vec<Self> {
+        let floor = |(_, cpu, snp, microcode, mitigations): (_, [u8; 3], _, _, _)| {
+            let product = Product::of_cpuid(cpu[0], cpu[1]).expect("a known product");
+            let tcb = Tcb { fmc: (product == Product::Turin).then_some(0), bootloader: 0, tee: 0, snp, microcode };
+            Self { product, cpu: Some(cpu), tcb, mitigations }
+        };
+        PROCESSORS.map(floor).into()
+    }
+
+    pub(super) fn name(&self) -> String {
+        let known = PROCESSORS.iter().find(|processor| Some(processor.1) == self.cpu);
+        known.map_or(self.product.to_string(), |processor| processor.0.into())
+    }
+
+    /// The highest floor that both reach.
+    pub(super) fn lowest(self, other: Self) -> Self {
+        Self { tcb: self.tcb.lowest(other.tcb), mitigations: self.mitigations & other.mitigations, ..self }
+    }
+}

@@ -1,0 +1,44 @@
+//! Recognises what a processor or a cloud has signed, from its bytes alone.
+
+use crate::bytes::Bytes;
+use crate::error::{Error, Result};
+use crate::verify::azure::{self, Inner};
+use crate::{files, x509};
+use std::path::Path;
+
+pub(crate) enum Signed {
+    /// With the runtime claims, if it came inside an HCL report.
+    Snp {
+        report: Bytes,
+        claims: Option<Bytes>,
+    },
+    Tdx(Bytes),
+    Nitro(Bytes),
+}
+
+pub(crate) fn read_report(path: &Path) -> Result<Signed> {
+    let bytes = binary(path)?;
+    Ok(match bytes[..] {
+        [b'H', b'C', b'L', b'A', ..] => match azure::split(&bytes)? {
+            (Inner::Snp(report), claims) => Signed::Snp { report: report.into(), claims: Some(claims.into()) },
+            (Inner::Tdx(_), _) => {
+                let advice =
+                    "a TDX paravisor's report is not signed: pass it as --hcl-report, and its quote as --report";
+                return Err(Error::file(path, advice));
+            }
+        },
+        // A version of two bytes, ECDSA on P-256, and TDX. An SNP report's version has four.
+        [_, 0, 2, 0, 0x81, 0, 0, 0, ..] => Signed::Tdx(bytes),
+        // A CBOR array of four, with or without the tag of COSE_Sign1.
+        [0x84, ..] | [0xd2, 0x84, ..] => Signed::Nitro(bytes),
+        _ => Signed::Snp { report: bytes, claims: None },
+    })
+}
+
+pub(super) fn binary(path: &Path) -> Result<Bytes> {
+    match x509::unarmor(&files::read(path)?).map(<[Vec<u8>; 1]>::try_from) {
+        Ok(Ok([bytes])) => Ok(Bytes(bytes)),
+        Ok(Err(_)) => Err(Error::file(path, "it holds several PEM blocks, and one is needed")),
+        Err(cause) => Err(Error::file(path, cause)),
+    }
+}
