@@ -1,7 +1,17 @@
 # make synthetic   builds the programs with which tests run jobs on synthetic evidence, in build/tests/synthetic
-.PHONY: synthetic
+# make test-model  searches the models in model/ for attacks; VERIFPAL names the program (docs/attestation.md)
+# make test-cloud-arguments   has gcloud, az and aws parse all that `secmpi cloud` passes to them
+VERIFPAL ?= verifpal
+
+.PHONY: synthetic test-model test-cloud-arguments
 
 # Naming a test brings in the features of the dev-dependencies, so all that this compiles serves `make test` too.
 synthetic: programs
 	$(CARGO) build $(CARGO_FLAGS) --workspace --bin secmpi --bin secmpi-agent --test attest_snp
 	@scripts/assemble $(CARGO_OUT) build/tests/synthetic
+
+test-model:
+	model/check.py '$(VERIFPAL)' model/*.vp
+
+test-cloud-arguments: all synthetic
+	$(CARGO) test $(CARGO_FLAGS) --workspace --test cloud -- --ignored $(TESTS)
