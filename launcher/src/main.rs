@@ -2,6 +2,7 @@
 
 mod arm;
 mod attest;
+mod cloud;
 mod console;
 mod doctor;
 mod external;
@@ -68,6 +69,9 @@ enum Command {
     Image(external::Args),
     /// Start, list, reset and end enclave VMs on this host
     Vm(vm::Args),
+    /// Start and delete enclave VMs on Google Cloud, Azure or AWS
+    #[command(subcommand)]
+    Cloud(cloud::Command),
 
     // Arm.
     /// Compile and link an MPI program for Kitten VMs
@@ -106,6 +110,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         // Virtual machines.
         Command::Image(args) => external::exec("secmpi-image", args),
         Command::Vm(args) => vm::run(args),
+        Command::Cloud(command) => cloud::run(command),
 
         // Arm.
         Command::Cc(args) => arm::cc::run(args),

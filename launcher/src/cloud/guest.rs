@@ -1,0 +1,83 @@
+//! The image that a cloud boots, and the policy that admits it there.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use secmpi_attest::{Covers, Draft, Image, Survey, owner_key};
+use secmpi_wire::{Assurance, PublicKey};
+use serde::Deserialize;
+
+use super::provider::{Node, Provider, Site};
+use crate::attest::visit::visit;
+use crate::external;
+use crate::nodes::Route;
+
+const NAME: &str = "guest";
+
+/// What `secmpi image measure --json` says.
+#[derive(Deserialize)]
+pub(super) struct Guest {
+    pcrs: BTreeMap<u8, String>,
+    owners: Vec<PublicKey>,
+}
+
+impl Guest {
+    pub fn measure(image: &Path) -> Result<Self> {
+        let guest: Self = serde_json::from_str(&external::measure_image(image, &["--json".into()])?)?;
+        ensure!(
+            guest.owners.contains(&owner_key()?.public()),
+            "a guest on a cloud obeys only the keys in its image: build it with --owner \"$(secmpi attest key)\""
+        );
+        Ok(guest)
+    }
+
+    pub fn policy(&self, site: &Site, nodes: &[Node]) -> Result<String> {
+        let pcrs = self.pcrs.iter().map(|(&index, digits)| Ok((index, hex::FromHex::from_hex(digits)?)));
+        let image = Image { name: NAME.into(), pcrs: pcrs.collect::<Result<_>>()?, ..Image::default() };
+        let draft = match site.provider {
+            Provider::Gcp => {
+                let google_projects = vec![site.account.clone()];
+                Draft { minimum: Assurance::Measured, images: vec![image], google_projects, ..Draft::default() }
+            }
+            Provider::Azure => {
+                let image = Image { snp_covers: Some(Covers::Paravisor), any_signed_paravisor: true, ..image };
+                Draft { images: vec![image], ..Draft::default() }
+            }
+            Provider::Aws => observe(nodes)?,
+        };
+        Ok(Draft { co_owners: if self.owners.len() > 1 { self.owners.clone() } else { Vec::new() }, ..draft }.to_toml())
+    }
+}
+
+/// NitroTPM's bank is not predicted. AWS has just said which instances it started from our image, and it signs what
+/// each has booted, so asking them trusts nobody but AWS, as `measured` does anyway.
+fn observe(nodes: &[Node]) -> Result<Draft> {
+    let survey = Survey { name: NAME.into(), ..Survey::default() };
+    let mut drafts = nodes.iter().map(|node| {
+        let draft =
+            visit(&node.id, &Route::standing(&node.public.to_string()), |session, ask| survey.node(session, ask))?;
+        ensure!(
+            draft.aws_instances == [node.id.clone()],
+            "another machine than {} answers at {}",
+            node.id,
+            node.public
+        );
+        Ok(draft)
+    });
+    let mut all = drafts.next().context("there is no node")??;
+    for draft in drafts {
+        all.merge(draft?);
+    }
+    Ok(all)
+}
+
+/// Copies the disk, filled up to a multiple of `unit` bytes.
+pub(super) fn padded(disk: &Path, copy: &Path, unit: u64) -> Result<()> {
+    let written = fs::copy(disk, copy).and_then(|size| {
+        fs::set_permissions(copy, std::os::unix::fs::PermissionsExt::from_mode(0o600))?;
+        File::options().write(true).open(copy)?.set_len(size.next_multiple_of(unit))
+    });
+    written.with_context(|| format!("cannot copy {}", disk.display()))
+}

@@ -1,0 +1,70 @@
+//! `secmpi cloud`: starts and deletes a cluster on a cloud, through that cloud's own command.
+//!
+//! All that one cluster makes bears a random ID, which is recorded before anything is made. Deleting looks for that
+//! ID, so it finds even what a failed step left, and nothing else.
+
+mod aws;
+mod azure;
+mod directory;
+mod gcp;
+mod guest;
+mod provider;
+mod tool;
+mod up;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+
+use directory::Directory;
+use provider::{Cloud, Provider, Site};
+use tool::Tool;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Upload an image, start nodes from it, and write their cluster directory
+    Up(up::Args),
+    /// Delete all that `up` made, and nothing else
+    Down(DownArgs),
+}
+
+#[derive(clap::Args)]
+pub(crate) struct DownArgs {
+    /// The directory that `up` wrote
+    #[arg(long, value_name = "DIR")]
+    cluster: PathBuf,
+    /// Refuse unless the cluster is on this cloud
+    #[arg(long)]
+    provider: Option<Provider>,
+    /// Look for what is left, and only print how it would be deleted
+    #[arg(long)]
+    dry_run: bool,
+}
+
+pub(crate) fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Up(args) => up::run(&args, driver),
+        Command::Down(args) => down(&args).with_context(|| format!("cannot take down {}", args.cluster.display())),
+    }
+    .map(|()| ExitCode::SUCCESS)
+}
+
+fn driver(site: &Site, dry_run: bool) -> Box<dyn Cloud> {
+    let (site, tool) = (site.clone(), |program, common: &[&str]| Tool::new(program, common, dry_run));
+    match site.provider {
+        Provider::Gcp => Box::new(gcp::Gcp { gcloud: tool("gcloud", &["--quiet"]), site }),
+        Provider::Azure => Box::new(azure::Azure { az: tool("az", &["--only-show-errors", "--output", "json"]), site }),
+        Provider::Aws => {
+            Box::new(aws::Aws { aws: tool("aws", &["--output", "json", "--region", &site.location]), site })
+        }
+    }
+}
+
+fn down(args: &DownArgs) -> Result<()> {
+    let directory = Directory::lock(&args.cluster)?;
+    let site = directory.site()?.context("`secmpi cloud up` has made nothing for it")?;
+    ensure!(args.provider.is_none_or(|named| named == site.provider), "it is on {}", site.provider);
+    driver(&site, args.dry_run).delete()?;
+    if args.dry_run { Ok(()) } else { directory.forget() }
+}
