@@ -10,6 +10,8 @@ pub(crate) mod claims;
 pub(crate) mod facts;
 pub(crate) mod hafnium;
 #[cfg(feature = "service")]
+mod judgement;
+#[cfg(feature = "service")]
 pub(crate) mod nitro;
 #[cfg(feature = "service")]
 pub(crate) mod record;
