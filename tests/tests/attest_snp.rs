@@ -71,7 +71,8 @@ fn an_mpi_job_is_confidential_and_its_receipt_verifies_offline() {
     cloud.change(1, HOST_DATA, &[0; 32]);
     cloud.secmpi(ENDLESS).run().fails().says("node1").says("the owner check failed").lacks("under-way");
 
-    let for_another = format!("{VARIABLE}=guest0 secmpi-agent serve --at-boot --owner {}", PublicKey([7; 32]));
+    let for_another =
+        format!("{VARIABLE}=guest0 secmpi-agent serve --listen [::]:7419 --at-boot --owner {}", PublicKey([7; 32]));
     cloud.lab.command(0, "env").words(&for_another).run().fails().says("the digest of this agent's owners");
 }
 
