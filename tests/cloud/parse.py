@@ -60,13 +60,14 @@ def aws() -> Parser:
     def check(arguments: list[str]) -> None:
         try:
             # A transfer has threads of its own, and an option for the same.
-            sys.exit(clidriver.create_clidriver().main(arguments + ["--dryrun"] * (arguments[0] == "s3")))
+            sys.exit(driver.main(arguments + ["--dryrun"] * (arguments[0] == "s3")))
         except Parsed:
             pass
         except SystemExit as status:
             if status.code:
                 raise
 
+    driver = clidriver.create_clidriver()
     client.BaseClient._make_request = stop_before_sending
     return check
 

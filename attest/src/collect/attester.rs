@@ -116,7 +116,7 @@ impl Attester {
         let (tpm, paravisor) = quote.unzip();
         match (paravisor.flatten(), &self.processor) {
             (Some(Vouching::Snp(report)), _) => evidence.snp = Some(report),
-            (Some(Vouching::Tdx(quote)), _) => evidence.tdx = Some(quote),
+            (Some(Vouching::Tdx(quote)), _) => evidence.tdx = Some(*quote),
             (None, Some(Processor::Snp(device))) if wanted.snp => evidence.snp = Some(device.report(binding)?),
             (None, Some(Processor::Tdx(device))) if wanted.tdx => evidence.tdx = Some(device.quote(binding)?),
             (None, _) => {}

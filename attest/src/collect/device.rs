@@ -20,7 +20,7 @@ pub(crate) trait TdxDevice: Send + Sync {
 /// What the processor has signed for the paravisor that holds a TPM.
 pub(crate) enum Vouching {
     Snp(SnpEvidence),
-    Tdx(TdxEvidence),
+    Tdx(Box<TdxEvidence>),
 }
 
 pub(crate) trait TpmDevice: Send + Sync {

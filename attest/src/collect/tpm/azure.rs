@@ -20,7 +20,7 @@ pub(super) fn vouching(report: Inner, quoting: &str) -> Collected<Vouching> {
         Inner::Snp(report) => Vouching::Snp(SnpEvidence { report: report.into(), host_table: Vec::new() }),
         Inner::Tdx(report) => {
             let quote = quote(report, quoting).map_err(|cause| format!("{quoting} gave no TDX quote: {cause}"))?;
-            Vouching::Tdx(TdxEvidence { quote, event_log: Bytes::default(), collateral: None })
+            Vouching::Tdx(Box::new(TdxEvidence { quote, event_log: Bytes::default(), collateral: None }))
         }
     })
 }
