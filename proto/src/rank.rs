@@ -18,6 +18,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 /// The variable that holds the socket's path.
 pub const SOCKET_VARIABLE: &str = "SECMPI_AGENT_SOCKET";
+/// `UCX_TLS` in a job. UCX's `cma` aborts between ranks in user namespaces of their own, so it is off, also where no
+/// preload reaches; outside containers the guard turns it on again. The repetition tells this from a user's `^cma`.
+pub const ALL_TRANSPORTS: &std::ffi::CStr = c"^cma,cma";
 /// The name of the socket that hands out blank TCP sockets, in the directory of the first.
 pub const SOCKETS: &str = "sockets";
 /// Changes whenever a message of this module does.

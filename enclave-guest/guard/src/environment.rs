@@ -61,7 +61,11 @@ unsafe extern "C" fn getenv(name: *const c_char) -> *mut c_char {
     let name = unsafe { CStr::from_ptr(name) }.to_bytes();
     let forced = node::get().and_then(|node| forced(node, name));
     let value = forced.map_or_else(|| find(name), |entry| entry.to_bytes().contains(&b'=').then(|| value_of(entry)));
-    value.map_or(std::ptr::null_mut(), |value| value.as_ptr().cast_mut())
+    let is_lifted = |value: &CStr| {
+        let mut lifted = node::get().into_iter().flat_map(|node| &node.only_for_containers);
+        lifted.any(|entry| name_of(entry) == name && value_of(entry) == value)
+    };
+    value.filter(|value| !is_lifted(value)).map_or(std::ptr::null_mut(), |value| value.as_ptr().cast_mut())
 }
 
 #[cfg(test)]

@@ -23,6 +23,7 @@ mod variables;
 
 extern "C" fn load() {
     node::load();
+    ranks::load();
     grace::load();
 }
 

@@ -10,8 +10,8 @@ use crate::variables;
 
 const SOCKET_VARIABLE: &[u8] = b"SECMPI_AGENT_SOCKET";
 const HYDRA: &str = "mpiexec.hydra";
-const DAEMON_PROGRAMS: [&str; 8] =
-    ["orterun", "orted", "orte-dvm", "prte", "prted", "prterun", HYDRA, "hydra_pmi_proxy"];
+pub(crate) const HYDRA_DAEMON: &str = "hydra_pmi_proxy";
+const DAEMON_PROGRAMS: [&str; 8] = ["orterun", "orted", "orte-dvm", "prte", "prted", "prterun", HYDRA, HYDRA_DAEMON];
 
 static NODE: OnceLock<Node> = OnceLock::new();
 
@@ -30,6 +30,8 @@ pub(crate) struct Node {
     /// `NAME=value` for mpirun and its daemons, or `NAME` for one that they must not see. Ranks would stumble over
     /// these, so they stay out of the environment.
     pub forced_in_daemons: Vec<CString>,
+    /// `NAME=value` that counts as unset, since this process is in no container.
+    pub only_for_containers: Vec<CString>,
     pub is_daemon: bool,
 }
 
@@ -56,7 +58,11 @@ pub(crate) fn load() {
     match std::fs::read(directory.join("guard")) {
         Ok(text) => {
             let (directory, events) = (directory.to_owned(), directory.join("events"));
-            let node = NODE.get_or_init(|| Node { directory, events, is_daemon, ..Node::parse(&text) });
+            let mut node = Node { directory, events, is_daemon, ..Node::parse(&text) };
+            if std::fs::read_link("/proc/self/ns/user").ok() != node.directory.join("user-namespace").read_link().ok() {
+                node.only_for_containers.clear();
+            }
+            let node = NODE.get_or_init(|| node);
             if node.address.is_some() && program.ends_with(HYDRA) {
                 refuse("MPICH needs the job's private network, which these nodes cannot make: see `secmpi doctor`");
             }
@@ -88,6 +94,7 @@ impl Node {
                 b"address" => node.address = String::from_utf8_lossy(value).parse().ok(),
                 b"preload" => node.preloads.push(value.to_vec()),
                 b"force" => node.forced.push(string()),
+                b"contained" => node.only_for_containers.push(string()),
                 b"daemon" => node.forced_in_daemons.push(string()),
                 _ => {}
             }

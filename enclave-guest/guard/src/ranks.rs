@@ -15,7 +15,14 @@ const RANK_VARIABLES: [&[u8]; 3] = [b"OMPI_COMM_WORLD_RANK", b"PMI_RANK", b"PMI_
 /// The process that last told the agent that it is a daemon. Its children inherit this.
 static DAEMON: AtomicU32 = AtomicU32::new(0);
 
-/// Daemons fork as they start, so one is known by its first socket and not by its loading.
+/// Hydra's daemon never forks as it starts, and on the first node it makes no socket.
+pub(crate) fn load() {
+    if node::daemon().is_some() && std::env::current_exe().is_ok_and(|program| program.ends_with(node::HYDRA_DAEMON)) {
+        note_daemon();
+    }
+}
+
+/// Open MPI's daemons fork as they start, so one is known by its first socket and not by its loading.
 pub(crate) fn note_daemon() {
     if let Some(node) = node::daemon().filter(|_| DAEMON.swap(id(), Relaxed) != id()) {
         agent::tell(node, format_args!("daemon {}", id()));

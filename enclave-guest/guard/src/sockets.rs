@@ -76,6 +76,10 @@ unsafe fn stand_in(fd: c_int, address: *const sockaddr, length: socklen_t) -> Op
 unsafe extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
     // SAFETY: the type is socket's.
     let socket = unsafe { next!(socket: fn(c_int, c_int, c_int) -> c_int) };
+    // Open MPI complains of any other error.
+    if domain == libc::AF_INET6 && node::without_network().is_some_and(|node| node.is_daemon) {
+        return fail(libc::EAFNOSUPPORT);
+    }
     let Some(node) = node::get().filter(|_| domain == libc::AF_INET) else {
         // SAFETY: the arguments are socket's.
         return unsafe { socket(domain, kind, protocol) };

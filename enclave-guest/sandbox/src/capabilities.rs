@@ -42,10 +42,10 @@ pub(crate) fn allow_filters() -> Result<()> {
     Ok(())
 }
 
-/// Leaves init what the job has, and low ports. A program that an ordinary user starts inherits nothing.
+/// Leaves init what the job has, low ports and raw sockets. A program that an ordinary user starts inherits nothing.
 pub(crate) fn give_up(user: &User) -> Result<()> {
     if user.uid != 0 {
-        return keep_only(Set::NET_BIND_SERVICE);
+        return keep_only(Set::NET_BIND_SERVICE | Set::NET_RAW);
     }
     // Root regains its bounding set with every program.
     if capabilities(None)?.effective.contains(Set::SETPCAP) {

@@ -11,6 +11,7 @@ mod capabilities;
 mod directory;
 mod init;
 mod keeper;
+mod knocks;
 mod message;
 mod mounts;
 mod names;
@@ -30,6 +31,7 @@ mod view;
 
 pub use directory::bare_parent;
 pub use keeper::init;
+pub use knocks::Knocks;
 pub use plan::raise_file_limit;
 pub use probe::{Ability, probe};
 pub use sandbox::{INIT_VERB, Process, Sandbox};

@@ -64,6 +64,9 @@ pub(crate) enum Call {
         name: String,
     },
     ListenTcp(SocketAddr),
+    WatchKnocks,
+    /// Answered with its name.
+    UserNamespace,
     /// Answered with [`Found`].
     Inspect(RawPath),
     /// Brings the streams, and is answered with the process ID. Its socket then takes signals, and gives the status.

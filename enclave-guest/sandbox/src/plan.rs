@@ -34,13 +34,14 @@ pub(crate) struct Plan {
     /// The node's directory that holds the contents of `directory`, if one was asked for. It may be the same.
     pub storage: Option<RawPath>,
     pub shares: Vec<RawPath>,
+    pub automounts: Vec<RawPath>,
     pub network: Option<Network>,
     pub file_limit: Option<u64>,
 }
 
 impl Plan {
     pub fn new(spec: Spec) -> Result<Self> {
-        let Spec { user, isolation, directory, backing, shares, network } = spec;
+        let Spec { user, isolation, directory, backing, shares, automounts, network } = spec;
         ensure!(network.is_some() == (isolation == Isolation::Full), "only a full sandbox has a network, and it must");
         for path in shares.iter().chain([&directory]) {
             ensure!(path.is_absolute(), "{} is not an absolute path", path.display());
@@ -51,6 +52,7 @@ impl Plan {
             directory: RawPath::new(&directory),
             storage: None,
             shares: shares.iter().map(RawPath::new).collect(),
+            automounts: automounts.iter().map(RawPath::new).collect(),
             network,
             file_limit: first_file_limit().current,
         };

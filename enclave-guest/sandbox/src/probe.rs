@@ -34,7 +34,15 @@ async fn attempt(user: &User, isolation: Isolation) -> Result<()> {
         resolver: Ipv4Addr::LOCALHOST,
     });
     let directory = Path::new(SHM).join("secmpi-probe");
-    let spec = Spec { user: user.clone(), isolation, directory, backing: None, shares: Vec::new(), network };
+    let spec = Spec {
+        user: user.clone(),
+        isolation,
+        directory,
+        backing: None,
+        shares: Vec::new(),
+        automounts: Vec::new(),
+        network,
+    };
     Sandbox::start(spec).await?.0.destroy().await;
     Ok(())
 }

@@ -12,10 +12,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::net::{TcpListener, UnixListener, UnixStream};
+use tokio::net::{TcpListener, UdpSocket, UnixListener, UnixStream};
 use tokio::process::Child;
 use tokio::sync::{Mutex, OnceCell};
 
+use crate::knocks::Knocks;
 use crate::message::{self, Call, Found, Program, RawPath, Reply};
 use crate::plan::{Plan, SHM};
 use crate::spec::{Command, Isolation, Place, Spec};
@@ -141,6 +142,16 @@ impl Sandbox {
     /// Listens inside the job's network, on any port.
     pub async fn listen_tcp(&self, address: SocketAddr) -> Result<TcpListener> {
         Ok(TcpListener::from_std(self.call_for_socket(Call::ListenTcp(address)).await?)?)
+    }
+
+    /// Watches for the TCP connections that this node is asked for inside the job's network.
+    pub async fn knocks(&self) -> Result<Knocks> {
+        Ok(Knocks(UdpSocket::from_std(self.call_for_socket(Call::WatchKnocks).await?)?))
+    }
+
+    /// What `/proc/self/ns/user` leads to for the job's processes, unless they start a container.
+    pub async fn user_namespace(&self) -> Result<String> {
+        Ok(self.begin(Call::UserNamespace, &[]).await?.reply().await?.0)
     }
 
     /// An absent path is just not enterable. One that the node has, but that the sandbox hides, is an error.

@@ -15,7 +15,7 @@ use rustix::process::Signal;
 use crate::message::{self, Call, Found, RawPath, Reply};
 use crate::mounts::{Mounts, is_below};
 use crate::plan::Plan;
-use crate::{processes, spawn};
+use crate::{knocks, processes, spawn};
 
 pub(crate) struct Server<'a> {
     pub plan: &'a Plan,
@@ -54,6 +54,12 @@ impl Server<'_> {
                 rustix::net::listen(&listener, libc::SOMAXCONN)?;
                 made = Some(listener.into());
             }
+            Call::WatchKnocks => made = Some(knocks::open().context("cannot watch the job's connections")?),
+            Call::UserNamespace => {
+                // A kernel without user namespaces has no such link.
+                let name = std::fs::read_link("/proc/self/ns/user").unwrap_or_default().display().to_string();
+                return Ok(message::send(caller, &Reply::Ok(name), &[])?);
+            }
             Call::Inspect(path) => return Ok(message::send(caller, &Reply::Ok(self.inspect(&path)?), &[])?),
             Call::Spawn(program) => {
                 let streams = brought.try_into().map_err(|_| anyhow!("a standard stream is missing"))?;
@@ -86,11 +92,7 @@ impl Server<'_> {
     fn inspect(&self, path: &Path) -> Result<Found> {
         let entered = access(path, Access::EXEC_OK);
         if entered == Err(rustix::io::Errno::LOOP) && is_below(path, &Mounts::read()?.automounters) {
-            bail!(
-                "{} is mounted on demand, and was not when the job started: name it with `--share`, or use it on the \
-                 node just before",
-                path.display()
-            );
+            bail!("{} is mounted on demand, and was not when the job started: add it to PATH", path.display());
         }
         let (real, mounts) = (path.canonicalize().unwrap_or_else(|_| path.to_owned()), Mounts::read()?);
         let mount = mounts.holding(&real);

@@ -30,6 +30,8 @@ pub struct Spec {
     pub backing: Option<PathBuf>,
     /// Where the job may write to a network file system.
     pub shares: Vec<PathBuf>,
+    /// Directories that the job may need. Those that the node mounts on demand must be mounted before it starts.
+    pub automounts: Vec<PathBuf>,
     /// `Some` exactly with [`Isolation::Full`].
     pub network: Option<Network>,
 }

@@ -7,7 +7,7 @@ use crate::ucx::abi::{
     COMPONENT_ATTR_FLAGS, COMPONENT_ATTR_NAME, COMPONENT_FLAG_CM, ComponentAttr, ERR_UNSUPPORTED, Handle, OK, Status,
 };
 use crate::{complain, devices, register};
-use secmpi_proto::rank::SOCKET_VARIABLE;
+use secmpi_proto::rank::{ALL_TRANSPORTS, SOCKET_VARIABLE};
 use std::ffi::{CStr, c_uint};
 
 /// Components that move data within one machine only, and tcp, whose memory domain sectcp uses.
@@ -131,10 +131,10 @@ extern "C" fn choose_transports() {
     // SAFETY: a preloaded library is set up before the program has threads.
     unsafe { devices::take_setting() };
     let Ok(wanted) = std::env::var("UCX_TLS") else { return };
-    let kept = wanted == "all" || wanted.starts_with('^') && !wanted.contains("sectcp");
+    let kept = wanted.starts_with('^') && !wanted.contains("sectcp");
     if !kept {
         // SAFETY: as above.
-        unsafe { libc::setenv(c"UCX_TLS".as_ptr(), c"all".as_ptr(), 1) };
+        unsafe { libc::setenv(c"UCX_TLS".as_ptr(), ALL_TRANSPORTS.as_ptr(), 1) };
     }
 }
 

@@ -1,5 +1,6 @@
 //! Joining a job: the roster is checked, the sandbox made and furnished, and the first node reached.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -12,6 +13,7 @@ use secmpi_proto::plan::{MAX_NODES, Plan};
 use secmpi_proto::rank::{Grant, SOCKETS};
 use secmpi_proto::status::Phase;
 use secmpi_sandbox::{Isolation, Sandbox, Spec};
+use secmpi_shim::REAL_SUFFIX;
 use secmpi_wire::Roster;
 use tokio::net::UnixStream;
 
@@ -93,6 +95,7 @@ async fn build(job: &Job, plan: Plan, settings: &Settings) -> Result<(Member, Ve
         directory: plan.private_directory.clone(),
         backing: settings.runtime_dir.clone(),
         shares: plan.ways_out.shared.clone(),
+        automounts: likely_paths(&plan, &mpi),
         network: plan.has_private_network.then_some(network),
     };
     let (sandbox, device) = Sandbox::start(spec).await?;
@@ -119,6 +122,11 @@ async fn build(job: &Job, plan: Plan, settings: &Settings) -> Result<(Member, Ve
     Ok((Member { plan, grant, user: settings.user.clone(), mpi, sandbox, router, directory }, Vec::from_iter(warning)))
 }
 
+fn likely_paths(plan: &Plan, mpi: &Mpi) -> Vec<PathBuf> {
+    let lists = ["HOME", "PATH", "LD_LIBRARY_PATH", "PYTHONPATH"].map(|name| mpi.environment.get(OsStr::new(name)));
+    lists.into_iter().flatten().flat_map(std::env::split_paths).chain(plan.directory.clone()).collect()
+}
+
 /// Also returns a warning if it is not the one that was wanted.
 async fn working_directory(sandbox: &Sandbox, plan: &Plan) -> Result<(PathBuf, Option<String>)> {
     let private = plan.private_directory.join("work");
@@ -141,20 +149,22 @@ async fn furnish(member: &Member) -> Result<()> {
     let agent = std::env::current_exe()?;
     let libraries = agent.ancestors().nth(2).context("secmpi-agent is not in a bin directory")?.join("lib/secmpi");
     // Copies, since a container may not see the installation, and its path may hold spaces or colons.
-    for name in PRELOADS {
+    for (name, shim) in PRELOADS.into_iter().zip([secmpi_shim::GUARD, secmpi_shim::SECTCP]) {
         let path = libraries.join(name);
         let missing = || format!("cannot read {}: run `make`, or install secmpi again", path.display());
-        member.sandbox.copy(name, File::open(&path).with_context(missing)?).await?;
+        member.sandbox.copy(&format!("{name}{REAL_SUFFIX}"), File::open(&path).with_context(missing)?).await?;
+        member.sandbox.write(name, shim, 0o755).await?;
     }
     for (name, contents, mode) in &member.mpi.files {
         member.sandbox.write(name, contents.as_bytes(), *mode).await?;
     }
+    member.sandbox.link("user-namespace", member.sandbox.user_namespace().await?.as_ref()).await?;
     member.sandbox.link(AGENT, &agent).await
 }
 
-/// The loader skips a preload that it cannot use, and every rank would then be slow, or fail obscurely.
+/// A shim passes over a library that it cannot load, and every rank would then be slow, or fail obscurely.
 async fn check_preloads(member: &Member) -> Result<()> {
-    let preloads = PRELOADS.map(|name| member.plan.private_directory.join(name).into());
+    let preloads = PRELOADS.map(|name| member.plan.private_directory.join(format!("{name}{REAL_SUFFIX}")).into());
     let started = member.start_helper(["loaded".into()].into_iter().chain(preloads).collect()).await;
     let Started { process, mut outputs, .. } = started.context("install secmpi where the job's user can read it")?;
     let mut complaint = Vec::new();

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result, ensure};
 use secmpi_proto::control::OwnerRequest;
 use secmpi_proto::plan::{MAX_ALLOWED, Plan, Service};
-use secmpi_sandbox::Network;
+use secmpi_sandbox::{Knocks, Network};
 use tokio::io::copy_bidirectional;
 use tokio::net::{TcpListener, TcpStream, lookup_host};
 
@@ -62,7 +62,22 @@ pub(super) async fn open(job: &Rc<Job>) -> Result<()> {
         let listener = member.sandbox.listen_tcp((inside(allowed, service), service.port).into()).await;
         job.spawn(accept(job.clone(), listener.with_context(|| format!("cannot open --allow {service}"))?, index));
     }
+    if !allowed.is_empty() {
+        job.spawn(note_other_ports(job.clone(), member.sandbox.knocks().await?));
+    }
     Ok(())
+}
+
+/// A licence server, for one, sends its client on to a second port.
+async fn note_other_ports(job: Rc<Job>, knocks: Knocks) -> Result<()> {
+    let allowed = &job.member()?.plan.ways_out.allowed;
+    loop {
+        let to = knocks.next().await?;
+        let mut there = allowed.iter().filter(|service| inside(allowed, service) == *to.ip() && !to.ip().is_loopback());
+        if let Some(Service { host, .. }) = there.clone().next().filter(|_| !there.any(|one| one.port == to.port())) {
+            job.note_blocked(format!("{host}:{}", to.port()));
+        }
+    }
 }
 
 async fn accept(job: Rc<Job>, listener: TcpListener, index: usize) {

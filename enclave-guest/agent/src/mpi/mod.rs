@@ -12,7 +12,7 @@ use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 
 use secmpi_proto::plan::Plan;
-use secmpi_proto::rank::SOCKET_VARIABLE;
+use secmpi_proto::rank::{ALL_TRANSPORTS, SOCKET_VARIABLE};
 use secmpi_wire::Roster;
 
 use crate::settings::Settings;
@@ -45,6 +45,8 @@ impl Mpi {
         }
         // Ranks in user namespaces of their own cannot open each other's descriptors.
         all.defaults.push(("UCX_POSIX_USE_PROC_LINK", "n".into()));
+        let transports = ALL_TRANSPORTS.to_string_lossy();
+        all.defaults.push(("UCX_TLS", transports.to_string()));
         for needs in [open_mpi::needs(plan, &names), mpich::needs(plan, &names)] {
             all.files.extend(needs.files);
             all.forced.extend(needs.forced);
@@ -52,7 +54,7 @@ impl Mpi {
             all.in_daemons.extend(needs.in_daemons);
         }
 
-        let mut guard = vec![format!("name {}", names[node])];
+        let mut guard = vec![format!("name {}", names[node]), format!("contained UCX_TLS={transports}")];
         guard.extend((!plan.has_private_network).then(|| format!("address {}", secmpi_mesh::address_of(node))));
         guard.extend(PRELOADS.map(|name| format!("preload {}", directory.join(name).display())));
         guard.extend(all.forced.iter().map(|(name, value)| format!("force {name}={value}")));

@@ -5,7 +5,7 @@ use secmpi_proto::plan::Plan;
 use super::needs::{AGENT, Needs};
 
 const HOSTFILE: &str = "hydra-hosts";
-/// Hydra takes a program without arguments as its remote shell.
+/// Hydra takes a program without arguments as its remote shell. Under `-launcher ssh` it passes `-x` first.
 const RSH: &str = "rsh";
 
 pub(super) fn needs(plan: &Plan, names: &[String]) -> Needs {
@@ -19,7 +19,10 @@ pub(super) fn needs(plan: &Plan, names: &[String]) -> Needs {
         ("HYDRA_IFACE", "eth0".into()),
     ];
     Needs {
-        files: vec![(HOSTFILE, hosts, 0o600), (RSH, format!("#!/bin/sh\nexec {} rsh \"$@\"\n", path(AGENT)), 0o700)],
+        files: vec![
+            (HOSTFILE, hosts, 0o600),
+            (RSH, format!("#!/bin/sh\n[ \"$1\" != -x ] || shift\nexec {} rsh \"$@\"\n", path(AGENT)), 0o700),
+        ],
         forced: forced.map(|(name, value)| (name.into(), value)).into(),
         defaults: vec![("HYDRA_HOST_FILE", path(HOSTFILE))],
         in_daemons: Vec::new(),

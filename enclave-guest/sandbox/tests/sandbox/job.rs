@@ -24,7 +24,15 @@ pub fn spec(isolation: Isolation) -> Spec {
         aliases: vec![[198, 19, 0, 1].into()],
         resolver: [198, 18, 255, 254].into(),
     });
-    Spec { user: User::current(), isolation, directory: DIRECTORY.into(), backing: None, shares: Vec::new(), network }
+    Spec {
+        user: User::current(),
+        isolation,
+        directory: DIRECTORY.into(),
+        backing: None,
+        shares: Vec::new(),
+        automounts: Vec::new(),
+        network,
+    }
 }
 
 pub async fn refusal(spec: Spec) -> String {

@@ -1,0 +1,145 @@
+//! A shim. It exports what its real library exports; a test compares the two.
+#![cfg_attr(not(clippy), no_std)]
+
+use core::ffi::{CStr, c_char, c_int, c_void};
+use core::ptr::null_mut;
+use core::sync::atomic::AtomicPtr;
+use core::sync::atomic::Ordering::{Acquire, Release};
+
+type Address = *mut c_void;
+/// No function here takes more, or anything but integers and pointers, so each can be called as this.
+type Function = unsafe extern "C" fn(usize, usize, usize, usize, usize, usize) -> usize;
+
+const REAL_SUFFIX: &CStr = c".real";
+const RTLD_NEXT: Address = usize::MAX as Address;
+const RTLD_LAZY: c_int = 1;
+const RTLD_NOW: c_int = 2;
+const RTLD_NOLOAD: c_int = 4;
+
+unsafe extern "C" {
+    static environ: *const *const c_char;
+    fn dlopen(path: *const c_char, flags: c_int) -> Address;
+    fn dlsym(library: Address, name: *const c_char) -> Address;
+    /// The first of the four is the path of the library that holds the address.
+    fn dladdr(address: *const c_void, found: *mut [*const c_char; 4]) -> c_int;
+    fn dlerror() -> *const c_char;
+    fn abort() -> !;
+}
+
+#[cfg(not(clippy))]
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // SAFETY: it takes nothing.
+    unsafe { abort() }
+}
+
+/// Null if it cannot be loaded here.
+fn open_real() -> Address {
+    let (mut found, mut path) = ([core::ptr::null(); 4], [0; 4096]);
+    // SAFETY: `dladdr` fills in a C string if it succeeds. The last byte of `path` stays zero.
+    unsafe {
+        if dladdr(open_real as *const c_void, &mut found) == 0 {
+            return null_mut();
+        }
+        let bytes = CStr::from_ptr(found[0]).to_bytes().iter().chain(REAL_SUFFIX.to_bytes());
+        path[..4095].iter_mut().zip(bytes).for_each(|(place, byte)| *place = *byte as c_char);
+        dlopen(path.as_ptr(), RTLD_NOW)
+    }
+}
+
+/// The function in `real`, or else the one that this shim hides.
+///
+/// # Safety
+/// `real` is null or an open library, and `name` is a C string.
+unsafe fn find(real: Address, name: *const c_char) -> Address {
+    // SAFETY: by the contract.
+    unsafe {
+        let mut found = dlsym(if real.is_null() { RTLD_NEXT } else { real }, name);
+        if found.is_null() && cfg!(not(guard)) {
+            // Open MPI opens UCX for itself, outside the order that `RTLD_NEXT` follows.
+            let ucx = dlopen(c"libuct.so.0".as_ptr(), RTLD_LAZY | RTLD_NOLOAD);
+            found = if ucx.is_null() { ucx } else { dlsym(ucx, name) };
+        }
+        // The program must not find an error that is not its own.
+        dlerror();
+        found
+    }
+}
+
+/// An allocator may call this as it starts, when `dlsym` would call that allocator.
+unsafe extern "C" fn early_getenv(name: *const c_char) -> *const c_char {
+    // SAFETY: the name is a C string, and the environment is null or a list of them that ends in null.
+    unsafe {
+        let (name, mut entry) = (CStr::from_ptr(name).to_bytes(), environ);
+        while !entry.is_null() && !(*entry).is_null() {
+            if let Some([b'=', value @ ..]) = CStr::from_ptr(*entry).to_bytes().strip_prefix(name) {
+                return value.as_ptr().cast();
+            }
+            entry = entry.add(1);
+        }
+        core::ptr::null()
+    }
+}
+
+/// For a call that comes before this library's constructor: other libraries' constructors run earlier.
+///
+/// # Safety
+/// `name` is a C string.
+unsafe fn find_early(name: *const c_char) -> Address {
+    // SAFETY: by the contract.
+    unsafe {
+        match CStr::from_ptr(name).to_bytes() {
+            b"getenv" => early_getenv as Address,
+            // The guard has nothing to do until it is set up, but UCX must never start without sectcp.
+            _ => find(if cfg!(guard) { null_mut() } else { open_real() }, name),
+        }
+    }
+}
+
+macro_rules! pass_on {
+    ($($name:ident)*) => {
+        $(mod $name {
+            use super::*;
+
+            pub const NAME: *const c_char = concat!(stringify!($name), "\0").as_ptr().cast();
+            pub static TARGET: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
+
+            #[unsafe(no_mangle)]
+            unsafe extern "C" fn $name(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> usize {
+                let known = TARGET.load(Acquire);
+                // SAFETY: the target is a function of this name, and gets the registers that the caller set.
+                unsafe {
+                    let target = if known.is_null() { find_early(NAME) } else { known };
+                    core::mem::transmute::<Address, Option<Function>>(target).unwrap_or_else(|| abort())(a, b, c, d, e, f)
+                }
+            }
+        })*
+
+        /// Finds every target now, since later calls may come from a signal handler or after `fork`.
+        extern "C" fn load() {
+            let real = open_real();
+            // SAFETY: the library is null or open, and each name is a C string.
+            $($name::TARGET.store(unsafe { find(real, $name::NAME) }, Release);)*
+        }
+    };
+}
+
+#[cfg(guard)]
+pass_on! {
+    _exit accept bind chdir connect execv execve execvp execvpe fopen fopen64 getaddrinfo getenv gethostname getsockname
+    ioctl kill posix_spawn posix_spawnp setpgid setsockopt sigaction signal socket waitpid
+}
+
+/// AddressSanitizer would refuse to run behind a preload. `ASAN_OPTIONS` says so too, until a user sets it.
+#[cfg(guard)]
+#[unsafe(no_mangle)]
+extern "C" fn __asan_default_options() -> *const c_char {
+    c"verify_asan_link_order=0".as_ptr()
+}
+
+#[cfg(not(guard))]
+pass_on! { ucs_get_system_id uct_cm_open uct_component_query uct_query_components }
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = load;
