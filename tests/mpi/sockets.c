@@ -24,15 +24,19 @@ static void plant(const char *protocol, const char *by)
         sent[i] = marker[i % length];
 }
 
+static void give_up(void)
+{
+    perror("no socket");
+    MPI_Abort(WORLD, 98);
+}
+
 static int open_socket(int type, int protocol)
 {
     struct timeval patience = {.tv_sec = PATIENCE};
     int made = socket(AF_INET, type, protocol);
 
-    if (made < 0) {
-        perror("sockets: socket");
-        MPI_Abort(WORLD, 98);
-    }
+    if (made < 0)
+        give_up();
     CHECK(setsockopt(made, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience) == 0);
     return made;
 }
@@ -51,7 +55,8 @@ static int serve(int type)
     struct sockaddr_in any = {.sin_family = AF_INET};
     int server = open_socket(type, 0);
 
-    CHECK(bind(server, (struct sockaddr *)&any, sizeof any) == 0);
+    if (bind(server, (struct sockaddr *)&any, sizeof any) != 0)
+        give_up();
     CHECK(type != SOCK_STREAM || listen(server, 1) == 0);
     return server;
 }

@@ -193,6 +193,13 @@ impl Outcome {
         self.check(!self.stdout.contains(text) && !self.stderr.contains(text), &format!("no {text:?}"))
     }
 
+    /// As the run's last line gives them.
+    #[track_caller]
+    pub fn bytes_by_sectcp(&self) -> usize {
+        let before = self.says(" bytes encrypted").stderr.rsplit_once(" bytes encrypted").unwrap().0;
+        before.rsplit(' ').next().unwrap().parse().unwrap()
+    }
+
     #[track_caller]
     pub fn check(&self, holds: bool, expected: &str) -> &Self {
         assert!(holds, "expected {expected}\n{self}");

@@ -56,6 +56,17 @@ impl Lab {
         command
     }
 
+    /// Runs Open MPI without secmpi on the first two hosts, to show what a capture would otherwise hold.
+    pub fn plain_mpirun(&self, words: &str, input: &str) -> Outcome {
+        // One host cannot enter another, so the remote shell hands its command over through a named pipe.
+        self.admin(0, "mkfifo commands");
+        self.sandbox.script("relay-shell", "shift; echo \"$@\" >commands");
+        let _remote = self.command(1, "sh").args(["-c", "sh <commands"]).start();
+        let options = "--allow-run-as-root --host node0,node1 --mca osc pt2pt --mca plm_rsh_agent";
+        let mut mpirun = self.command(0, "mpirun");
+        mpirun.words(options).arg(self.sandbox.path("relay-shell")).words(words).start().send(input).finish()
+    }
+
     /// Starts a server in one host, and waits until it listens on `port`.
     #[track_caller]
     pub fn serve(&self, node: usize, port: u16, words: &str) -> Job {

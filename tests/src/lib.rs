@@ -3,6 +3,7 @@
 //! A [`Sandbox`] is one user's home and working directory. A [`Lab`] adds hosts whose network a test may change.
 //! [`Run`] starts a command as a [`Job`], which ends in an [`Outcome`].
 
+mod capture;
 mod job;
 mod lab;
 mod programs;
@@ -12,9 +13,10 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+pub use capture::{assert_secret, markers};
 pub use job::{Job, Outcome, Run};
 pub use lab::Lab;
-pub use programs::Mpi;
+pub use programs::{Mpi, optional};
 pub use sandbox::Sandbox;
 
 /// How long a test waits for what should take a moment. It only turns a hang into a failure, so it is generous.

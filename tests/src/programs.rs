@@ -1,4 +1,4 @@
-//! An installation of Open MPI, and the programs of `tests/mpi/` compiled with it.
+//! An installation of MPI, and the programs of `tests/mpi/` compiled with it.
 
 use std::fs;
 use std::path::PathBuf;
@@ -6,6 +6,15 @@ use std::process::Command;
 use std::sync::Mutex;
 
 use crate::{Run, built, repository, skip};
+
+/// The `bin` directory below the prefix that `variable` names. Without it, the calling test is skipped.
+pub fn optional(variable: &str, what: &str) -> Option<PathBuf> {
+    let prefix = std::env::var_os(variable);
+    if prefix.is_none() {
+        skip(&format!("set {variable} to the prefix of {what}"));
+    }
+    prefix.map(|prefix| PathBuf::from(prefix).join("bin"))
+}
 
 pub struct Mpi {
     name: &'static str,
@@ -20,11 +29,13 @@ impl Mpi {
 
     /// The one under the prefix `SECMPI_TEST_OMPI5`. Without it, the calling test is skipped.
     pub fn version_5() -> Option<Self> {
-        let prefix = std::env::var_os("SECMPI_TEST_OMPI5");
-        if prefix.is_none() {
-            skip("set SECMPI_TEST_OMPI5 to the prefix of an Open MPI 5 with UCX and mpi4py");
-        }
-        prefix.map(|prefix| Self { name: "ompi5", bin: PathBuf::from(prefix).join("bin") })
+        optional("SECMPI_TEST_OMPI5", "an Open MPI 5 with UCX and mpi4py").map(|bin| Self { name: "ompi5", bin })
+    }
+
+    /// The one under the prefix `SECMPI_TEST_MPICH`. Without it, the calling test is skipped.
+    pub fn mpich() -> Option<Self> {
+        optional("SECMPI_TEST_MPICH", "an MPICH with the modules for UCX and OFI")
+            .map(|bin| Self { name: "mpich", bin })
     }
 
     /// One of its commands, such as `mpirun`.
@@ -44,7 +55,9 @@ impl Mpi {
             fs::create_dir_all(&directory).unwrap();
             let mut compiler = Command::new(self.tool(if language == "c" { "mpicc" } else { "mpifort" }));
             // conda-forge's wrappers name conda-forge's compilers, which need not be installed.
-            compiler.env("OMPI_CC", "gcc").env("OMPI_FC", "gfortran").words("-O2 -pthread");
+            compiler.env("OMPI_CC", "gcc").env("OMPI_FC", "gfortran").env("MPICH_CC", "gcc").words("-O2 -pthread");
+            // MPICH's wrapper does not say where its library is.
+            compiler.args(self.bin.parent().map(|prefix| format!("-Wl,-rpath,{}/lib", prefix.display())));
             compiler.arg(source).arg("-o").arg(&program).run().succeeds();
         }
         program

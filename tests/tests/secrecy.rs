@@ -52,14 +52,7 @@ fn assert_harmless(flags: &str, name: &str) {
 #[test]
 fn plain_mpirun_shows_every_marker() {
     let lab = Lab::captured(Sandbox::new().with_program("markers.c"), 2);
-    // One host cannot enter another, so the remote shell hands its command over through a named pipe.
-    lab.admin(0, "mkfifo commands");
-    lab.sandbox.script("relay-shell", "shift; echo \"$@\" >commands");
-    let _remote = lab.command(1, "sh").args(["-c", "sh <commands"]).start();
-    let options = "--allow-run-as-root --host node0,node1 --mca osc pt2pt --mca plm_rsh_agent";
-    let mut mpirun = lab.command(0, "mpirun");
-    mpirun.words(options).arg(lab.sandbox.path("relay-shell")).words(JOB).words(PROGRAM);
-    assert_ran(&mpirun.start().send(INPUT).finish());
+    assert_ran(&lab.plain_mpirun(&format!("{JOB} {PROGRAM}"), INPUT));
     assert_eq!(markers_in(&lab.into_capture()), WAYS);
 }
 

@@ -71,12 +71,3 @@ fn ucx_1_22_loads_it_from_the_plugin_path() {
     command.env("UCX_PLUGIN_PATH", sandbox.installed("lib/secmpi"));
     command.arg("-d").run().succeeds().prints("Transport: sectcp");
 }
-
-#[test]
-#[ignore = "make test-compat runs it"]
-fn mpich_is_refused_by_name() {
-    let Some(mpirun) = fetched("mpich/bin/mpirun") else { return };
-    let sandbox = Sandbox::new();
-    sandbox.secmpi("run --local 2 --mpirun").arg(mpirun).words("-np 2 touch ran").run().fails().says("MPICH");
-    assert!(!sandbox.path("ran").exists());
-}

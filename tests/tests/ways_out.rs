@@ -1,0 +1,91 @@
+//! A job reaches only the services and network file systems that its owner names.
+
+use secmpi_tests::{Job, Lab, Outcome, Run, Sandbox};
+use serde_json::{Value, json};
+
+/// On node2, which is not of the job.
+const SERVICE: &str = "10.77.0.3:8000";
+const FETCH: &str = r#"exec python3 -c "import sys, urllib.request as r; print(r.urlopen('http://' + sys.argv[1] + '/licence').read())" $1"#;
+
+fn lab_with_service() -> (Lab, Job) {
+    let lab = Lab::new(Sandbox::new(), 3);
+    lab.sandbox.write("licence", "granted");
+    lab.sandbox.script("fetch", FETCH);
+    let server = lab.serve(2, 8000, "python3 -m http.server 8000");
+    (lab, server)
+}
+
+fn receipt(sandbox: &Sandbox) -> Value {
+    serde_json::from_slice(&std::fs::read(sandbox.path("receipt.json")).unwrap()).unwrap()
+}
+
+#[test]
+fn allow_opens_one_service_by_name_or_address() {
+    let (lab, _server) = lab_with_service();
+    for service in [SERVICE, "node2:8000"] {
+        let mut secmpi = lab.secmpi("run", "node0:1,node1:1");
+        let outcome = secmpi.words(&format!("--allow {service} --receipt receipt.json ./fetch {service}")).run();
+        outcome.succeeds().prints("b'granted'\nb'granted'\n");
+        assert_eq!(receipt(&lab.sandbox)["allowed"], json!([service]));
+    }
+    let other_port = lab.secmpi("run", "node0:1").words(&format!("--allow 10.77.0.3:8001 ./fetch {SERVICE}")).run();
+    other_port.fails().lacks("granted").says(&format!("--allow {SERVICE}"));
+}
+
+#[test]
+fn a_failed_job_names_what_it_could_not_reach() {
+    let (lab, _server) = lab_with_service();
+    let fetch = |service| lab.secmpi("run", "node0:1,node1:1").args(["./fetch", service]).run();
+    fetch(SERVICE)
+        .fails()
+        .lacks("granted")
+        .says(&format!("tried to reach {SERVICE}"))
+        .says(&format!("--allow {SERVICE}"));
+    fetch("node2:8000").fails().lacks("granted").says("--allow node2:");
+}
+
+#[test]
+fn allow_refuses_a_node_of_the_job() {
+    let lab = Lab::new(Sandbox::new(), 2);
+    for service in ["node1:8000", "10.77.0.2:8000", "198.18.0.1:8000"] {
+        let outcome = lab.secmpi("run", "node0:1,node1:1").words(&format!("--allow {service} touch ran")).run();
+        outcome.fails().says("names a node of the job");
+    }
+    assert!(!lab.sandbox.path("ran").exists());
+    lab.assert_nothing_left();
+}
+
+/// Runs `line` as an ordinary user who has `server/` mounted at `far/` with sshfs.
+fn with_sshfs(sandbox: &Sandbox, line: &str) -> Outcome {
+    sandbox.script("sftp", "exec /usr/lib/openssh/sftp-server");
+    let script = r#"mkdir -p server/results far; echo input >server/data
+        sshfs -o "allow_other,ssh_command=$PWD/sftp" "server:$PWD/server" far; trap 'umount -n far' EXIT
+        unshare --map-user 65534 --map-group 65534 sh -c "$0""#;
+    sandbox.command("unshare").args(["-rm", "bash", "-ec", script, line]).run()
+}
+
+#[test]
+fn a_network_file_system_is_read_only_unless_shared() {
+    let sandbox = Sandbox::unprivileged();
+    let run = |words: &str| with_sshfs(&sandbox, &format!("secmpi run --local 2 {words}"));
+    run("cat far/data").succeeds().prints("input\ninput\n");
+    run("touch far/results/out").fails().says("Read-only file system");
+    assert!(!sandbox.path("server/results/out").exists());
+    run("--share far/results touch far/beside").fails().says("Read-only file system");
+    run("--share far/results --receipt receipt.json touch far/results/out").succeeds();
+    assert!(sandbox.path("server/results/out").exists());
+    assert_eq!(receipt(&sandbox)["shared"], json!([sandbox.path("far/results")]));
+    run("--share absent true").fails().says("absent");
+}
+
+#[test]
+fn a_working_directory_on_one_is_refused_unless_staged_or_shared() {
+    let sandbox = Sandbox::unprivileged();
+    let run = |words: &str| with_sshfs(&sandbox, &format!("cd far; secmpi run --local 1 {words} cp data out"));
+    run("").fails().says("fuse.sshfs").says("--stage-in").says("--share");
+    assert!(!sandbox.path("server/out").exists());
+    for choice in ["--share .", "--stage-in data --stage-out out"] {
+        run(choice).succeeds();
+        std::fs::remove_file(sandbox.path("server/out")).unwrap();
+    }
+}
