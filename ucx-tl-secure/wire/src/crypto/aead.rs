@@ -1,6 +1,8 @@
 //! The three ciphers behind one interface: detached tags, in place or from one buffer to another.
 
 use super::gcm::Gcm;
+#[cfg(has_ring)]
+use super::gcm_avx2::{Avx2Gcm, in_place};
 use super::{KeyMemoryError, Locked, sodium};
 use crate::Suite;
 use std::ffi::c_int;
@@ -45,6 +47,8 @@ pub(crate) enum Aead {
     /// The first 16 bytes are the key.
     Aegis(Locked<32>),
     Gcm(Gcm),
+    #[cfg(has_ring)]
+    Avx2Gcm(Avx2Gcm),
     ChaCha(Locked<32>),
 }
 
@@ -54,6 +58,8 @@ impl Aead {
         CHOOSE_INSTRUCTIONS.call_once(|| assert_eq!(aegis_init(), 0, "libaegis did not start"));
         let mut aead = match suite {
             Suite::Aegis128X2 => Self::Aegis(Locked::new()?),
+            #[cfg(has_ring)]
+            Suite::Aes256Gcm if Avx2Gcm::is_fastest() => Self::Avx2Gcm(Avx2Gcm::new()?),
             Suite::Aes256Gcm => Self::Gcm(Gcm::new()?),
             Suite::ChaCha20Poly1305 => Self::ChaCha(Locked::new()?),
         };
@@ -65,6 +71,8 @@ impl Aead {
         match self {
             Self::Aegis(stored) | Self::ChaCha(stored) => stored.get_mut().copy_from_slice(key),
             Self::Gcm(gcm) => gcm.set_key(key),
+            #[cfg(has_ring)]
+            Self::Avx2Gcm(gcm) => gcm.set_key(key),
         }
     }
 
@@ -88,6 +96,8 @@ impl Aead {
                         == 0
                 }
                 Self::Gcm(gcm) => gcm.seal(nonce, ad, text, out, len, &mut tag),
+                #[cfg(has_ring)]
+                Self::Avx2Gcm(gcm) => gcm.seal(nonce, ad, in_place(text, out, len), &mut tag),
                 Self::ChaCha(key) => {
                     sodium::crypto_aead_chacha20poly1305_ietf_encrypt_detached(
                         out,
@@ -128,6 +138,8 @@ impl Aead {
                         == 0
                 }),
                 Self::Gcm(gcm) => gcm.open(nonce, ad, text, plain, len, tag),
+                #[cfg(has_ring)]
+                Self::Avx2Gcm(gcm) => gcm.open(nonce, ad, in_place(text, plain, len), tag),
                 Self::ChaCha(key) => key.get().is_some_and(|key| {
                     sodium::crypto_aead_chacha20poly1305_ietf_decrypt_detached(
                         plain,

@@ -3,6 +3,8 @@
 mod aead;
 #[cfg_attr(feature = "wolfssl", path = "wolfcrypt.rs")]
 mod gcm;
+#[cfg(has_ring)]
+mod gcm_avx2;
 mod known_answers;
 mod locked;
 pub(crate) mod sodium;
