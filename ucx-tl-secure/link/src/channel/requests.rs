@@ -8,7 +8,7 @@ use crate::{Memory, Refusal, Span, Started, Stream};
 use secmpi_wire::record::{Body, HEAD, Kind, MAX_BODY, MAX_INLINE, MAX_INLINE_WITH_BODY};
 
 /// Up to this length a record costs less than its system call.
-const SHORT: usize = 2048;
+const SHORT: usize = 5 << 10;
 
 impl<S: Stream, T> Channel<S, T> {
     #[inline]
