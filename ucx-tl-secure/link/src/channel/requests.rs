@@ -195,6 +195,9 @@ impl<S: Stream, T> Channel<S, T> {
             None => self.write(shared),
             Some(_) => {}
         }
+        if short && !shared.corked && self.blocked.is_some() && !self.unwritable {
+            self.defer_backlog(shared);
+        }
         shared.pool.reclaim(&mut self.outbox);
         // A full stream that is being watched will announce itself.
         let announced = self.blocked.is_some() && self.watches_write;

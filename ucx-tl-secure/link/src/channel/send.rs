@@ -66,13 +66,27 @@ impl<S: Stream, T> Channel<S, T> {
         if self.outbox.is_empty() || self.outbox.len() >= BATCH {
             return self.write(shared);
         }
-        let fresh = self.outbox.start + self.deferred..self.outbox.end;
-        if self.stream.defer(&self.outbox.bytes()[fresh]) {
-            self.deferred = self.outbox.len();
-        } else {
+        if !self.hand_over() {
             self.burst.1 = 0;
             self.write(shared);
         }
+    }
+
+    /// Leaves a small backlog to a stream that is full. A new socket is so for a moment, until its buffer has grown.
+    pub(super) fn defer_backlog<M>(&mut self, shared: &mut Shared<M, T>) {
+        if self.outbox.len() <= 2 * BATCH && !self.hand_over() {
+            self.write(shared);
+            self.hand_over();
+        }
+    }
+
+    fn hand_over(&mut self) -> bool {
+        let fresh = self.outbox.start + self.deferred..self.outbox.end;
+        let is_taken = fresh.is_empty() || self.stream.defer(&self.outbox.bytes()[fresh]);
+        if is_taken {
+            self.deferred = self.outbox.len();
+        }
+        is_taken
     }
 
     /// Gives the stream as much of the outbox as it takes.

@@ -1,6 +1,7 @@
 //! Writes the end of a burst of short records for a rank that has gone on to compute.
 
 use super::listener::without_signals;
+use rustix::io::Errno;
 use rustix::net::SendFlags;
 use socket2::Socket;
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -9,6 +10,8 @@ use std::time::Duration;
 
 /// Most bursts end in a poll sooner than this, and the rest of a millisecond is left for being scheduled.
 const DELAY: Duration = Duration::from_micros(300);
+/// A socket that stays full for about a second has a peer that does not read.
+const MOST_VISITS: u32 = 3000;
 
 /// The deferred bytes of one connection.
 pub(super) struct Parcel {
@@ -52,13 +55,17 @@ impl Parcel {
         std::mem::take(&mut content.written)
     }
 
-    /// What a full or broken socket does not take is left to the rank's next poll.
-    fn deliver(&self) {
+    /// Returns whether to come again. What is left after that waits for the rank's next poll.
+    fn deliver(&self, may_return: bool) -> bool {
         let content = &mut *self.content();
-        content.is_ordered = false;
-        if let rest @ [_, ..] = &content.bytes[content.written..] {
-            content.written += rustix::net::send(&self.socket, rest, SendFlags::NOSIGNAL).unwrap_or(0);
-        }
+        let sent = match &content.bytes[content.written..] {
+            [] => Ok(0),
+            rest => rustix::net::send(&self.socket, rest, SendFlags::NOSIGNAL),
+        };
+        content.written += sent.unwrap_or(0);
+        let is_full = matches!(sent, Ok(_) | Err(Errno::AGAIN)) && content.written < content.bytes.len();
+        content.is_ordered = is_full && may_return;
+        content.is_ordered
     }
 
     fn content(&self) -> MutexGuard<'_, Content> {
@@ -78,10 +85,18 @@ fn courier() -> Option<&'static Sender<Weak<Parcel>>> {
 
 fn run(orders: &Receiver<Weak<Parcel>>) {
     shorten_time_slice();
-    for first in orders {
+    let mut due = Vec::new();
+    loop {
+        if due.is_empty() {
+            let Ok(first) = orders.recv() else { return };
+            due.push((first, 0));
+        }
         std::thread::sleep(DELAY);
-        let due: Vec<_> = std::iter::once(first).chain(orders.try_iter()).collect();
-        due.iter().filter_map(Weak::upgrade).for_each(|parcel| parcel.deliver());
+        due.extend(orders.try_iter().map(|parcel| (parcel, 0)));
+        due.retain_mut(|(parcel, visits)| {
+            *visits += 1;
+            parcel.upgrade().is_some_and(|parcel| parcel.deliver(*visits < MOST_VISITS))
+        });
     }
 }
 
