@@ -37,3 +37,14 @@ fn a_key_of_0_1_0() {
     let public = sandbox.secmpi("attest key").env("SECMPI_HOME", sandbox.path("keys")).run();
     public.succeeds().prints("ea4a6c63e29c520abef5507b132ec5f9954776aebebe7b92421eea691446d22c");
 }
+
+/// Its agents speak another protocol, so they must not be taken for gone.
+#[test]
+fn a_job_record_of_0_1_0() {
+    let sandbox = files_of("0.1.0");
+    let secmpi = |words| sandbox.secmpi(words).env("SECMPI_HOME", sandbox.path("")).run();
+    secmpi("attach 203cf60d").fails().says("an older secmpi started the job");
+    secmpi("status").succeeds().prints("203cf60d  2026-12-30T00:23:07Z  1 node  unattested");
+    secmpi("stop --force").succeeds();
+    secmpi("status").says("there is no job");
+}
