@@ -55,10 +55,11 @@ unsafe fn find(real: Address, name: *const c_char) -> Address {
     // SAFETY: by the contract.
     unsafe {
         let mut found = dlsym(if real.is_null() { RTLD_NEXT } else { real }, name);
-        if found.is_null() && cfg!(not(guard)) {
-            // Open MPI opens UCX for itself, outside the order that `RTLD_NEXT` follows.
-            let ucx = dlopen(c"libuct.so.0".as_ptr(), RTLD_LAZY | RTLD_NOLOAD);
-            found = if ucx.is_null() { ucx } else { dlsym(ucx, name) };
+        if found.is_null() {
+            // Open MPI opens these for itself, outside the order that `RTLD_NEXT` follows.
+            let library = if cfg!(guard) { c"libpmix.so.2" } else { c"libuct.so.0" };
+            let library = dlopen(library.as_ptr(), RTLD_LAZY | RTLD_NOLOAD);
+            found = if library.is_null() { library } else { dlsym(library, name) };
         }
         // The program must not find an error that is not its own.
         dlerror();
@@ -135,6 +136,27 @@ pass_on! {
 #[unsafe(no_mangle)]
 extern "C" fn __asan_default_options() -> *const c_char {
     c"verify_asan_link_order=0".as_ptr()
+}
+
+/// On `MPI_Comm_spawn`, the daemons of Open MPI 5.0 make an array of one element and destruct the second, which kills
+/// them now and then (`connect_release` in PRRTE 3.0.14). So in them such an array gets an empty spare.
+///
+/// It is not in the guard, which cannot tell PMIx's function from this one.
+#[cfg(guard)]
+#[unsafe(no_mangle)]
+extern "C" fn PMIx_Info_create(count: usize) -> Address {
+    type Create = unsafe extern "C" fn(usize) -> Address;
+    static CREATE: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
+    static PRRTE: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
+    // SAFETY: the names are C strings, and this is the function's type in the PMIx standard.
+    unsafe {
+        if CREATE.load(Acquire).is_null() {
+            PRRTE.store(find(null_mut(), c"prte_init".as_ptr()), Release);
+            CREATE.store(find(null_mut(), c"PMIx_Info_create".as_ptr()), Release);
+        }
+        let create = core::mem::transmute::<Address, Option<Create>>(CREATE.load(Acquire)).unwrap_or_else(|| abort());
+        create(if count == 1 && !PRRTE.load(Acquire).is_null() { 2 } else { count })
+    }
 }
 
 #[cfg(not(guard))]
