@@ -15,6 +15,7 @@ mod nodes;
 mod policy;
 mod receipt;
 mod vm;
+mod volume;
 
 use std::process::ExitCode;
 
@@ -48,6 +49,9 @@ enum Command {
     /// Check the receipts of jobs
     #[command(subcommand)]
     Receipt(receipt::verify::Command),
+    /// Keep files encrypted on storage that nobody trusts, for jobs to share
+    #[command(subcommand)]
+    Volume(volume::Command),
 
     // Nodes.
     /// Show the hosts and slots of a list, a hostfile or the Slurm allocation
@@ -98,6 +102,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Fetch(args) => job::returning::fetch(args),
         Command::Feed(args) => job::returning::feed(args),
         Command::Receipt(command) => receipt::verify::run(command),
+        Command::Volume(command) => volume::run(command),
 
         // Nodes.
         Command::Hosts(args) => hosts::run(args),

@@ -7,6 +7,7 @@ mod capture;
 mod job;
 mod lab;
 mod programs;
+mod s3;
 mod sandbox;
 
 use std::io::Write;
@@ -17,6 +18,7 @@ pub use capture::{assert_secret, markers};
 pub use job::{Job, Outcome, Run};
 pub use lab::Lab;
 pub use programs::{Mpi, optional};
+pub use s3::S3;
 pub use sandbox::Sandbox;
 
 /// How long a test waits for what should take a moment. It only turns a hang into a failure, so it is generous.

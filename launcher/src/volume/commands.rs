@@ -1,0 +1,263 @@
+//! `secmpi volume`.
+
+use std::num::NonZeroUsize;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail, ensure};
+use secmpi_store::history::Snapshot;
+use secmpi_store::{Kind, Location, lock, upkeep};
+
+use super::claim::{self, Purpose};
+use super::known::{self, Known};
+use super::opened::Volume;
+use super::put::Source;
+use super::{get, path, show};
+use crate::console::{self, counted, note};
+
+#[derive(clap::Args)]
+pub(crate) struct Store {
+    /// A directory, or s3://BUCKET/PREFIX
+    #[arg(value_hint = clap::ValueHint::DirPath)]
+    store: Location,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Version {
+    /// Read this snapshot instead of the newest
+    #[arg(long, value_name = "ID")]
+    snapshot: Option<String>,
+}
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Make an empty volume, and its key
+    Create(Store),
+    /// Copy a file or directory into a volume
+    Put {
+        #[command(flatten)]
+        store: Store,
+        local: PathBuf,
+        /// Its name in the volume, or with / at the end the directory that receives it
+        #[arg(default_value = "/")]
+        path: PathBuf,
+    },
+    /// Copy a file or directory out of a volume, replacing nothing
+    Get {
+        #[command(flatten)]
+        store: Store,
+        path: PathBuf,
+        /// A new name, or a directory that receives it
+        local: PathBuf,
+        #[command(flatten)]
+        version: Version,
+    },
+    /// List a directory of a volume
+    Ls {
+        #[command(flatten)]
+        store: Store,
+        #[arg(default_value = "/")]
+        path: PathBuf,
+        #[command(flatten)]
+        version: Version,
+    },
+    /// Remove a file or directory from a volume; earlier snapshots keep it
+    Rm {
+        #[command(flatten)]
+        store: Store,
+        path: PathBuf,
+    },
+    /// List a volume's snapshots, oldest first
+    Snapshots(Store),
+    /// Go on from an earlier snapshot, or from what a rolled-back store has left
+    Revert {
+        #[command(flatten)]
+        store: Store,
+        snapshot: String,
+    },
+    /// Read a whole store, and name whatever is damaged
+    Check(Store),
+    /// Free the room of data that no snapshot needs
+    Prune {
+        #[command(flatten)]
+        store: Store,
+        /// First remove all snapshots but the newest COUNT
+        #[arg(long, value_name = "COUNT")]
+        keep: Option<NonZeroUsize>,
+    },
+    /// Remove the locks of dead jobs and commands; a holder that lives can then write no snapshot
+    Unlock(Store),
+    /// Back up a volume's key, or share it
+    #[command(subcommand)]
+    Key(KeyCommand),
+}
+
+#[derive(clap::Subcommand)]
+pub(crate) enum KeyCommand {
+    /// Write a volume's key and pin to a new file, or with - to standard output
+    Export {
+        #[command(flatten)]
+        store: Store,
+        file: PathBuf,
+    },
+    /// Use an exported key for a store; - reads standard input
+    Import {
+        #[command(flatten)]
+        store: Store,
+        file: PathBuf,
+    },
+    /// Print the password with which restic opens the store
+    Password(Store),
+}
+
+impl Store {
+    fn about<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        work().with_context(|| format!("volume {}", self.store))
+    }
+
+    fn with(&self, work: impl FnOnce(&Volume) -> Result<()>) -> Result<()> {
+        let known = Known::find(&self.store)?;
+        self.about(|| work(&Volume::open(&self.store, &known)?))
+    }
+}
+
+pub(crate) fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Create(store) => create(&store),
+        Command::Put { store, local, path } => store.with(|volume| put(volume, &store.store, &local, &path)),
+        Command::Get { store, path, local, version } => store.with(|volume| {
+            volume.read("get", version.snapshot.as_deref(), |files| get::get(files, &path::within(&path)?, &local))
+        }),
+        Command::Ls { store, path, version } => store.with(|volume| list(volume, &path::within(&path)?, &version)),
+        Command::Rm { store, path } => store.with(|volume| remove(volume, &path::within(&path)?)),
+        Command::Snapshots(store) => store.with(snapshots),
+        Command::Revert { store, snapshot } => store.with(|volume| revert(volume, &snapshot)),
+        Command::Check(store) => store.with(check),
+        Command::Prune { store, keep } => store.with(|volume| prune(volume, keep)),
+        Command::Unlock(store) => store.with(unlock),
+        Command::Key(KeyCommand::Export { store, file }) if file.as_os_str() == "-" => {
+            print([Known::find(&store.store)?.exported()?])
+        }
+        Command::Key(KeyCommand::Export { store, file }) => Known::find(&store.store)?.export(&file),
+        Command::Key(KeyCommand::Import { store, file }) => import(&store, &file),
+        Command::Key(KeyCommand::Password(store)) => print([Known::find(&store.store)?.restic_password]),
+    }?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn print(lines: impl IntoIterator<Item = String>) -> Result<()> {
+    let text = lines.into_iter().collect::<Vec<_>>().join("\n");
+    Ok(if text.is_empty() { Ok(()) } else { console::print_result(&text).map(drop) }?)
+}
+
+fn create(store: &Store) -> Result<()> {
+    store.about(|| Volume::create(&store.store))?;
+    note(format_args!(
+        "made the volume {}\nnothing can read it without its key in {}: back that up with `secmpi volume key export`",
+        store.store,
+        known::directory()?.display()
+    ));
+    Ok(())
+}
+
+fn import(store: &Store, file: &Path) -> Result<()> {
+    let known = Known::read(if file.as_os_str() == "-" { "/dev/stdin".as_ref() } else { file })?;
+    store.about(|| {
+        let volume = Volume::open(&store.store, &known)?;
+        known.keep(&store.store, &known::exclude_others()?)?;
+        volume.history().map(|(_, newest)| pinned(&newest))
+    })
+}
+
+fn pinned(snapshot: &Snapshot) {
+    note(format_args!("the volume is at snapshot {:.8}", snapshot.id));
+}
+
+fn put(volume: &Volume, store: &Location, local: &Path, path: &Path) -> Result<()> {
+    let mut target = path::within(path)?;
+    let ends_with = |path: &Path, end: &[u8]| path.as_os_str().as_bytes().ends_with(end);
+    if ends_with(path, b"/") && !ends_with(local, b"/.")
+        || ends_with(&Path::new("/").join(path), b"/.") && local.is_file()
+    {
+        target.extend(local.file_name());
+    }
+    let source = Source::scan(local, store)?;
+    let (snapshot, (files, bytes)) = (volume.change("put", |store| source.put(store, &target))?, source.size());
+    note(format_args!(
+        "put {} with {bytes} bytes at {target:?}, in snapshot {:.8}",
+        counted(files, "file"),
+        snapshot.id
+    ));
+    Ok(())
+}
+
+fn list(volume: &Volume, path: &Path, version: &Version) -> Result<()> {
+    let entries = volume.read("ls", version.snapshot.as_deref(), |store| {
+        let entry = path::find(store, path)?;
+        if let Kind::Directory(tree) = entry.kind { path::list(store, tree, path) } else { Ok(vec![entry]) }
+    })?;
+    print(entries.iter().map(show::entry))
+}
+
+fn remove(volume: &Volume, path: &Path) -> Result<()> {
+    ensure!(path.file_name().is_some(), "name what to remove: the top directory stays");
+    let without = |store: &_| path::find(store, path).and_then(|_| path::replace(store, path, |_| Ok(None)));
+    volume.change("rm", without).map(|snapshot| pinned(&snapshot))
+}
+
+/// After a rollback it still shows what is left, for `revert` to choose from.
+fn snapshots(volume: &Volume) -> Result<()> {
+    match volume.history() {
+        Ok((history, _)) => print(history.0.iter().map(show::snapshot)),
+        Err(error) => print(volume.unchecked_history()?.0.iter().map(show::snapshot)).and(Err(error)),
+    }
+}
+
+fn revert(volume: &Volume, prefix: &str) -> Result<()> {
+    volume.while_locked(Purpose::Write, "revert", |_| {
+        let history = volume.unchecked_history()?;
+        let chosen = history.find(prefix)?;
+        path::list(&volume.store(chosen.id, None)?, chosen.root, "/".as_ref())?;
+        let (pin, name) = (Known::load(volume.id)?.pin, format!("revert to {:.8}", chosen.id));
+        volume.pin(history.conclude(&volume.repository, pin, chosen.root, &name)?.id).map(|new| pinned(&new))
+    })
+}
+
+fn check(volume: &Volume) -> Result<()> {
+    volume.while_locked(Purpose::Read, "check", |_| {
+        let (history, newest) = volume.history()?;
+        let faults = upkeep::check(&volume.repository, &history.0)?;
+        faults.iter().for_each(note);
+        ensure!(faults.is_empty(), "it is damaged: {}", counted(faults.len(), "fault"));
+        print([format!("the volume is whole: {}, up to {:.8}", counted(history.0.len(), "snapshot"), newest.id)])
+    })
+}
+
+fn prune(volume: &Volume, keep: Option<NonZeroUsize>) -> Result<()> {
+    volume.while_locked(Purpose::Prune, "prune", |_| {
+        let (repository, (history, newest)) = (&volume.repository, volume.history()?);
+        let forget = &history.0[..keep.map_or(0, |keep| history.0.len().saturating_sub(keep.get()))];
+        if !forget.is_empty() {
+            volume.pin(history.conclude(repository, newest.pin(), newest.root, "prune")?.id)?;
+        }
+        let before = upkeep::size(repository)?;
+        upkeep::prune(repository, forget)?;
+        let after = upkeep::size(repository)?;
+        let (snapshots, freed) = (counted(forget.len(), "snapshot"), before.saturating_sub(after));
+        print([format!("removed {snapshots} and {freed} bytes; {after} bytes remain")])
+    })
+}
+
+fn unlock(volume: &Volume) -> Result<()> {
+    let locks = lock::all(&volume.repository)?;
+    let (living, others): (Vec<_>, _) = locks.iter().partition(|(_, holder)| claim::is_alive(holder) == Some(true));
+    for (lock, holder) in others {
+        claim::clear(&volume.repository, Some(*lock), holder.token)?;
+        note(format_args!("removed the lock of {holder}"));
+    }
+    if let Some((_, holder)) = living.first() {
+        bail!("{holder} has not ended, and keeps its lock: end it first (a job with `secmpi stop`)");
+    }
+    Ok(())
+}

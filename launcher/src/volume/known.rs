@@ -1,0 +1,146 @@
+//! What the owner keeps of each volume, in the `volumes` directory: its key, its pin, and where its store is.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::Write;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use secmpi_store::history::Pin;
+use secmpi_store::{Id, Key, Location};
+use serde::{Deserialize, Serialize};
+
+use crate::json_file;
+
+const VERSION: u64 = 1;
+
+/// An exported key is the same file, without stores.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Known {
+    version: u64,
+    pub volume: Id,
+    pub key: Key,
+    /// With this, stock restic gets the key out of the store.
+    pub restic_password: String,
+    pub pin: Pin,
+    /// A store is found by where it is, never by what it says: it might have been swapped for another of the owner's.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    stores: Vec<Location>,
+}
+
+pub(super) fn directory() -> Result<PathBuf> {
+    let directory = secmpi_attest::home()?.join("volumes");
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(&directory);
+    made.with_context(|| format!("cannot make {}: set SECMPI_HOME to another place", directory.display()))?;
+    Ok(directory)
+}
+
+/// While the result lives, no other command changes a volume's file.
+pub(super) fn exclude_others() -> Result<File> {
+    let path = directory()?.join("changing");
+    let file = File::create(&path).and_then(|file| file.lock().map(|()| file));
+    file.with_context(|| format!("cannot lock {}", path.display()))
+}
+
+fn path(volume: Id) -> Result<PathBuf> {
+    Ok(directory()?.join(format!("{volume}.json")))
+}
+
+/// The volumes, and why any other's file cannot be read.
+fn all() -> Result<(Vec<Known>, Vec<anyhow::Error>)> {
+    let (mut volumes, mut errors) = (Vec::new(), Vec::new());
+    for entry in fs::read_dir(directory()?)? {
+        let path = entry?.path();
+        if path.extension().is_some_and(|extension| extension == "json") {
+            Known::read(&path).map_or_else(|error| errors.push(error), |known| volumes.push(known));
+        }
+    }
+    Ok((volumes, errors))
+}
+
+fn is_same_directory(one: &Location, other: &Location) -> bool {
+    let (Location::Directory(one), Location::Directory(other)) = (one, other) else { return false };
+    matches!((one.canonicalize(), other.canonicalize()), (Ok(one), Ok(other)) if one == other)
+}
+
+impl Known {
+    pub fn new(key: Key, restic_password: String, pin: Pin) -> Self {
+        Self { version: VERSION, volume: Id::random(), key, restic_password, pin, stores: Vec::new() }
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        // The cause could quote the key.
+        serde_json::from_value(json_file::read(path, VERSION)?)
+            .map_err(|_| anyhow!("{} is not a volume's key, or is damaged", path.display()))
+    }
+
+    pub fn load(volume: Id) -> Result<Self> {
+        Self::read(&path(volume)?)
+    }
+
+    pub fn find(store: &Location) -> Result<Self> {
+        let (mut volumes, mut errors) = all()?;
+        let by_name = volumes.iter().position(|known| known.stores.contains(store));
+        let by_link = || {
+            let is_there = |known: &Self| known.stores.iter().any(|other| is_same_directory(store, other));
+            volumes.iter().position(is_there).filter(|_| errors.is_empty())
+        };
+        match by_name.or_else(by_link) {
+            Some(index) => Ok(volumes.swap_remove(index)),
+            None => Err(errors.pop().unwrap_or_else(|| {
+                anyhow!(
+                    "you have no key for {store}: make a volume with `secmpi volume create`, or, if it is another's \
+                     or has moved, use `secmpi volume key import`"
+                )
+            })),
+        }
+    }
+
+    fn save(&self) -> Result<()> {
+        json_file::write(&path(self.volume)?, self)
+    }
+
+    /// Makes this the volume that is expected in `store`. No key is ever dropped, and no pin moved back.
+    pub fn keep(mut self, store: &Location, _excluding: &File) -> Result<()> {
+        self.stores.clear();
+        if path(self.volume)?.exists() {
+            let kept = Self::load(self.volume)?;
+            ensure!(kept.key == self.key, "you have another key under this volume's ID");
+            self.pin = if self.pin.number > kept.pin.number { self.pin } else { kept.pin };
+            self.stores = kept.stores;
+        }
+        let is_other = |other: &Location| other != store && !is_same_directory(store, other);
+        for mut known in all()?.0.into_iter().filter(|known| known.volume != self.volume) {
+            if !known.stores.iter().all(is_other) {
+                known.stores.retain(is_other);
+                known.save()?;
+            }
+        }
+        self.stores.retain(|other| other != store);
+        self.stores.push(store.clone());
+        self.save()
+    }
+
+    /// Moves the pin, but only forwards.
+    pub fn advance(&self, pin: Pin) -> Result<()> {
+        if pin.number <= self.pin.number {
+            return Ok(());
+        }
+        let _excluding = exclude_others()?;
+        let kept = Self::load(self.volume)?;
+        if pin.number > kept.pin.number { Self { pin, ..kept }.save() } else { Ok(()) }
+    }
+
+    pub fn exported(mut self) -> Result<String> {
+        self.stores.clear();
+        json_file::text(&self)
+    }
+
+    pub fn export(self, path: &Path) -> Result<()> {
+        let mut file = json_file::temporary_for(path)?;
+        file.write_all(self.exported()?.as_bytes())?;
+        file.as_file().sync_data()?;
+        let written = file.persist_noclobber(path).map_err(|failure| failure.error);
+        written.map(drop).with_context(|| format!("cannot write {}", path.display()))
+    }
+}

@@ -1,0 +1,126 @@
+//! What users call a store, and what it takes to get there.
+
+use std::fmt;
+use std::path::{Component, Path, PathBuf};
+use std::str::FromStr;
+
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::access::Objects;
+use super::backend::Class;
+use super::directory::Directory;
+use super::s3::{Login, Patience, Place, S3};
+use crate::id::Id;
+
+/// A directory or `s3://BUCKET/PREFIX`, in a form that means the same wherever it is used later. It holds no secret.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Location {
+    Directory(PathBuf),
+    S3(Place),
+}
+
+fn variable(name: &str) -> Option<String> {
+    Some(std::env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+/// Links stay as they are, where `..` allows: whoever holds the storage can point them elsewhere.
+fn absolute(path: &Path) -> Result<PathBuf> {
+    let mut result = PathBuf::new();
+    for component in std::path::absolute(path)?.components() {
+        result.push(component);
+        if component == Component::ParentDir {
+            result = result.canonicalize().with_context(|| format!("cannot find {}", result.display()))?;
+        }
+    }
+    ensure!(result.to_str().is_some(), "a store's path must be UTF-8");
+    Ok(result)
+}
+
+impl FromStr for Location {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        const FORMS: &str = "a store is a directory or s3://BUCKET/PREFIX";
+        let Some(rest) = text.strip_prefix("s3://") else {
+            ensure!(!text.is_empty() && !text.contains("://") && !text.starts_with("s3:"), FORMS);
+            return absolute(text.as_ref()).map(Self::Directory);
+        };
+        let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
+        ensure!(!bucket.is_empty() && bucket.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c)), FORMS);
+        let parts = prefix.split('/').filter(|part| !part.is_empty());
+        ensure!(parts.clone().all(|part| !matches!(part, "." | "..")), "a prefix in S3 cannot hold . or ..");
+        let endpoint = variable("AWS_ENDPOINT_URL_S3").or_else(|| variable("AWS_ENDPOINT_URL"));
+        Ok(Self::S3(Place {
+            bucket: bucket.into(),
+            prefix: parts.map(|part| format!("{part}/")).collect(),
+            endpoint: endpoint.map(|url| url.trim_end_matches('/').into()),
+        }))
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Directory(path) => path.display().fmt(f),
+            Self::S3(place) => f.write_str(format!("s3://{}/{}", place.bucket, place.prefix).trim_end_matches('/')),
+        }
+    }
+}
+
+impl Location {
+    /// Credentials come from the environment and nowhere else.
+    pub fn address(&self) -> Result<Address> {
+        let required = |name| variable(name).with_context(|| format!("{self} needs credentials: set {name}"));
+        Ok(Address(match self {
+            Self::Directory(path) => Way::Directory(path.clone()),
+            Self::S3(place) => {
+                let region = variable("AWS_REGION").or_else(|| variable("AWS_DEFAULT_REGION"));
+                let login = Login {
+                    region: region.unwrap_or("us-east-1".into()),
+                    key: required("AWS_ACCESS_KEY_ID")?,
+                    secret: required("AWS_SECRET_ACCESS_KEY")?,
+                    token: variable("AWS_SESSION_TOKEN"),
+                };
+                Way::S3(place.clone(), login)
+            }
+        }))
+    }
+}
+
+/// A location with its credentials.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Address(Way);
+
+#[derive(Clone, Serialize, Deserialize)]
+enum Way {
+    Directory(PathBuf),
+    S3(Place, Login),
+}
+
+impl Address {
+    pub fn objects(&self) -> Result<Objects> {
+        self.objects_with(Patience::WORK)
+    }
+
+    fn objects_with(&self, patience: Patience) -> Result<Objects> {
+        Ok(match &self.0 {
+            Way::Directory(path) => Objects::new(Directory(path.clone())),
+            Way::S3(place, login) => Objects::new(S3::new(place, login, patience)?),
+        })
+    }
+
+    pub(crate) fn reach(&self, snapshot: Id, lock: Option<Id>) -> Result<Objects> {
+        let probe = self.objects_with(Patience::PROBE)?;
+        probe.read(Class::Snapshot.name(snapshot))?;
+        if let Some(lock) = lock {
+            probe.read(Class::Lock.name(lock))?;
+            let trial = Class::Temporary.name(Id::random());
+            probe.write(trial, Bytes::new())?;
+            probe.remove(trial)?;
+        }
+        self.objects()
+    }
+}

@@ -1,0 +1,15 @@
+//! Where a store's files are kept. Nothing here has the key.
+
+mod access;
+mod backend;
+mod directory;
+mod location;
+pub(crate) mod relay;
+pub(crate) mod rustic;
+mod s3;
+
+pub use access::Objects;
+pub(crate) use access::missing;
+pub use backend::is_full;
+pub(crate) use backend::{Class, Name};
+pub use location::{Address, Location};

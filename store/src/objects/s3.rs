@@ -1,0 +1,203 @@
+//! A store in a bucket of S3, or of a service that speaks its protocol.
+
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
+use rusty_s3::actions::ListObjectsV2;
+use rusty_s3::{Bucket, S3Action, UrlStyle};
+use serde::{Deserialize, Serialize};
+use ureq::http::{Method, Request, Response};
+use ureq::tls::{Certificate, TlsConfig};
+
+use super::backend::{Backend, Class, MAX_OBJECT, Name};
+use crate::id::Id;
+
+/// Covers every attempt at a request.
+const SIGNED_FOR: Duration = Duration::from_secs(6 * 3600);
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy)]
+pub(super) struct Patience {
+    attempts: u32,
+    /// For a connection, and then for the head of the reply.
+    reply: Duration,
+    body: Duration,
+}
+
+impl Patience {
+    /// The pauses add up to 51 seconds.
+    pub const WORK: Self = Self { attempts: 10, reply: Duration::from_secs(60), body: Duration::from_secs(900) };
+    pub const PROBE: Self = Self { attempts: 2, reply: Duration::from_secs(3), body: Duration::from_secs(3) };
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Place {
+    pub bucket: String,
+    /// Empty, or it ends in a slash.
+    pub prefix: String,
+    /// Amazon's, if there is none.
+    pub endpoint: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Login {
+    pub region: String,
+    pub key: String,
+    pub secret: String,
+    pub token: Option<String>,
+}
+
+pub(super) struct S3 {
+    agent: ureq::Agent,
+    bucket: Bucket,
+    prefix: String,
+    credentials: rusty_s3::Credentials,
+    attempts: u32,
+}
+
+/// The `Code` of an error's body, such as `NoSuchKey`.
+fn code(reply: &Response<Vec<u8>>) -> &str {
+    let find = || Some(str::from_utf8(reply.body()).ok()?.split_once("<Code>")?.1.split_once('<')?.0);
+    let is_code = |code: &&str| code.len() < 64 && code.chars().all(|c| c.is_ascii_alphanumeric());
+    find().filter(|_| !reply.status().is_success()).filter(is_code).unwrap_or("")
+}
+
+fn is_full(reply: &Response<Vec<u8>>) -> bool {
+    reply.status() == 507 || code(reply) == "QuotaExceeded"
+}
+
+fn may_pass(reply: &Response<Vec<u8>>) -> bool {
+    matches!(reply.status().as_u16(), 408 | 429 | 500 | 502..=504) || code(reply) == "RequestTimeout"
+}
+
+fn body(reply: Response<Vec<u8>>) -> Result<Vec<u8>> {
+    let advice = match (reply.status().as_u16(), code(&reply)) {
+        (200..=299, _) => return Ok(reply.into_body()),
+        (301 | 307, _) | (_, "AuthorizationQueryParametersError") => "; set AWS_REGION to the bucket's region",
+        (_, "NoSuchBucket") => "; make the bucket first",
+        _ if is_full(&reply) => "; the store is full",
+        (400..=403, _) => "; check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_SESSION_TOKEN and their rights",
+        _ => "",
+    };
+    let kind = if is_full(&reply) { ErrorKind::StorageFull } else { ErrorKind::Other };
+    let answer = format!("S3 answered {} {}", reply.status().as_u16(), code(&reply));
+    Err(io::Error::new(kind, format!("{}{advice}", answer.trim_end())).into())
+}
+
+impl S3 {
+    pub fn new(place: &Place, login: &Login, patience: Patience) -> Result<Self> {
+        let Login { region, key, secret, token } = login.clone();
+        let endpoint = place.endpoint.clone().unwrap_or_else(|| format!("https://s3.{region}.amazonaws.com"));
+        // Amazon's certificates cover no bucket with a dot in its name.
+        let is_host = place.endpoint.is_none() && !place.bucket.contains('.');
+        let style = if is_host { UrlStyle::VirtualHost } else { UrlStyle::Path };
+        let bucket = endpoint.parse().ok().and_then(|url| Bucket::new(url, style, place.bucket.clone(), region).ok());
+        let bucket =
+            bucket.with_context(|| format!("{endpoint} is no endpoint: give one such as https://HOST:PORT"))?;
+
+        let roots = rustls_native_certs::load_native_certs().certs;
+        let tls = TlsConfig::builder()
+            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()))
+            .root_certs(roots.iter().map(|der| Certificate::from_der(der).to_owned()).into());
+        let config = ureq::Agent::config_builder()
+            .http_status_as_error(false)
+            .max_redirects(0)
+            .max_idle_connections_per_host(8)
+            .timeout_resolve(Some(patience.reply))
+            .timeout_connect(Some(patience.reply))
+            .timeout_send_body(Some(patience.body))
+            .timeout_recv_response(Some(patience.reply))
+            .timeout_recv_body(Some(patience.body))
+            .tls_config(tls.build());
+        let credentials = match token {
+            Some(token) => rusty_s3::Credentials::new_with_token(key, secret, token),
+            None => rusty_s3::Credentials::new(key, secret),
+        };
+        let prefix = place.prefix.clone();
+        Ok(Self { agent: config.build().into(), bucket, prefix, credentials, attempts: patience.attempts })
+    }
+
+    fn key(&self, name: Name) -> String {
+        format!("{}{name}", self.prefix)
+    }
+
+    /// A signed URL grants access, so no error shows one.
+    fn call(&self, method: Method, url: &str, range: Option<&Range<u64>>, body: &[u8]) -> Result<Response<Vec<u8>>> {
+        let once = || {
+            let mut request = Request::builder().method(&method).uri(url);
+            if let Some(range) = range {
+                request = request.header("range", format!("bytes={}-{}", range.start, range.end.saturating_sub(1)));
+            }
+            let mut reply = match method {
+                Method::PUT => self.agent.run(request.body(body)?),
+                _ => self.agent.run(request.body(())?),
+            }?;
+            let bytes = reply.body_mut().with_config().limit(MAX_OBJECT + 1).read_to_vec()?;
+            Ok(reply.map(|_| bytes))
+        };
+        for attempt in 1.. {
+            let is_last = attempt == self.attempts;
+            match once() {
+                Ok(reply) if is_last || !may_pass(&reply) => return Ok(reply),
+                Err(error) if is_last || is_lasting(&error) => {
+                    bail!("cannot reach {}: {error}", self.bucket.base_url())
+                }
+                _ => std::thread::sleep(FIRST_PAUSE * (1 << (attempt - 1))),
+            }
+        }
+        unreachable!("the last attempt returns")
+    }
+}
+
+/// Such as a certificate that nobody vouches for.
+fn is_lasting(error: &ureq::Error) -> bool {
+    match error {
+        ureq::Error::Io(error) => error.kind() == ErrorKind::InvalidData,
+        error => matches!(error, ureq::Error::Rustls(_) | ureq::Error::Tls(_) | ureq::Error::BodyExceedsLimit(_)),
+    }
+}
+
+impl Backend for S3 {
+    fn list(&self, class: Class) -> Result<Vec<(Id, u64)>> {
+        let mut action = self.bucket.list_objects_v2(Some(&self.credentials));
+        action.with_prefix(format!("{}{}/", self.prefix, class.path()));
+        let (mut list, mut tokens) = (Vec::new(), std::collections::HashSet::new());
+        loop {
+            let page = body(self.call(Method::GET, action.sign(SIGNED_FOR).as_str(), None, &[])?)?;
+            let page = ListObjectsV2::parse_response(&String::from_utf8_lossy(&page)).context("that is no S3 list")?;
+            list.extend(page.contents.iter().filter_map(|object| {
+                let id = object.key.rsplit('/').next()?.parse().ok()?;
+                // Another store may lie below this one's prefix.
+                (object.key == self.key(class.name(id))).then_some((id, object.size?))
+            }));
+            let Some(token) = page.next_continuation_token else { return Ok(list) };
+            ensure!(tokens.insert(token.clone()), "S3's list goes round in a circle");
+            action.with_continuation_token(token);
+        }
+    }
+
+    fn read(&self, name: Name, range: Option<Range<u64>>) -> Result<Option<Vec<u8>>> {
+        let url = self.bucket.get_object(Some(&self.credentials), &self.key(name)).sign(SIGNED_FOR);
+        let reply = self.call(Method::GET, url.as_str(), range.as_ref(), &[])?;
+        match reply.status().as_u16() {
+            404 if code(&reply) != "NoSuchBucket" => Ok(None),
+            416 => Ok(Some(Vec::new())),
+            _ => body(reply).map(Some),
+        }
+    }
+
+    fn write(&self, name: Name, bytes: Bytes) -> Result<()> {
+        let url = self.bucket.put_object(Some(&self.credentials), &self.key(name)).sign(SIGNED_FOR);
+        body(self.call(Method::PUT, url.as_str(), None, &bytes)?).map(drop)
+    }
+
+    fn remove(&self, name: Name) -> Result<()> {
+        let url = self.bucket.delete_object(Some(&self.credentials), &self.key(name)).sign(SIGNED_FOR);
+        let reply = self.call(Method::DELETE, url.as_str(), None, &[])?;
+        if code(&reply) == "NoSuchKey" { Ok(()) } else { body(reply).map(drop) }
+    }
+}
