@@ -6,7 +6,7 @@ fn check(nodes: usize, ranks: usize, options: &str) -> String {
     let sandbox = Sandbox::new().with_program("correctness.c");
     let words = format!("run --local {nodes} {options} -np {ranks} --map-by node --oversubscribe ./correctness");
     let outcome = sandbox.secmpi(&words).run();
-    outcome.succeeds().prints(&format!("correctness ok: {ranks} ranks on {nodes} hosts"));
+    outcome.succeeds().prints(&format!("correctness ok: {ranks} ranks on {nodes} hosts")).lacks("WARN");
     outcome.stderr.to_lowercase()
 }
 

@@ -65,7 +65,10 @@ unsafe extern "C" fn getenv(name: *const c_char) -> *mut c_char {
         let mut lifted = node::get().into_iter().flat_map(|node| &node.only_for_containers);
         lifted.any(|entry| name_of(entry) == name && value_of(entry) == value)
     };
-    value.filter(|value| !is_lifted(value)).map_or(std::ptr::null_mut(), |value| value.as_ptr().cast_mut())
+    // UCX would warn of a variable that is set and that it could not read.
+    value
+        .map(|value| if is_lifted(value) { c"all" } else { value })
+        .map_or(std::ptr::null_mut(), |value| value.as_ptr().cast_mut())
 }
 
 #[cfg(test)]

@@ -30,7 +30,7 @@ pub(crate) struct Node {
     /// `NAME=value` for mpirun and its daemons, or `NAME` for one that they must not see. Ranks would stumble over
     /// these, so they stay out of the environment.
     pub forced_in_daemons: Vec<CString>,
-    /// `NAME=value` that counts as unset, since this process is in no container.
+    /// `NAME=value` that reads as `all`, since this process is in no container.
     pub only_for_containers: Vec<CString>,
     pub is_daemon: bool,
 }
