@@ -11,9 +11,12 @@ use std::ffi::c_int;
 
 /// UCP picks transports and protocols from these. They are worse than those of any shared-memory transport, and
 /// they put the change from eager to rendezvous just above the longest active message.
-const OVERHEAD: f64 = 2e-6;
+///
+/// Each is the overhead and the bandwidth. From UCX 1.16 on, a non-blocking send of Open MPI 5 is judged by the
+/// processor's time alone; and at a higher bandwidth, ranks of one node would stripe over sectcp.
+const COSTS: (f64, f64) = (8e-6, 5e9);
+const COSTS_BEFORE_1_16: (f64, f64) = (2e-6, 4e9);
 const LATENCY: f64 = 5e-6;
-const BANDWIDTH: f64 = 4e9;
 /// Longer transfers are split by UCP.
 const MAX_TRANSFER: usize = 1 << 30;
 
@@ -49,8 +52,8 @@ pub(crate) unsafe extern "C" fn attributes(iface: &Iface, attr: *mut IfaceAttr) 
     // Kitten has no descriptors to wait on.
     attr.event_flags = if cfg!(feature = "kitten") { 0 } else { flag::EVENT_SEND_COMP_RECV_FD };
     (attr.device_addr_len, attr.iface_addr_len) = (DEVICE_LEN, IfaceAddress::LEN);
-    (attr.overhead, attr.latency) = (OVERHEAD, LATENCY);
-    (attr.dedicated_bandwidth, attr.shared_bandwidth) = (0.0, BANDWIDTH);
+    (attr.overhead, attr.shared_bandwidth) = if iface.ucx.minor >= 16 { COSTS } else { COSTS_BEFORE_1_16 };
+    (attr.latency, attr.dedicated_bandwidth) = (LATENCY, 0.0);
     OK
 }
 

@@ -1,15 +1,17 @@
 //! One connection whose handshake is complete.
 
 mod bulk;
+mod loans;
 mod receive;
 mod requests;
 mod send;
 
-pub(crate) use receive::Received;
+pub(crate) use receive::{LONG, Received};
 
 use crate::buffer::Buffer;
 use crate::state::Shared;
 use crate::{Cause, PeerId, Span, Stream};
+use loans::Loans;
 use secmpi_wire::handshake::Session;
 use secmpi_wire::record::{HEAD, Opener, Sealer};
 use std::collections::VecDeque;
@@ -32,6 +34,7 @@ pub(crate) struct Channel<S, T> {
     outbox: Buffer,
     /// How many of them the stream would write by itself.
     deferred: usize,
+    loans: Loans,
     /// `Some` while the stream is full, with the bytes that have joined the outbox since it filled.
     blocked: Option<usize>,
     /// The stream takes no more. What is left to read tells whether that was a clean close.
@@ -51,6 +54,8 @@ pub(crate) struct Channel<S, T> {
     fenced: bool,
     /// The poll after which short operations last went out, and how many.
     burst: (u64, u32),
+    /// The same for long messages.
+    run: (u64, u32),
     /// An operation was refused as busy.
     wanted: bool,
     /// Whether the channel is in the list of active ones.
@@ -99,8 +104,7 @@ impl<S: Stream, T> Channel<S, T> {
         let segment = stream.segment();
         let mut outbox = Buffer::default();
         shared.pool.lend(&mut outbox);
-        outbox.bytes()[..unsent.len()].copy_from_slice(unsent);
-        outbox.end = unsent.len();
+        outbox.append(unsent);
         shared.pool.reclaim(&mut outbox);
         shared.active.push(peer);
         Self {
@@ -113,6 +117,7 @@ impl<S: Stream, T> Channel<S, T> {
             inbox: Buffer::default(),
             outbox,
             deferred: 0,
+            loans: Loans::default(),
             blocked: None,
             unwritable: false,
             fault: None,
@@ -123,6 +128,7 @@ impl<S: Stream, T> Channel<S, T> {
             unflushed: false,
             fenced: false,
             burst: (0, 0),
+            run: (0, 0),
             wanted,
             listed: true,
             watches_write: false,

@@ -3,6 +3,7 @@
 mod courier;
 mod listener;
 mod outage;
+mod ring;
 mod socket;
 mod stream;
 
@@ -13,6 +14,7 @@ pub use stream::TcpStream;
 use crate::{Network, Token};
 use listener::Listener;
 use outage::Ward;
+use ring::Ring;
 use rustix::event::{Timespec, epoll};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime};
 use std::fs::File;
@@ -34,6 +36,7 @@ const NO_TIME: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 pub struct Tcp {
     listener: Listener,
     ward: Arc<Ward>,
+    ring: Arc<Ring>,
     epoll: OwnedFd,
     /// Wakes an owner that sleeps on the epoll descriptor.
     timer: OwnedFd,
@@ -59,6 +62,7 @@ impl Tcp {
         let mut tcp = Self {
             listener,
             ward,
+            ring: Ring::new(options.ring),
             epoll,
             timer,
             spare: None,
@@ -104,7 +108,7 @@ impl Network for Tcp {
     type Address = SocketAddr;
 
     fn dial(&mut self, address: &SocketAddr) -> io::Result<TcpStream> {
-        TcpStream::dial(*address, self.options, &self.ward)
+        TcpStream::dial(*address, self.options, &self.ward, &self.ring)
     }
 
     fn accept(&mut self) -> io::Result<TcpStream> {
@@ -114,7 +118,7 @@ impl Network for Tcp {
             }
             accepted => accepted,
         }
-        .and_then(|socket| TcpStream::new(socket, &self.ward))
+        .and_then(|socket| TcpStream::new(socket, &self.ward, &self.ring))
     }
 
     fn watch(&mut self, stream: &TcpStream, token: Token, write: bool) -> io::Result<()> {
@@ -149,6 +153,11 @@ impl Network for Tcp {
                 }
             }
         }
+    }
+
+    /// A read that finds nothing still takes the socket's lock, and so holds up the delivery of what is on its way.
+    fn expect_bulk(&mut self) {
+        self.latest = None;
     }
 
     #[inline]
