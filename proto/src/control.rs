@@ -49,6 +49,13 @@ pub enum JobRequest {
     Resize(WindowSize),
     /// Replies `()`. Then the stream leads to the file server in the job's private working directory.
     Files,
+    /// Opens the plan's volume, on the first node before the others. A node that gets no ticket for the store has the
+    /// first serve it. Replies with why it reaches the store through the owner, if it does, as `Option<String>`.
+    Mount(Option<Bytes>),
+    /// Replies `()`. Then the node asks the owner for the store's files on this stream.
+    Store,
+    /// Has the first node store all of a finished job's volume. Replies [`crate::status::VolumeStatus`].
+    Snapshot,
     /// Replies `()`, followed by a new [`crate::status::Status`] at each change.
     Watch,
     /// Gives the job's processes `SIGTERM` and their grace period. Replies `()` at once.
@@ -81,6 +88,8 @@ pub enum PeerRequest {
     DaemonPort(u16),
     /// Replies `()`. Then the stream is a connection to this node's agent, for a node that cannot reach it directly.
     Agent(usize),
+    /// Replies `()`. Then the stream leads to the volume's server.
+    Volume,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

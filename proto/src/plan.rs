@@ -54,6 +54,15 @@ pub struct Plan {
     pub ways_out: WaysOut,
     pub times: Times,
     pub attestation: Option<Attestation>,
+    /// The job starts in it, whatever `directory` says.
+    pub volume: Option<Volume>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Volume {
+    pub is_writable: bool,
+    /// The seconds between snapshots.
+    pub interval: u32,
 }
 
 /// How the nodes have each other attested while the owner is away, in a job that has an attestation service.

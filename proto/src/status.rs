@@ -47,6 +47,20 @@ pub struct Status {
     /// The program is held up, since its output has filled the node's memory for it.
     pub waits_for_reader: bool,
     pub has_open_input: bool,
+    pub volume: VolumeStatus,
+    /// The node reaches the volume's store through its owner, who is away.
+    pub waits_for_store: bool,
+}
+
+/// Of the node that serves a volume.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct VolumeStatus {
+    /// The last that the job has written.
+    pub snapshot: Option<[u8; 32]>,
+    /// Why the store takes nothing at present.
+    pub trouble: Option<String>,
+    /// The first read or write of the job's that failed for the store's sake, or was lost.
+    pub fault: Option<String>,
 }
 
 /// The processes that launchers started on a node.

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 pub use capture::{assert_secret, markers};
 pub use job::{Job, Outcome, Run};
 pub use lab::Lab;
-pub use programs::{Mpi, optional};
+pub use programs::{Mpi, assert_is_io_file, optional};
 pub use s3::S3;
 pub use sandbox::Sandbox;
 

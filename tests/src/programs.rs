@@ -63,3 +63,13 @@ impl Mpi {
         program
     }
 }
+
+/// Checks a file against what `tests/mpi/io.c` writes with this many ranks.
+#[track_caller]
+pub fn assert_is_io_file(file: &[u8], ranks: usize) {
+    let (parts, records) = file.split_at(2 * 10001 * 60 * ranks);
+    let pattern = |offset: usize| ((offset as u32 + 7919).wrapping_mul(2654435761) >> 24) as u8;
+    assert_eq!(parts.iter().enumerate().position(|(offset, byte)| *byte != pattern(offset)), None);
+    let count = |rank| records.iter().filter(|&&byte| byte == b'a' + rank as u8).count();
+    assert_eq!((records.len(), Vec::from_iter((0..ranks).map(count))), (20 * ranks, vec![20; ranks]));
+}

@@ -15,7 +15,7 @@ use tokio::task::{JoinSet, spawn_blocking, spawn_local};
 
 use crate::agent::Agent;
 use crate::facts;
-use crate::job::{Job, files, join, program};
+use crate::job::{Job, files, join, program, volume};
 
 struct Owner {
     agent: Rc<Agent>,
@@ -86,7 +86,7 @@ impl Owner {
     async fn answer_in(&self, job: Rc<Job>, request: JobRequest, mut stream: Stream) -> Result<()> {
         let out = &mut stream;
         match request {
-            // What has begun on these three goes on without the owner.
+            // What has begun on these goes on without the owner.
             JobRequest::Join(plan) => {
                 let agent = self.agent.clone();
                 reply(out, spawn_local(async move { join::join(&job, *plan, &agent.settings).await }).await?).await
@@ -94,6 +94,7 @@ impl Owner {
             JobRequest::Run { program, terminal, is_detached } => {
                 reply(out, spawn_local(program::start(job, program, terminal, is_detached)).await?).await
             }
+            JobRequest::Snapshot => reply(out, spawn_local(volume::snapshot(job)).await?).await,
             JobRequest::Erase => {
                 let agent = self.agent.clone();
                 reply(out, spawn_local(async move { agent.erase(&job).await }).await?).await
@@ -109,6 +110,8 @@ impl Owner {
             }
             JobRequest::Resize(size) => reply(out, job.program.resize(size)).await,
             JobRequest::Files => files::serve(&job, stream).await,
+            JobRequest::Mount(ticket) => reply(out, volume::mount(job, ticket).await).await,
+            JobRequest::Store => volume::ask_owner(&job, stream).await,
             JobRequest::Watch => {
                 let mut changes = begin(out, anyhow::Ok(job.status.subscribe())).await?;
                 loop {

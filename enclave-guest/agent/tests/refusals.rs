@@ -112,6 +112,7 @@ impl Claimed {
             ways_out: WaysOut::default(),
             times: Times::DEFAULT,
             attestation: None,
+            volume: None,
         };
         self.owner.call::<Vec<String>>(&Request::Job(JobRequest::Join(Box::new(plan)))).await.map(drop)
     }

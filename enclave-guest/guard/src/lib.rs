@@ -5,6 +5,7 @@
 //!   `overrides`), and the settings and preloads survive `exec` (`exec`).
 //! * Launchers and their daemons know the node by the job's name for it (`identity`), tell the agent of each rank's
 //!   start and end (`ranks`), and leave ranks their grace period (`grace`).
+//! * MPI-IO across nodes is refused in a directory that they do not share (`shared_files`).
 //! * Where a job has no private network, Unix sockets stand in for Open MPI's own TCP (`sockets`).
 //!
 //! Outside a job every function is the C library's.
@@ -18,6 +19,7 @@ mod next;
 mod node;
 mod overrides;
 mod ranks;
+mod shared_files;
 mod sockets;
 mod variables;
 

@@ -24,6 +24,8 @@ pub(crate) struct Node {
     pub name: CString,
     /// Only in a job without a private network: this node's address on the device that stands in for one.
     pub address: Option<Ipv4Addr>,
+    /// The index of this node, if there are several and they share no volume.
+    pub apart: Option<i32>,
     pub preloads: Vec<Vec<u8>>,
     /// `NAME=value` for every process.
     pub forced: Vec<CString>,
@@ -75,9 +77,9 @@ pub(crate) fn load() {
     }
 }
 
-fn refuse(why: &str) -> ! {
+pub(crate) fn refuse(why: &str) -> ! {
     eprintln!("secmpi: {why}");
-    // SAFETY: nothing of the program has run, so nothing needs to be cleaned up.
+    // SAFETY: it only ends the process, whose launcher clears up after it.
     unsafe { libc::_exit(1) }
 }
 
@@ -92,6 +94,7 @@ impl Node {
             match kind {
                 b"name" => node.name = string(),
                 b"address" => node.address = String::from_utf8_lossy(value).parse().ok(),
+                b"apart" => node.apart = String::from_utf8_lossy(value).parse().ok(),
                 b"preload" => node.preloads.push(value.to_vec()),
                 b"force" => node.forced.push(string()),
                 b"contained" => node.only_for_containers.push(string()),

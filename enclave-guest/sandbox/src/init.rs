@@ -12,7 +12,7 @@ use crate::message::{self, RawPath, Reply};
 use crate::plan::Plan;
 use crate::serve::Server;
 use crate::spec::Isolation;
-use crate::{bare, capabilities, directory, network, processes, seccomp, spawn, view};
+use crate::{bare, capabilities, directory, fuse, network, processes, seccomp, spawn, view};
 
 /// The status with which init asks to be started again, without a PID namespace.
 pub(crate) const NO_FRESH_PROC: i32 = 3;
@@ -49,6 +49,7 @@ fn serve(plan: &Plan, keeper: &OwnedFd) -> Result<std::convert::Infallible> {
         Isolation::Bare => Some(bare::close_ways_out(&shares)?),
         _ => view::build(plan, &shares).map(|()| None)?,
     };
+    let fuse = plan.volume.map(|volume| fuse::mount_volume(volume, &plan.user)).transpose()?;
     seccomp::install(plan.isolation)?;
     capabilities::give_up(&plan.user)?;
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
@@ -56,8 +57,8 @@ fn serve(plan: &Plan, keeper: &OwnedFd) -> Result<std::convert::Infallible> {
     for name in ["work", "session", "tmp"] {
         directory::make_private(&plan.directory.join(name)).context("cannot fill the job's directory")?;
     }
-    message::send(stdin(), &Reply::Ok(()), tun.as_ref().map(AsFd::as_fd).as_slice())?;
-    drop(tun);
+    message::send(stdin(), &Reply::Ok(()), &Vec::from_iter(tun.iter().chain(&fuse).map(AsFd::as_fd)))?;
+    drop((tun, fuse));
 
     let server = &Server { plan, shares };
     thread::scope(|scope| {

@@ -9,7 +9,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
 use crate::message::RawPath;
-use crate::spec::{Isolation, Network, Spec};
+use crate::spec::{Isolation, Network, Spec, Volume};
 use crate::user::User;
 
 pub(crate) const SHM: &str = "/dev/shm";
@@ -36,12 +36,17 @@ pub(crate) struct Plan {
     pub shares: Vec<RawPath>,
     pub automounts: Vec<RawPath>,
     pub network: Option<Network>,
+    pub volume: Option<Volume>,
     pub file_limit: Option<u64>,
 }
 
 impl Plan {
     pub fn new(spec: Spec) -> Result<Self> {
-        let Spec { user, isolation, directory, backing, shares, automounts, network } = spec;
+        let Spec { user, isolation, directory, backing, shares, automounts, network, volume } = spec;
+        ensure!(
+            volume.is_none() || isolation != Isolation::Bare,
+            "a volume needs user namespaces, which this node does not allow: see `secmpi doctor`"
+        );
         ensure!(network.is_some() == (isolation == Isolation::Full), "only a full sandbox has a network, and it must");
         for path in shares.iter().chain([&directory]) {
             ensure!(path.is_absolute(), "{} is not an absolute path", path.display());
@@ -54,6 +59,7 @@ impl Plan {
             shares: shares.iter().map(RawPath::new).collect(),
             automounts: automounts.iter().map(RawPath::new).collect(),
             network,
+            volume,
             file_limit: first_file_limit().current,
         };
         if let Some(backing) = backing {

@@ -42,6 +42,7 @@ async fn attempt(user: &User, isolation: Isolation) -> Result<()> {
         shares: Vec::new(),
         automounts: Vec::new(),
         network,
+        volume: None,
     };
     Sandbox::start(spec).await?.0.destroy().await;
     Ok(())

@@ -19,7 +19,7 @@ use tokio::sync::{Mutex, OnceCell};
 use crate::knocks::Knocks;
 use crate::message::{self, Call, Found, Program, RawPath, Reply};
 use crate::plan::{Plan, SHM};
-use crate::spec::{Command, Isolation, Place, Spec};
+use crate::spec::{Command, Devices, Isolation, Place, Spec};
 use crate::{directory, spawn};
 
 /// The first argument with which the host program is started again, to call [`crate::init`].
@@ -46,9 +46,9 @@ impl Socket {
         self.0.async_io(Interest::READABLE, |socket| message::receive(socket)).await
     }
 
-    async fn reply<T: DeserializeOwned>(&self) -> Result<(T, Option<OwnedFd>)> {
-        let (reply, mut descriptors) = self.receive::<Reply<T>>().await.map_err(explain)?;
-        Ok((reply.map_err(anyhow::Error::msg)?, descriptors.pop()))
+    async fn reply<T: DeserializeOwned>(&self) -> Result<(T, Vec<OwnedFd>)> {
+        let (reply, descriptors) = self.receive::<Reply<T>>().await.map_err(explain)?;
+        Ok((reply.map_err(anyhow::Error::msg)?, descriptors))
     }
 }
 
@@ -69,8 +69,8 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
-    /// Makes the job's directory, with `work`, `session` and `tmp` in it. Also returns the TUN, if there is a network.
-    pub async fn start(spec: Spec) -> Result<(Self, Option<OwnedFd>)> {
+    /// Makes the job's directory, with `work`, `session` and `tmp` in it.
+    pub async fn start(spec: Spec) -> Result<(Self, Devices)> {
         let (plan, (socket, far)) = (Plan::new(spec)?, Socket::pair()?);
         let mut command = tokio::process::Command::new("/proc/self/exe");
         command.arg0("secmpi-keeper").arg(INIT_VERB).stdin(far).stdout(Stdio::null()).stderr(Stdio::null());
@@ -84,9 +84,13 @@ impl Sandbox {
         drop(command);
         socket.send(&plan, &[]).await.map_err(explain)?;
         match socket.reply().await {
-            Ok(((), tun)) => {
+            Ok(((), mut devices)) => {
+                let fuse = plan.volume.and_then(|_| devices.pop());
                 let (keeper, loss) = (Mutex::new(keeper), OnceCell::new());
-                Ok((Self { plan, socket, keeper, loss, is_destroyed: false.into() }, tun))
+                Ok((
+                    Self { plan, socket, keeper, loss, is_destroyed: false.into() },
+                    Devices { tun: devices.pop(), fuse },
+                ))
             }
             Err(error) => {
                 drop(socket);
@@ -108,8 +112,8 @@ impl Sandbox {
     }
 
     async fn call_for_socket<T: From<OwnedFd>>(&self, call: Call) -> Result<T> {
-        let ((), socket) = self.begin(call, &[]).await?.reply().await?;
-        let socket = socket.context("the sandbox sent no socket")?;
+        let ((), mut sockets) = self.begin(call, &[]).await?.reply().await?;
+        let socket = sockets.pop().context("the sandbox sent no socket")?;
         rustix::io::ioctl_fionbio(&socket, true)?;
         Ok(socket.into())
     }

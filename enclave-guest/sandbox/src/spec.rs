@@ -34,6 +34,19 @@ pub struct Spec {
     pub automounts: Vec<PathBuf>,
     /// `Some` exactly with [`Isolation::Full`].
     pub network: Option<Network>,
+    /// Mounts a FUSE file system at [`crate::VOLUME`], which the host program must serve.
+    pub volume: Option<Volume>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Volume {
+    pub is_writable: bool,
+}
+
+/// What the host program serves for the job, each if the [`Spec`] asks for it.
+pub struct Devices {
+    pub tun: Option<OwnedFd>,
+    pub fuse: Option<OwnedFd>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

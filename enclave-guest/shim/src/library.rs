@@ -128,7 +128,7 @@ macro_rules! pass_on {
 #[cfg(guard)]
 pass_on! {
     _exit accept bind chdir connect execv execve execvp execvpe fopen fopen64 getaddrinfo getenv gethostname getsockname
-    ioctl kill posix_spawn posix_spawnp setpgid setsockopt sigaction signal socket waitpid
+    ioctl kill posix_spawn posix_spawnp secmpi_check_open setpgid setsockopt sigaction signal socket waitpid
 }
 
 /// AddressSanitizer would refuse to run behind a preload. `ASAN_OPTIONS` says so too, until a user sets it.
@@ -158,6 +158,54 @@ extern "C" fn PMIx_Info_create(count: usize) -> Address {
         create(if count == 1 && !PRRTE.load(Acquire).is_null() { 2 } else { count })
     }
 }
+
+/// A function of the program's MPI, which Python, for one, opens outside the order that `RTLD_NEXT` follows.
+///
+/// # Safety
+/// `name` is a C string.
+#[cfg(guard)]
+unsafe fn find_in_mpi(name: *const c_char) -> Address {
+    const RTLD_DI_LINKMAP: c_int = 2;
+    /// The beginning of `struct link_map`.
+    #[repr(C)]
+    struct Loaded(usize, *const c_char, usize, *const Loaded);
+    unsafe extern "C" {
+        fn dlinfo(library: Address, request: c_int, found: *mut *const Loaded) -> c_int;
+    }
+    // SAFETY: by the contract, and the loader's list holds C strings and ends in null.
+    unsafe {
+        let (mut found, mut next, mut own) = (find(null_mut(), name), core::ptr::null(), [core::ptr::null(); 4]);
+        dladdr(open_real as *const c_void, &mut own);
+        dlinfo(dlopen(core::ptr::null(), RTLD_LAZY), RTLD_DI_LINKMAP, &mut next);
+        // The first is the program, through which this shim would be found.
+        while let Some(Loaded(_, path, _, after)) = next.as_ref().filter(|_| found.is_null()) {
+            let library =
+                if **path == 0 || *path == own[0] { null_mut() } else { dlopen(*path, RTLD_LAZY | RTLD_NOLOAD) };
+            (found, next) = (if library.is_null() { library } else { dlsym(library, name) }, *after);
+        }
+        dlerror();
+        found
+    }
+}
+
+/// Fortran and profilers call the second name.
+#[cfg(guard)]
+macro_rules! check_open {
+    ($($name:ident)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name(ranks: usize, path: usize, mode: usize, info: usize, file: usize) -> usize {
+            // SAFETY: each target is a function of its name, and gets the registers that it expects.
+            unsafe {
+                let open = find_in_mpi(concat!(stringify!($name), "\0").as_ptr().cast());
+                let function = |address| core::mem::transmute::<Address, Option<Function>>(address);
+                function(secmpi_check_open::TARGET.load(Acquire)).map(|check| check(open as usize, ranks, path, mode, 0, 0));
+                function(open).unwrap_or_else(|| abort())(ranks, path, mode, info, file, 0)
+            }
+        }
+    )*};
+}
+#[cfg(guard)]
+check_open! { MPI_File_open PMPI_File_open }
 
 #[cfg(not(guard))]
 pass_on! { ucs_get_system_id uct_cm_open uct_component_query uct_query_components }

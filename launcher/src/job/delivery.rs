@@ -8,6 +8,7 @@ use secmpi_stage::{Fetch, Results, State};
 
 use super::reach::{Absence, Job};
 use super::verdict::Verdict;
+use super::volume;
 use crate::console::note;
 use crate::receipt::{self, Outcome};
 
@@ -25,12 +26,16 @@ pub(super) fn present(reports: &[Result<Status, Absence>]) -> Vec<usize> {
 pub(super) async fn fetch(job: &Job, from: &[usize], patterns: &[PathBuf], state: State) -> Result<Results> {
     let (record, label) = (&job.record, &job.record.short_id());
     let (inputs, earlier, into) = (&record.staged_in, &record.staged_out, &record.results);
-    secmpi_stage::fetch(job, Fetch { from, patterns, inputs, earlier, into, label, state }).await
+    let from = &Vec::from_iter(from.iter().copied().filter(|&node| node < secmpi_stage::Nodes::count(job)));
+    let results = secmpi_stage::fetch(job, Fetch { from, patterns, inputs, earlier, into, label, state }).await?;
+    // What stays in a volume is not lost.
+    Ok(if record.volume.is_some() { Results { left_behind: Vec::new(), ..results } } else { results })
 }
 
 /// After an error nothing is lost, and this can be done again.
 pub(super) async fn deliver(job: &mut Job, reports: &[Result<Status, Absence>], verdict: Verdict) -> Result<Delivered> {
     let mut delivered = Delivered { outcome: verdict.outcome, is_in_doubt: false };
+    volume::conclude(job, reports, &mut delivered.outcome).await?;
     let has_files = !job.record.stage_out.is_empty() || reports.iter().flatten().any(|one| one.uses_private_directory);
     if has_files && reports.iter().flatten().any(|status| status.was_started) {
         let state = match (verdict.is_settled, delivered.outcome.exit_status) {

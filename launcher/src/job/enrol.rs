@@ -102,6 +102,7 @@ pub(super) async fn admit(options: &Options, nodes: &Nodes, links: &Links, is_mp
         service: options.attest.clone(),
         own_policy: plan.attestation.as_ref().map(|attestation| attestation.policy.clone()),
         times: plan.times,
+        volume: None,
         staged_in: Vec::new(),
         staged_out: Vec::new(),
         stage_out: Vec::new(),

@@ -12,6 +12,7 @@ use secmpi_proto::status::{Phase, Status};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
 use super::reach::{Absence, Job};
+use super::volume;
 use crate::console::note;
 
 /// Why not all of the output was shown.
@@ -85,17 +86,18 @@ impl Reports {
 
     async fn watch_node(&self, job: &Job, node: usize) -> Option<String> {
         if let Ok(((), mut stream)) = job.call(node, JobRequest::Watch).await {
-            let mut silent = Vec::new();
+            let mut before = Status::default();
             while let Ok(status) = receive::<Status>(&mut stream).await {
                 self.show_faults(node, &status);
-                self.show_silences(job, node, &silent, &status.silent);
+                self.show_silences(job, node, &before.silent, &status.silent);
                 if status.was_stopped && !self.is_stopping.replace(true) && status.phase < Phase::Ending {
                     note(format_args!("stopping the job; its program has {} s to end", job.record.times.grace));
                 }
                 if status.failure.is_some() {
                     return None;
                 }
-                silent = status.silent;
+                volume::follow(job, &before.volume, &status.volume).await;
+                before = status;
             }
         }
         match job.link(node) {

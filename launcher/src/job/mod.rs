@@ -17,5 +17,6 @@ mod signals;
 pub(crate) mod starting;
 pub(crate) mod trial;
 mod verdict;
+mod volume;
 
 pub(crate) use enrol::WITHOUT_NETWORK;

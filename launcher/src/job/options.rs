@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use clap::value_parser;
 use secmpi_proto::plan::{PortRange, Service, Times};
+use secmpi_store::Location;
 use secmpi_wire::Suite;
 
 use crate::arm;
@@ -27,7 +28,16 @@ pub(super) struct Options {
     /// Let ranks listen only on these ports
     #[arg(long, value_name = "FIRST-LAST")]
     pub ports: Option<PortRange>,
-    /// Copy this file or directory into every node's private working directory; repeat it for more
+    /// Start in this volume, which all nodes share: a directory, or s3://BUCKET/PREFIX; see `secmpi volume`
+    #[arg(long, value_name = "STORE")]
+    pub volume: Option<Location>,
+    /// Only read the volume, so that other jobs can use it at the same time
+    #[arg(long, requires = "volume", conflicts_with = "stage_in")]
+    pub read_only: bool,
+    /// Take a snapshot of the volume this often, as well as at the job's end
+    #[arg(long, value_name = "SECONDS", requires = "volume", default_value_t = 60, value_parser = value_parser!(u32).range(1..))]
+    pub snapshot_every: u32,
+    /// Copy this file or directory into every node's private working directory, or the volume; repeat it for more
     #[arg(long, value_name = "PATH")]
     pub stage_in: Vec<PathBuf>,
     /// Bring back what this path or pattern names when the program ends; repeat it for more [default: all that is new]
@@ -86,7 +96,7 @@ impl Options {
         };
         let plain = matches!(self, Self { mpirun: None, ports: None, detach: false, attest: None, capture: None, .. });
         ensure!(
-            plain && !self.is_staged() && self.allow.is_empty() && self.share.is_empty(),
+            plain && self.volume.is_none() && !self.is_staged() && self.allow.is_empty() && self.share.is_empty(),
             "an Arm cluster takes only --policy, --receipt and --suite, and mpirun's -np and -x"
         );
         let (policy, receipt) = (self.nodes.policy.as_deref(), self.receipt.as_deref());

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::net::IpAddr;
 
 use anyhow::Result;
-use secmpi_proto::plan::{Facts, Placement, Plan, Service, WaysOut};
+use secmpi_proto::plan::{Facts, Placement, Plan, Service, Volume, WaysOut};
 use secmpi_proto::routes::Address;
 
 use super::options::Options;
@@ -42,6 +42,8 @@ pub(super) fn make(
         1 => Ok(path.clone()),
         _ => std::path::absolute(path),
     });
+    let volume =
+        options.volume.as_ref().map(|_| Volume { is_writable: !options.read_only, interval: options.snapshot_every });
     Ok(Plan {
         roster: admission.roster.clone(),
         signer: admission.roster_signer,
@@ -50,7 +52,7 @@ pub(super) fn make(
         ports: options.ports,
         environment,
         private_directory: parent.join(format!("secmpi-{:.16}", admission.job)),
-        directory: if options.is_staged() { None } else { Some(std::env::current_dir()?) },
+        directory: if options.is_staged() || volume.is_some() { None } else { Some(std::env::current_dir()?) },
         umask: umask(),
         mpirun: mpirun.transpose()?,
         is_mpirun,
@@ -58,6 +60,7 @@ pub(super) fn make(
         ways_out: WaysOut { allowed: allowed(options), through_owner: options.nodes.local.is_some(), shared },
         times: options.times(),
         attestation: None,
+        volume,
     })
 }
 

@@ -106,8 +106,9 @@ impl Job {
 }
 
 impl secmpi_stage::Nodes for Job {
+    /// All of a volume is on the first.
     fn count(&self) -> usize {
-        self.record.nodes.len()
+        if self.record.volume.is_some() { 1 } else { self.record.nodes.len() }
     }
 
     fn name(&self, node: usize) -> &str {

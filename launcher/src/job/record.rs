@@ -10,9 +10,11 @@ use secmpi_stage::File;
 use secmpi_wire::{JobId, PublicKey};
 use serde::{Deserialize, Serialize};
 
+use crate::console::note;
 use crate::json_file;
 use crate::nodes::Route;
 use crate::receipt::{Admission, Outcome};
+use crate::volume::Lease;
 
 pub(super) const VERSION: u64 = 2;
 
@@ -36,6 +38,8 @@ pub(super) struct Record {
     pub own_policy: Option<String>,
     #[serde(default = "default_times")]
     pub times: Times,
+    #[serde(default)]
+    pub volume: Option<Lease>,
     pub staged_in: Vec<File>,
     pub stage_out: Vec<PathBuf>,
     /// What the owner already has.
@@ -62,7 +66,7 @@ fn directory() -> Result<PathBuf> {
     Ok(secmpi_attest::home()?.join("jobs"))
 }
 
-fn path(job: JobId) -> Result<PathBuf> {
+pub(super) fn path(job: JobId) -> Result<PathBuf> {
     Ok(directory()?.join(format!("{job}.json")))
 }
 
@@ -87,7 +91,15 @@ impl Record {
         path(self.admission.job).is_ok_and(|path| path.exists())
     }
 
+    /// Whether the job has yet to unlock a volume.
+    pub fn holds_volume(&self) -> bool {
+        self.admission.volume.as_ref().is_some_and(|volume| volume.after.is_none())
+    }
+
     pub fn forget(&self) {
+        if let Some(Err(error)) = self.volume.as_ref().filter(|_| self.holds_volume()).map(Lease::release) {
+            note(format_args!("warning: cannot unlock the volume: {error:#}"));
+        }
         let _ = path(self.admission.job).map(fs::remove_file);
     }
 

@@ -16,7 +16,7 @@ use super::driver::{self, Ending, Manner};
 use super::reach::{Absence, Job};
 use super::record::{self, Node, Record};
 use super::signals::Signals;
-use super::{attesting, delivery, enrol, input, verdict};
+use super::{attesting, delivery, enrol, input, verdict, volume};
 use crate::console::{block_on, counted, note, print};
 use crate::nodes::{Links, Purpose};
 
@@ -54,7 +54,7 @@ pub(crate) struct StopArgs {
 pub(crate) struct FetchArgs {
     /// The job's ID, or its beginning
     job: String,
-    /// Paths or patterns in the job's private working directory
+    /// Paths or patterns in the job's private working directory, or its volume
     #[arg(value_name = "PATH", required = true)]
     paths: Vec<PathBuf>,
     /// Write the files here [default: where the job was started]
@@ -128,6 +128,7 @@ async fn conclude(mut job: Job, replies: Replies, stop: bool) -> Result<Ending> 
         code = signals.interruption() => return Ok(Ending { code: driver::leave(&job, code), is_kept: true }),
     };
     refused.iter().for_each(|(node, why)| attesting::distrust(&job, *node, why));
+    volume::offer_store(&job, true)?;
     if stop {
         job.tell_all(|| JobRequest::Stop);
     }
@@ -183,6 +184,9 @@ pub(crate) fn fetch(args: FetchArgs) -> Result<ExitCode> {
         ensure!(replies.iter().any(Result::is_ok), "{}", absences.join("\n"));
         if let Some((_, why)) = attesting::on_return(&job).await?.1.into_iter().next() {
             bail!(why);
+        }
+        if replies[0].as_ref().is_ok_and(|first| first.waits_for_store) {
+            volume::offer_store(&job, false)?;
         }
         let present = delivery::present(&replies);
         let results = delivery::fetch(&job, &present, &patterns, State::Unsettled).await?;
@@ -247,6 +251,9 @@ fn condition(job: &Job, replies: &Replies) -> String {
         (None, [], Some(silent)) => format!("running; {silent} is silent"),
         _ if statuses().any(|status| status.waits_for_reader) => {
             "waiting for `secmpi attach` to read its output".into()
+        }
+        _ if statuses().any(|status| status.waits_for_store) => {
+            "running; it needs `secmpi attach` to reach its volume's store".into()
         }
         _ if statuses().any(|status| status.was_stopped) => "stopping".into(),
         _ if statuses().any(|status| status.was_started) => match statuses().find_map(|one| one.unattested.as_ref()) {

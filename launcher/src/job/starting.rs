@@ -15,6 +15,7 @@ use super::input;
 use super::options::Options;
 use super::reach::Job;
 use super::signals::Signals;
+use super::volume;
 use crate::console::{self, block_on, note};
 use crate::nodes::{self, Links, Nodes};
 use crate::{arm, receipt};
@@ -106,8 +107,10 @@ async fn prepare(
     job.record.stage_out = paths.outputs;
     job.record.has_terminal = matches!(program, Program::Shell(None)) && console::window_size().is_some();
     job.record.reads_terminal = std::io::stdin().is_terminal();
+    volume::take(job, options).await?;
     job.record.save()?;
     enrol::join(job, &plan).await?;
+    volume::mount(job, options).await?;
     job.record.staged_in = secmpi_stage::stage_in(job, &paths.inputs).await?;
     if let Program::Mpirun(arguments) = program {
         job.record.admission.programs = secmpi_stage::programs(job, plan.directory.as_deref(), arguments).await?;

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use secmpi_attest::{Policy, Record, Time};
 use secmpi_stage::File;
+use secmpi_store::Id;
 use secmpi_wire::{Assurance, JobId, PublicKey, SignedRoster, SigningKey, Suite, sha256};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -53,6 +54,19 @@ pub(crate) struct Admission {
     pub isolation: String,
     #[serde(default)]
     pub programs: Vec<File>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub volume: Option<Volume>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Volume {
+    pub id: Id,
+    pub store: String,
+    pub is_writable: bool,
+    /// The snapshot that the job began with.
+    pub before: Id,
+    /// The one that was pinned at its end. There is none while its first node is out of reach.
+    pub after: Option<Id>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -116,6 +130,7 @@ impl Admission {
             shared: Vec::new(),
             isolation: String::new(),
             programs: Vec::new(),
+            volume: None,
         })
     }
 }

@@ -49,6 +49,10 @@ pub(crate) fn run(Command::Verify { file, owner, policy, files }: Command) -> Re
     ];
     lines.extend(files.map(|directory| format!("the results in {} match", directory.display())));
     lines.extend(admission.programs.iter().map(|file| format!("program {}, sha256 {}", file.path, file.sha256)));
+    lines.extend(admission.volume.iter().map(|volume| {
+        let after = volume.after.map_or("one that is not known".into(), |after| after.to_string());
+        format!("volume {}, from snapshot {} to {after}", volume.store, volume.before)
+    }));
     // A receipt that does not say what left its job must not read as if nothing did.
     if !(admission.isolation.is_empty() && admission.allowed.is_empty() && admission.shared.is_empty()) {
         let list = |items: &[String]| if items.is_empty() { "none".into() } else { items.join(", ") };

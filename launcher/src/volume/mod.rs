@@ -4,7 +4,6 @@ mod claim;
 mod commands;
 mod get;
 mod known;
-#[allow(dead_code, reason = "for `secmpi run --volume`")]
 mod lease;
 mod opened;
 mod parallel;
@@ -13,5 +12,4 @@ mod put;
 mod show;
 
 pub(crate) use commands::{Command, run};
-#[allow(unused_imports, reason = "for `secmpi run --volume`")]
 pub(crate) use lease::Lease;

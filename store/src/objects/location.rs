@@ -101,6 +101,10 @@ enum Way {
 }
 
 impl Address {
+    pub fn is_directory(&self) -> bool {
+        matches!(self.0, Way::Directory(_))
+    }
+
     pub fn objects(&self) -> Result<Objects> {
         self.objects_with(Patience::WORK)
     }

@@ -7,3 +7,4 @@ mod outages;
 mod returning;
 mod site;
 mod success;
+mod volumes;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use secmpi_tests::Run;
+use secmpi_tests::{Run, assert_is_io_file};
 
 use crate::guests::{Guests, SLOW, Slowly, find, plain_image, up, user_with};
 
@@ -24,7 +24,7 @@ echo checked
 #[test]
 #[ignore = "make test-vm"]
 fn plain_mpirun_and_raw_sockets_cross_two_attested_guests_with_nothing_in_clear() {
-    let user = user_with(plain_image()).with_program("sockets.c");
+    let user = user_with(plain_image()).with_program("sockets.c").with_program("io.c");
     // A disk that the host offers must find no driver.
     user.script("qemu", r#"exec qemu-system-x86_64 "$@" -blockdev null-co,node-name=n -device nvme,drive=n,serial=1"#);
     let guests = Guests::up(user, "--nodes 2 --capture link.pcap --qemu ./qemu");
@@ -39,6 +39,11 @@ fn plain_mpirun_and_raw_sockets_cross_two_attested_guests_with_nothing_in_clear(
 
     let sockets = user.secmpi("run --cluster cluster -np 2 --stage-in sockets ./sockets").slowly();
     sockets.succeeds().prints("sockets ok: 2 ranks on 2 hosts");
+    user.secmpi("volume create store").run().succeeds();
+    let io = user.secmpi("run --cluster cluster -np 2 --volume store --stage-in io ./io MARKER-file").slowly();
+    io.succeeds().prints("io ok: 2 ranks on 2 hosts");
+    user.secmpi("volume get store MARKER-file got").run().succeeds();
+    assert_is_io_file(&fs::read(user.path("got")).unwrap(), 2);
     guests.shell("cluster", CONFINEMENT).slowly().succeeds().prints("user 1000").prints("checked").lacks("OPEN");
 
     for node in ["node0", "node1"] {

@@ -1,6 +1,7 @@
 //! The owner's way to the job's files.
 
 use anyhow::Result;
+use secmpi_sandbox::VOLUME;
 use secmpi_session::{Stream, begin};
 use tokio::io::{AsyncWriteExt, copy};
 
@@ -11,7 +12,8 @@ use super::state::Job;
 pub(crate) async fn serve(job: &Job, mut stream: Stream) -> Result<()> {
     let start = async {
         let member = job.member()?;
-        member.start_helper(vec!["files".into(), member.plan.private_directory.join("work").into()]).await
+        let base = member.plan.volume.map_or_else(|| member.plan.private_directory.join("work"), |_| VOLUME.into());
+        member.start_helper(vec!["files".into(), base.into()]).await
     };
     let Started { mut input, outputs: Outputs([Some(mut output), _errors]), .. } =
         begin(&mut stream, start.await).await?

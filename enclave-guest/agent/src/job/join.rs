@@ -12,7 +12,7 @@ use secmpi_proto::control::Output;
 use secmpi_proto::plan::{MAX_NODES, Plan};
 use secmpi_proto::rank::{Grant, SOCKETS};
 use secmpi_proto::status::Phase;
-use secmpi_sandbox::{Isolation, Sandbox, Spec};
+use secmpi_sandbox::{Isolation, Sandbox, Spec, VOLUME, Volume};
 use secmpi_shim::REAL_SUFFIX;
 use secmpi_wire::Roster;
 use tokio::net::UnixStream;
@@ -78,7 +78,7 @@ fn check_roster(job: &Job, plan: &Plan) -> Result<(Roster, usize)> {
 
 async fn build(job: &Job, plan: Plan, settings: &Settings) -> Result<(Member, Vec<String>)> {
     let (roster, node) = check_roster(job, &plan)?;
-    let mpi = Mpi::new(&plan, &roster, node, settings);
+    let mut mpi = Mpi::new(&plan, &roster, node, settings);
     let mpirun = &mpi.mpirun;
     ensure!(
         mpirun.is_relative() || mpirun.exists(),
@@ -97,10 +97,12 @@ async fn build(job: &Job, plan: Plan, settings: &Settings) -> Result<(Member, Ve
         shares: plan.ways_out.shared.clone(),
         automounts: likely_paths(&plan, &mpi),
         network: plan.has_private_network.then_some(network),
+        volume: plan.volume.map(|volume| Volume { is_writable: volume.is_writable }),
     };
-    let (sandbox, device) = Sandbox::start(spec).await?;
+    let (sandbox, devices) = Sandbox::start(spec).await?;
+    job.volume.device.set(devices.fuse);
     let prepare = async {
-        let router = device.map(|device| Router::new(device, addresses)).transpose()?;
+        let router = devices.tun.map(|device| Router::new(device, addresses)).transpose()?;
         anyhow::Ok((router, working_directory(&sandbox, &plan).await?))
     };
     let (router, (directory, warning)) = match prepare.await {
@@ -110,6 +112,9 @@ async fn build(job: &Job, plan: Plan, settings: &Settings) -> Result<(Member, Ve
             return Err(error);
         }
     };
+    if directory.starts_with(&plan.private_directory) && plan.nodes.len() > 1 {
+        mpi.keep_files_apart();
+    }
     let grant = Arc::new(Grant {
         roster,
         node,
@@ -129,6 +134,9 @@ fn likely_paths(plan: &Plan, mpi: &Mpi) -> Vec<PathBuf> {
 
 /// Also returns a warning if it is not the one that was wanted.
 async fn working_directory(sandbox: &Sandbox, plan: &Plan) -> Result<(PathBuf, Option<String>)> {
+    if plan.volume.is_some() {
+        return Ok((VOLUME.into(), None));
+    }
     let private = plan.private_directory.join("work");
     let Some(wanted) = &plan.directory else { return Ok((private, None)) };
     let (place, shown) = (sandbox.inspect(wanted).await?, wanted.display());

@@ -8,6 +8,7 @@ pub(crate) mod join;
 mod ledger;
 mod life;
 mod member;
+mod mounted;
 mod names;
 mod output;
 pub(crate) mod peers;
@@ -15,6 +16,7 @@ pub(crate) mod program;
 mod ranks;
 mod running;
 mod state;
+pub(crate) mod volume;
 mod ways_out;
 
 pub(crate) use state::Job;

@@ -17,7 +17,7 @@ use tokio::time::timeout;
 
 use super::member::Member;
 use super::state::Job;
-use super::{daemons, deputy};
+use super::{daemons, deputy, volume};
 
 /// How long a node tries to reach the first, before the job starts.
 const LINK_LIMIT: Duration = Duration::from_secs(25);
@@ -84,7 +84,7 @@ fn keep_link(job: &Rc<Job>, node: usize, (link, mut incoming): (Connection, Inco
     let served = job.clone();
     job.spawn(async move {
         while let Some(stream) = incoming.recv().await {
-            served.spawn(answer(served.clone(), stream));
+            served.spawn(answer(served.clone(), node, stream));
         }
     });
 }
@@ -109,13 +109,14 @@ fn watch(job: &Rc<Job>, node: usize, pipe: Pipe, is_failure: fn(&End) -> bool) {
     });
 }
 
-async fn answer(job: Rc<Job>, mut stream: Stream) -> Result<()> {
+async fn answer(job: Rc<Job>, from: usize, mut stream: Stream) -> Result<()> {
     match receive(&mut stream).await? {
         PeerRequest::Start => job.advance(Phase::Running),
         PeerRequest::Stop => job.stop(),
         PeerRequest::End(failure) => job.end(failure),
         PeerRequest::Daemon(line) => return daemons::run(&job, line, stream).await,
         PeerRequest::DaemonPort(port) => return daemons::connect(&job, port, stream).await,
+        PeerRequest::Volume => return volume::serve(&job, from, stream).await,
         PeerRequest::Agent(node) => return take_detour(job, node, stream).await,
     }
     reply(&mut stream, anyhow::Ok(())).await

@@ -18,6 +18,7 @@ use tokio::task::JoinSet;
 
 use super::ledger::Ledger;
 use super::member::Member;
+use super::mounted::Mounted;
 use super::running::Running;
 
 const MAX_BLOCKED: usize = 8;
@@ -29,6 +30,7 @@ pub(crate) struct Job {
     pub(super) attester: Arc<Attester>,
     pub status: watch::Sender<Status>,
     pub program: Running,
+    pub(super) volume: Mounted,
     /// The best that this node can do.
     pub(super) isolation: Isolation,
     pub(super) member: OnceCell<Member>,
@@ -68,6 +70,7 @@ impl Job {
             attester,
             status: watch::Sender::default(),
             program: Running::default(),
+            volume: Mounted::default(),
             isolation,
             member: OnceCell::new(),
             building: Mutex::default(),
@@ -126,6 +129,7 @@ impl Job {
             has_lost_files: self.member.get().is_some_and(|member| member.sandbox.lost().now_or_never().is_some()),
             waits_for_reader: self.program.output.is_full(),
             has_open_input: self.program.input().is_ok_and(|input| input.is_open()),
+            waits_for_store: self.volume.is_relayed.get() && !self.driver().pipe.is_up(),
             ..self.status.borrow().clone()
         }
     }
@@ -186,6 +190,8 @@ impl Job {
     pub async fn erase(&self) {
         self.advance(Phase::Over);
         self.tasks.take();
+        self.volume.relay.close();
+        self.volume.device.take();
         let _building = self.building.lock().await;
         if let Some(member) = self.member.get() {
             member.sandbox.destroy().await;

@@ -56,6 +56,7 @@ impl Mpi {
 
         let mut guard = vec![format!("name {}", names[node]), format!("contained UCX_TLS={transports}")];
         guard.extend((!plan.has_private_network).then(|| format!("address {}", secmpi_mesh::address_of(node))));
+        guard.extend((plan.volume.is_none() && plan.nodes.len() > 1).then(|| format!("apart {node}")));
         guard.extend(PRELOADS.map(|name| format!("preload {}", directory.join(name).display())));
         guard.extend(all.forced.iter().map(|(name, value)| format!("force {name}={value}")));
         guard.extend(all.in_daemons.iter().map(|setting| format!("daemon {setting}")));
@@ -63,6 +64,12 @@ impl Mpi {
 
         let mpirun = plan.mpirun.clone().or_else(|| settings.mpirun.clone()).unwrap_or_else(|| "mpirun".into());
         Self { environment: environment(plan, settings, &mpirun, &all), mpirun, names, files: all.files }
+    }
+
+    /// For nodes that each work in a directory of their own. OMPIO would keep a file's shared pointer in a file beside
+    /// it, even if that is only read, and hang when the other nodes do not find that.
+    pub fn keep_files_apart(&mut self) {
+        self.environment.entry("OMPI_MCA_sharedfp".into()).or_insert_with(|| "^lockedfile".into());
     }
 
     /// A hostfile's `user@` is passed over, since the agent there already runs as the job's user.

@@ -43,7 +43,7 @@ fn boot() -> Result<Infallible> {
     system::choose_clock()?;
     system::link_tools()?;
     system::load_modules(layout::MODULES_ALWAYS)?;
-    system::offer_tun()?;
+    system::offer_devices()?;
     let mut host = Host::find()?;
     // The kernel makes this device whenever the processor says that SEV-SNP is on, with or without a working driver.
     let snp = Path::new("/sys/devices/platform/sev-guest").exists();

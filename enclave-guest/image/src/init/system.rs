@@ -107,9 +107,11 @@ pub(crate) fn choose_clock() -> Result<()> {
     Ok(())
 }
 
-/// A job's sandbox opens it as the job's user, who can make devices with it only in a network namespace of its own.
-pub(crate) fn offer_tun() -> Result<()> {
-    fs::set_permissions("/dev/net/tun", Permissions::from_mode(0o666)).context("the kernel has no TUN driver")
+/// A job's sandbox opens them as the job's user, who can make devices and mounts with them only in namespaces of its own.
+pub(crate) fn offer_devices() -> Result<()> {
+    let offer = |path| fs::set_permissions(path, Permissions::from_mode(0o666));
+    offer("/dev/net/tun").context("the kernel has no TUN driver")?;
+    offer("/dev/fuse").context("the kernel has no FUSE driver")
 }
 
 pub(crate) fn lock_down() -> Result<()> {

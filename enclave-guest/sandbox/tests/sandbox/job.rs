@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use secmpi_sandbox::{Command, Isolation, Network, Process, Sandbox, Spec, User};
+use secmpi_sandbox::{Command, Devices, Isolation, Network, Process, Sandbox, Spec, User};
 
 pub const DIRECTORY: &str = "/dev/shm/secmpi-test";
 pub const ALL: [Isolation; 3] = [Isolation::Full, Isolation::NoNetwork, Isolation::Bare];
@@ -32,6 +32,7 @@ pub fn spec(isolation: Isolation) -> Spec {
         shares: Vec::new(),
         automounts: Vec::new(),
         network,
+        volume: None,
     }
 }
 
@@ -70,7 +71,7 @@ impl Job {
 
     pub async fn of(spec: Spec) -> Self {
         let isolation = spec.isolation;
-        let (sandbox, tun) = Sandbox::start(spec).await.unwrap();
+        let (sandbox, Devices { tun, .. }) = Sandbox::start(spec).await.unwrap();
         Self { sandbox, tun, isolation }
     }
 

@@ -1,0 +1,540 @@
+//! The kernel's requests as the server's, and its answers as the kernel's. A reply that is dropped says `EIO`.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use fuser::{
+    BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, InitFlags,
+    KernelConfig, LockOwner, Notifier, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData,
+    ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyLock, ReplyOpen, ReplyStatfs, ReplyWrite, Request as Caller,
+    RequestId, TimeOrNow, WriteFlags,
+};
+use tokio::runtime::Handle as Runtime;
+use tokio::sync::Semaphore;
+
+use super::ahead::{MAX_WINDOWS, Read, WINDOW};
+use super::link::Link;
+use crate::messages::{
+    Attributes, Changes, Handle, Ino, Kind, Lock, MAX_FILE, MAX_NAME, Name, PIECE, Place, Replace, Reply, Request,
+    ToServer, When,
+};
+
+/// Inode numbers are never used twice.
+const GENERATION: Generation = Generation(0);
+/// Programs take this for the best size of a read or write.
+const BLOCK: u32 = 512 << 10;
+/// A store does not say how much room it has.
+const ROOM: u64 = 1 << 50;
+
+type Listing = Arc<Mutex<Vec<(Name, Ino, Kind)>>>;
+
+pub(super) struct Client {
+    link: Arc<Mutex<Link>>,
+    owner: Owner,
+    pub notifier: Arc<OnceLock<Notifier>>,
+    runtime: Runtime,
+    windows: Arc<Semaphore>,
+    /// Each open directory as it was when it was last read from its beginning.
+    listings: Mutex<HashMap<Handle, Listing>>,
+    /// The call of each request that waits for a lock.
+    lock_waits: Arc<Mutex<HashMap<RequestId, u64>>>,
+}
+
+pub(super) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+}
+
+/// Passes an error on to the kernel, and the expected reply to the code that follows.
+macro_rules! expect {
+    ($answer:expr, $reply:ident, $pattern:pat => $then:expr) => {
+        match $answer {
+            Ok($pattern) => $then,
+            other => $reply.error(other.err().unwrap_or(Errno::EIO)),
+        }
+    };
+}
+
+fn place(parent: INodeNo, name: &OsStr) -> Place {
+    Place { parent: parent.0, name: name.as_bytes().to_vec().into() }
+}
+
+fn file_type(kind: Kind) -> FileType {
+    match kind {
+        Kind::File => FileType::RegularFile,
+        Kind::Directory => FileType::Directory,
+        Kind::Symlink => FileType::Symlink,
+        Kind::Fifo => FileType::NamedPipe,
+        Kind::Socket => FileType::Socket,
+    }
+}
+
+fn file_attr(attributes: &Attributes, Owner { uid, gid }: Owner) -> FileAttr {
+    FileAttr {
+        ino: INodeNo(attributes.ino),
+        size: attributes.size,
+        blocks: attributes.size.div_ceil(512),
+        atime: attributes.accessed.into(),
+        mtime: attributes.modified.into(),
+        ctime: attributes.changed.into(),
+        crtime: UNIX_EPOCH,
+        kind: file_type(attributes.kind),
+        perm: attributes.mode as u16,
+        nlink: attributes.links,
+        uid,
+        gid,
+        rdev: 0,
+        blksize: BLOCK,
+        flags: 0,
+    }
+}
+
+/// To the kernel, an entry for inode 0 is a name that does not exist.
+fn absent(lease: Duration) -> Attributes {
+    let (accessed, modified, changed) = Default::default();
+    Attributes { ino: 0, kind: Kind::File, mode: 0, links: 0, size: 0, accessed, modified, changed, lease }
+}
+
+/// With the page cache, a node would write back and believe whole pages, and a file's size, that others are changing.
+fn open_flags(
+    link: &mut Link,
+    handle: Handle,
+    attributes: &Attributes,
+    is_alone: bool,
+    has_writers: bool,
+) -> FopenFlags {
+    link.opened(handle, attributes, is_alone, !has_writers);
+    let mut flags = FopenFlags::empty();
+    flags.set(FopenFlags::FOPEN_DIRECT_IO, has_writers);
+    flags.set(FopenFlags::FOPEN_KEEP_CACHE, !link.has_old_pages(attributes));
+    flags
+}
+
+fn read_from_server(link: &mut Link, ino: Ino, Read { offset, size, reply }: Read) {
+    link.call(
+        Request::Read { ino, offset, size },
+        |_, answer| expect!(answer, reply, Reply::Data(data) => reply.data(&data)),
+    );
+}
+
+/// Serves a handle's reads from its windows, after one has perhaps `arrived`.
+fn read_from_windows(link: &mut Link, ino: Ino, handle: Handle, arrived: Option<(u64, Option<Vec<u8>>)>) {
+    let ahead = link.handles.get_mut(&handle).and_then(|opened| opened.ahead.as_mut());
+    let Some((ahead, file)) = ahead.zip(link.files.get(&ino)) else { return };
+    if let Some((index, data)) = arrived {
+        ahead.arrived(index, data.map(|data| (file.version, data)));
+    }
+    ahead.serve(file.version).into_iter().for_each(|read| read_from_server(link, ino, read));
+}
+
+fn list_rest(link: &mut Link, ino: Ino, after: Name, listing: Listing, offset: u64, reply: ReplyDirectory) {
+    link.call(Request::List(ino, after), move |link, answer| {
+        expect!(answer, reply, Reply::Entries { parent, entries, is_last } => {
+            let mut all = locked(&listing);
+            if all.is_empty() {
+                all.extend([(".", ino), ("..", parent)].map(|(name, ino)| (Name::from(name), ino, Kind::Directory)));
+            }
+            let last = entries.last().filter(|_| !is_last).map(|entry| entry.0.clone());
+            all.extend(entries);
+            drop(all);
+            match last {
+                Some(last) => list_rest(link, ino, last, listing, offset, reply),
+                None => show(&listing, offset, reply),
+            }
+        })
+    });
+}
+
+fn show(listing: &Listing, offset: u64, mut reply: ReplyDirectory) {
+    for (index, (name, ino, kind)) in locked(listing).iter().enumerate().skip(offset as usize) {
+        if reply.add(INodeNo(*ino), index as u64 + 1, file_type(*kind), OsStr::from_bytes(name)) {
+            break;
+        }
+    }
+    reply.ok();
+}
+
+impl Client {
+    pub fn new(link: Arc<Mutex<Link>>, uid: u32, gid: u32) -> Self {
+        let (notifier, listings, lock_waits) = Default::default();
+        let (owner, windows) = (Owner { uid, gid }, Arc::new(Semaphore::new(MAX_WINDOWS)));
+        Self { link, owner, notifier, runtime: Runtime::current(), windows, listings, lock_waits }
+    }
+
+    fn link(&self) -> MutexGuard<'_, Link> {
+        locked(&self.link)
+    }
+
+    fn for_entry(&self, request: Request, reply: ReplyEntry) {
+        let owner = self.owner;
+        self.link().call(request, move |_, answer| {
+            let answer = answer.map(|it| if let Reply::Absent(lease) = it { Reply::Attributes(absent(lease)) } else { it });
+            expect!(answer, reply, Reply::Attributes(found) => reply.entry(&found.lease, &file_attr(&found, owner), GENERATION))
+        });
+    }
+
+    fn for_attributes(&self, request: Request, reply: ReplyAttr) {
+        let owner = self.owner;
+        self.link().call(request, move |_, answer| {
+            expect!(answer, reply, Reply::Attributes(found) => reply.attr(&found.lease, &file_attr(&found, owner)))
+        });
+    }
+
+    fn for_nothing(&self, request: Request, reply: ReplyEmpty) {
+        self.link().call(request, |_, answer| expect!(answer, reply, _ => reply.ok()));
+    }
+
+    fn make(&self, place: Place, kind: Kind, mode: u32, target: &[u8], reply: ReplyEntry) {
+        self.for_entry(Request::Make { place, kind, mode, target: target.to_vec().into() }, reply);
+    }
+
+    /// What follows a lock or a sync: from here on the program sees what others have written, in its mappings too.
+    fn refresh(&self, reply: ReplyEmpty) -> impl FnOnce(&mut Link, Result<Reply, Errno>) + use<> {
+        let (notifier, runtime) = (self.notifier.clone(), self.runtime.clone());
+        move |link, answer| {
+            expect!(answer, reply, Reply::Attributes(found) => {
+                if !link.has_old_pages(&found) {
+                    return reply.ok();
+                }
+                // The kernel first writes back what is dirty, and those writes must be served meanwhile.
+                runtime.spawn_blocking(move || {
+                    notifier.get().map(|notifier| notifier.inval_inode(INodeNo(found.ino), 0, 0));
+                    reply.ok();
+                });
+            })
+        }
+    }
+
+    fn lock(&self, caller: &Caller, ino: INodeNo, handle: Handle, lock: Lock, waits: bool, reply: ReplyEmpty) {
+        let request = Request::Lock { handle, lock, waits };
+        if lock.kind == libc::F_UNLCK {
+            return self.for_nothing(request, reply);
+        }
+        let (mut link, lock_waits, id) = (self.link(), self.lock_waits.clone(), caller.request_id());
+        link.files.entry(ino.0).and_modify(|file| file.has_locked = true);
+        let refresh = self.refresh(reply);
+        let call = link.call(request, move |link, answer| {
+            locked(&lock_waits).remove(&id);
+            refresh(link, answer);
+        });
+        locked(&self.lock_waits).insert(id, call);
+    }
+}
+
+impl Filesystem for Client {
+    fn init(&mut self, _: &Caller, config: &mut KernelConfig) -> io::Result<()> {
+        let needed = InitFlags::FUSE_POSIX_LOCKS | InitFlags::FUSE_FLOCK_LOCKS | InitFlags::FUSE_AUTO_INVAL_DATA;
+        // Before Linux 6.6, a file that is open for writing cannot be mapped shared.
+        let wanted =
+            InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP | InitFlags::FUSE_PARALLEL_DIROPS | InitFlags::FUSE_CACHE_SYMLINKS;
+        let unfit = || io::Error::from_raw_os_error(libc::ENOSYS);
+        config
+            .add_capabilities(needed | InitFlags::FUSE_MAX_PAGES | wanted & config.capabilities())
+            .map_err(|_| unfit())?;
+        config.set_max_write(PIECE as u32).map_err(|_| unfit())?;
+        config.set_max_background(64).map(drop).map_err(|_| unfit())
+    }
+
+    fn interrupt(&self, _: &Caller, id: RequestId) -> Result<(), Errno> {
+        let link = self.link();
+        locked(&self.lock_waits).remove(&id).into_iter().for_each(|call| link.tell(&ToServer::Cancel(call)));
+        Ok(())
+    }
+
+    fn lookup(&self, _: &Caller, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        self.for_entry(Request::Lookup(place(parent, name)), reply);
+    }
+
+    fn getattr(&self, _: &Caller, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        self.for_attributes(Request::Attributes(ino.0), reply);
+    }
+
+    /// No owner is stored. The kernel lets only root give a file away, and `tar` must not fail for that.
+    fn setattr(
+        &self,
+        _: &Caller,
+        ino: INodeNo,
+        mode: Option<u32>,
+        _uid: Option<u32>,
+        _gid: Option<u32>,
+        size: Option<u64>,
+        accessed: Option<TimeOrNow>,
+        modified: Option<TimeOrNow>,
+        _: Option<SystemTime>,
+        _: Option<FileHandle>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<BsdFileFlags>,
+        _: bool,
+        reply: ReplyAttr,
+    ) {
+        let when = |time| if let TimeOrNow::SpecificTime(time) = time { When::At(time.into()) } else { When::Now };
+        let changes = Changes { mode, size, accessed: accessed.map(when), modified: modified.map(when) };
+        self.for_attributes(Request::Change(ino.0, changes), reply);
+    }
+
+    fn readlink(&self, _: &Caller, ino: INodeNo, reply: ReplyData) {
+        self.link()
+            .call(Request::ReadLink(ino.0), |_, answer| expect!(answer, reply, Reply::Data(to) => reply.data(&to)));
+    }
+
+    fn mknod(&self, _: &Caller, parent: INodeNo, name: &OsStr, mode: u32, _: u32, _: u32, _: Owner, reply: ReplyEntry) {
+        let kind = match mode & libc::S_IFMT {
+            libc::S_IFREG => Kind::File,
+            libc::S_IFIFO => Kind::Fifo,
+            libc::S_IFSOCK => Kind::Socket,
+            _ => return reply.error(Errno::EPERM),
+        };
+        self.make(place(parent, name), kind, mode, &[], reply);
+    }
+
+    fn mkdir(&self, _: &Caller, parent: INodeNo, name: &OsStr, mode: u32, _: u32, _: Owner, reply: ReplyEntry) {
+        self.make(place(parent, name), Kind::Directory, mode, &[], reply);
+    }
+
+    fn symlink(&self, _: &Caller, parent: INodeNo, name: &OsStr, target: &Path, _: Owner, reply: ReplyEntry) {
+        self.make(place(parent, name), Kind::Symlink, 0o777, target.as_os_str().as_bytes(), reply);
+    }
+
+    fn link(&self, _: &Caller, ino: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        self.for_entry(Request::Link(ino.0, place(parent, name)), reply);
+    }
+
+    fn unlink(&self, _: &Caller, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.for_nothing(Request::Remove { place: place(parent, name), is_directory: false }, reply);
+    }
+
+    fn rmdir(&self, _: &Caller, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.for_nothing(Request::Remove { place: place(parent, name), is_directory: true }, reply);
+    }
+
+    fn rename(
+        &self,
+        _: &Caller,
+        parent: INodeNo,
+        name: &OsStr,
+        new_parent: INodeNo,
+        new_name: &OsStr,
+        flags: RenameFlags,
+        _: Option<Owner>,
+        reply: ReplyEmpty,
+    ) {
+        let replace = match flags.bits() {
+            0 => Replace::Remove,
+            libc::RENAME_NOREPLACE => Replace::Refuse,
+            libc::RENAME_EXCHANGE => Replace::Exchange,
+            _ => return reply.error(Errno::EINVAL),
+        };
+        self.for_nothing(Request::Rename(place(parent, name), place(new_parent, new_name), replace), reply);
+    }
+
+    fn open(&self, _: &Caller, ino: INodeNo, OpenFlags(flags): OpenFlags, _: bool, reply: ReplyOpen) {
+        let mut link = self.link();
+        let handle = link.new_id();
+        link.call(Request::Open { ino: ino.0, handle, flags }, move |link, answer| {
+            expect!(answer, reply, Reply::Opened { attributes, is_alone, has_writers } => {
+                reply.opened(FileHandle(handle), open_flags(link, handle, &attributes, is_alone, has_writers))
+            })
+        });
+    }
+
+    fn create(
+        &self,
+        _: &Caller,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        _: u32,
+        flags: i32,
+        _: bool,
+        _: Owner,
+        reply: ReplyCreate,
+    ) {
+        let (mut link, owner) = (self.link(), self.owner);
+        let handle = link.new_id();
+        link.call(Request::Create { place: place(parent, name), mode, handle, flags }, move |link, answer| {
+            expect!(answer, reply, Reply::Opened { attributes, is_alone, has_writers } => {
+                let flags = open_flags(link, handle, &attributes, is_alone, has_writers);
+                reply.created(&attributes.lease, &file_attr(&attributes, owner), GENERATION, FileHandle(handle), flags)
+            })
+        });
+    }
+
+    fn read(
+        &self,
+        _: &Caller,
+        INodeNo(ino): INodeNo,
+        FileHandle(handle): FileHandle,
+        offset: u64,
+        size: u32,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyData,
+    ) {
+        let (link, read) = (&mut *self.link(), Read { offset, size, reply });
+        let ahead = link.handles.get_mut(&handle).and_then(|opened| opened.ahead.as_mut());
+        let Some((ahead, file)) = ahead.zip(link.files.get(&ino)) else { return read_from_server(link, ino, read) };
+        for index in ahead.add(read, file.size, &self.windows) {
+            link.call(Request::Read { ino, offset: index * WINDOW, size: WINDOW as u32 }, move |link, answer| {
+                let data = if let Ok(Reply::Data(data)) = answer { Some(data.into_vec()) } else { None };
+                read_from_windows(link, ino, handle, Some((index, data)));
+            });
+        }
+        read_from_windows(link, ino, handle, None);
+    }
+
+    fn write(
+        &self,
+        _: &Caller,
+        _: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        data: &[u8],
+        origin: WriteFlags,
+        OpenFlags(flags): OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyWrite,
+    ) {
+        if offset + data.len() as u64 > MAX_FILE {
+            return reply.error(Errno::EFBIG);
+        }
+        let appends = flags & libc::O_APPEND != 0 && !origin.contains(WriteFlags::FUSE_WRITE_CACHE);
+        self.link().write(handle.0, (!appends).then_some(offset), data, reply);
+    }
+
+    fn fallocate(
+        &self,
+        _: &Caller,
+        ino: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        length: u64,
+        mode: i32,
+        reply: ReplyEmpty,
+    ) {
+        match mode {
+            0 => self.for_nothing(Request::Extend(ino.0, offset + length), reply),
+            libc::FALLOC_FL_KEEP_SIZE => reply.ok(),
+            _ => reply.error(Errno::EOPNOTSUPP),
+        }
+    }
+
+    fn flush(&self, _: &Caller, ino: INodeNo, FileHandle(handle): FileHandle, owner: LockOwner, reply: ReplyEmpty) {
+        let conclude = move |link: &mut Link, answer: Result<Reply, Errno>| expect!(answer.and(link.error_of(handle)), reply, () => reply.ok());
+        let mut link = self.link();
+        let is_behind = link.handles.get(&handle).is_some_and(|opened| opened.unconfirmed > 0);
+        if is_behind || link.files.get(&ino.0).is_some_and(|file| file.has_locked) {
+            link.call(Request::Close { handle, owner: owner.0 }, conclude);
+        } else {
+            conclude(&mut link, Ok(Reply::Done));
+        }
+    }
+
+    fn fsync(&self, _: &Caller, _: INodeNo, FileHandle(handle): FileHandle, _: bool, reply: ReplyEmpty) {
+        let refresh = self.refresh(reply);
+        self.link().call(Request::Sync(handle), move |link, answer| refresh(link, link.error_of(handle).and(answer)));
+    }
+
+    fn release(
+        &self,
+        _: &Caller,
+        _: INodeNo,
+        handle: FileHandle,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        _: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.link().release(handle.0);
+        reply.ok();
+    }
+
+    fn opendir(&self, _: &Caller, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        reply.opened(FileHandle(self.link().new_id()), FopenFlags::empty());
+    }
+
+    fn readdir(&self, _: &Caller, ino: INodeNo, handle: FileHandle, offset: u64, reply: ReplyDirectory) {
+        let known = locked(&self.listings).get(&handle.0).cloned();
+        match known.filter(|_| offset > 0) {
+            Some(listing) => show(&listing, offset, reply),
+            None => {
+                let listing = Listing::default();
+                locked(&self.listings).insert(handle.0, listing.clone());
+                list_rest(&mut self.link(), ino.0, Name::new(), listing, offset, reply);
+            }
+        }
+    }
+
+    fn releasedir(&self, _: &Caller, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
+        locked(&self.listings).remove(&handle.0);
+        reply.ok();
+    }
+
+    fn statfs(&self, _: &Caller, _: INodeNo, reply: ReplyStatfs) {
+        let blocks = ROOM / u64::from(BLOCK);
+        reply.statfs(blocks, blocks, blocks, blocks, blocks, BLOCK, MAX_NAME as u32, BLOCK);
+    }
+
+    fn getlk(
+        &self,
+        _: &Caller,
+        _: INodeNo,
+        handle: FileHandle,
+        owner: LockOwner,
+        first: u64,
+        last: u64,
+        kind: i32,
+        pid: u32,
+        reply: ReplyLock,
+    ) {
+        let lock = Lock { kind, is_flock: false, owner: owner.0, pid, first, last };
+        self.link().call(Request::TestLock(handle.0, lock), move |_, answer| match answer {
+            Ok(Reply::Conflict(held)) => reply.locked(held.first, held.last, held.kind, held.pid),
+            Ok(_) => reply.locked(first, last, libc::F_UNLCK, 0),
+            Err(error) => reply.error(error),
+        });
+    }
+
+    fn setlk(
+        &self,
+        caller: &Caller,
+        ino: INodeNo,
+        handle: FileHandle,
+        owner: LockOwner,
+        first: u64,
+        last: u64,
+        kind: i32,
+        pid: u32,
+        waits: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.lock(
+            caller,
+            ino,
+            handle.0,
+            Lock { kind, is_flock: false, owner: owner.0, pid, first, last },
+            waits,
+            reply,
+        );
+    }
+
+    fn flock(
+        &self,
+        caller: &Caller,
+        ino: INodeNo,
+        handle: FileHandle,
+        owner: LockOwner,
+        kind: i32,
+        pid: u32,
+        waits: bool,
+        reply: ReplyEmpty,
+    ) {
+        let lock = Lock { kind, is_flock: true, owner: owner.0, pid, first: 0, last: u64::MAX };
+        self.lock(caller, ino, handle.0, lock, waits, reply);
+    }
+}

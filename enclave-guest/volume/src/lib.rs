@@ -1,0 +1,15 @@
+//! A volume in a job: one directory that all nodes share. See `docs/volumes.md`.
+//!
+//! One [`Server`] holds the tree, the locks and what has not reached the store. Each node's [`Mount`] passes its
+//! kernel's requests there, on one ordered stream. Three rules keep the nodes' caches coherent:
+//!
+//! * A kernel keeps names and attributes for a short lease, which another node's change waits out (`server::lease`).
+//! * A file that is open for writing bypasses the page cache, and any other is checked against its attributes.
+//! * A node answers a write before the server has it only while no other node has the file open.
+
+mod client;
+mod messages;
+mod server;
+
+pub use client::Mount;
+pub use server::Server;

@@ -1,0 +1,143 @@
+//! A file's bytes: blocks that become the store's chunks one for one, and holes between them.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use secmpi_store::{CHUNK_SIZE, Chunk};
+
+use super::blocks::{Block, Bytes, Data, Memory};
+
+/// New blocks end at multiples of this.
+const CELL: u64 = CHUNK_SIZE as u64;
+/// A stored block of this size is not fetched again only to make it longer.
+const WORTH_KEEPING: u64 = CELL / 4;
+
+/// Each error is a chunk that must first be in the cache, and nothing was changed.
+#[derive(Clone, Default)]
+pub(super) struct Content {
+    pub size: u64,
+    /// By their offsets. None is empty, overlaps another or ends beyond `size`.
+    pub blocks: BTreeMap<u64, Rc<Block>>,
+}
+
+impl Content {
+    pub fn stored(memory: &Rc<Memory>, chunks: Vec<Chunk>) -> Self {
+        let mut content = Self::default();
+        for chunk in chunks {
+            content.blocks.insert(content.size, Block::new(memory, Data::Stored(chunk)));
+            content.size += u64::from(chunk.length);
+        }
+        content
+    }
+
+    /// From the last to the first.
+    fn within(&self, start: u64, end: u64) -> impl Iterator<Item = (u64, &Rc<Block>)> {
+        let before_end = self.blocks.range(..end).rev().map(|(&at, block)| (at, block));
+        before_end.take_while(move |(at, block)| at + block.len() > start)
+    }
+
+    pub fn read(&self, offset: u64, size: u32) -> Result<Vec<u8>, Chunk> {
+        let (start, end) = (offset.min(self.size), offset.saturating_add(size.into()).min(self.size));
+        let parts = self.within(start, end).map(|(at, block)| Ok((at, block.bytes()?)));
+        let parts: Vec<(u64, Bytes)> = parts.collect::<Result<_, _>>()?;
+        let mut data = vec![0; (end - start) as usize];
+        for (at, bytes) in parts {
+            let (from, to) = (start.max(at), end.min(at + bytes.len() as u64));
+            data[(from - start) as usize..(to - start) as usize]
+                .copy_from_slice(&bytes[(from - at) as usize..(to - at) as usize]);
+        }
+        Ok(data)
+    }
+
+    /// Where the block begins that is to hold `position`, and how far it may reach.
+    fn place_for(&self, position: u64) -> (u64, u64) {
+        let cell = position - position % CELL;
+        let reach = self.blocks.range(position + 1..cell + CELL).next().map_or(cell + CELL, |(&next, _)| next);
+        let Some((&at, block)) = self.blocks.range(..=position).next_back() else { return (cell, reach) };
+        let (end, may_grow) = (at + block.len(), at >= cell && (block.is_dirty() || block.len() < WORTH_KEEPING));
+        match (may_grow, position < end) {
+            (true, _) => (at, reach),
+            (false, true) => (at, end),
+            (false, false) => (cell.max(end), reach),
+        }
+    }
+
+    pub fn write(&mut self, memory: &Rc<Memory>, offset: u64, data: &[u8]) -> Result<(), Chunk> {
+        let (mut position, end, mut steps) = (offset, offset + data.len() as u64, Vec::new());
+        while position < end {
+            let (at, reach) = self.place_for(position);
+            let old = self.blocks.get(&at);
+            let stored = old.filter(|block| !block.is_dirty()).map(|block| block.bytes()).transpose()?;
+            steps.push((at, position..reach.min(end), stored));
+            position = reach;
+        }
+        for (at, range, stored) in steps {
+            if let Some(bytes) = stored {
+                self.blocks.insert(at, Block::new(memory, Data::Dirty(bytes)));
+            }
+            let block = self.blocks.entry(at).or_insert_with(|| Block::new(memory, Data::Dirty(Bytes::default())));
+            block.write(
+                (range.start - at) as usize,
+                &data[(range.start - offset) as usize..(range.end - offset) as usize],
+            )?;
+            self.size = self.size.max(range.end);
+        }
+        Ok(())
+    }
+
+    pub fn resize(&mut self, size: u64) -> Result<(), Chunk> {
+        if let Some((&at, block)) =
+            self.blocks.range_mut(..size).next_back().filter(|(at, last)| *at + last.len() > size)
+        {
+            block.truncate((size - at) as usize)?;
+        }
+        self.blocks.split_off(&size);
+        self.size = size;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use secmpi_store::Id;
+
+    use super::*;
+
+    #[test]
+    fn random_changes_match_a_plain_buffer_and_leave_a_copy_alone() {
+        let (memory, mut seed) = (Memory::new(1 << 30), 1u64);
+        let mut below = |limit: u64| {
+            seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+            (seed >> 33) % limit
+        };
+        let (mut content, mut plain) = (Content::default(), Vec::new());
+        let mut copy = (content.clone(), plain.clone());
+        let grow = |plain: &mut Vec<u8>, size: u64| plain.extend(&vec![0; (size as usize).saturating_sub(plain.len())]);
+        for step in 0..400 {
+            let offset = if below(3) == 0 { below(6) * CELL } else { below(5 * CELL) };
+            match below(8) {
+                0 => {
+                    content.resize(offset).unwrap();
+                    grow(&mut plain, offset);
+                    plain.truncate(offset as usize);
+                }
+                1 => content.blocks.values().filter(|block| block.is_dirty()).for_each(|block| {
+                    block.set_stored(Chunk { id: Id::random(), length: block.len() as u32 });
+                }),
+                2 => copy = (content.clone(), plain.clone()),
+                _ => {
+                    let longest = [10, CELL / 8, 2 * CELL][below(3) as usize];
+                    let data = vec![step as u8 | 1; 1 + below(longest) as usize];
+                    content.write(&memory, offset, &data).unwrap();
+                    grow(&mut plain, offset + data.len() as u64);
+                    plain[offset as usize..][..data.len()].copy_from_slice(&data);
+                }
+            }
+            for (content, plain) in [(&content, &plain), (&copy.0, &copy.1)] {
+                let from = below(plain.len() as u64 + 1);
+                assert!(content.read(from, u32::MAX).unwrap() == plain[from as usize..], "at step {step}");
+                assert!(content.blocks.values().all(|block| (1..=CELL).contains(&block.len())));
+            }
+        }
+    }
+}

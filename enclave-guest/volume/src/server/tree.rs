@@ -1,0 +1,305 @@
+//! The volume's files and directories, as far as the job has looked at them.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::time::{Duration, SystemTime};
+
+use secmpi_store::{self as store, Entry, HardLink};
+use tokio::sync::OnceCell;
+use tokio::time::Instant;
+
+use super::blocks::Memory;
+use super::content::Content;
+use super::lease::Lease;
+use super::stall::{Attempt, Stall, require};
+use crate::messages::{Attributes, Ino, Kind, MAX_NAME, Name, Place, ROOT, Time};
+
+/// A node that has just looked a file up can still open it for this long after its name was removed or replaced.
+const LINGER: Duration = Duration::from_secs(5);
+/// The lease where no other node can change anything.
+const FOR_EVER: Duration = Duration::from_secs(1 << 30);
+
+pub(super) struct Inode {
+    pub body: Body,
+    pub mode: u32,
+    pub accessed: Time,
+    pub modified: Time,
+    pub changed: Time,
+    /// The directory of each name that is known so far.
+    pub parents: Vec<Ino>,
+    /// Its count is 0 once `parents` is known to be complete.
+    pub hard_link: Option<HardLink>,
+    pub openers: u32,
+    pub writers: u32,
+    lease: Lease,
+}
+
+pub(super) enum Body {
+    File(Content),
+    Directory(Directory),
+    Symlink(Vec<u8>),
+    Fifo,
+    Socket,
+}
+
+#[derive(Default)]
+pub(super) struct Directory {
+    pub entries: BTreeMap<Name, Ino>,
+    /// While `entries` is still only in the store. Those who want them wait for each other here.
+    pub unlisted: Option<Rc<OnceCell<()>>>,
+    /// Unless something below it has changed since.
+    pub saved: Option<store::Tree>,
+    pub changes: u64,
+}
+
+pub(super) struct Tree {
+    inodes: HashMap<Ino, Inode>,
+    last_ino: Ino,
+    clock: Time,
+    hard_links: HashMap<u64, Ino>,
+    unlisted_with_hard_links: BTreeSet<Ino>,
+    /// Files that lost a name or an opener, and may have no other.
+    orphans: VecDeque<(Instant, Ino)>,
+    pub memory: Rc<Memory>,
+    pub is_writable: bool,
+    has_several_nodes: bool,
+}
+
+impl Inode {
+    pub fn new(body: Body, mode: u32, time: Time) -> Self {
+        let (accessed, modified, changed, lease) = (time, time, time, Lease::default());
+        Self {
+            body,
+            mode,
+            accessed,
+            modified,
+            changed,
+            parents: Vec::new(),
+            hard_link: None,
+            openers: 0,
+            writers: 0,
+            lease,
+        }
+    }
+
+    pub fn kind(&self) -> Kind {
+        match self.body {
+            Body::File(_) => Kind::File,
+            Body::Directory(_) => Kind::Directory,
+            Body::Symlink(_) => Kind::Symlink,
+            Body::Fifo => Kind::Fifo,
+            Body::Socket => Kind::Socket,
+        }
+    }
+
+    pub fn links(&self) -> u32 {
+        (self.parents.len() as u32).max(self.hard_link.map_or(0, |link| link.count))
+    }
+}
+
+impl Tree {
+    pub fn new(root: store::Tree, memory: Rc<Memory>, is_writable: bool, has_several_nodes: bool) -> Self {
+        let mut tree = Self {
+            inodes: HashMap::new(),
+            last_ino: ROOT - 1,
+            clock: Time::default(),
+            hard_links: HashMap::new(),
+            unlisted_with_hard_links: BTreeSet::new(),
+            orphans: VecDeque::new(),
+            memory,
+            is_writable,
+            has_several_nodes,
+        };
+        let (body, now) = (tree.body_of(store::Kind::Directory(root)), tree.now());
+        tree.add(Inode::new(body, 0o755, now));
+        tree
+    }
+
+    /// Never the same twice: a kernel drops its cached pages when a file's time differs.
+    pub fn now(&mut self) -> Time {
+        self.clock = Time::from(SystemTime::now()).max(Time(self.clock.0 + 1));
+        self.clock
+    }
+
+    pub fn add(&mut self, inode: Inode) -> Ino {
+        self.last_ino += 1;
+        if let Body::Directory(Directory { saved: Some(store::Tree { has_hard_links: true, .. }), .. }) = inode.body {
+            self.unlisted_with_hard_links.insert(self.last_ino);
+        }
+        self.inodes.insert(self.last_ino, inode);
+        self.last_ino
+    }
+
+    pub fn peek(&self, ino: Ino) -> Option<&Inode> {
+        self.inodes.get(&ino)
+    }
+
+    pub fn get(&mut self, ino: Ino) -> Attempt<&mut Inode> {
+        self.inodes.get_mut(&ino).ok_or(Stall::Refused(libc::ESTALE))
+    }
+
+    pub fn content(&mut self, ino: Ino) -> Attempt<&mut Content> {
+        match &mut self.get(ino)?.body {
+            Body::File(content) => Ok(content),
+            _ => Err(Stall::Refused(libc::EINVAL)),
+        }
+    }
+
+    /// It may be unlisted.
+    pub fn directory(&mut self, ino: Ino) -> Attempt<&mut Directory> {
+        match &mut self.get(ino)?.body {
+            Body::Directory(directory) => Ok(directory),
+            _ => Err(Stall::Refused(libc::ENOTDIR)),
+        }
+    }
+
+    pub fn entries(&mut self, ino: Ino) -> Attempt<&mut BTreeMap<Name, Ino>> {
+        let directory = self.directory(ino)?;
+        if directory.unlisted.is_some() { Err(Stall::Listing(ino)) } else { Ok(&mut directory.entries) }
+    }
+
+    pub fn find(&mut self, place: &Place) -> Attempt<Option<Ino>> {
+        require(place.name.len() <= MAX_NAME, libc::ENAMETOOLONG)?;
+        require(place.parent == ROOT || !self.get(place.parent)?.parents.is_empty(), libc::ENOENT)?;
+        Ok(self.entries(place.parent)?.get(&place.name).copied())
+    }
+
+    fn body_of(&self, kind: store::Kind) -> Body {
+        match kind {
+            store::Kind::File(chunks) => Body::File(Content::stored(&self.memory, chunks)),
+            store::Kind::Directory(tree) => {
+                Body::Directory(Directory { unlisted: Some(Rc::default()), saved: Some(tree), ..Directory::default() })
+            }
+            store::Kind::Symlink(target) => Body::Symlink(target),
+            store::Kind::Fifo => Body::Fifo,
+            store::Kind::Socket => Body::Socket,
+        }
+    }
+
+    /// Takes an unlisted directory's entries from the store.
+    pub fn fill(&mut self, parent: Ino, listing: Vec<Entry>) -> Attempt<()> {
+        let mut entries = BTreeMap::new();
+        for Entry { name, kind, mode, modified, accessed, changed, hard_link } in listing {
+            let ino = hard_link.and_then(|link| self.hard_links.get(&link.id).copied()).unwrap_or_else(|| {
+                let inode = Inode::new(self.body_of(kind), mode, changed.into());
+                self.add(Inode { accessed: accessed.into(), modified: modified.into(), hard_link, ..inode })
+            });
+            self.hard_links.extend(hard_link.map(|link| (link.id, ino)));
+            self.get(ino)?.parents.push(parent);
+            entries.insert(name.into(), ino);
+        }
+        self.unlisted_with_hard_links.remove(&parent);
+        let directory = self.directory(parent)?;
+        (directory.entries, directory.unlisted) = (entries, None);
+        Ok(())
+    }
+
+    pub fn lease(&mut self, node: usize, ino: Ino) -> Attempt<Duration> {
+        if !self.is_writable || !self.has_several_nodes {
+            return Ok(FOR_EVER);
+        }
+        let inode = self.get(ino)?;
+        let is_directory = inode.kind() == Kind::Directory;
+        Ok(if inode.writers > 0 { Duration::ZERO } else { inode.lease.grant(node, is_directory) })
+    }
+
+    pub fn attributes(&mut self, node: usize, ino: Ino) -> Attempt<Attributes> {
+        let (lease, inode) = (self.lease(node, ino)?, self.get(ino)?);
+        let size = match &inode.body {
+            Body::File(content) => content.size,
+            Body::Symlink(target) => target.len() as u64,
+            _ => 0,
+        };
+        let (links, Inode { mode, accessed, modified, changed, .. }) =
+            (inode.links().max((ino == ROOT).into()), &*inode);
+        let (mode, accessed, modified, changed) = (*mode, *accessed, *modified, *changed);
+        Ok(Attributes { ino, kind: inode.kind(), mode, links, size, accessed, modified, changed, lease })
+    }
+
+    /// Passes once `node` may change all of these.
+    pub fn claim(&mut self, node: usize, inos: impl IntoIterator<Item = Ino>) -> Attempt<()> {
+        require(self.is_writable, libc::EROFS)?;
+        let mut end = None;
+        for ino in inos {
+            // Each name of a file carries all of it in the store, so all of them must be known.
+            let unlisted = self.unlisted_with_hard_links.first().copied();
+            let inode = self.get(ino)?;
+            if let Some(link) = &mut inode.hard_link {
+                if let Some(directory) = unlisted.filter(|_| inode.parents.len() < link.count as usize) {
+                    return Err(Stall::Listing(directory));
+                }
+                link.count = 0;
+            }
+            end = end.max(inode.lease.withdraw(node));
+        }
+        end.map_or(Ok(()), |end| Err(Stall::Lease(end)))
+    }
+
+    /// Notes a change of its attributes, or if `is_modified` of its contents too.
+    pub fn touch(&mut self, ino: Ino, is_modified: bool) -> Attempt<()> {
+        let (now, inode) = (self.now(), self.get(ino)?);
+        inode.changed = now;
+        if is_modified {
+            inode.modified = now;
+        }
+        let mut above = if is_modified && inode.kind() == Kind::Directory { vec![ino] } else { inode.parents.clone() };
+        while let Some(ino) = above.pop() {
+            let directory = self.directory(ino)?;
+            (directory.saved, directory.changes) = (None, directory.changes + 1);
+            above.extend(&self.get(ino)?.parents);
+        }
+        Ok(())
+    }
+
+    pub fn attach(&mut self, place: &Place, ino: Ino) -> Attempt<()> {
+        self.entries(place.parent)?.insert(place.name.clone(), ino);
+        self.get(ino)?.parents.push(place.parent);
+        self.touch(place.parent, true)?;
+        self.touch(ino, false)
+    }
+
+    pub fn detach(&mut self, place: &Place, ino: Ino) -> Attempt<()> {
+        self.entries(place.parent)?.remove(&place.name);
+        let parents = &mut self.get(ino)?.parents;
+        parents.iter().position(|&parent| parent == place.parent).map(|at| parents.swap_remove(at));
+        self.note_orphan(ino);
+        self.touch(place.parent, true)?;
+        self.touch(ino, false)
+    }
+
+    pub fn note_orphan(&mut self, ino: Ino) {
+        if self.is_orphan(ino) {
+            self.orphans.push_back((Instant::now() + LINGER, ino));
+        }
+    }
+
+    fn is_orphan(&self, ino: Ino) -> bool {
+        self.peek(ino).is_some_and(|inode| inode.parents.is_empty() && inode.openers == 0)
+    }
+
+    pub fn sweep(&mut self) {
+        while let Some((_, ino)) = self.orphans.pop_front_if(|(until, _)| *until < Instant::now()) {
+            if self.is_orphan(ino) {
+                self.inodes.remove(&ino);
+            }
+        }
+    }
+
+    /// It, and the directories above it.
+    pub fn ancestors(&self, ino: Ino) -> impl Iterator<Item = Ino> {
+        std::iter::successors(Some(ino), |&ino| self.peek(ino)?.parents.first().copied())
+    }
+
+    /// For a message. It is slow.
+    pub fn path(&self, ino: Ino) -> PathBuf {
+        let name = |ino: Ino| match &self.peek(*self.peek(ino)?.parents.first()?)?.body {
+            Body::Directory(parent) => Some(OsStr::from_bytes(parent.entries.iter().find(|entry| *entry.1 == ino)?.0)),
+            _ => None,
+        };
+        let names: Vec<_> = self.ancestors(ino).filter_map(name).collect();
+        if names.is_empty() { ".".into() } else { names.into_iter().rev().collect() }
+    }
+}

@@ -1,0 +1,131 @@
+//! The owner's part in a job's volume: the key for its nodes, the store for those that cannot reach it, and the pin.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures_util::future::join_all;
+use secmpi_proto::control::{Bytes, JobRequest, Request};
+use secmpi_proto::frame;
+use secmpi_proto::status::{Status, VolumeStatus};
+use secmpi_session::Connection;
+use secmpi_store::{Access, Id};
+use tokio::task::spawn_blocking;
+
+use super::options::Options;
+use super::reach::{Absence, Job, all_nodes};
+use super::record;
+use crate::console::note;
+use crate::receipt::{self, Outcome};
+use crate::volume::Lease;
+
+/// The pause before a driver takes the store's stream back from a `secmpi fetch`.
+const REOPEN: Duration = Duration::from_secs(5);
+
+/// Checks the store against the pin, and locks it for a job that writes.
+pub(super) async fn take(job: &mut Job, options: &Options) -> Result<()> {
+    let Some(location) = options.volume.clone() else { return Ok(()) };
+    let (access, id) = (if options.read_only { Access::Read } else { Access::Write }, job.record.admission.job);
+    let record = record::path(id)?;
+    let lease = spawn_blocking(move || Lease::take(&location, access, id, &record)).await??;
+    job.record.admission.volume = Some(receipt::Volume {
+        id: lease.volume,
+        store: lease.location.to_string(),
+        before: lease.before,
+        after: None,
+        is_writable: !options.read_only,
+    });
+    job.record.volume = Some(lease);
+    Ok(())
+}
+
+/// Only a node that may serve the volume gets its key: the first, or any if all only read.
+pub(super) async fn mount(job: &Job, options: &Options) -> Result<()> {
+    let Some(lease) = job.record.volume.clone() else { return Ok(()) };
+    let ticket = Bytes(frame::encode(&spawn_blocking(move || lease.ticket()).await??));
+    offer_store(job, true)?;
+    let mount = async |node| {
+        let ticket = (node == 0 || options.read_only).then(|| ticket.clone());
+        Ok(job.call::<Option<String>>(node, JobRequest::Mount(ticket)).await?.0)
+    };
+    let names = || job.nodes().map(|node| job.name(node));
+    if let Some(why) = &all_nodes(names(), vec![mount(0).await])?[0] {
+        note(format_args!("{} reaches the volume's store through this command: {why}", job.name(0)));
+        if options.detach {
+            note("warning: until `secmpi attach`, the job takes no snapshot, and waits whenever it needs the store");
+        }
+    }
+    all_nodes(names().skip(1), join_all(job.nodes().skip(1).map(mount)).await).map(drop)
+}
+
+/// Serves the store to the first node for as long as its session lasts.
+pub(super) fn offer_store(job: &Job, is_driver: bool) -> Result<()> {
+    async fn serve(connection: &Connection, lease: &Lease) -> Result<()> {
+        let ((), stream) = connection.call(&Request::Job(JobRequest::Store)).await?;
+        lease.serve(stream).await
+    }
+    let (Some(lease), Ok(link)) = (job.record.volume.clone(), job.link(0)) else { return Ok(()) };
+    // Without credentials, the node would wait for ever.
+    lease.location.address()?;
+    tokio::spawn(async move {
+        let mut has_warned = false;
+        loop {
+            let served = serve(&link.connection, &lease).await;
+            tokio::time::sleep(REOPEN).await;
+            if !is_driver || link.connection.pipe.end().is_some() {
+                return;
+            }
+            if let Some(error) = served.err().filter(|_| !std::mem::replace(&mut has_warned, true)) {
+                note(format_args!("warning: cannot serve the volume's store: {error:#}"));
+            }
+        }
+    });
+    Ok(())
+}
+
+async fn pin(lease: &Lease, status: &VolumeStatus) -> Result<()> {
+    let (lease, Some(snapshot)) = (lease.clone(), status.snapshot) else { return Ok(()) };
+    spawn_blocking(move || lease.advance(Id(snapshot))).await?
+}
+
+/// Acts on what has changed in the first node's report.
+pub(super) async fn follow(job: &Job, before: &VolumeStatus, now: &VolumeStatus) {
+    let Some(lease) = &job.record.volume else { return };
+    match (&before.trouble, &now.trouble) {
+        (None, Some(why)) => note(format_args!("warning: the volume's store takes nothing: {why}")),
+        (Some(_), None) => note("the volume's store works again"),
+        _ => {}
+    }
+    if now.snapshot != before.snapshot
+        && let Err(error) = pin(lease, now).await
+    {
+        note(format_args!("warning: cannot pin the volume's snapshot: {error:#}"));
+    }
+}
+
+/// Has the last snapshot taken, pins it and unlocks the volume. After an error this can be done again.
+pub(super) async fn conclude(job: &mut Job, reports: &[Result<Status, Absence>], outcome: &mut Outcome) -> Result<()> {
+    let Some(lease) = job.record.volume.clone() else { return Ok(()) };
+    let mut fault = reports.iter().flatten().find_map(|status| status.volume.fault.clone());
+    if job.record.holds_volume() {
+        match &reports[0] {
+            Ok(first) if first.was_started => {
+                let saved = job.call::<VolumeStatus>(0, JobRequest::Snapshot).await;
+                let (last, _) = saved.context("cannot take the volume's last snapshot")?;
+                pin(&lease, &last).await.context("cannot pin the volume's last snapshot")?;
+                fault = last.fault.or(fault);
+            }
+            Ok(_) | Err(Absence::Dead(_)) => {}
+            // It may yet write, or must not be believed. The job is kept, and so is its lock.
+            Err(Absence::Away(_) | Absence::Distrusted(_)) => return Ok(()),
+        }
+        let after = spawn_blocking(move || lease.release()).await??;
+        job.record.admission.volume.iter_mut().for_each(|volume| volume.after = Some(after));
+        note(format_args!("the volume is at snapshot {after:.8}"));
+    }
+    if let Some(fault) = fault {
+        note(&fault);
+        outcome.exit_status = outcome.exit_status.max(1);
+        outcome.failure.get_or_insert(fault);
+    }
+    Ok(())
+}

@@ -1,0 +1,130 @@
+//! A volume when its job loses a node, its owner or the room in its store.
+
+use rustix::process::Signal;
+use secmpi_tests::{PATIENCE, Run, eventually, skip, which};
+
+use crate::site::{DESK, Site, WAIT};
+
+/// It melts a crystal for `STEPS` steps, with a checkpoint that all ranks write by MPI-IO after each hundred.
+const MELT: &str = r#"
+if "$(is_file(checkpoint.mpiio))" then "read_restart checkpoint.mpiio" "print 'resumed at $(step)'" else &
+    "lattice fcc 0.8442" "region box block 0 6 0 6 0 6" "create_box 1 box" "create_atoms 1 box" "mass 1 1" &
+    "velocity all create 3 87287" "pair_style lj/cut 2.5" "pair_coeff 1 1 1 1"
+fix 1 all nve
+label more
+run 100 post no
+write_restart next.mpiio
+shell mv next.mpiio checkpoint.mpiio
+if "$(step) < ${STEPS}" then "jump SELF more"
+run 0
+print "ended at $(step) with $(atoms) atoms and energy $(etotal:%.1f)"
+"#;
+
+fn with_volume(site: Site) -> Site {
+    site.secmpi("volume create store").run().succeeds();
+    site
+}
+
+fn await_snapshot_with(site: &Site, name: &str) {
+    assert!(eventually(PATIENCE, || site.secmpi("volume ls store").run().stdout.contains(name)), "no {name}");
+}
+
+fn kill_node(site: &Site, node: usize) {
+    site.lab.signal(node, "KILL", site.lab.processes(node).into_iter().map(|(id, _)| id));
+}
+
+#[test]
+fn lammps_restarts_from_its_checkpoint_after_either_node_is_killed() {
+    if which("lmp").is_none() {
+        return skip("needs lammps");
+    }
+    for node in 0..2 {
+        let site = with_volume(Site::with_logins());
+        site.lab.sandbox.write("melt", MELT);
+        site.secmpi("volume put store melt melt").run().succeeds();
+        let lammps = |steps| site.run(&format!("--volume store --snapshot-every 1 lmp -in melt -var STEPS {steps}"));
+        let mut first = lammps(1_000_000_000).start();
+        await_snapshot_with(&site, "checkpoint.mpiio");
+        kill_node(&site, node);
+        site.assert_ends(&first.finish(), 1);
+        site.secmpi("volume check store").run().succeeds();
+
+        let second = lammps(0).run();
+        let resumed = second.succeeds().prints("resumed at ").stdout.split("resumed at ").nth(1).unwrap();
+        let step: u32 = resumed.lines().next().unwrap().parse().unwrap();
+        second
+            .check(step > 0, "a later step")
+            .prints(&format!("ended at {} with 864 atoms and energy -2.3", step + 100));
+    }
+}
+
+#[test]
+fn a_job_outlives_its_owner_and_keeps_other_writers_out() {
+    for is_through_owner in [false, true] {
+        let site = with_volume(Site::with_logins());
+        if is_through_owner {
+            site.lab.admin(0, "mount -t tmpfs none store");
+        }
+        let script = format!("echo 1 > $(hostname); mv $(hostname) early; {WAIT}; hostname >> late");
+        let mut job = site.script("--volume store --snapshot-every 1", &script).start();
+        await_snapshot_with(&site, "early");
+        job.signal(Signal::KILL);
+        job.finish();
+
+        let status = site.secmpi("status").run();
+        site.script("--volume store", "true").run().fails().says(&status.stdout[..8]);
+        site.run("--volume store --read-only cat early").run().succeeds().prints("1\n1\n");
+        site.open_gate();
+        site.await_status("ended with status 0");
+        site.secmpi("attach").run().succeeds().says("the volume is at snapshot");
+        site.run("--volume store -np 1 sort late").run().succeeds().prints("node0\nnode1\n");
+        site.assert_given_up();
+    }
+}
+
+#[test]
+fn a_full_store_is_an_error_and_the_job_is_kept_until_there_is_room() {
+    let site = Site::standing();
+    site.lab.admin(DESK, "mkdir store; mount -t tmpfs -o size=2m none store");
+    let site = with_volume(site);
+    site.run("--volume store -np 1 touch old").run().succeeds();
+
+    // The program notices nothing: all fits in memory.
+    let small = site.script("--volume store -np 1", "head -c 3000000 /dev/urandom > small").run();
+    small.exits(1).says("cannot take the volume's last snapshot").says("No space left").says("secmpi attach");
+    site.secmpi("volume ls store").run().succeeds().prints("old").lacks("small");
+    site.lab.admin(DESK, "mount -o remount,size=6m store");
+    site.assert_ends(&site.secmpi("attach").run(), 0);
+
+    let large = site.script("--volume store", "test $(hostname) = node0 || cat /dev/urandom > large; true").run();
+    large.exits(1).says("write error: No space left on device");
+    site.secmpi("stop --force").run().succeeds();
+    site.run("--volume store --read-only -np 1 wc -c small").run().succeeds().prints("3000000 small");
+}
+
+#[test]
+fn no_snapshot_holds_half_of_a_write_or_a_rename() {
+    let site = with_volume(Site::with_logins());
+    let writer = "
+import itertools, os
+file = os.open('data', os.O_WRONLY | os.O_CREAT)
+os.mkdir('a'), os.mkdir('b'), open('a/token', 'w'), os.write(file, bytes(6 << 20)), open('ready', 'w')
+for step in itertools.count():
+    os.pwrite(file, bytes([step % 251]) * (6 << 20), 0)
+    os.rename('ab'[step % 2] + '/token', 'ba'[step % 2] + '/token')";
+    let mut job = site.run("--volume store --snapshot-every 1 -np 1 -H node1 /usr/bin/python3 -c").arg(writer).start();
+    await_snapshot_with(&site, "ready");
+    let whole_step = || {
+        site.secmpi("volume get store / got").run().succeeds();
+        let data = std::fs::read(site.lab.sandbox.path("got/data")).unwrap();
+        assert!(data == vec![data[0]; 6 << 20], "half of a write");
+        assert_ne!(site.has("got/a/token"), site.has("got/b/token"));
+        std::fs::remove_dir_all(site.lab.sandbox.path("got")).unwrap();
+        data[0]
+    };
+    let mut seen = std::collections::BTreeSet::new();
+    assert!(eventually(PATIENCE, || seen.insert(whole_step()) && seen.len() == 4), "the snapshots stopped");
+    kill_node(&site, 1);
+    job.finish().exits(1);
+    whole_step();
+}
