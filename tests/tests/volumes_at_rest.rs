@@ -298,6 +298,9 @@ fn stock_restic_checks_and_restores_a_volume_also_after_a_prune() {
 
     // What restic writes is left alone.
     restic("backup more");
+    // Without an index all data looks unneeded.
+    owner.sh("rm store/index/*");
+    owner.volume("prune store").fails().says("index");
     restic("rebuild-index");
     owner.volume("prune store --keep 1").succeeds();
     owner.volume("get store tree copy").succeeds();
