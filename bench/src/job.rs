@@ -80,9 +80,7 @@ impl Testbed {
     /// Runs `program` as every rank, in the scratch directory. A tunnel must be up already.
     pub(crate) fn run(&self, link: &Link, program: &[String]) -> Result<Finished> {
         let devices = link.devices(&self.nodes);
-        let mut words = ["timeout", "--foreground", "--kill-after=5"].map(String::from).to_vec();
-        words.push(self.timeout.to_string());
-        words.extend(self.launcher(link)?);
+        let mut words = self.in_time(self.launcher(link)?);
         words.extend(["-np", &self.cores.len().to_string(), "--map-by", "node", "--bind-to", "none"].map(String::from));
         words.extend(link.settings.iter().flat_map(|setting| ["-x".into(), setting.clone()]));
         words.extend(["sh".into(), "-c".into(), self.rank_script(link, &devices), "rank".into()]);
@@ -100,7 +98,13 @@ impl Testbed {
         Ok(Finished { stdout, seconds, link_bytes: self.nodes.traffic(&devices[0])?.saturating_sub(before) })
     }
 
-    fn launcher(&self, link: &Link) -> Result<Vec<String>> {
+    /// The command, but ended after `--timeout`.
+    pub(crate) fn in_time(&self, command: Vec<String>) -> Vec<String> {
+        let timeout = ["timeout", "--foreground", "--kill-after=5", &self.timeout.to_string()].map(String::from);
+        timeout.into_iter().chain(command).collect()
+    }
+
+    pub(crate) fn launcher(&self, link: &Link) -> Result<Vec<String>> {
         let hosts = &self.nodes.hosts.each_ref().map(|host| format!("{host}:{}", self.cores.len() / 2)).join(",");
         let (rsh, mpirun) = (&self.nodes.rsh, &self.stack.mpirun);
         if link.is_secmpi() {

@@ -32,6 +32,9 @@ fn run(options: &Options) -> Result<ExitCode> {
     if options.relay {
         return relay::run(options.delay.unwrap_or(0.0), options.loss.unwrap_or(0.0)).map(|()| ExitCode::SUCCESS);
     }
+    if !options.worker.is_empty() {
+        return workloads::volume::worker::run(&options.worker).map(|()| ExitCode::SUCCESS);
+    }
     let report = if options.arm {
         make_output(options)?;
         arm::run(options)?

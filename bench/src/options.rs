@@ -52,6 +52,10 @@ pub(crate) struct Options {
     #[arg(long, hide = true)]
     pub relay: bool,
 
+    /// Be a node's part in a volume workload
+    #[arg(long, hide = true, value_delimiter = ',')]
+    pub worker: Vec<String>,
+
     /// The Open MPI installation to measure
     #[arg(long, value_name = "PATH", default_value = "mpirun", help_heading = "Nodes")]
     pub mpirun: PathBuf,
@@ -72,7 +76,7 @@ pub(crate) struct Options {
     #[arg(long, value_name = "DIR", help_heading = "Links")]
     pub baseline: Option<PathBuf>,
 
-    /// Workloads to run [default: all that are installed]
+    /// Workloads to run [default: all that are installed, but for the volume's]
     #[arg(long, value_name = "LIST", value_delimiter = ',', help_heading = "Workloads")]
     pub workloads: Vec<Kind>,
 
@@ -89,10 +93,14 @@ pub(crate) struct Options {
     #[arg(value_parser = ["S", "W", "A", "B", "C", "D"])]
     pub npb_class: String,
 
+    /// Multiplies the sizes of the volume workloads [default: 1, or 0.01 with --quick]
+    #[arg(long, value_name = "FACTOR", value_parser = scale, help_heading = "Workloads")]
+    volume_scale: Option<f64>,
+
     /// Measure emulated Kitten VMs instead: each primary, with the mailbox and with a ring
     #[arg(long, help_heading = "Arm")]
     #[arg(conflicts_with_all = ["host", "cores", "mpirun", "links", "app_links", "variant"])]
-    #[arg(conflicts_with_all = ["workloads", "osu", "npb", "npb_class", "app_rounds"])]
+    #[arg(conflicts_with_all = ["workloads", "osu", "npb", "npb_class", "volume_scale", "app_rounds"])]
     #[arg(conflicts_with_all = ["ranks", "congestion", "delay", "loss", "baseline"])]
     pub arm: bool,
 
@@ -136,6 +144,10 @@ impl Options {
         self.delay.is_some() || self.loss.is_some()
     }
 
+    pub(crate) fn volume_scale(&self) -> f64 {
+        self.volume_scale.unwrap_or(if self.quick { 0.01 } else { 1.0 })
+    }
+
     pub(crate) fn seconds(&self) -> f64 {
         self.seconds.unwrap_or(if self.quick { 0.1 } else { 0.3 })
     }
@@ -147,6 +159,10 @@ fn count() -> RangedU64ValueParser<usize> {
 
 fn seconds(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|s| (0.001..=3600.0).contains(s)).ok_or("give a number from 0.001 to 3600")
+}
+
+fn scale(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|factor| (0.001..=100.0).contains(factor)).ok_or("give a number from 0.001 to 100")
 }
 
 fn up_to_100(text: &str) -> Result<f64, &'static str> {

@@ -72,6 +72,27 @@ fn real_vpns_carry_the_messages() {
 }
 
 #[test]
+fn a_volume_is_measured_beside_sshfs() {
+    let tun = std::fs::File::options().read(true).write(true).open("/dev/net/tun");
+    if tun.is_err() || which("openvpn").is_none() {
+        return skip("needs /dev/net/tun, openvpn, wireguard-tools and wireguard-go");
+    }
+    let sandbox = Sandbox::new();
+    let workloads = "--workloads volume,volume-memory,volume-files --volume-scale 0.002";
+    bench(&sandbox, &format!("--links sectcp-aegis-128x2,openvpn-tuned {workloads}"))
+        .succeeds()
+        .prints("sequential write 3 MiB: speed / best VPN (openvpn-tuned)")
+        .prints("time for 10x files");
+    let report = report(&sandbox);
+    assert_eq!(measured(&report, "sequential read 3 MiB"), ["sectcp-aegis-128x2", "openvpn-tuned"]);
+    for measure in ["first node's memory for 17 MiB", "second node's memory for 17 MiB", "many files (200)"] {
+        assert_eq!(measured(&report, measure), ["sectcp-aegis-128x2"]);
+    }
+    assert_eq!(std::fs::read_dir(sandbox.path("secmpi-bench")).unwrap().count(), 2);
+    sandbox.assert_nothing_left();
+}
+
+#[test]
 fn hosts_are_reached_through_rsh() {
     let lab = Lab::new(Sandbox::new(), 2);
     let options = "--host node0,node1 --rsh ./rsh --links sectcp-aes-256-gcm --workloads allreduce";

@@ -7,8 +7,8 @@ use std::str::FromStr;
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-pub(crate) use self::tunnel::Tunnel;
 use self::tunnel::Vpn;
+pub(crate) use self::tunnel::{ADDRESSES as TUNNEL_ADDRESSES, Tunnel};
 use crate::nodes::Nodes;
 use crate::options::Options;
 

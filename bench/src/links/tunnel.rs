@@ -7,7 +7,7 @@ use crate::shell::{self, Session};
 
 /// They differ since local nodes share the directory of wireguard-go's control sockets.
 pub(super) const DEVICES: [&str; 2] = ["secmpi-vpn0", "secmpi-vpn1"];
-const ADDRESSES: [&str; 2] = ["198.19.0.1", "198.19.0.2"];
+pub(crate) const ADDRESSES: [&str; 2] = ["198.19.0.1", "198.19.0.2"];
 const UDP_PORT: &str = "7419";
 const SCRIPT: &str = include_str!("tunnel.sh");
 

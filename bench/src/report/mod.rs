@@ -21,13 +21,14 @@ use crate::workloads::{Group, Sample};
 const FORMAT_VERSION: u32 = 1;
 
 /// Each group's plot file, and its title.
-const GROUPS: [(Group, &str, &str); 8] = [
+const GROUPS: [(Group, &str, &str); 9] = [
     (Group::Latency, "latency.svg", "Small messages"),
     (Group::Bandwidth, "bandwidth.svg", "Bandwidth"),
     (Group::Collectives, "collectives.svg", "Collectives"),
     (Group::Overheads, "overheads.svg", "Memory of a rank, and start-up"),
     (Group::Osu, "osu.svg", "OSU micro-benchmarks"),
     (Group::Applications, "applications.svg", "Applications"),
+    (Group::Volumes, "volumes.svg", "A volume, and sshfs through the VPNs"),
     (Group::Noise, "noise.svg", "Detours of a rank that computes"),
     (Group::Kernels, "kernels.svg", "Memory kernels"),
 ];

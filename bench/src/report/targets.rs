@@ -4,8 +4,8 @@ use serde::Serialize;
 
 use super::{Report, median};
 use crate::links::{BASELINE, DEFAULT_SUITE, Family, GCM_SUITE, PRIVATE, STOCK};
-use crate::workloads::Group;
 use crate::workloads::builtin::{MEMORY, MEMORY_AFTER, STARTUP};
+use crate::workloads::{Group, volume};
 
 const LATENCY: &str = "latency 8 B";
 const ONE_MIB: &str = "bandwidth 1 MiB";
@@ -38,7 +38,10 @@ fn target(name: impl Into<String>, bound: Bound, unit: &'static str, value: Opti
 }
 
 pub(super) fn judge(report: &Report) -> Vec<Target> {
-    [messages(report), applications(report), overheads(report), baseline(report)].into_iter().flatten().collect()
+    [messages(report), applications(report), overheads(report), volumes(report), baseline(report)]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 /// The speed of `link` over that of the best link of `family`.
@@ -73,6 +76,20 @@ fn applications(report: &Report) -> Vec<Target> {
         [] => vec![slowdown("applications")],
         measures => measures.iter().map(|rows| slowdown(&rows[0].1.measure)).collect(),
     }
+}
+
+/// Only for those of their workloads that ran.
+fn volumes(report: &Report) -> Vec<Target> {
+    let ours = |start: &str| report.results.iter().find(|s| s.link == DEFAULT_SUITE && s.measure.starts_with(start));
+    let speeds = [volume::WRITE, volume::READ].into_iter().filter_map(ours);
+    let mut targets: Vec<_> = speeds.map(|s| over_best(report, &s.measure, DEFAULT_SUITE, Family::Vpn, 1.0)).collect();
+    let memories = volume::MEMORY.into_iter().filter_map(ours);
+    targets.extend(memories.map(|series| target(&series.measure, Bound::AtMost(1000.0), "MB", Some(series.max))));
+    if let [Some(few), Some(many)] = volume::FILES.map(ours) {
+        let growth = median(few.samples.iter().zip(&many.samples).map(|(few, many)| 10.0 * few / many));
+        targets.push(target("time for 10x files / before", Bound::AtMost(12.0), "x", growth));
+    }
+    targets
 }
 
 fn baseline(report: &Report) -> Vec<Target> {

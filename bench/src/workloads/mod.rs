@@ -4,6 +4,7 @@ mod apps;
 pub(crate) mod builtin;
 pub(crate) mod idle;
 mod osu;
+pub(crate) mod volume;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
@@ -27,9 +28,17 @@ pub(crate) enum Kind {
     Npb,
     Hpcc,
     Lammps,
+    Volume,
+    VolumeMemory,
+    VolumeFiles,
 }
 
 impl Kind {
+    /// These write gigabytes, so they run only by name.
+    fn is_of_volumes(self) -> bool {
+        matches!(self, Self::Volume | Self::VolumeMemory | Self::VolumeFiles)
+    }
+
     fn name(self) -> String {
         self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
     }
@@ -45,6 +54,7 @@ pub(crate) enum Group {
     Overheads,
     Osu,
     Applications,
+    Volumes,
     Noise,
     Kernels,
 }
@@ -106,6 +116,7 @@ impl Selection {
             (Kind::Npb, _, Some(dir)) => self.workloads.extend(apps::find_npb(dir, &options.npb_class)?),
             (Kind::Hpcc, ..) => self.workloads.push(apps::find_hpcc()?),
             (Kind::Lammps, ..) => self.workloads.push(apps::find_lammps()?),
+            _ if kind.is_of_volumes() => self.workloads.push(volume::Volume::of(kind, options)?),
             _ => {}
         }
         Ok(())
@@ -118,8 +129,11 @@ pub(crate) fn select(options: &Options) -> Result<Selection> {
             || (kind == Kind::Osu && options.osu.is_some())
             || (kind == Kind::Npb && options.npb.is_some())
     };
-    let by_default =
-        |kind| options.workloads.is_empty() && !(options.quick && matches!(kind, Kind::Hpcc | Kind::Lammps));
+    let by_default = |kind: Kind| {
+        options.workloads.is_empty()
+            && !kind.is_of_volumes()
+            && !(options.quick && matches!(kind, Kind::Hpcc | Kind::Lammps))
+    };
     let kinds: Vec<_> = Kind::value_variants().iter().copied().filter(|&k| required(k) || by_default(k)).collect();
 
     builtin::program()?;
