@@ -109,11 +109,8 @@ fn policy(args: &Args, manifest: &Manifest, pcrs: BTreeMap<u8, [u8; 32]>, digest
     };
     let text = draft.to_toml();
     Policy::parse(&text)?;
-    if minimum == Assurance::Confidential {
-        eprintln!(
-            "secmpi: the policy admits no node until you give it minimum firmware versions: see its [snp] section"
-        );
-    } else if [&args.root, &args.provider_root, &args.simulated_root].iter().all(|roots| roots.is_empty()) {
+    let trusts_no_tpm = [&args.root, &args.provider_root, &args.simulated_root].iter().all(|roots| roots.is_empty());
+    if minimum != Assurance::Confidential && trusts_no_tpm {
         eprintln!("secmpi: the policy admits no node until it trusts a TPM: give --root or --provider-root");
     }
     Ok(text)
