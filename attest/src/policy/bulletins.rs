@@ -4,18 +4,18 @@ use crate::policy::product::{Product, Tcb};
 
 /// Where the versions come from, with the date of each bulletin's revision.
 pub(super) const SOURCES: &str =
-    "AMD-SB-3020 of 2026-02-23 (snp, mitigations) and AMD-SB-3027 of 2026-02-27 (microcode)";
+    "AMD-SB-3020 of 2026-02-23 (mitigations), 3027 of 2026-02-27 (microcode) and 3034 of 2026-04 (snp, mitigations)";
 
 /// Name, CPUID family, model and stepping, then the versions of SNP firmware and microcode, and the mitigation bits.
 /// Processors of one product count their microcode apart.
 const PROCESSORS: [(&str, [u8; 3], u8, u8, u64); 7] = [
-    ("Milan", [0x19, 0x01, 1], 27, 222, 0b10),
-    ("Milan-X", [0x19, 0x01, 2], 27, 71, 0b10),
-    ("Genoa", [0x19, 0x11, 1], 27, 86, 0b10),
-    ("Genoa-X", [0x19, 0x11, 2], 27, 81, 0b10),
-    ("Bergamo and Siena", [0x19, 0xa0, 2], 27, 27, 0b10),
-    ("Turin", [0x1a, 0x02, 1], 4, 81, 0b01),
-    ("Turin Dense", [0x1a, 0x10, 0], 4, 78, 0b01),
+    ("Milan", [0x19, 0x01, 1], 29, 222, 0b1_0010),
+    ("Milan-X", [0x19, 0x01, 2], 29, 71, 0b1_0010),
+    ("Genoa", [0x19, 0x11, 1], 28, 86, 0b10),
+    ("Genoa-X", [0x19, 0x11, 2], 28, 81, 0b10),
+    ("Bergamo and Siena", [0x19, 0xa0, 2], 28, 27, 0b10),
+    ("Turin", [0x1a, 0x02, 1], 5, 81, 0b01),
+    ("Turin Dense", [0x1a, 0x10, 0], 5, 78, 0b01),
 ];
 
 /// The lowest firmware of one processor, or without a CPUID of a whole product.

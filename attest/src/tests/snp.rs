@@ -173,20 +173,23 @@ fn a_draft_asks_each_processor_for_what_the_bulletins_do() {
         (vec![], "https://kdsintf.amd.com".into())
     );
     policy.0.snp.synthetic_roots = snp_policy("").0.snp.synthetic_roots;
-    let milan = |stepping, microcode, mitigations| {
+    let milan = |stepping, snp, microcode, mitigations| {
         let mut guest = MAKER.guest(Product::Milan, &owners());
         guest.set(at::CPUID + 2, &[stepping]);
         [at::REPORTED_TCB, at::COMMITTED_TCB, at::LAUNCH_TCB]
             .into_iter()
-            .for_each(|at| guest.set(at + 6, &[27, microcode]));
+            .for_each(|at| guest.set(at + 6, &[snp, microcode]));
         [at::LAUNCH_MITIGATIONS, at::CURRENT_MITIGATIONS].into_iter().for_each(|at| guest.set(at, &[mitigations]));
         guest.host_table[0] = guest.certificate(&MAKER.chips, Product::Milan, None);
         attest(policy.clone(), &guest.attester(&owners()))
     };
-    milan(1, 222, 0b10).and(milan(2, 71, 0b10)).unwrap();
-    refused(milan(1, 221, 0b10), Check::Tcb, "at least 222");
-    refused(milan(1, 222, 0b01), Check::Mitigations, "the bits 0x2");
-    refused(milan(3, 255, 0b10), Check::Tcb, "[snp.minimum_tcb_by_cpu.190103]");
+    milan(1, 29, 222, 0x12).and(milan(2, 29, 71, 0x12)).unwrap();
+    refused(milan(1, 29, 221, 0x12), Check::Tcb, "at least 222");
+    refused(milan(1, 28, 222, 0x12), Check::Tcb, "at least 29");
+    for mitigations in [0x02, 0x10] {
+        refused(milan(1, 29, 222, mitigations), Check::Mitigations, "the bits 0x12");
+    }
+    refused(milan(3, 29, 255, 0x12), Check::Tcb, "[snp.minimum_tcb_by_cpu.190103]");
     assert!(snp_policy("").warnings().iter().any(|warning| warning.contains("has since fixed is accepted on Milan")));
 }
 
