@@ -81,7 +81,7 @@ fn a_vlek_needs_its_chain_and_expires() {
 #[test]
 fn a_drafted_policy_and_a_bundle_verify_a_report_offline() {
     let Some(sandbox) = with_evidence() else { return };
-    let secmpi = |words: &str| sandbox.secmpi(words).run();
+    let secmpi = |words: &str| sandbox.command("unshare").words("--map-root-user --net secmpi").words(words).run();
     secmpi("attest bundle --out amd.pem --add sets/snp-milan-stogas/vek.der sets/amd-roots/milan.crl").succeeds();
     let report = "--report sets/snp-milan-stogas/report.bin";
     let init = format!("policy init {report} --at 2026-08-01 --bundle amd.pem --out policy.toml");

@@ -86,6 +86,9 @@ fn googles_quotes_chain_to_its_pinned_root_and_name_their_project() {
 
 #[test]
 fn googles_authorities_are_found_by_their_links_and_kept_only_under_its_root() {
+    if ran_isolated() {
+        return;
+    }
     let Some(set) = set("gcp-vtpm-2026-snp") else { return };
     let chain = json(&set.0.join("test-gcp-amd-fixture.json"))["attestation"]["gcp"]["ak_cert_chain"].take();
     let chain = x509::certificates(chain.as_str().unwrap().as_bytes()).unwrap();

@@ -20,6 +20,7 @@ pub struct Mock {
 impl Mock {
     /// Also returns its URL.
     pub fn start(self) -> (Arc<Mutex<Self>>, String) {
+        assert!(super::isolation::is_isolated(), "a test with a mock begins with `ran_isolated`");
         let (mock, socket) = (Arc::new(Mutex::new(self)), TcpListener::bind("127.0.0.1:0").unwrap());
         let (shared, url) = (mock.clone(), format!("http://{}", socket.local_addr().unwrap()));
         std::thread::spawn(move || {

@@ -5,6 +5,7 @@ mod hafnium;
 mod hardware;
 mod hardware_clouds;
 mod hardware_tdx;
+mod isolation;
 mod mock;
 mod nitro;
 mod policy;
@@ -21,6 +22,7 @@ use crate::synthetic::{Guest, Maker};
 use crate::{
     Attester, Check, Error, Policy, Product, Record, Request, Response, Result, Session, Start, Step, Verifier,
 };
+use isolation::ran_isolated;
 use secmpi_wire::{JobId, PublicKey, SigningKey, random};
 use std::io::Write;
 use std::sync::{Arc, LazyLock};

@@ -137,6 +137,9 @@ fn a_quote_is_for_one_connection_and_its_guest_for_its_owners() {
 
 #[test]
 fn azures_host_turns_the_paravisors_report_into_a_quote_that_is_confidential() {
+    if ran_isolated() {
+        return;
+    }
     let Some(tpm) = Swtpm::blank() else { return };
     let claims = clouds::paravisor_claims(&tpm, clouds::VM);
     clouds::store_hcl_report(&tpm, 4, &[9; 1184], &claims);
@@ -199,6 +202,9 @@ fn serve(set: &IntelCollateral) -> (Arc<Mutex<Mock>>, Policy) {
 
 #[test]
 fn collateral_is_fetched_once_for_all_platforms_of_a_family_and_cached_if_intel_signed_it() {
+    if ran_isolated() {
+        return;
+    }
     let (set, cache) = (current(), tempfile::tempdir().unwrap());
     let find = |policy: &Policy| {
         let (vendor, quote) = (Vendor::new(&policy.0, Some(cache.path().into()))?, INTEL.guest(&[]).quote(&[0; 64]));
@@ -215,6 +221,9 @@ fn collateral_is_fetched_once_for_all_platforms_of_a_family_and_cached_if_intel_
 
 #[test]
 fn a_bundle_keeps_the_newest_collateral_and_serves_offline() {
+    if ran_isolated() {
+        return;
+    }
     let (directory, domain) = (tempfile::tempdir().unwrap(), INTEL.guest(&owners()));
     let (quote, path) = (directory.path().join("quote"), directory.path().join("bundle.pem"));
     std::fs::write(&quote, &*domain.quote(&[0; 64]).unwrap().quote).unwrap();

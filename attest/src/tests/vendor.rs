@@ -41,6 +41,9 @@ fn vendor(policy: &Policy, cache: Option<&Path>) -> Vendor {
 
 #[test]
 fn a_thousand_nodes_cause_one_request_for_each_item() {
+    if ran_isolated() {
+        return;
+    }
     let providers = Issuer::new("SEV-VLEK-Synthetic", 3, false, Some(&MAKER.root));
     let mut guest = guest();
     guest.set(at::KEY_INFO, &[1 << 2]);
@@ -63,6 +66,9 @@ fn a_thousand_nodes_cause_one_request_for_each_item() {
 
 #[test]
 fn the_cache_serves_a_later_process_and_survives_damage() {
+    if ran_isolated() {
+        return;
+    }
     let ((report, files), cache) = (bare_report(), tempfile::tempdir().unwrap());
     let (mock, policy) = serve(files, &[]);
     let run = |policy: &Policy| check(&vendor(policy, Some(cache.path())), &report, policy);
@@ -78,6 +84,9 @@ fn the_cache_serves_a_later_process_and_survives_damage() {
 
 #[test]
 fn a_list_that_is_a_day_old_is_asked_for_again() {
+    if ran_isolated() {
+        return;
+    }
     let ((report, files), cache) = (bare_report(), tempfile::tempdir().unwrap());
     let (mock, policy) = serve(files, &[]);
     let run = || check(&vendor(&policy, Some(cache.path())), &report, &policy);
@@ -90,6 +99,9 @@ fn a_list_that_is_a_day_old_is_asked_for_again() {
 
 #[test]
 fn rate_limits_and_server_errors_are_waited_out() {
+    if ran_isolated() {
+        return;
+    }
     let (report, files) = bare_report();
     let (mock, policy) =
         serve(files, &["429 Too Many Requests\r\nRetry-After: 1", "503 Service Unavailable", "500 Error"]);
@@ -101,6 +113,9 @@ fn rate_limits_and_server_errors_are_waited_out() {
 
 #[test]
 fn an_outage_or_an_unknown_chip_is_not_asked_about_again_and_again() {
+    if ran_isolated() {
+        return;
+    }
     let (down, policy) = serve(Vec::new(), &["503 Service Unavailable"; 50]);
     let shared = vendor(&policy, None);
     (0..3).for_each(|_| fails(check(&shared, &bare_report().0, &policy), "503 Service Unavailable in 5 attempts"));
@@ -114,6 +129,9 @@ fn an_outage_or_an_unknown_chip_is_not_asked_about_again_and_again() {
 
 #[test]
 fn a_wrong_answer_is_refused_and_not_cached() {
+    if ran_isolated() {
+        return;
+    }
     for wrong in [bare_report().1.remove(0).1, b"<html>Sign in</html>"[..].into()] {
         let ((report, mut files), cache) = (bare_report(), tempfile::tempdir().unwrap());
         files[0].1 = wrong;
@@ -125,6 +143,9 @@ fn a_wrong_answer_is_refused_and_not_cached() {
 
 #[test]
 fn a_hosts_outdated_certificate_gives_way_to_the_key_services() {
+    if ran_isolated() {
+        return;
+    }
     let (mut report, files) = bare_report();
     report.host_table = vec![b"no certificate"[..].into(), guest().host_table.remove(0)];
     let (_, policy) = serve(files, &[]);
@@ -133,6 +154,9 @@ fn a_hosts_outdated_certificate_gives_way_to_the_key_services() {
 
 #[test]
 fn a_certificate_that_is_issued_during_the_request_is_taken() {
+    if ran_isolated() {
+        return;
+    }
     let (report, files) = bare_report();
     let (_, policy) = serve(files.clone(), &[]);
     assert_eq!(vendor(&policy, None).collateral(&report, &policy.0.snp, in_days(-2)).unwrap().vek, files[0].1);
@@ -140,6 +164,9 @@ fn a_certificate_that_is_issued_during_the_request_is_taken() {
 
 #[test]
 fn a_bundle_grows_serves_offline_and_is_kept_when_an_update_fails() {
+    if ran_isolated() {
+        return;
+    }
     let (directory, [(first, mut files), (second, more)]) =
         (tempfile::tempdir().unwrap(), [(); 2].map(|()| bare_report()));
     let (input, path) = (directory.path().join("input"), directory.path().join("amd.pem"));
@@ -164,6 +191,9 @@ fn a_bundle_grows_serves_offline_and_is_kept_when_an_update_fails() {
 
 #[test]
 fn a_replayed_list_does_not_erase_a_known_revocation() {
+    if ran_isolated() {
+        return;
+    }
     let ((evidence, mut files), cache) = (bare_report(), tempfile::tempdir().unwrap());
     files[1].1 = MAKER.crl(0..30, &[&MAKER.chips]);
     let (mock, policy) = serve(files, &[]);
