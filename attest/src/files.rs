@@ -1,6 +1,7 @@
 //! Reading users' files, and the places where secmpi keeps its own.
 
 use crate::error::{Error, Result};
+use std::borrow::Cow;
 use std::fs::{DirBuilder, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::DirBuilderExt;
@@ -19,17 +20,21 @@ pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
     }
 }
 
-/// The text of a file in UTF-8, or in UTF-16 with a byte-order mark, as Windows writes it.
-pub(crate) fn text(bytes: &[u8]) -> Option<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| match bytes.as_chunks() {
-        (units, []) => char::decode_utf16(units.iter().copied().map(unit)).collect::<Result<_, _>>().ok(),
-        _ => None,
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
-    }
+/// Reads UTF-8, or what a byte-order mark names, as Windows writes it. The flag says that some bytes were replaced.
+pub fn decode(bytes: &[u8]) -> (Cow<'_, str>, bool) {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    (text, is_malformed)
+}
+
+/// The text of a file, if all of it is text.
+pub(crate) fn text(bytes: &[u8]) -> Option<Cow<'_, str>> {
+    let (text, is_malformed) = decode(bytes);
+    (!is_malformed).then_some(text)
+}
+
+/// Reads a text file of the user's.
+pub fn read_text(path: &Path) -> Result<String> {
+    text(&read(path)?).map(Cow::into_owned).ok_or_else(|| Error::file(path, "this is not UTF-8 text"))
 }
 
 /// A file of mode 0600 beside `path` that holds `bytes`, ready to be renamed so that `path` is never half written.

@@ -32,7 +32,7 @@ pub use collect::attester::{Attester, check_host_data};
 pub use collect::hafnium::{HafniumAttester, HafniumBoot};
 pub use error::{Check, Error, Refusal, Result};
 pub use evidence::{MAX_MESSAGE, Request, Response};
-pub use files::home;
+pub use files::{decode, home, read_text};
 pub use keys::owner_key;
 pub use policy::bulletins::Floor;
 pub use policy::draft::Draft;
@@ -56,3 +56,4 @@ pub use time::Time;
 #[cfg(feature = "service")]
 pub use verify::record::Record;
 pub use versioned::{VersionedError, versioned_toml};
+pub use x509::read_as_pem;

@@ -1,22 +1,46 @@
 //! TOML files that begin with the version of their format.
 
 use serde::de::DeserializeOwned;
+use toml::Value;
+
+/// The most characters of a line that an error shows.
+const MAX_QUOTE: usize = 200;
 
 #[derive(Debug, thiserror::Error)]
 pub enum VersionedError {
-    #[error(transparent)]
-    Syntax(#[from] toml::de::Error),
+    #[error("{0}")]
+    Syntax(String),
+    #[error("its version is in quotes; write `version = {0}`")]
+    Quoted(u32),
     #[error("it must begin with `version = {0}`")]
     Absent(u32),
     #[error("it has format version {found}, and this secmpi reads version {known}; upgrade secmpi")]
     Other { found: i64, known: u32 },
 }
 
+impl From<toml::de::Error> for VersionedError {
+    /// The library quotes the whole line, and often the value again, however long they are.
+    fn from(error: toml::de::Error) -> Self {
+        let message = error.to_string();
+        let shorten = |line: &str| match line.char_indices().nth(MAX_QUOTE) {
+            // A list of what is expected is ours, and not the file's.
+            Some((end, _)) => {
+                let expected = line.rfind(", expected ").filter(|&at| error.message().ends_with(&line[at..]));
+                let kept = expected.map_or("", |at| &line[at.max(end)..]);
+                format!("{}{}{kept}", &line[..end], if end + kept.len() < line.len() { "..." } else { "" })
+            }
+            None => line.to_owned(),
+        };
+        Self::Syntax(Vec::from_iter(message.lines().map(shorten)).join("\n"))
+    }
+}
+
 /// Checks the version first, since a newer file may have keys that are unknown here.
 pub fn versioned_toml<T: DeserializeOwned>(text: &str, known: u32) -> Result<T, VersionedError> {
-    match text.parse::<toml::Table>()?.get("version").and_then(toml::Value::as_integer) {
-        Some(found) if found == i64::from(known) => Ok(toml::from_str(text)?),
-        Some(found) => Err(VersionedError::Other { found, known }),
-        None => Err(VersionedError::Absent(known)),
+    match text.parse::<toml::Table>()?.get("version") {
+        Some(&Value::Integer(found)) if found == i64::from(known) => Ok(toml::from_str(text)?),
+        Some(&Value::Integer(found)) => Err(VersionedError::Other { found, known }),
+        Some(Value::String(_)) => Err(VersionedError::Quoted(known)),
+        _ => Err(VersionedError::Absent(known)),
     }
 }

@@ -1,10 +1,12 @@
 //! Certificates and revocation lists, kept with the bytes that were signed.
 
 use crate::bytes::parse_hex;
-use crate::error::{Check, Refusal, require};
+use crate::error::{Check, Error, Refusal, require};
 use crate::files;
 use crate::time::Time;
-use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
+use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
+use pem::{EncodeConfig, LineEnding, Pem};
+use std::path::Path;
 use x509_cert::der::{AnyRef, Decode, Reader, SliceReader, oid::ObjectIdentifier};
 
 #[derive(Clone, Debug)]
@@ -93,19 +95,19 @@ pub(crate) fn unarmor(bytes: &[u8]) -> Result<Vec<Vec<u8>>, &'static str> {
     let Some(text) = files::text(bytes).filter(|text| !text.contains('\0')) else {
         return Ok(vec![bytes.to_vec()]);
     };
-    let base64 = |text: &str| {
-        let digits = text.replace(|c: char| c.is_whitespace() || c == '=', "").replace('-', "+").replace('_', "/");
-        BASE64_STANDARD_NO_PAD.decode(digits).ok()
-    };
-    if text.trim().is_empty() {
-        return Err("it is empty");
+    match text.matches("-----BEGIN ").count() {
+        0 if text.trim().is_empty() => Err("it is empty"),
+        0 => {
+            let digits = text.replace(|c: char| c.is_whitespace() || c == '=', "").replace('-', "+").replace('_', "/");
+            let decoded = parse_hex(&text).ok().or_else(|| BASE64_STANDARD_NO_PAD.decode(digits).ok());
+            Ok(vec![decoded.ok_or("it is text, but not PEM, hex or base64")?])
+        }
+        // The library passes over a block that is cut short.
+        begun => match pem::parse_many(&*text) {
+            Ok(blocks) if blocks.len() == begun => Ok(blocks.into_iter().map(Pem::into_contents).collect()),
+            _ => Err("it has a damaged PEM block"),
+        },
     }
-    if !text.contains("-----BEGIN ") {
-        let decoded = parse_hex(&text).ok().or_else(|| base64(&text));
-        return Ok(vec![decoded.ok_or("it is text, but not PEM, hex or base64")?]);
-    }
-    let block = |block: &str| base64(block.split_once("-----")?.1.split_once("-----END ")?.0);
-    text.split("-----BEGIN ").skip(1).map(block).collect::<Option<_>>().ok_or("it has a damaged PEM block")
 }
 
 /// The certificates of a file, which holds nothing else.
@@ -114,7 +116,12 @@ pub(crate) fn certificates(bytes: &[u8]) -> Result<Vec<Certificate>, String> {
     unarmor(bytes)?.iter().map(parse).collect()
 }
 
+/// The certificates of a file in any encoding, as a policy holds them in line.
+pub fn read_as_pem(path: &Path) -> crate::Result<String> {
+    let certificates = certificates(&files::read(path)?).map_err(|cause| Error::file(path, cause))?;
+    Ok(certificates.iter().map(|certificate| pem("CERTIFICATE", &certificate.der)).collect())
+}
+
 pub(crate) fn pem(label: &str, der: &[u8]) -> String {
-    let lines: String = der.chunks(48).map(|chunk| BASE64_STANDARD.encode(chunk) + "\n").collect();
-    format!("-----BEGIN {label}-----\n{lines}-----END {label}-----\n")
+    pem::encode_config(&Pem::new(label, der), EncodeConfig::new().set_line_ending(LineEnding::LF))
 }

@@ -13,7 +13,8 @@ use crate::session::sha256;
 use crate::versioned::versioned_toml;
 use crate::x509::Certificate;
 use secmpi_wire::{Assurance, PublicKey};
-use serde::{Deserialize, Serialize};
+use serde::de::IntoDeserializer;
+use serde::{Deserialize, Deserializer, Serialize};
 use std::path::Path;
 use std::time::Duration;
 
@@ -28,7 +29,7 @@ pub struct Policy(pub(crate) Rules);
 #[serde(deny_unknown_fields)]
 pub(crate) struct Rules {
     version: u32,
-    #[serde(default = "confidential")]
+    #[serde(default = "confidential", deserialize_with = "in_any_case")]
     pub minimum: Assurance,
     #[serde(default, deserialize_with = "listed", skip_serializing_if = "Vec::is_empty")]
     pub co_owners: Vec<PublicKey>,
@@ -64,11 +65,14 @@ fn confidential() -> Assurance {
     Assurance::Confidential
 }
 
+fn in_any_case<'de, D: Deserializer<'de>>(input: D) -> Result<Assurance, D::Error> {
+    Assurance::deserialize(String::deserialize(input)?.to_lowercase().into_deserializer())
+}
+
 impl Policy {
     /// Reads a policy file. Paths in it are relative to its directory.
     pub fn load(path: &Path) -> Result<Self> {
-        let text = files::text(&files::read(path)?).ok_or_else(|| Error::file(path, "the policy is not UTF-8 text"))?;
-        Self::read(&text, path.parent()).map_err(|cause| Error::file(path, cause))
+        Self::read(&files::read_text(path)?, path.parent()).map_err(|cause| Error::file(path, cause))
     }
 
     /// Reads a policy that holds its certificates in line, as [`Self::to_toml`] writes it. No file is opened.
@@ -142,8 +146,7 @@ impl Policy {
     }
 
     fn read(text: &str, directory: Option<&Path>) -> Result<Self, String> {
-        let mut rules: Rules =
-            versioned_toml(text, VERSION).map_err(|error| error.to_string().trim_end().to_owned())?;
+        let mut rules: Rules = versioned_toml(text, VERSION).map_err(|error| error.to_string())?;
         rules.tpm.resolve(directory)?;
         rules.snp.resolve(directory)?;
         resolve_bundle(&mut rules.tdx.bundle, directory)?;

@@ -84,7 +84,7 @@ impl Settings {
 }
 
 fn read_owners(path: &Path) -> Result<HashSet<PublicKey>> {
-    let text = files::text(&files::read(path)?).ok_or_else(|| Error::file(path, "this is not UTF-8 text"))?;
+    let text = files::read_text(path)?;
     let mut owners = HashSet::new();
     for (number, line) in (1..).zip(text.lines()) {
         let Some(word) = line.split('#').next().and_then(|line| line.split_whitespace().next()) else { continue };

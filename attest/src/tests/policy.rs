@@ -68,6 +68,7 @@ fn mistakes_are_errors_that_name_their_cause() {
         fails(load(format!("version = 1\n{}", text.replace("TCB", tcb)).as_bytes()), cause);
     }
     fails(load(b""), "begin with `version = 1`");
+    fails(load(b"version = \"1\""), "is in quotes; write `version = 1`");
     fails(load(b"version = 2\nnew_key = true"), "has format version 2");
     fails(load(b"version = 1 # \xe9"), "not UTF-8");
 }
@@ -82,11 +83,35 @@ fn hex_case_line_ends_and_byte_order_marks_change_nothing() {
         text.replace(&digits, &format!("0x{digits}")).into_bytes(),
         format!("\u{feff}{}", text.replace('\n', "\r\n")).into_bytes(),
         utf16,
+        text.replace("confidential", "CONFIDENTIAL").into_bytes(),
         snp_policy("").to_toml().into_bytes(),
     ];
     for variant in variants {
         assert_eq!(load(&variant).unwrap().to_toml(), snp_policy("").to_toml());
     }
+}
+
+#[test]
+fn an_error_quotes_no_more_than_the_start_of_a_long_line() {
+    let long = "é".repeat(100_000);
+    for (line, cause) in [
+        (format!("minimum = '{long}'"), "expected one of `unattested`"),
+        (format!("'{long}' = 1"), "`hafnium`, `deny`"),
+        (format!("minimum = {long}"), "line 2"),
+    ] {
+        let message = load(format!("version = 1\n{line}").as_bytes()).unwrap_err().to_string();
+        let most = message.lines().map(|line| line.matches('é').count()).max().unwrap();
+        assert!((150..=200).contains(&most) && message.len() < 2000 && message.contains(cause), "{message:.3000}");
+    }
+}
+
+#[test]
+fn pem_may_be_indented_or_follow_other_text_but_not_be_cut_short() {
+    let pem = crate::x509::pem("CERTIFICATE", &MAKER.root.certificate);
+    for text in [pem.replace('\n', "\r\n    "), format!("Subject: a root\n\n{pem}"), pem.replace('\n', " ")] {
+        assert_eq!(crate::x509::certificates(text.as_bytes()).unwrap()[0].der, MAKER.root.certificate);
+    }
+    assert!(crate::x509::certificates(format!("{pem}{pem:.100}").as_bytes()).unwrap_err().contains("damaged"));
 }
 
 #[test]

@@ -25,8 +25,8 @@ fn read(path: &Path) -> io::Result<Vec<u8>> {
 
 /// An error comes with the number of its line.
 fn parse(bytes: &[u8]) -> Result<Vec<Host>, (usize, Flaw)> {
-    // Joined files have byte order marks in the middle.
-    let text = decode(bytes).replace('\u{feff}', "").replace("\r\n", "\n");
+    // Joined files have byte order marks in the middle. Malformed bytes do no harm in a comment, and are refused in a name.
+    let text = secmpi_attest::decode(bytes).0.replace('\u{feff}', "").replace("\r\n", "\n");
     let mut hosts = Hosts::default();
     let mut open_comment = None;
     for (number, line) in (1..).zip(text.split(['\n', '\r'])) {
@@ -34,16 +34,6 @@ fn parse(bytes: &[u8]) -> Result<Vec<Host>, (usize, Flaw)> {
         entry.and_then(|entry| entry.map_or(Ok(()), |entry| hosts.add(entry))).map_err(|flaw| (number, flaw))?;
     }
     open_comment.map_or(Ok(hosts.list), |number| Err((number, Flaw::OpenComment)))
-}
-
-/// PowerShell writes UTF-16. Bytes of any other encoding do no harm in a comment, and are refused in a name.
-fn decode(bytes: &[u8]) -> String {
-    let unit = match bytes {
-        [0xff, 0xfe, ..] | [1..=255, 0, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] | [0, 1..=255, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8_lossy(bytes).into_owned(),
-    };
-    String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
 }
 
 /// Open MPI knows `#`, `//` and `/* */`. `open` holds the line on which a comment began that has not ended yet.

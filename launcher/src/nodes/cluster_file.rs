@@ -33,8 +33,7 @@ struct Node {
 
 pub(super) fn read(directory: &Path) -> Result<Vec<Target>> {
     let path = directory.join("cluster.toml");
-    let text = std::fs::read_to_string(&path).map_err(anyhow::Error::from);
-    text.and_then(|text| parse(&text)).with_context(|| format!("cannot use {}", path.display()))
+    parse(&secmpi_attest::read_text(&path)?).with_context(|| format!("cannot use {}", path.display()))
 }
 
 fn parse(text: &str) -> Result<Vec<Target>> {
