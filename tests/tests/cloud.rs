@@ -26,9 +26,9 @@ impl Sky {
         let sandbox = &lab.sandbox;
         let owner = sandbox.secmpi("attest key").run().succeeds().stdout.trim().to_owned();
         sandbox.write("stand-in", fs::read(repository("tests/cloud/stand-in")).unwrap());
-        let pcr = "04".repeat(32);
-        sandbox
-            .script("measure", &format!(r#"echo '{{"pcrs": {{"4": "{pcr}", "9": "{pcr}"}}, "owners": ["{owner}"]}}'"#));
+        let pcrs = |size| format!(r#"{{"4": "{}", "9": "{}"}}"#, "04".repeat(size), "09".repeat(size));
+        let measured = format!(r#"{{"pcrs": {}, "nitro_pcrs": {}, "owners": ["{owner}"]}}"#, pcrs(32), pcrs(48));
+        sandbox.script("measure", &format!("echo '{measured}'"));
         let script = format!(
             "mkdir -p cloud image own/bin own/libexec/secmpi; echo disk >image/disk.img
              cp \"$(command -v secmpi)\" own/bin; cp measure own/libexec/secmpi/secmpi-image
@@ -140,12 +140,8 @@ fn whichever_call_fails_nothing_is_left_and_the_command_can_be_repeated() {
 }
 
 #[test]
-fn a_failed_boot_shows_its_console_and_another_instance_is_not_taken_for_ours() {
+fn a_failed_boot_shows_its_console() {
     let mut sky = Sky::new();
-    let swapped: Vec<&str> = sky.addresses.lines().rev().collect();
-    sky.assert_empty(
-        sky.up(PROVIDERS[2]).env("ADDRESSES", swapped.join(" ")).run().fails().says("another machine than i-00"),
-    );
     sky.agents.pop();
     for provider in PROVIDERS {
         sky.assert_empty(sky.up(provider).words("--wait 0").run().fails().says("no disk found").lacks("\x1b"));

@@ -114,7 +114,7 @@ impl<'a> Pe<'a> {
     }
 
     /// What firmware measures when it loads the program: all but the checksum and the signatures.
-    pub(crate) fn authenticode(&self) -> Result<[u8; 32]> {
+    pub(crate) fn authenticode(&self, algorithm: &'static digest::Algorithm) -> Result<digest::Digest> {
         let (checksum, entry) = (self.signature + CHECKSUM, self.signature + CERTIFICATE_ENTRY);
         let headers = self.field(HEADERS_SIZE)?;
         let mut bodies: Vec<_> = self.sections.iter().map(|section| section.in_file.clone()).collect();
@@ -122,14 +122,14 @@ impl<'a> Pe<'a> {
         let covered = headers + bodies.iter().map(Range::len).sum::<usize>();
         let unsigned_end = self.file.len().saturating_sub(self.field(CERTIFICATE_ENTRY + 4)?);
 
-        let mut hash = digest::Context::new(&digest::SHA256);
+        let mut hash = digest::Context::new(algorithm);
         let header_parts = [0..checksum, checksum + 4..entry, entry + 8..headers];
         for part in header_parts.into_iter().chain(bodies).chain(Some(covered..unsigned_end)) {
             if !part.is_empty() {
                 hash.update(slice(self.file, part)?);
             }
         }
-        Ok(hash.finish().as_ref().try_into()?)
+        Ok(hash.finish())
     }
 }
 
@@ -160,8 +160,8 @@ mod tests {
         file
     }
 
-    fn hash(file: &[u8]) -> [u8; 32] {
-        Pe::parse(file).unwrap().authenticode().unwrap()
+    fn hash(file: &[u8]) -> Vec<u8> {
+        Pe::parse(file).unwrap().authenticode(&digest::SHA256).unwrap().as_ref().into()
     }
 
     #[test]
@@ -189,7 +189,7 @@ mod tests {
     fn a_truncated_program_is_an_error() {
         let file = stub();
         for length in 0..file.len() {
-            assert!(Pe::parse(&file[..length]).and_then(|pe| pe.authenticode()).is_err(), "{length}");
+            assert!(Pe::parse(&file[..length]).and_then(|pe| pe.authenticode(&digest::SHA256)).is_err(), "{length}");
         }
     }
 }

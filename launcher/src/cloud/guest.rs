@@ -5,14 +5,13 @@ use std::fs::{self, File};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use secmpi_attest::{Covers, Draft, Image, Survey, owner_key};
+use hex::FromHex;
+use secmpi_attest::{Covers, Draft, Image, owner_key};
 use secmpi_wire::{Assurance, PublicKey};
 use serde::Deserialize;
 
 use super::provider::{Node, Provider, Site};
-use crate::attest::visit::visit;
 use crate::external;
-use crate::nodes::Route;
 
 const NAME: &str = "guest";
 
@@ -20,6 +19,7 @@ const NAME: &str = "guest";
 #[derive(Deserialize)]
 pub(super) struct Guest {
     pcrs: BTreeMap<u8, String>,
+    nitro_pcrs: BTreeMap<u8, String>,
     owners: Vec<PublicKey>,
 }
 
@@ -34,8 +34,7 @@ impl Guest {
     }
 
     pub fn policy(&self, site: &Site, nodes: &[Node]) -> Result<String> {
-        let pcrs = self.pcrs.iter().map(|(&index, digits)| Ok((index, hex::FromHex::from_hex(digits)?)));
-        let image = Image { name: NAME.into(), pcrs: pcrs.collect::<Result<_>>()?, ..Image::default() };
+        let image = Image { name: NAME.into(), pcrs: from_hex(&self.pcrs)?, ..Image::default() };
         let draft = match site.provider {
             Provider::Gcp => {
                 let google_projects = vec![site.account.clone()];
@@ -45,32 +44,18 @@ impl Guest {
                 let image = Image { snp_covers: Some(Covers::Paravisor), any_signed_paravisor: true, ..image };
                 Draft { images: vec![image], ..Draft::default() }
             }
-            Provider::Aws => observe(nodes)?,
+            Provider::Aws => {
+                let image = Image { pcrs: BTreeMap::new(), nitro_pcrs: from_hex(&self.nitro_pcrs)?, ..image };
+                let aws_instances = nodes.iter().map(|node| node.id.clone()).collect();
+                Draft { minimum: Assurance::Measured, images: vec![image], aws_instances, ..Draft::default() }
+            }
         };
         Ok(Draft { co_owners: if self.owners.len() > 1 { self.owners.clone() } else { Vec::new() }, ..draft }.to_toml())
     }
 }
 
-/// NitroTPM's bank is not predicted. AWS has just said which instances it started from our image, and it signs what
-/// each has booted, so asking them trusts nobody but AWS, as `measured` does anyway.
-fn observe(nodes: &[Node]) -> Result<Draft> {
-    let survey = Survey { name: NAME.into(), ..Survey::default() };
-    let mut drafts = nodes.iter().map(|node| {
-        let draft =
-            visit(&node.id, &Route::standing(&node.public.to_string()), |session, ask| survey.node(session, ask))?;
-        ensure!(
-            draft.aws_instances == [node.id.clone()],
-            "another machine than {} answers at {}",
-            node.id,
-            node.public
-        );
-        Ok(draft)
-    });
-    let mut all = drafts.next().context("there is no node")??;
-    for draft in drafts {
-        all.merge(draft?);
-    }
-    Ok(all)
+fn from_hex<T: FromHex<Error = hex::FromHexError>>(values: &BTreeMap<u8, String>) -> Result<BTreeMap<u8, T>> {
+    values.iter().map(|(&index, digits)| Ok((index, T::from_hex(digits)?))).collect()
 }
 
 /// Copies the disk, filled up to a multiple of `unit` bytes.

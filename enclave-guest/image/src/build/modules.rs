@@ -14,8 +14,8 @@ use crate::layout;
 const ALWAYS: &[&str] = &["qemu_fw_cfg", "pvpanic_mmio", "virtio_net", "tun", "nf_tables"];
 /// The driver encrypts its requests with the kernel's gcm(aes), but does not declare that.
 const SNP: &[&str] = &["ghash_generic", "gcm", "sev_guest"];
-/// The network devices of GCP, AWS and Azure.
-const CLOUD: &[&str] = &["gve", "ena", "hv_netvsc"];
+/// The network devices of GCP, AWS and Azure, and the source of TDX's quotes.
+const CLOUD: &[&str] = &["gve", "ena", "hv_netvsc", "tdx_guest"];
 
 /// Copies the guest's own modules and `extra` from `pool`, and writes the lists that init loads.
 pub(super) fn install(pool: &Tree, root: &mut Tree, extra: &[String]) -> Result<()> {

@@ -15,6 +15,10 @@ use crate::sha256;
 /// SNPActive alone, which is what KVM sets for QEMU's guests.
 const FEATURES: GuestFeatures = GuestFeatures(1);
 
+/// The models that `secmpi vm up` chooses from, by its host. A model's signature is in each vCPU's measured state.
+pub(super) const PROCESSORS: [(&str, CpuType); 3] =
+    [("milan", CpuType::EpycMilanV2), ("genoa", CpuType::EpycGenoaV1), ("turin", CpuType::EpycTurinV1)];
+
 /// Only the image's own firmware is known to start the hashed kernel and nothing else.
 pub(super) fn check_firmware(manifest: &Manifest, named: Option<&Path>) -> Result<()> {
     ensure!(
@@ -33,12 +37,11 @@ pub(super) fn check_firmware(manifest: &Manifest, named: Option<&Path>) -> Resul
     Ok(())
 }
 
-pub(super) fn launch_digest(image: &Path, vcpus: u32) -> Result<[u8; 48]> {
+pub(super) fn launch_digest(image: &Path, vcpus: u32, vcpu_type: CpuType) -> Result<[u8; 48]> {
     let cmdline = fs::read_to_string(image.join(manifest::CMDLINE))?;
     let digest = snp_calc_launch_digest(SnpMeasurementArgs {
         vcpus,
-        // The model that the launch names, on every host: its signature is in each vCPU's measured state.
-        vcpu_type: CpuType::EpycMilanV2,
+        vcpu_type,
         ovmf_file: image.join(manifest::FIRMWARE),
         guest_features: FEATURES,
         kernel_file: Some(image.join(manifest::KERNEL)),
