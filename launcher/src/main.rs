@@ -71,7 +71,7 @@ enum Command {
     /// Build and inspect guest images
     #[command(disable_help_flag = true)]
     Image(external::Args),
-    /// Start, list, reset and end enclave VMs on this host
+    /// Start, list, reset and end enclave VMs, here or on other hosts
     Vm(vm::Args),
     /// Start and delete enclave VMs on Google Cloud, Azure or AWS
     #[command(subcommand)]

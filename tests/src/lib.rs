@@ -9,6 +9,8 @@ mod lab;
 mod programs;
 mod s3;
 mod sandbox;
+mod slurm;
+mod ssh;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};

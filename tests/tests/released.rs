@@ -1,7 +1,9 @@
 //! Files that a release wrote still open, whole. Those in `tests/released/` are never edited: a new format adds its own.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixListener;
 
 use secmpi_tests::{Run, Sandbox, repository};
 
@@ -27,6 +29,27 @@ fn an_arm_cluster_of_0_1_0() {
     let sandbox = files_of("0.1.0");
     sandbox.secmpi("vm list --cluster arm-cluster").run().succeeds().prints("node2/rank: off");
     sandbox.secmpi("policy check arm-cluster/arm/policy.toml").run().succeeds();
+}
+
+/// Its supervisor may still run, so a stand-in answers in that release's words.
+#[test]
+fn a_vm_cluster_of_0_1_0() {
+    let sandbox = Sandbox::new();
+    let node = r#"[{"name":"node0","agent":"127.0.0.1:1","address":"10.77.0.1","state":"stopped","cause":"it hung"}]"#;
+    for file in ["cluster.toml", "policy.toml", "guests/policy.toml", "guests/spec.json"] {
+        sandbox.write(&format!("c/{file}"), "");
+    }
+    let control = UnixListener::bind(sandbox.path("c/guests/control")).unwrap();
+    let supervisor = std::thread::spawn(move || {
+        control.incoming().flatten().any(|mut client| {
+            let request = BufReader::new(&client).lines().next().map(Result::unwrap);
+            request.as_ref().inspect(|_| client.write_all(node.as_bytes()).unwrap());
+            request.as_deref() == Some("\"Down\"")
+        })
+    });
+    sandbox.secmpi("vm list --cluster c").run().succeeds().prints("10.77.0.1").prints("stopped: it hung");
+    sandbox.secmpi("vm down --cluster c").run().succeeds();
+    assert!(supervisor.join().unwrap() && fs::read_dir(sandbox.path("c")).unwrap().count() == 0);
 }
 
 #[test]

@@ -1,33 +1,13 @@
 //! Agents that an ordinary user starts over real ssh.
 
-use secmpi_tests::{Job, Lab, Run, Sandbox, is_root, skip, which};
+use secmpi_tests::{Job, Lab, Run, Sandbox};
 
 /// The third host is the owner's.
 const LOGIN: usize = 2;
 
 fn ssh_lab() -> Option<(Lab, [Job; 2])> {
-    let Some(sshd) = which("sshd") else {
-        skip("sshd is not installed; `scripts/setup cluster` installs it");
-        return None;
-    };
     let lab = Lab::new(Sandbox::unprivileged().with_program("alltoall.c").with_program("stream.c"), 3);
-    let sandbox = &lab.sandbox;
-    let (work, home) = (sandbox.path("").display().to_string(), sandbox.home().display().to_string());
-    let uid = if is_root() { Sandbox::ORDINARY_UID } else { rustix::process::getuid().as_raw() };
-    sandbox.write("passwd", format!("ada:x:{uid}:{uid}::{home}:/bin/bash\n"));
-    // Login scripts that print are common, and must not be taken for the agent.
-    sandbox.write("../home/.bashrc", "echo Welcome to the cluster\n");
-    (0..3).for_each(|node| drop(lab.admin(node, "mount -n --bind passwd /etc/passwd")));
-    for key in ["host-key", "user-key"] {
-        lab.command(LOGIN, "ssh-keygen").args(["-q", "-t", "ed25519", "-N", "", "-f", key]).run().succeeds();
-    }
-    let server = format!("Port 2222\nHostKey {work}host-key\nAuthorizedKeysFile {work}user-key.pub\nStrictModes no\n");
-    sandbox.write("sshd_config", server + &format!("PidFile none\nSetEnv TMPDIR={work}../tmp\n"));
-    let host_key = std::fs::read_to_string(sandbox.path("host-key.pub")).unwrap();
-    sandbox.write("known_hosts", format!("* {host_key}"));
-    sandbox.write("ssh_config", "Port 2222\nIdentityFile user-key\nUserKnownHostsFile known_hosts\nBatchMode yes\n");
-    let servers = [0, 1].map(|node| lab.serve(node, 2222, &format!("{} -D -f {work}sshd_config", sshd.display())));
-    Some((lab, servers))
+    lab.serve_ssh().map(|servers| (lab, servers))
 }
 
 fn secmpi_run(lab: &Lab, words: &str) -> Job {

@@ -1,44 +1,13 @@
 //! Jobs inside allocations of a real slurmctld and slurmd.
 
-use secmpi_tests::{Job, Lab, Mpi, PATIENCE, Run, Sandbox, eventually, is_root, repository, skip, which};
+use secmpi_tests::{Job, Lab, Mpi, Run, Sandbox, repository};
 
 /// The third host runs the controller, and is where jobs are submitted.
 const LOGIN: usize = 2;
 
-/// The lab's network is private, so it does without munge.
-const SETTINGS: &str = "ClusterName=lab
-SlurmctldHost=node2
-AuthType=auth/none
-CredType=cred/none
-ProctrackType=proctrack/linuxproc
-SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
-SlurmdParameters=config_overrides
-SchedulerParameters=batch_sched_delay=0
-MailProg=/bin/true
-StateSaveLocation=/run/state
-SlurmdSpoolDir=/run/spool
-SlurmctldPidFile=/run/slurmctld.pid
-SlurmdPidFile=/run/slurmd.pid
-NodeName=node[0-1] CPUs=4
-PartitionName=all Nodes=ALL Default=YES
-";
-
 fn slurm_lab() -> Option<(Lab, Vec<Job>)> {
-    if !is_root() || which("slurmctld").and(which("slurmd")).is_none() {
-        skip("it needs root, and Slurm, which `scripts/setup cluster` installs");
-        return None;
-    }
     let lab = Lab::captured(Sandbox::new().with_program("alltoall.c"), 3);
-    lab.sandbox.write("slurm/slurm.conf", SETTINGS);
-    lab.sandbox.write("slurm/cgroup.conf", "CgroupPlugin=cgroup/v1\n");
-    // Each host gets its own /run, and no sight of the machine's control groups.
-    let mounts = "mount -n --bind slurm /etc/slurm; mount -n -t tmpfs none /run; mount -n -t tmpfs none /sys/fs/cgroup";
-    (0..3).for_each(|node| drop(lab.admin(node, mounts)));
-    let daemons =
-        vec![lab.serve(LOGIN, 6817, "slurmctld -D"), lab.serve(0, 6818, "slurmd -D"), lab.serve(1, 6818, "slurmd -D")];
-    assert!(eventually(PATIENCE, || lab.admin(LOGIN, "sinfo -h -o '%D %t'").stdout == "2 idle\n"));
-    Some((lab, daemons))
+    lab.serve_slurm().map(|daemons| (lab, daemons))
 }
 
 #[test]

@@ -12,4 +12,4 @@ if [ -n "$router" ]; then
     ip route replace "${router%% *}" dev "$interface"
     ip route replace default via "${router%% *}"
 fi
-echo "$ip" >/run/leased-address
+echo "$ip ${serverid:-255.255.255.255} ${lease:-3600}" >/run/lease

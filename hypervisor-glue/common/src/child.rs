@@ -1,8 +1,7 @@
 //! Child processes that cannot outlive their parent.
 
 use std::fs::File;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
-use std::os::unix::net::UnixStream;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{self, Command, Stdio};
@@ -17,10 +16,10 @@ impl Child {
     /// Runs `command` in the directory of `log`, to which its messages are added, and passes it `sockets`.
     ///
     /// Its arguments can then name files by relative paths, so that no user's path is ever parsed as an option.
-    pub fn spawn(command: &mut Command, log: &Path, sockets: &[&UnixStream]) -> std::io::Result<Self> {
+    pub fn spawn(command: &mut Command, log: &Path, sockets: &[&impl AsFd]) -> std::io::Result<Self> {
         command.current_dir(log.parent().ok_or(std::io::ErrorKind::InvalidInput)?);
         let log = File::options().create(true).append(true).open(log)?;
-        let inherited: Vec<RawFd> = sockets.iter().map(|socket| socket.as_raw_fd()).collect();
+        let inherited: Vec<RawFd> = sockets.iter().map(|socket| socket.as_fd().as_raw_fd()).collect();
         let prepare = move || {
             set_parent_process_death_signal(Some(Signal::KILL))?;
             for &fd in &inherited {

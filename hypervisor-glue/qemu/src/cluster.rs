@@ -1,56 +1,66 @@
-//! The caller's side: starts a supervisor, and asks things of it.
+//! One host's guests: starts their supervisor, and asks things of it.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
-use crate::control::{Node, Request, State};
+use crate::control::{Node, Request};
 use crate::files;
 use crate::spec::Spec;
 
 /// The guests whose state is in one directory. They need not be running.
-pub struct Cluster {
+#[derive(Clone)]
+pub(crate) struct Cluster {
     directory: PathBuf,
 }
 
 /// Guests that end when this is dropped, or when the caller dies, unless they are kept first.
-pub struct Starting<'a> {
-    cluster: &'a Cluster,
+pub(crate) struct Starting {
+    cluster: Cluster,
     supervisor: Option<Child>,
 }
 
 impl Cluster {
-    pub fn at(directory: PathBuf) -> Self {
+    pub(crate) fn at(directory: PathBuf) -> Self {
         Self { directory }
     }
 
     /// Whether guests were started here and not yet taken down, even if their supervisor has died.
-    pub fn exists(&self) -> bool {
+    fn exists(&self) -> bool {
         self.directory.join(files::SPEC).exists()
     }
 
-    pub fn is_running(&self) -> bool {
+    pub(crate) fn is_running(&self) -> bool {
         self.connect().is_ok()
     }
 
-    /// Makes the directory and begins to boot the guests, under the `secmpi-qemu` program at `helper`.
-    pub fn start(&self, helper: &Path, spec: &Spec) -> Result<Starting<'_>> {
+    /// Makes the directory and begins to boot the guests. `boot_files` holds those of `spec`, one after another.
+    pub(crate) fn start(&self, spec: &Spec, sizes: &[u64], boot_files: &mut impl Read) -> Result<Starting> {
         let directory = &self.directory;
         DirBuilder::new()
             .mode(0o700)
             .create(directory)
             .with_context(|| format!("cannot create {}", directory.display()))?;
         fs::write(directory.join(files::SPEC), serde_json::to_vec(spec)?)?;
-        let mut starting = Starting { cluster: self, supervisor: None };
-        self.pin_boot_files(spec)?;
-        let mut supervisor = Command::new(helper)
+        let mut starting = Starting { cluster: self.clone(), supervisor: None };
+        // A reset needs the same files, even after the image has been rebuilt or the firmware upgraded.
+        for (name, &size) in spec.boot_files().iter().zip(sizes) {
+            let path = directory.join(name);
+            let copied = File::create(&path).and_then(|mut file| io::copy(&mut boot_files.take(size), &mut file));
+            ensure!(
+                copied.with_context(|| format!("cannot write {}", path.display()))? == size,
+                "{name} was cut short"
+            );
+        }
+        let helper = std::env::current_exe()?;
+        let mut supervisor = Command::new(&helper)
             .current_dir(directory)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -65,66 +75,30 @@ impl Cluster {
         Ok(starting)
     }
 
-    /// A reset needs the same files, even after the image has been rebuilt or the firmware upgraded.
-    fn pin_boot_files(&self, spec: &Spec) -> Result<()> {
-        let own = |name| (spec.image.join(name), name);
-        let sources = match &spec.disk_firmware {
-            Some(firmware) => vec![own(files::DISK), (firmware.clone(), files::FIRMWARE)],
-            None => [files::FIRMWARE, files::HASHES, files::KERNEL, files::INITRD, files::CMDLINE].map(own).into(),
-        };
-        for (source, name) in sources {
-            fs::copy(&source, self.directory.join(name))
-                .with_context(|| format!("cannot copy {}", source.display()))?;
-        }
-        Ok(())
+    pub(crate) fn tpm_authority(&self) -> io::Result<Vec<u8>> {
+        fs::read(self.directory.join(files::TPM_AUTHORITY))
     }
 
-    /// The file with the certificate of the authority, made for this cluster alone, that certified its software TPMs.
-    pub fn tpm_authority(&self) -> PathBuf {
-        self.directory.join(files::TPM_AUTHORITY)
-    }
-
-    pub fn nodes(&self) -> Result<Vec<Node>> {
+    pub(crate) fn nodes(&self) -> Result<Vec<Node>> {
         self.ask(&Request::List)
     }
 
-    /// Begins to return these nodes to their measured state, ending any job on them.
-    pub fn reset(&self, names: &[String]) -> Result<()> {
-        self.ask(&Request::Reset(names.to_vec())).map(drop)
+    pub(crate) fn reset(&self, names: Vec<String>) -> Result<()> {
+        self.ask(&Request::Reset(names)).map(drop)
     }
 
-    /// Waits until the named nodes are ready, and shows `progress` each change. A failure carries the node's last output.
-    pub fn wait(&self, names: &[String], mut progress: impl FnMut(&Node)) -> Result<()> {
-        let mut before: Vec<Node> = Vec::new();
-        loop {
-            let mut nodes = self.nodes()?;
-            nodes.retain(|node| names.contains(&node.name));
-            for (index, node) in nodes.iter().enumerate() {
-                if let State::Stopped { cause } = &node.state {
-                    bail!("{} did not start: {cause}{}", node.name, self.last_output(&node.name));
-                } else if before.get(index).is_none_or(|old| old.state != node.state) {
-                    progress(node);
-                }
-            }
-            if nodes.iter().all(|node| matches!(node.state, State::Ready { .. })) {
-                return Ok(());
-            }
-            before = nodes;
-            std::thread::sleep(Duration::from_millis(100));
-        }
-    }
-
-    fn last_output(&self, node: &str) -> String {
+    pub(crate) fn last_output(&self, node: &str) -> String {
         let section = |(title, file): (&str, &str)| {
             let lines = files::tail(&self.directory.join(node).join(file));
             (!lines.is_empty()).then(|| format!("\n{title}:\n    {}", lines.join("\n    ")))
         };
-        let logs = [("The console's last lines", files::CONSOLE_LOG), ("Messages of QEMU and swtpm", files::QEMU_LOG)];
+        let logs =
+            [("The console's last lines", files::CONSOLE_LOG), ("Messages of QEMU and its helpers", files::QEMU_LOG)];
         logs.into_iter().filter_map(section).collect()
     }
 
     /// Ends the guests, if any run, and removes their state.
-    pub fn down(&self) -> Result<()> {
+    pub(crate) fn down(&self) -> Result<()> {
         if self.is_running() {
             self.ask(&Request::Down)?;
         }
@@ -135,7 +109,7 @@ impl Cluster {
         Ok(())
     }
 
-    fn connect(&self) -> std::io::Result<UnixStream> {
+    fn connect(&self) -> io::Result<UnixStream> {
         // A socket's path is limited to 107 bytes; this one is short wherever the directory is.
         let directory = File::open(&self.directory)?;
         UnixStream::connect(format!("/proc/self/fd/{}/{}", directory.as_raw_fd(), files::CONTROL))
@@ -149,17 +123,18 @@ impl Cluster {
     }
 }
 
-impl Starting<'_> {
-    /// Lets the guests outlive the caller.
-    pub fn keep(mut self) -> Result<()> {
+impl Starting {
+    /// Lets the guests outlive the caller, and returns their supervisor.
+    pub(crate) fn keep(mut self) -> Result<Child> {
         let lifeline = self.supervisor.as_mut().and_then(|supervisor| supervisor.stdin.as_mut());
         lifeline.expect("stdin is piped").write_all(b"k")?;
+        let supervisor = self.supervisor.take().expect("it was started");
         std::mem::forget(self);
-        Ok(())
+        Ok(supervisor)
     }
 }
 
-impl Drop for Starting<'_> {
+impl Drop for Starting {
     fn drop(&mut self) {
         // The caller has an error of its own to report.
         let _ = self.cluster.down();

@@ -1,15 +1,23 @@
 //! Enclave guests under QEMU, without root.
 //!
-//! One supervisor process per cluster owns the QEMUs and their TPMs, is the switch between them, and names the cause
-//! when a guest stops. [`Cluster`] starts it and talks to it. None of this is trusted: it stands where the host does.
+//! On each host, one supervisor process per cluster owns the QEMUs, their TPMs and their network, and names the cause
+//! when a guest stops. [`serve`] starts it and talks to it, as the owner's [`Call`]s ask. None of this is trusted: it
+//! stands where the host does.
 
 mod cluster;
 mod control;
 mod files;
+mod offer;
+mod serve;
 mod spec;
 mod supervisor;
+mod tap;
 
-pub use cluster::{Cluster, Starting};
 pub use control::{Node, State};
-pub use spec::{Accelerator, MAX_NODES, Security, Spec, host_has_snp};
+pub use offer::{Enquiry, Offer};
+pub use serve::{Call, GREETING, serve};
+pub use spec::{Accelerator, Generation, MAX_NODES, Network, Security, Spec, node_name};
 pub use supervisor::supervise;
+
+/// The file by which a directory is known to hold guests' state.
+pub const STATE_MARK: &str = files::SPEC;

@@ -16,7 +16,7 @@ use secmpi_wire::Assurance;
 use crate::hosts::{self, Host};
 use crate::{console, install};
 pub(crate) use link::{Link, Links};
-pub(crate) use route::{Purpose, Route};
+pub(crate) use route::{Purpose, Route, split_command};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Nodes (in a Slurm allocation, its hosts by default)")]

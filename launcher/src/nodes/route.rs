@@ -46,7 +46,7 @@ pub(crate) enum Purpose {
 }
 
 /// Splits `--rsh` into words as a shell would, unless it is the path of a program.
-pub(super) fn split_command(text: &str) -> Result<Vec<String>> {
+pub(crate) fn split_command(text: &str) -> Result<Vec<String>> {
     let words = if Path::new(text).is_file() { Some(vec![text.to_owned()]) } else { shlex::split(text) };
     let mut words = words.filter(|words| !words.is_empty()).context("--rsh needs a command, with its quotes closed")?;
     if words[0].contains('/') {

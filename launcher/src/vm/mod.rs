@@ -1,17 +1,23 @@
-//! `secmpi vm`: enclave VMs on this host.
+//! `secmpi vm`: enclave VMs on this machine or on other hosts.
 
 mod directory;
+mod guests;
+mod host;
+mod image;
+mod options;
+mod plan;
 mod up;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use secmpi_qemu::{Node, State};
 
 use crate::console;
 use directory::Directory;
+use guests::{Guest, describe};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -26,7 +32,7 @@ enum Verb {
         #[command(flatten)]
         cluster: Cluster,
         #[command(flatten)]
-        options: up::Options,
+        options: Box<options::Options>,
     },
     /// Show each guest's state, and why any has stopped
     List {
@@ -48,6 +54,9 @@ enum Verb {
     Down {
         #[command(flatten)]
         cluster: Cluster,
+        /// Give up hosts that cannot be reached, with whatever is left on them
+        #[arg(long)]
+        force: bool,
     },
 }
 
@@ -59,9 +68,11 @@ struct Cluster {
 }
 
 pub(crate) fn run(args: Args) -> Result<ExitCode> {
-    let (Verb::Up { cluster, .. } | Verb::List { cluster, .. } | Verb::Reset { cluster, .. } | Verb::Down { cluster }) =
-        &args.verb;
-    let directory = Directory::at(&cluster.path);
+    let (Verb::Up { cluster, .. }
+    | Verb::List { cluster, .. }
+    | Verb::Reset { cluster, .. }
+    | Verb::Down { cluster, .. }) = &args.verb;
+    let directory = Directory { path: cluster.path.clone() };
     let is_arm = crate::arm::Cluster::is_at(&cluster.path);
     match &args.verb {
         Verb::Up { .. } if is_arm => Err(anyhow::anyhow!("it holds a cluster already: end that with `secmpi vm down`")),
@@ -69,21 +80,25 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
         Verb::Reset { .. } if is_arm => Err(anyhow::anyhow!("Arm nodes need no reset: each job boots them anew")),
         Verb::Down { .. } if is_arm => crate::arm::Cluster::take_down(&cluster.path),
         Verb::Up { options, .. } => up::run(&directory, options),
-        Verb::List { json, .. } => list(&directory, *json),
-        Verb::Reset { nodes, .. } => reset(&directory, nodes),
-        Verb::Down { .. } => directory.take_down(),
+        Verb::List { json, .. } => console::block_on(list(&directory, *json)),
+        Verb::Reset { nodes, .. } => console::block_on(async { directory.guests()?.reset(nodes).await }),
+        Verb::Down { force, .. } => console::block_on(down(&directory, *force)),
     }
     .with_context(|| format!("cluster {}", cluster.path.display()))?;
     Ok(ExitCode::SUCCESS)
 }
 
-/// Why guests of this cluster have stopped, a line each, as their host tells it. Empty for other kinds of cluster.
+/// Why guests of this cluster have stopped, a line each, as their hosts tell it. Empty for other kinds of cluster.
 pub(crate) fn stopped_nodes(cluster: &Path) -> Vec<String> {
-    let guests = Directory::at(cluster).guests;
-    if !guests.is_running() {
-        let gone = "the cluster's guests are not running: start them with `secmpi vm up`";
-        return Vec::from_iter(guests.exists().then(|| gone.to_owned()));
+    const LIMIT: Duration = Duration::from_secs(15);
+    let directory = Directory { path: cluster.to_owned() };
+    if !directory.has_guests() {
+        return Vec::new();
     }
+    console::block_on(async { tokio::time::timeout(LIMIT, troubles(&directory)).await? }).unwrap_or_default()
+}
+
+async fn troubles(directory: &Directory) -> Result<Vec<String>> {
     let explain = |node: Node| match node.state {
         State::Stopped { cause } => Some(format!("{} stopped: {cause}; `secmpi vm reset` restores it", node.name)),
         State::Ready { silent_seconds: seconds @ 1.., .. } => {
@@ -91,54 +106,57 @@ pub(crate) fn stopped_nodes(cluster: &Path) -> Vec<String> {
         }
         _ => None,
     };
+    let mut guests = directory.guests()?;
+    guests.hosts.iter_mut().for_each(|host| host.may_prompt = false);
     // A guest's connections close a moment before its supervisor knows why.
     for _ in 0..20 {
-        let lines: Vec<_> = guests.nodes().unwrap_or_default().into_iter().filter_map(explain).collect();
+        let (mut answers, mut lines) = (guests.survey().await.into_iter(), Vec::new());
+        guests.hosts.retain(|host| {
+            let Some(Ok(nodes)) = answers.next() else { return false };
+            let place = host.place.name.as_ref().map(|name| format!(" on {name}")).unwrap_or_default();
+            match nodes {
+                Some(nodes) => lines.extend(nodes.into_iter().filter_map(explain)),
+                None => {
+                    lines.push(format!("the cluster's guests{place} are not running: start them with `secmpi vm up`"))
+                }
+            }
+            true
+        });
         if !lines.is_empty() {
-            return lines;
+            return Ok(lines);
         }
-        std::thread::sleep(Duration::from_millis(100));
+        tokio::time::sleep(Duration::from_millis(100)).await;
     }
-    Vec::new()
+    Ok(Vec::new())
 }
 
-fn describe(state: &State) -> String {
-    match state {
-        State::Starting { stage } => stage.clone(),
-        State::Ready { silent_seconds: seconds @ 1.., .. } => format!("no heartbeat for {seconds} s"),
-        State::Ready { start_seconds, restored: true, .. } => format!("ready, restored in {start_seconds:.1} s"),
-        State::Ready { start_seconds, .. } => format!("ready, booted in {start_seconds:.1} s"),
-        State::Stopped { cause } => format!("stopped: {cause}"),
+/// Shows the guests of the hosts that answer, and fails if any does not.
+async fn list(directory: &Directory, json: bool) -> Result<()> {
+    let (guests, outcome) = directory.guests()?.list().await;
+    if guests.is_empty() {
+        return outcome;
+    } else if json {
+        console::print_result(&serde_json::to_string_pretty(&guests)?)?;
+        return outcome;
     }
+    let width = guests.iter().filter_map(|guest| Some(guest.host.as_ref()?.len().max(4) + 1)).max().unwrap_or(0);
+    console::print(&format!("{:8} {:width$.width$}{:22} {:15} STATE", "NODE", "HOST", "AGENT", "ADDRESS"))?;
+    for Guest { node: Node { name, agent, address, state }, host } in guests {
+        let host = host.unwrap_or_default();
+        console::print(&format!("{name:8} {host:width$}{agent:22} {address:15} {}", describe(&state)))?;
+    }
+    outcome
 }
 
-fn show_progress(node: &Node) {
-    console::note(format_args!("{}: {}", node.name, describe(&node.state)));
-}
-
-fn list(directory: &Directory, json: bool) -> Result<()> {
-    let nodes = directory.guests.nodes()?;
-    let text = if json {
-        serde_json::to_string_pretty(&nodes)?
-    } else {
-        let row =
-            |Node { name, agent, address, state }| format!("{name:8} {agent:22} {address:12} {}\n", describe(&state));
-        format!("{:8} {:22} {:12} STATE\n", "NODE", "AGENT", "ADDRESS")
-            + &nodes.into_iter().map(row).collect::<String>()
-    };
-    Ok(console::print_result(&text).map(drop)?)
+async fn down(directory: &Directory, force: bool) -> Result<()> {
+    ensure!(directory.path.is_dir(), "there is no such directory");
+    if !directory.has_guests() {
+        console::note(format_args!("{} has no guests", directory.path.display()));
+        return Ok(());
+    }
+    directory.take_down(directory.guests(), force).await
 }
 
 fn list_arm(cluster: &Path, json: bool) -> Result<()> {
     Ok(console::print_result(&crate::arm::Cluster::open(cluster)?.listing(json)).map(drop)?)
-}
-
-fn reset(directory: &Directory, chosen: &[String]) -> Result<()> {
-    let all: Vec<_> = directory.guests.nodes()?.into_iter().map(|node| node.name).collect();
-    if let Some(unknown) = chosen.iter().find(|name| !all.contains(name)) {
-        bail!("it has no node {unknown:?}, only {}", all.join(", "));
-    }
-    let names = if chosen.is_empty() { &all } else { chosen };
-    directory.guests.reset(names)?;
-    directory.guests.wait(names, show_progress)
 }

@@ -60,7 +60,7 @@ fn try_every_way() {
     shell(&format!("ip link add wire type veth peer name wire netns {peer}; {}", raise(GUEST)));
     shell("ip -6 address add 2001:db8::1/64 dev wire nodad");
     let rules = repository("enclave-guest/image/files/firewall.nft");
-    Command::new("/usr/sbin/nft").arg("-f").arg(rules).run().succeeds();
+    Command::new("/usr/sbin/nft").words("-D secmpi_ports=7420-7676 -f").arg(rules).run().succeeds();
     let listen = |port| TcpListener::bind(address(GUEST, port)).unwrap();
     let (agent, _others) = (listen(7421), [listen(5000), listen(40_000), as_job(|| listen(7422))]);
 

@@ -54,14 +54,18 @@ fn the_snp_digest_is_that_of_sev_snp_measure() {
     let mut measure = sandbox.secmpi("image measure --json --vcpus 1,64 --image");
     let ours = measure.arg(plain_image()).slowly();
     let ours: Value = serde_json::from_str(&ours.succeeds().stdout).unwrap();
-    for vcpus in ["1", "64"] {
+    for (vcpus, processor, model) in
+        [("1", "milan", "Milan-v2"), ("64", "milan", "Milan-v2"), ("64", "genoa", "Genoa-v1"), ("1", "turin", "Turin")]
+    {
         let mut theirs = Command::new(&oracle);
         theirs
             .current_dir(plain_image())
-            .words("--mode snp --vcpu-type EPYC-Milan-v2 --kernel vmlinuz --initrd initrd");
+            .words(&format!("--mode snp --vcpu-type EPYC-{model} --kernel vmlinuz --initrd initrd"));
         theirs.args(["--vcpus", vcpus, "--append", &fs::read_to_string(plain_image().join("cmdline")).unwrap()]);
-        assert_eq!(ours["snp_measurements"][vcpus], theirs.words("--ovmf firmware.fd").run().succeeds().stdout.trim());
+        let theirs = theirs.words("--ovmf firmware.fd").run();
+        assert_eq!(ours["snp_measurements_by_processor"][processor][vcpus], theirs.succeeds().stdout.trim());
     }
+    assert_eq!(ours["snp_measurements"], ours["snp_measurements_by_processor"]["milan"]);
 }
 
 #[test]
@@ -87,6 +91,21 @@ fn only_the_images_own_firmware_gets_a_confidential_policy() {
 }
 
 #[test]
+#[ignore = "make test-vm"]
+fn policies_for_nitrotpm_and_tdx_hold_the_predictions_and_never_confidential() {
+    let sandbox = Sandbox::new();
+    let measure = |words: &str| sandbox.secmpi(&format!("image measure {words} --image")).arg(plain_image()).slowly();
+    let values: Value = serde_json::from_str(&measure("--json").succeeds().stdout).unwrap();
+    let tdx = format!("--tdx-mrtd {0} --tdx-rtmr0 {0} --tdx-chip {1}", "ab".repeat(48), "cd".repeat(16));
+    for (options, kind, index) in [("--aws-instance i-01,i-02", "nitro_pcrs", "4"), (&tdx, "rtmrs", "1")] {
+        let policy = measure(options);
+        policy.succeeds().prints(&format!("{kind}.{index} = {}", values[kind][index])).lacks("admits no node");
+        sandbox.write("policy.toml", &policy.stdout);
+        sandbox.secmpi("policy check policy.toml").run().succeeds().prints("minimum measured").lacks("warning");
+    }
+}
+
+#[test]
 fn bad_requests_are_refused_before_any_work() {
     let sandbox = Sandbox::new();
     sandbox.write("thesis/draft", "years of work");
@@ -100,6 +119,14 @@ fn bad_requests_are_refused_before_any_work() {
         .run()
         .fails()
         .says("SEV-SNP");
+    for (words, cause) in [
+        ("--host a --capture file", "cannot be used with"),
+        ("--rsh ssh", "need --host"),
+        ("--bridge ../lo", "name of a network device"),
+        ("--host a --rsh false", "host a: cannot run"),
+    ] {
+        sandbox.secmpi(&format!("vm up --image thesis --cluster c {words}")).run().fails().says(cause);
+    }
     sandbox.secmpi("vm list --cluster thesis").run().fails().says("not running");
     sandbox.secmpi("vm down --cluster thesis").run().succeeds().says("has no guests");
     assert!(sandbox.path("thesis/draft").exists());

@@ -3,8 +3,10 @@
 mod firewall;
 mod firmware;
 mod guests;
+mod hosts;
 mod image;
 mod job;
 mod markers;
+mod predictions;
 mod refusals;
 mod shared_host;

@@ -5,7 +5,8 @@ use std::path::Path;
 
 use secmpi_tests::Run;
 
-use crate::guests::{AS_ON_A_CLOUD, Guests, SLOW, Slowly, root_image, user_with};
+use crate::guests::{AS_ON_A_CLOUD, Guests, SLOW, Slowly, find, root_image, user_with};
+use crate::predictions;
 
 /// Tries to change the disk, the firmware and its variables; and does change the guest's own files and its TPM.
 const VANDAL: &str = r#"
@@ -29,7 +30,9 @@ exec 3<>/dev/tpmrm0; dd if=/tmp/command bs=64 >&3; echo "tpm $(dd bs=64 count=1 
 #[ignore = "make test-vm"]
 fn nothing_lasts_even_for_root() {
     // This boot has the more to change: a disk and variables.
-    let guests = Guests::up(user_with(root_image()), &format!("--nodes 1 {AS_ON_A_CLOUD}"));
+    let user = user_with(root_image());
+    user.script("qemu", r#"exec qemu-system-x86_64 "$@" -object filter-dump,id=dump,netdev=owner,file=owner.pcap"#);
+    let guests = Guests::up(user, &format!("--nodes 1 --qemu ./qemu {AS_ON_A_CLOUD}"));
     let user = &guests.0;
     assert!(fs::read_to_string(user.path("cluster/policy.toml")).unwrap().contains("with root jobs"));
     let files = "image/disk.img cluster/guests/disk.img cluster/guests/firmware.fd cluster/guests/node0/snapshot";
@@ -39,9 +42,13 @@ fn nothing_lasts_even_for_root() {
     // It also asks the host to save the guest anew.
     let attack = format!("{VANDAL}{STORE_IN_TPM}{STORE_IN_TPM}echo checkpoint >/dev/ttyS1");
     guests.shell("cluster", &attack).slowly().succeeds().prints("tried\ntpm 000\ntpm 14c").lacks("CHANGED");
+    predictions::assert_borne_out(&guests);
     guests.reset("");
     guests.shell("cluster", &format!("ls /; {STORE_IN_TPM}")).slowly().succeeds().prints("tpm 000").lacks("implant");
     assert_eq!(digests(), before);
+    // Since the reset, the only DHCP has been a renewal. These are the options of its request and of the server's ACK.
+    let packets = fs::read(user.path("cluster/guests/node0/owner.pcap")).unwrap();
+    assert!([3, 5].iter().all(|&kind| find(&packets, &[99, 130, 83, 99, 53, 1, kind]).is_some()));
     guests.down();
 }
 

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::{self, Read};
+use std::ops::RangeInclusive;
 use std::process::{Command, Stdio};
 use std::thread::{self, sleep};
 use std::time::Duration;
@@ -14,7 +15,6 @@ use crate::{layout, system};
 
 const GROUP: &str = "/sys/fs/cgroup/agent";
 const RESERVED_KIB: u64 = 32 << 10;
-const PORT: u16 = 7420;
 const TICK: Duration = Duration::from_millis(250);
 const TICKS_PER_HEARTBEAT: u32 = 4;
 
@@ -22,11 +22,13 @@ pub(crate) struct Agent(Pid);
 
 impl Agent {
     /// Returns once it listens.
-    pub(crate) fn start(owners: &[PublicKey]) -> Result<Self> {
+    pub(crate) fn start(owners: &[PublicKey], ports: &RangeInclusive<u16>) -> Result<Self> {
+        let (port, last) = (*ports.start(), *ports.end());
         make_group()?;
         let (mut output, writer) = io::pipe()?;
         let mut child = Command::new(layout::AGENT)
             .args(["serve", "--at-boot", "--user", &fs::read_to_string(layout::JOB_USER)?])
+            .args(["--listen", &format!("[::]:{port}"), "--ports", &format!("{}-{last}", port + 1)])
             .args(owners.iter().flat_map(|owner| ["--owner".to_owned(), owner.to_string()]))
             .env_clear()
             .env("PATH", system::PATH)
@@ -36,7 +38,7 @@ impl Agent {
             .spawn()
             .context("cannot run the agent")?;
         system::write(&format!("{GROUP}/cgroup.procs"), &child.id().to_string())?;
-        while !listening() {
+        while !listening(port) {
             if let Some(status) = child.try_wait()? {
                 let mut text = String::new();
                 output.read_to_string(&mut text)?;
@@ -88,9 +90,9 @@ fn counter(path: &str, label: &str) -> Option<u64> {
         .find_map(|line| line.strip_prefix(label)?.split_whitespace().next()?.parse().ok())
 }
 
-fn listening() -> bool {
+fn listening(port: u16) -> bool {
     const LISTEN: &str = "0A";
-    let port = format!(":{PORT:04X}");
+    let port = format!(":{port:04X}");
     let listens = |line: &str| {
         let fields: Vec<_> = line.split_whitespace().take(4).collect();
         matches!(fields[..], [_, local, _, LISTEN] if local.ends_with(&port))

@@ -5,6 +5,7 @@ mod entropy;
 mod host;
 #[path = "../layout.rs"]
 mod layout;
+mod lease;
 mod network;
 mod owners;
 mod system;
@@ -56,7 +57,7 @@ fn boot() -> Result<Infallible> {
     }
     system::mount_configfs()?;
     system::lock_down()?;
-    network::start(&host, direct)?;
+    let lease = network::start(&host, direct)?;
     let owners = owners::find(&host, snp)?;
 
     // No key exists yet, so unless SEV-SNP prevents it the host may save the guest here, and resume it many times.
@@ -66,7 +67,10 @@ fn boot() -> Result<Infallible> {
     }
     entropy::refresh()?;
     system::silence_kernel()?;
-    let agent = Agent::start(&owners)?;
+    let agent = Agent::start(&owners, &host.tcp_ports)?;
+    if let Some(lease) = lease {
+        lease.keep()?;
+    }
     say("ready");
     host.report("ready");
 

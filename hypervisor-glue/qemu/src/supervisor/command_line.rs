@@ -6,8 +6,10 @@ use std::os::fd::RawFd;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
+use super::ports::AGENT_PORT;
 use crate::files::{CMDLINE, DISK, FIRMWARE, HASHES, INITRD, KERNEL, SNAPSHOT};
-use crate::spec::{self, Accelerator, Security, Spec};
+use crate::offer::may_use;
+use crate::spec::{Accelerator, Generation, Network, Security, Spec, node_name};
 
 /// Bit 16 allows SMT and bit 17 must be set; debugging and migration agents are off (SEV-SNP firmware ABI, 4.3).
 const SNP_POLICY: u32 = 0x3_0000;
@@ -15,7 +17,6 @@ const SNP_POLICY: u32 = 0x3_0000;
 const HASHES_ADDRESS: u32 = 0x81_0c00;
 /// No device that the guest does not use.
 const MACHINE: &str = "q35,vmport=off,smm=off,sata=off,smbus=off,i8042=off";
-const AGENT_PORT: u16 = 7420;
 
 pub(super) struct Launch<'a> {
     pub(super) spec: &'a Spec,
@@ -28,6 +29,7 @@ pub(super) struct Launch<'a> {
     pub(super) console: RawFd,
     pub(super) reports: RawFd,
     pub(super) link: RawFd,
+    pub(super) mtu: u32,
     pub(super) tpm: Option<RawFd>,
 }
 
@@ -43,7 +45,7 @@ impl Arguments {
 impl Launch<'_> {
     pub(super) fn arguments(&self) -> Vec<String> {
         let mut args = Arguments(vec!["-nodefaults".into(), "-no-user-config".into(), "-no-reboot".into()]);
-        args.add("-name", spec::name(self.index));
+        args.add("-name", node_name(self.index));
         args.add("-display", "none");
         args.add("-accel", if self.spec.accelerator == Accelerator::Kvm { "kvm" } else { "tcg" });
         args.add("-smp", self.spec.vcpus);
@@ -54,9 +56,9 @@ impl Launch<'_> {
         args.add("-sandbox", "on,obsolete=deny,elevateprivileges=children,resourcecontrol=deny");
         match self.spec.security {
             Security::Tpm => self.measured_boot(&mut args),
-            Security::Snp { host_data } => self.confidential_boot(&mut args, &host_data),
+            Security::Snp { host_data, processor } => self.confidential_boot(&mut args, &host_data, processor),
         }
-        if self.spec.disk_firmware.is_none() {
+        if !self.spec.from_disk {
             for name in [KERNEL, INITRD, CMDLINE] {
                 args.add("-fw_cfg", format!("name=opt/secmpi/boot/{name},file=../{name}"));
             }
@@ -73,7 +75,7 @@ impl Launch<'_> {
         args.add("-machine", MACHINE);
         // QEMU 7.2 emulates 256-bit VAES wrongly, and five levels of page tables slowly.
         args.add("-cpu", if self.spec.accelerator == Accelerator::Kvm { "host" } else { "max,vaes=off,la57=off" });
-        if self.spec.disk_firmware.is_some() {
+        if self.spec.from_disk {
             args.add("-drive", format!("if=none,id=image,format=raw,readonly=on,file=../{DISK}"));
             args.add("-device", "virtio-blk-pci,drive=image,bootindex=0");
             args.add("-boot", "menu=on,splash-time=0,strict=on");
@@ -87,10 +89,9 @@ impl Launch<'_> {
         }
     }
 
-    fn confidential_boot(&self, args: &mut Arguments, host_data: &[u8; 32]) {
+    fn confidential_boot(&self, args: &mut Arguments, host_data: &[u8; 32], processor: Generation) {
         args.add("-machine", format!("{MACHINE},memory-backend=ram,confidential-guest-support=snp"));
-        // The launch digest depends on the model, and `secmpi image measure` assumes this one.
-        args.add("-cpu", "EPYC-Milan-v2");
+        args.add("-cpu", processor.model());
         args.add("-object", format!("memory-backend-memfd,id=ram,size={}M,share=on", self.spec.memory_mib));
         let launch = format!("policy={SNP_POLICY:#x},kernel-hashes=on,host-data={}", STANDARD.encode(host_data));
         args.add("-object", format!("sev-snp-guest,id=snp,cbitpos=51,reduced-phys-bits=1,{launch}"));
@@ -109,11 +110,11 @@ impl Launch<'_> {
         args.add("-serial", "chardev:console");
         args.add("-serial", "chardev:reports");
         args.add("-device", "pvpanic");
-        for (name, value) in [
-            ("name", spec::name(self.index)),
-            ("address", spec::address(self.index).to_string()),
-            ("owner", self.spec.owners.join("\n")),
-        ] {
+        let place = match self.spec.network {
+            Network::Passt => ("port", self.agent.port().to_string()),
+            _ => ("address", self.spec.address(self.index).to_string()),
+        };
+        for (name, value) in [("name", node_name(self.index)), place, ("owner", self.spec.owners.join("\n"))] {
             args.add("-fw_cfg", format!("name=opt/secmpi/{name},string={value}"));
         }
     }
@@ -124,12 +125,23 @@ impl Launch<'_> {
             // The guest then moves packets through memory that it shares on purpose.
             device += ",iommu_platform=on";
         }
-        // With `restrict` the guest reaches nothing, not even the host; only the owner's connections come in.
-        args.add("-netdev", format!("user,id=owner,restrict=on,ipv6=off,hostfwd=tcp:{}-:{AGENT_PORT}", self.agent));
-        args.add("-device", format!("{device},netdev=owner"));
-        let mac = spec::mac(self.index).map(|byte| format!("{byte:02x}")).join(":");
-        args.add("-netdev", format!("socket,id=link,fd={}", self.link));
-        args.add("-device", format!("{device},netdev=link,mac={mac},host_mtu=9000"));
+        // Behind passt the owner comes in as the other guests do.
+        if self.spec.network != Network::Passt {
+            // With `restrict` the guest reaches nothing, not even the host; only the owner's connections come in.
+            let forward = format!("hostfwd=tcp:{}-:{AGENT_PORT}", self.agent);
+            args.add("-netdev", format!("user,id=owner,restrict=on,ipv6=off,{forward}"));
+            args.add("-device", format!("{device},netdev=owner"));
+        }
+        let backend = match self.spec.network {
+            Network::Tap { .. } if self.spec.accelerator == Accelerator::Kvm && may_use("/dev/vhost-net") => {
+                "tap,vhost=on"
+            }
+            Network::Tap { .. } => "tap",
+            Network::Switch { .. } | Network::Passt => "socket",
+        };
+        let mac = self.spec.mac(self.index).map(|byte| format!("{byte:02x}")).join(":");
+        args.add("-netdev", format!("{backend},id=link,fd={}", self.link));
+        args.add("-device", format!("{device},netdev=link,mac={mac},host_mtu={}", self.mtu));
     }
 }
 

@@ -19,17 +19,16 @@ const HOST_DATA: &str = "BwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwc=";
 
 fn snp_arguments(fds: [RawFd; 4]) -> Vec<String> {
     let spec = Spec {
-        nodes: 1,
+        nodes: 0..1,
         vcpus: 2,
         memory_mib: 256,
-        image: "image".into(),
-        disk_firmware: None,
+        from_disk: false,
         qemu: "qemu".into(),
         accelerator: Accelerator::Tcg,
-        security: Security::Snp { host_data: [7; 32] },
+        security: Security::Snp { host_data: [7; 32], processor: Generation::Genoa },
         owners: vec!["ab".repeat(32)],
         listen: Ipv4Addr::LOCALHOST,
-        capture: None,
+        network: Network::Switch { capture: None },
         boot_timeout: Duration::MAX,
         watchdog: Duration::MAX,
     };
@@ -45,6 +44,7 @@ fn snp_arguments(fds: [RawFd; 4]) -> Vec<String> {
         console,
         reports,
         link,
+        mtu: 9000,
         tpm: None,
     }
     .arguments()
@@ -54,6 +54,7 @@ fn snp_arguments(fds: [RawFd; 4]) -> Vec<String> {
 fn an_snp_guest_is_measured_whole_and_has_no_disk() {
     let line = snp_arguments([3, 4, 5, 6]).join(" ");
     assert!(line.contains(&format!("policy=0x30000,kernel-hashes=on,host-data={HOST_DATA}")), "{line}");
+    assert!(line.contains("-cpu EPYC-Genoa-v1 "), "{line}");
     assert!(line.contains("confidential-guest-support=snp") && !line.contains("-drive") && !line.contains("tpm"));
 }
 

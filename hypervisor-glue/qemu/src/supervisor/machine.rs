@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, Write};
 use std::net::SocketAddr;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::Command;
@@ -15,11 +15,12 @@ use anyhow::{Context, Result, anyhow, bail};
 use secmpi_glue::{Child, Switch};
 use serde_json::json;
 
+use super::cable::Cable;
 use super::command_line::Launch;
 use super::qmp::Qmp;
 use super::tpm;
 use crate::files;
-use crate::spec::{self, Security, Spec};
+use crate::spec::{Security, Spec, node_name};
 
 pub(super) const POLL: Duration = Duration::from_millis(50);
 const MAX_REPORT: usize = 32;
@@ -28,6 +29,7 @@ const MAX_CONSOLE_LOG: u64 = 1 << 20;
 pub(super) struct Machine {
     qemu: Child,
     _tpm: Option<Child>,
+    passt: Option<Child>,
     qmp: Qmp,
     reports: UnixStream,
     partial_report: Vec<u8>,
@@ -42,14 +44,14 @@ impl Machine {
         switch: &Arc<Switch>,
         restore: bool,
     ) -> Result<Self> {
-        let directory = PathBuf::from(spec::name(index));
+        let directory = PathBuf::from(node_name(index));
         File::create(directory.join(files::QEMU_LOG))?;
         let (tpm, tpm_socket) = (spec.security == Security::Tpm).then(|| tpm::start(&directory)).transpose()?.unzip();
         let (monitor, their_monitor) = UnixStream::pair()?;
         let (console, their_console) = UnixStream::pair()?;
         let (reports, their_reports) = UnixStream::pair()?;
-        let (cable, link) = UnixStream::pair()?;
-        switch.plug(spec::mac(index), cable)?;
+        let Cable { end: link, mtu, passt } =
+            Cable::plug(spec, index, agent, switch, &directory.join(files::QEMU_LOG))?;
         let launch = Launch {
             spec,
             index,
@@ -60,10 +62,11 @@ impl Machine {
             console: their_console.as_raw_fd(),
             reports: their_reports.as_raw_fd(),
             link: link.as_raw_fd(),
+            mtu,
             tpm: tpm_socket.as_ref().map(AsRawFd::as_raw_fd),
         };
-        let theirs: Vec<_> =
-            [their_monitor, their_console, their_reports, link].into_iter().chain(tpm_socket).collect();
+        let sockets = [their_monitor, their_console, their_reports].into_iter().chain(tpm_socket);
+        let theirs: Vec<_> = sockets.map(OwnedFd::from).chain([link]).collect();
         let qemu = Child::spawn(
             Command::new(&spec.qemu).args(launch.arguments()),
             &directory.join(files::QEMU_LOG),
@@ -76,7 +79,7 @@ impl Machine {
         thread::spawn(move || record_console(console, log));
         reports.set_read_timeout(Some(POLL))?;
         let qmp = Qmp::connect(monitor).map_err(|_| anyhow!("QEMU ended at once"))?;
-        Ok(Self { qemu, _tpm: tpm, qmp, reports, partial_report: Vec::new(), directory })
+        Ok(Self { qemu, _tpm: tpm, passt, qmp, reports, partial_report: Vec::new(), directory })
     }
 
     pub(super) fn pid(&self) -> u32 {
@@ -85,6 +88,12 @@ impl Machine {
 
     /// The guest's next report, if one comes within a moment. Once the guest has ended, the error says why.
     pub(super) fn report(&mut self) -> Result<Option<String>> {
+        if let Some(status) = self.passt.as_mut().and_then(|passt| passt.0.try_wait().ok().flatten()) {
+            // It also ends when QEMU does, which the reports then show.
+            if !status.success() {
+                bail!("passt, which is its network, ended ({status})");
+            }
+        }
         let mut byte = [0];
         for _ in 0..MAX_REPORT {
             match self.reports.read(&mut byte) {

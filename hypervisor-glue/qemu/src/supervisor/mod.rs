@@ -1,14 +1,15 @@
 //! The supervisor: a thread for each node, and the control socket. It runs in the cluster's state directory.
 
+mod cable;
 mod command_line;
 mod machine;
 mod node;
+mod ports;
 mod qmp;
 mod tpm;
 mod watchdog;
 
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::TcpListener;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
 use std::{fs, process, thread};
@@ -19,8 +20,9 @@ use secmpi_glue::{Authority, Pcap, Switch};
 
 use crate::control::Request;
 use crate::files;
-use crate::spec::{self, Security, Spec};
+use crate::spec::{Network, Security, Spec, node_name};
 use node::{Order, Supervised};
+use ports::Ports;
 
 /// Prints a line once it takes requests, and returns when it has been told to end the guests.
 pub fn supervise() -> Result<()> {
@@ -32,14 +34,11 @@ pub fn supervise() -> Result<()> {
     thread::spawn(end_unless_kept);
 
     prepare_directories(&spec)?;
-    let switch = Switch::new(spec.capture.as_deref().map(Pcap::create).transpose()?);
-    // All are held at once, so that they differ.
-    let ports = (0..spec.nodes).map(|_| TcpListener::bind((spec.listen, 0))).collect::<io::Result<Vec<_>>>();
-    let ports =
-        ports.with_context(|| format!("cannot listen on {}: --listen takes an address of this host", spec.listen))?;
-    let agents = ports.into_iter().map(|port| port.local_addr()).collect::<io::Result<Vec<_>>>()?;
-    let nodes: Vec<_> =
-        (0..spec.nodes).zip(agents).map(|(index, agent)| Supervised::new(&spec, index, agent, &switch)).collect();
+    let capture = if let Network::Switch { capture } = &spec.network { capture.as_deref() } else { None };
+    let switch = Switch::new(capture.map(Pcap::create).transpose()?);
+    let ports = Ports::choose(&spec)?;
+    let supervised = |(index, &agent)| Supervised::new(&spec, index, agent, &switch);
+    let nodes: Vec<_> = spec.nodes.clone().zip(&ports.agents).map(supervised).collect();
 
     let control = UnixListener::bind(files::CONTROL).context("cannot make the control socket")?;
     println!("listening");
@@ -63,10 +62,11 @@ fn end_unless_kept() {
 
 fn prepare_directories(spec: &Spec) -> Result<()> {
     let authority = Authority::new()?;
-    for name in (0..spec.nodes).map(spec::name) {
+    for name in spec.nodes.clone().map(node_name) {
         fs::create_dir(&name)?;
         if spec.security == Security::Tpm {
-            tpm::manufacture(&name, &authority).with_context(|| format!("cannot make the TPM of {name}"))?;
+            tpm::manufacture(&name, &authority, spec.from_disk)
+                .with_context(|| format!("cannot make the TPM of {name}"))?;
         }
     }
     Ok(fs::write(files::TPM_AUTHORITY, authority.certificate())?)

@@ -11,7 +11,7 @@ use secmpi_glue::Switch;
 use super::machine::{Machine, POLL};
 use super::watchdog::{processor_time, verdict};
 use crate::control::{Node, State};
-use crate::spec::{self, Security, Spec};
+use crate::spec::{Security, Spec, node_name};
 
 /// Heartbeats come every second.
 const OVERDUE: Duration = Duration::from_secs(5);
@@ -47,7 +47,7 @@ impl<'a> Supervised<'a> {
 
     pub(super) fn describe(&self) -> Node {
         let state = self.shared().state.clone();
-        Node { name: spec::name(self.index), agent: self.agent, address: spec::address(self.index), state }
+        Node { name: node_name(self.index), agent: self.agent, address: self.spec.address(self.index), state }
     }
 
     pub(super) fn order(&self, order: Order) {
@@ -127,7 +127,7 @@ impl<'a> Supervised<'a> {
         self.publish(State::starting("saving its measured state"));
         machine
             .save()
-            .inspect_err(|error| eprintln!("{}: {error:#}; a reset will boot it", spec::name(self.index)))
+            .inspect_err(|error| eprintln!("{}: {error:#}; a reset will boot it", node_name(self.index)))
             .is_ok()
     }
 

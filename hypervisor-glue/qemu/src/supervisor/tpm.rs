@@ -14,15 +14,21 @@ use crate::files;
 const FACTORY: &str = "tpm-factory";
 const WORKING: &str = "tpm";
 const STATE_FILE: &str = "tpm2-00.permall";
+const SHA256: u8 = 0x0b;
+const SHA384: u8 = 0x0c;
 
-/// Makes the factory state: a certified endorsement key, and one bank of PCRs.
-pub(super) fn manufacture(name: &str, authority: &Authority) -> Result<()> {
+/// Makes the factory state: a certified endorsement key, and the SHA-256 bank of PCRs. A boot from the disk also gets
+/// the SHA-384 bank, as on AWS.
+pub(super) fn manufacture(name: &str, authority: &Authority, from_disk: bool) -> Result<()> {
     let node = Path::new(name);
     fs::create_dir(node.join(FACTORY))?;
     // The TPM library reaches swtpm only by TCP, with the control port after the command port.
     let port = free_port_pair().context("the loopback address has no free ports")?;
     let _tpm = swtpm::on_port(&node.join(files::QEMU_LOG), FACTORY, port)?;
-    keep_only_sha256(TcpStream::connect((Ipv4Addr::LOCALHOST, port))?)?;
+    keep_banks(
+        TcpStream::connect((Ipv4Addr::LOCALHOST, port))?,
+        if from_disk { &[SHA256, SHA384] } else { &[SHA256] },
+    )?;
     authority.provision(&format!("swtpm:host=127.0.0.1,port={port}"), name)
 }
 
@@ -36,13 +42,12 @@ fn free_port_pair() -> Option<u16> {
 
 /// Firmware hashes the image once for each bank, which takes seconds when emulated.
 /// TPM 2.0 Library, part 3, 22.5: TPM2_PCR_Allocate.
-fn keep_only_sha256(mut tpm: TcpStream) -> Result<()> {
-    const SHA256: u8 = 0x0b;
+fn keep_banks(mut tpm: TcpStream, banks: &[u8]) -> Result<()> {
     // With sessions, 55 bytes in all, the command's code, the platform hierarchy, its empty password, four banks.
     let mut command = vec![0x80, 0x02, 0, 0, 0, 55, 0, 0, 0x01, 0x2b, 0x40, 0, 0, 0x0c];
     command.extend([0, 0, 0, 9, 0x40, 0, 0, 0x09, 0, 0, 0, 0, 0, 0, 0, 0, 4]);
-    for algorithm in [0x04, SHA256, 0x0c, 0x0d] {
-        let selected = if algorithm == SHA256 { 0xff } else { 0 };
+    for algorithm in [0x04, SHA256, SHA384, 0x0d] {
+        let selected = if banks.contains(&algorithm) { 0xff } else { 0 };
         command.extend([0, algorithm, 3, selected, selected, selected]);
     }
     tpm.write_all(&command)?;
@@ -71,7 +76,7 @@ mod tests {
     fn a_manufactured_tpm_answers_on_qemus_socket() {
         const GET_CAPABILITY: u32 = 1;
         let node = tempfile::tempdir().unwrap();
-        manufacture(node.path().to_str().unwrap(), &Authority::new().unwrap()).unwrap();
+        manufacture(node.path().to_str().unwrap(), &Authority::new().unwrap(), true).unwrap();
         let (_tpm, mut control) = start(node.path()).unwrap();
         control.write_all(&GET_CAPABILITY.to_be_bytes()).unwrap();
         let mut capabilities = [0; 8];
