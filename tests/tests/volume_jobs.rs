@@ -175,3 +175,54 @@ fn nodes_without_a_network_reach_s3_through_their_owner() {
     secmpi("volume get STORE out got").succeeds();
     assert_is_io_file(&fs::read(sandbox.path("got")).unwrap(), 2);
 }
+
+/// Python opens MPI for itself, where a preload does not find it in the usual way.
+#[test]
+fn mpi4py_opens_files_of_its_own_in_a_staged_job_and_is_refused_a_shared_one() {
+    let sandbox = Sandbox::new();
+    let program = "from mpi4py import MPI
+MPI.File.Open(MPI.COMM_SELF, 'own', MPI.MODE_CREATE | MPI.MODE_WRONLY).Close()
+MPI.COMM_WORLD.Barrier()
+MPI.File.Open(MPI.COMM_WORLD, 'shared', MPI.MODE_CREATE | MPI.MODE_WRONLY)";
+    let outcome = sandbox.secmpi("run --local 2 --stage-out own -np 2 /usr/bin/python3 -c").arg(program).run();
+    outcome.fails().says("MPI_File_open of \"shared\"").lacks("no node has").lacks("of \"own\"");
+}
+
+/// Joins a port on a host's loopback to the same port on the test's, through a Unix socket.
+const BRIDGE: &str = "
+import asyncio, sys
+side, port = sys.argv[1], int(sys.argv[2])
+async def copy(reader, writer):
+    try:
+        while data := await reader.read(1 << 16):
+            writer.write(data)
+    finally:
+        writer.close()
+async def join(reader, writer):
+    back, on = await (asyncio.open_unix_connection('s3') if side == 'host' else asyncio.open_connection('127.0.0.1', port))
+    await asyncio.gather(copy(reader, on), copy(back, writer), return_exceptions=True)
+async def main():
+    server = await (asyncio.start_server(join, '127.0.0.1', port) if side == 'host' else asyncio.start_unix_server(join, 's3'))
+    print('listening', flush=True)
+    await server.serve_forever()
+asyncio.run(main())";
+
+#[test]
+fn a_node_that_reaches_s3_uses_it_by_itself() {
+    let (lab, s3) = (Lab::new(Sandbox::new().with_program("io.c"), 2), S3::start());
+    let mut create = s3.adopt(lab.sandbox.secmpi("volume create s3://bucket/jobs"));
+    create.run().succeeds();
+    let endpoint = create.get_envs().find(|(name, _)| *name == "AWS_ENDPOINT_URL").unwrap().1.unwrap();
+    let port = endpoint.to_str().unwrap().rsplit(':').next().unwrap();
+    let sides = [("test", lab.sandbox.command("python3")), ("host", lab.command(0, "python3"))];
+    let mut bridges = sides.map(|(side, mut python)| python.args(["-c", BRIDGE, side, port]).start());
+    bridges.iter_mut().for_each(|bridge| drop(bridge.await_line("listening")));
+
+    let run =
+        |words: &str| s3.adopt(lab.secmpi("run", "node0,node1")).words("--volume s3://bucket/jobs").words(words).run();
+    run("--stage-in io ./io out").succeeds().lacks("through this command");
+    // The second node cannot reach it, and reads through the first.
+    run("--read-only wc -c out").succeeds().lacks("through this command").prints("2400280 out\n2400280 out\n");
+    s3.adopt(lab.sandbox.secmpi("volume get s3://bucket/jobs out got")).run().succeeds();
+    assert_is_io_file(&fs::read(lab.sandbox.path("got")).unwrap(), 2);
+}

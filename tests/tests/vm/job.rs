@@ -41,7 +41,7 @@ fn plain_mpirun_and_raw_sockets_cross_two_attested_guests_with_nothing_in_clear(
     sockets.succeeds().prints("sockets ok: 2 ranks on 2 hosts");
     user.secmpi("volume create store").run().succeeds();
     let io = user.secmpi("run --cluster cluster -np 2 --volume store --stage-in io ./io MARKER-file").slowly();
-    io.succeeds().prints("io ok: 2 ranks on 2 hosts");
+    io.succeeds().says("its agent is not the job's user").prints("io ok: 2 ranks on 2 hosts");
     user.secmpi("volume get store MARKER-file got").run().succeeds();
     assert_is_io_file(&fs::read(user.path("got")).unwrap(), 2);
     guests.shell("cluster", CONFINEMENT).slowly().succeeds().prints("user 1000").prints("checked").lacks("OPEN");

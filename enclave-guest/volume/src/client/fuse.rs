@@ -6,32 +6,29 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::SystemTime;
 
 use fuser::{
-    BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, InitFlags,
-    KernelConfig, LockOwner, Notifier, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData,
-    ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyLock, ReplyOpen, ReplyStatfs, ReplyWrite, Request as Caller,
-    RequestId, TimeOrNow, WriteFlags,
+    BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, Generation, INodeNo, InitFlags, KernelConfig, LockOwner,
+    Notifier, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry,
+    ReplyLock, ReplyOpen, ReplyStatfs, ReplyWrite, Request as Caller, RequestId, TimeOrNow, WriteFlags,
 };
 use tokio::runtime::Handle as Runtime;
 use tokio::sync::Semaphore;
 
 use super::ahead::{MAX_WINDOWS, Read, WINDOW};
-use super::link::Link;
+use super::link::{Link, locked};
+use super::reading::{Listing, list_rest, read_from_server, read_from_windows, show};
+use super::replies::{BLOCK, absent, expect_reply, file_attr};
 use crate::messages::{
-    Attributes, Changes, Handle, Ino, Kind, Lock, MAX_FILE, MAX_NAME, Name, PIECE, Place, Replace, Reply, Request,
-    ToServer, When,
+    Attributes, Changes, Handle, Kind, Lock, MAX_FILE, MAX_NAME, Name, PIECE, Place, Replace, Reply, Request, ToServer,
+    When,
 };
 
 /// Inode numbers are never used twice.
 const GENERATION: Generation = Generation(0);
-/// Programs take this for the best size of a read or write.
-const BLOCK: u32 = 512 << 10;
 /// A store does not say how much room it has.
 const ROOM: u64 = 1 << 50;
-
-type Listing = Arc<Mutex<Vec<(Name, Ino, Kind)>>>;
 
 pub(super) struct Client {
     link: Arc<Mutex<Link>>,
@@ -45,58 +42,8 @@ pub(super) struct Client {
     lock_waits: Arc<Mutex<HashMap<RequestId, u64>>>,
 }
 
-pub(super) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
-}
-
-/// Passes an error on to the kernel, and the expected reply to the code that follows.
-macro_rules! expect {
-    ($answer:expr, $reply:ident, $pattern:pat => $then:expr) => {
-        match $answer {
-            Ok($pattern) => $then,
-            other => $reply.error(other.err().unwrap_or(Errno::EIO)),
-        }
-    };
-}
-
 fn place(parent: INodeNo, name: &OsStr) -> Place {
     Place { parent: parent.0, name: name.as_bytes().to_vec().into() }
-}
-
-fn file_type(kind: Kind) -> FileType {
-    match kind {
-        Kind::File => FileType::RegularFile,
-        Kind::Directory => FileType::Directory,
-        Kind::Symlink => FileType::Symlink,
-        Kind::Fifo => FileType::NamedPipe,
-        Kind::Socket => FileType::Socket,
-    }
-}
-
-fn file_attr(attributes: &Attributes, Owner { uid, gid }: Owner) -> FileAttr {
-    FileAttr {
-        ino: INodeNo(attributes.ino),
-        size: attributes.size,
-        blocks: attributes.size.div_ceil(512),
-        atime: attributes.accessed.into(),
-        mtime: attributes.modified.into(),
-        ctime: attributes.changed.into(),
-        crtime: UNIX_EPOCH,
-        kind: file_type(attributes.kind),
-        perm: attributes.mode as u16,
-        nlink: attributes.links,
-        uid,
-        gid,
-        rdev: 0,
-        blksize: BLOCK,
-        flags: 0,
-    }
-}
-
-/// To the kernel, an entry for inode 0 is a name that does not exist.
-fn absent(lease: Duration) -> Attributes {
-    let (accessed, modified, changed) = Default::default();
-    Attributes { ino: 0, kind: Kind::File, mode: 0, links: 0, size: 0, accessed, modified, changed, lease }
 }
 
 /// With the page cache, a node would write back and believe whole pages, and a file's size, that others are changing.
@@ -114,50 +61,6 @@ fn open_flags(
     flags
 }
 
-fn read_from_server(link: &mut Link, ino: Ino, Read { offset, size, reply }: Read) {
-    link.call(
-        Request::Read { ino, offset, size },
-        |_, answer| expect!(answer, reply, Reply::Data(data) => reply.data(&data)),
-    );
-}
-
-/// Serves a handle's reads from its windows, after one has perhaps `arrived`.
-fn read_from_windows(link: &mut Link, ino: Ino, handle: Handle, arrived: Option<(u64, Option<Vec<u8>>)>) {
-    let ahead = link.handles.get_mut(&handle).and_then(|opened| opened.ahead.as_mut());
-    let Some((ahead, file)) = ahead.zip(link.files.get(&ino)) else { return };
-    if let Some((index, data)) = arrived {
-        ahead.arrived(index, data.map(|data| (file.version, data)));
-    }
-    ahead.serve(file.version).into_iter().for_each(|read| read_from_server(link, ino, read));
-}
-
-fn list_rest(link: &mut Link, ino: Ino, after: Name, listing: Listing, offset: u64, reply: ReplyDirectory) {
-    link.call(Request::List(ino, after), move |link, answer| {
-        expect!(answer, reply, Reply::Entries { parent, entries, is_last } => {
-            let mut all = locked(&listing);
-            if all.is_empty() {
-                all.extend([(".", ino), ("..", parent)].map(|(name, ino)| (Name::from(name), ino, Kind::Directory)));
-            }
-            let last = entries.last().filter(|_| !is_last).map(|entry| entry.0.clone());
-            all.extend(entries);
-            drop(all);
-            match last {
-                Some(last) => list_rest(link, ino, last, listing, offset, reply),
-                None => show(&listing, offset, reply),
-            }
-        })
-    });
-}
-
-fn show(listing: &Listing, offset: u64, mut reply: ReplyDirectory) {
-    for (index, (name, ino, kind)) in locked(listing).iter().enumerate().skip(offset as usize) {
-        if reply.add(INodeNo(*ino), index as u64 + 1, file_type(*kind), OsStr::from_bytes(name)) {
-            break;
-        }
-    }
-    reply.ok();
-}
-
 impl Client {
     pub fn new(link: Arc<Mutex<Link>>, uid: u32, gid: u32) -> Self {
         let (notifier, listings, lock_waits) = Default::default();
@@ -173,19 +76,19 @@ impl Client {
         let owner = self.owner;
         self.link().call(request, move |_, answer| {
             let answer = answer.map(|it| if let Reply::Absent(lease) = it { Reply::Attributes(absent(lease)) } else { it });
-            expect!(answer, reply, Reply::Attributes(found) => reply.entry(&found.lease, &file_attr(&found, owner), GENERATION))
+            expect_reply!(answer, reply, Reply::Attributes(found) => reply.entry(&found.lease, &file_attr(&found, owner), GENERATION))
         });
     }
 
     fn for_attributes(&self, request: Request, reply: ReplyAttr) {
         let owner = self.owner;
         self.link().call(request, move |_, answer| {
-            expect!(answer, reply, Reply::Attributes(found) => reply.attr(&found.lease, &file_attr(&found, owner)))
+            expect_reply!(answer, reply, Reply::Attributes(found) => reply.attr(&found.lease, &file_attr(&found, owner)))
         });
     }
 
     fn for_nothing(&self, request: Request, reply: ReplyEmpty) {
-        self.link().call(request, |_, answer| expect!(answer, reply, _ => reply.ok()));
+        self.link().call(request, |_, answer| expect_reply!(answer, reply, _ => reply.ok()));
     }
 
     fn make(&self, place: Place, kind: Kind, mode: u32, target: &[u8], reply: ReplyEntry) {
@@ -196,7 +99,7 @@ impl Client {
     fn refresh(&self, reply: ReplyEmpty) -> impl FnOnce(&mut Link, Result<Reply, Errno>) + use<> {
         let (notifier, runtime) = (self.notifier.clone(), self.runtime.clone());
         move |link, answer| {
-            expect!(answer, reply, Reply::Attributes(found) => {
+            expect_reply!(answer, reply, Reply::Attributes(found) => {
                 if !link.has_old_pages(&found) {
                     return reply.ok();
                 }
@@ -279,8 +182,10 @@ impl Filesystem for Client {
     }
 
     fn readlink(&self, _: &Caller, ino: INodeNo, reply: ReplyData) {
-        self.link()
-            .call(Request::ReadLink(ino.0), |_, answer| expect!(answer, reply, Reply::Data(to) => reply.data(&to)));
+        self.link().call(
+            Request::ReadLink(ino.0),
+            |_, answer| expect_reply!(answer, reply, Reply::Data(to) => reply.data(&to)),
+        );
     }
 
     fn mknod(&self, _: &Caller, parent: INodeNo, name: &OsStr, mode: u32, _: u32, _: u32, _: Owner, reply: ReplyEntry) {
@@ -337,7 +242,7 @@ impl Filesystem for Client {
         let mut link = self.link();
         let handle = link.new_id();
         link.call(Request::Open { ino: ino.0, handle, flags }, move |link, answer| {
-            expect!(answer, reply, Reply::Opened { attributes, is_alone, has_writers } => {
+            expect_reply!(answer, reply, Reply::Opened { attributes, is_alone, has_writers } => {
                 reply.opened(FileHandle(handle), open_flags(link, handle, &attributes, is_alone, has_writers))
             })
         });
@@ -358,7 +263,7 @@ impl Filesystem for Client {
         let (mut link, owner) = (self.link(), self.owner);
         let handle = link.new_id();
         link.call(Request::Create { place: place(parent, name), mode, handle, flags }, move |link, answer| {
-            expect!(answer, reply, Reply::Opened { attributes, is_alone, has_writers } => {
+            expect_reply!(answer, reply, Reply::Opened { attributes, is_alone, has_writers } => {
                 let flags = open_flags(link, handle, &attributes, is_alone, has_writers);
                 reply.created(&attributes.lease, &file_attr(&attributes, owner), GENERATION, FileHandle(handle), flags)
             })
@@ -425,7 +330,7 @@ impl Filesystem for Client {
     }
 
     fn flush(&self, _: &Caller, ino: INodeNo, FileHandle(handle): FileHandle, owner: LockOwner, reply: ReplyEmpty) {
-        let conclude = move |link: &mut Link, answer: Result<Reply, Errno>| expect!(answer.and(link.error_of(handle)), reply, () => reply.ok());
+        let conclude = move |link: &mut Link, answer: Result<Reply, Errno>| expect_reply!(answer.and(link.error_of(handle)), reply, () => reply.ok());
         let mut link = self.link();
         let is_behind = link.handles.get(&handle).is_some_and(|opened| opened.unconfirmed > 0);
         if is_behind || link.files.get(&ino.0).is_some_and(|file| file.has_locked) {

@@ -4,6 +4,7 @@
 //! before the next is read, so nothing here is ever older than an answer that the kernel has.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Instant;
 
 use fuser::{Errno, ReplyWrite};
@@ -50,6 +51,10 @@ pub(super) struct Opened {
     pub unconfirmed: usize,
     /// Of a write that was answered early. It stays, since the file has a gap.
     pub error: Option<Errno>,
+}
+
+pub(super) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
 }
 
 impl Link {

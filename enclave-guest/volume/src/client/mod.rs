@@ -3,6 +3,8 @@
 mod ahead;
 mod fuse;
 mod link;
+mod reading;
+mod replies;
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -14,8 +16,8 @@ use tokio::io::{AsyncRead, AsyncWrite, BufReader};
 use tokio::sync::mpsc::unbounded_channel;
 use tokio::task::spawn_blocking;
 
-use self::fuse::{Client, locked};
-use self::link::Link;
+use self::fuse::Client;
+use self::link::{Link, locked};
 use crate::messages::{ToServer, pump};
 
 pub struct Mount(Arc<Mutex<Link>>);
