@@ -2,6 +2,8 @@
 
 pub mod control;
 pub mod frame;
+pub mod login;
+pub mod names;
 pub mod plan;
 pub mod rank;
 pub mod routes;

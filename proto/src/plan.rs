@@ -56,6 +56,22 @@ pub struct Plan {
     pub attestation: Option<Attestation>,
     /// The job starts in it, whatever `directory` says.
     pub volume: Option<Volume>,
+    pub line: Line,
+}
+
+/// What mpirun would have read on the owner's machine.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Line {
+    /// The default hostfile, where the command line places the ranks itself. Otherwise it lists every node.
+    pub default_hosts: Option<String>,
+    /// The files that the command line names, each as [`Line::file_name`] in the private directory.
+    pub files: Vec<String>,
+}
+
+impl Line {
+    pub fn file_name(index: usize) -> String {
+        format!("line{index}")
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -1,7 +1,7 @@
 //! Where a node may be reached. Addresses are hints only: the handshake decides who is at the other end.
 
 use serde::{Deserialize, Serialize};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 /// The most addresses that count for one node.
 pub const MAX_ADDRESSES: usize = 32;
@@ -29,6 +29,11 @@ impl Address {
     pub fn is_host_local(&self) -> bool {
         ["docker", "virbr", "podman", "cni", "lxcbr", "lxdbr", "br-"].iter().any(|name| self.device.starts_with(name))
     }
+}
+
+/// A node's address on its job's private network.
+pub fn private_address(node: usize) -> Ipv4Addr {
+    Ipv4Addr::from_bits(Ipv4Addr::new(198, 18, 0, 1).to_bits() + node as u32)
 }
 
 /// The addresses of `peer` in the order in which a node with the addresses `own` should try them.

@@ -4,6 +4,7 @@ mod content;
 mod disk;
 mod fetch;
 mod file;
+pub mod line;
 mod nodes;
 mod paths;
 mod program;

@@ -11,7 +11,7 @@ ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
-SchedulerParameters=batch_sched_delay=0
+SchedulerParameters=batch_sched_delay=0,bf_interval=1
 MailProg=/bin/true
 StateSaveLocation=/run/state
 SlurmdSpoolDir=/run/spool

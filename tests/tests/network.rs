@@ -169,3 +169,23 @@ fn stray_connections_do_not_end_the_job() {
     lab.sandbox.write("stop", "");
     job.finish().succeeds().prints("stream ok: 2 ranks on 2 hosts");
 }
+
+/// Neither host has its public address, and their private ones lead nowhere.
+#[test]
+fn hosts_behind_nat_reach_each_other_by_their_public_addresses() {
+    let lab = lab();
+    on_both(
+        &lab,
+        "ip address flush dev eth0; ip address add 192.168.$N.2/24 dev eth0
+         ip route add 10.77.0.0/24 dev eth0; ip route add local 10.77.0.$N dev lo",
+    );
+    lab.sandbox.script("by-address", r#"host=$1; shift; exec ./rsh node$((${host##*.} - 1)) "$@""#);
+    on_both(&lab, "ip route change 10.77.0.0/24 dev eth0 src 10.77.0.$N");
+    let hosts = "--host 10.77.0.1:2,10.77.0.2:2 --rsh ./by-address --policy unattested";
+    lab.sandbox.secmpi(&format!("run {hosts} ./alltoall")).run().succeeds().prints(FOUR_RANKS).lacks("slow path");
+
+    // ssh's settings may be all that knows the address.
+    let settings = r#"[ "$1" != -G ] || exec echo hostname 10.77.0.$((${2#node} + 1)); exec ./rsh "$@""#;
+    lab.sandbox.script("ssh", settings);
+    lab.sandbox.secmpi("doctor --host node0,node1 --rsh ./ssh --policy unattested").run().succeeds();
+}

@@ -50,3 +50,20 @@ fn a_host_that_is_cut_off_from_the_owner_too_ends_its_part() {
     let is_idle = |node| lab.admin(node, "pgrep -l -x 'stream|orted|mpirun' || true").stdout.is_empty();
     assert!(secmpi_tests::eventually(std::time::Duration::from_secs(30), || is_idle(0) && is_idle(1)));
 }
+
+#[test]
+fn a_host_without_secmpi_gets_it_past_a_login_script_that_asks_a_question() {
+    let Some((lab, _servers)) = ssh_lab() else { return };
+    lab.sandbox.write("../home/.bashrc", "printf 'Project? '; read project\n");
+    lab.admin(1, &format!("mount -n -t tmpfs none {}", lab.sandbox.installed("bin").display()));
+    let outcome = secmpi_run(&lab, "--host node0,node1 --policy unattested ./alltoall").finish();
+    outcome.succeeds().prints("alltoall ok: 2 ranks on 2 hosts").lacks("slow path");
+}
+
+#[test]
+fn a_login_script_may_read_all_of_its_input() {
+    let Some((lab, _servers)) = ssh_lab() else { return };
+    lab.sandbox.write("../home/.bashrc", "cat >/dev/null\n");
+    let outcome = secmpi_run(&lab, "--host node0,node1 --policy unattested ./alltoall").finish();
+    outcome.succeeds().prints("alltoall ok: 2 ranks on 2 hosts");
+}

@@ -1,6 +1,6 @@
 //! Jobs inside allocations of a real slurmctld and slurmd.
 
-use secmpi_tests::{Job, Lab, Mpi, Run, Sandbox, repository};
+use secmpi_tests::{Job, Lab, Mpi, Outcome, Run, Sandbox, repository};
 
 /// The third host runs the controller, and is where jobs are submitted.
 const LOGIN: usize = 2;
@@ -30,6 +30,46 @@ fn the_example_batch_script_runs() {
     outcome
         .check(log.contains("alltoall ok: 4 ranks on 2 hosts"), &format!("the result in the log:\n{log}"))
         .succeeds();
+}
+
+/// Runs a script in an allocation.
+fn allocated(lab: &Lab, options: &str, script: &str) -> Outcome {
+    lab.command(LOGIN, "salloc").words(options).args(["sh", "-c", script]).run()
+}
+
+#[test]
+fn one_step_starts_every_agent_whatever_is_set_for_the_users_own_steps() {
+    let Some((lab, _daemons)) = slurm_lab() else { return };
+    let variables = "SLURM_NTASKS_PER_GPU=2 SLURM_GPUS=4 SLURM_GPUS_PER_TASK=1 SLURM_STDINMODE=none SLURM_STDOUTMODE=out \
+        SLURM_STDERRMODE=err SRUN_INPUT=none SRUN_OUTPUT=out SRUN_ERROR=err SLURM_LABELIO=1 SLURM_DISTRIBUTION=arbitrary";
+    let next_step = "srun -N1 -n1 sh -c 'echo next step $SLURM_STEP_ID'";
+    let script = format!("{variables} secmpi run --policy unattested ./alltoall && {next_step}");
+    allocated(&lab, "--nodes=2", &script).succeeds().prints("alltoall ok: 2 ranks on 2 hosts").prints("next step 1");
+
+    // Hosts of the allocation need no ssh, and one that lacks secmpi gets it.
+    lab.admin(1, &format!("mount -n -t tmpfs none {}", lab.sandbox.installed("bin").display()));
+    let script = format!("secmpi run --policy unattested -H node1 hostname : -H node0 hostname && {next_step}");
+    allocated(&lab, "--nodes=2", &script).succeeds().prints("node0\n").prints("node1\n").prints("next step 1");
+    assert!(lab.sandbox.home().join(".cache/secmpi").exists());
+}
+
+#[test]
+fn agents_whose_port_is_closed_to_the_owner_are_reached_by_steps() {
+    let Some((lab, _daemons)) = slurm_lab() else { return };
+    lab.admin(
+        LOGIN,
+        "nft 'table inet wall { chain out { type filter hook output priority 0; tcp dport 7420 reject; }; }'",
+    );
+    let outcome = allocated(&lab, "--nodes=2", "secmpi run --policy unattested ./alltoall");
+    outcome.succeeds().prints("alltoall ok: 2 ranks on 2 hosts");
+}
+
+#[test]
+fn a_heterogeneous_job_uses_all_of_its_parts() {
+    let Some((lab, _daemons)) = slurm_lab() else { return };
+    let parts = "--nodelist=node0 --ntasks=1 : --nodelist=node1 --ntasks=3";
+    let outcome = allocated(&lab, parts, "secmpi hosts; secmpi run --policy unattested ./alltoall");
+    outcome.succeeds().prints("node0 slots=1\nnode1 slots=3\n").prints("alltoall ok: 4 ranks on 2 hosts");
 }
 
 /// Submits a batch job whose script is `secmpi run` with these words, and follows its log.

@@ -71,7 +71,13 @@ fn in_any_case<'de, D: Deserializer<'de>>(input: D) -> Result<Assurance, D::Erro
 
 impl Policy {
     /// Reads a policy file. Paths in it are relative to its directory.
+    /// The bare name of a shipped policy stands for that one.
     pub fn load(path: &Path) -> Result<Self> {
+        let shipped = [Assurance::Unattested, Assurance::Simulated, Assurance::Confidential];
+        if let Some(level) = shipped.into_iter().find(|level| path.as_os_str() == &*level.to_string()) {
+            let both = format!("this names both a file and a shipped policy: write ./{level}, or rename the file");
+            return if path.is_file() { Err(Error::file(path, both)) } else { Ok(Self::builtin(level)) };
+        }
         Self::read(&files::read_text(path)?, path.parent()).map_err(|cause| Error::file(path, cause))
     }
 

@@ -123,6 +123,7 @@ impl Swtpm {
     }
 
     pub fn context(&self) -> Context {
+        secmpi_tss::load().unwrap();
         Context::new(self.tcti.parse().unwrap()).unwrap()
     }
 

@@ -31,6 +31,7 @@ pub(crate) struct Agent {
     owners: RefCell<Vec<Pipe>>,
     /// The job, or the health of an owner's session, has changed.
     changed: Notify,
+    visited: Notify,
 }
 
 impl Agent {
@@ -44,6 +45,7 @@ impl Agent {
             job: RefCell::new(None),
             owners: RefCell::default(),
             changed: Notify::new(),
+            visited: Notify::new(),
         }))
     }
 
@@ -58,6 +60,7 @@ impl Agent {
     /// Counts a session among the owners' from now on.
     pub fn add_owner(self: &Rc<Self>, pipe: Pipe) {
         self.owners.borrow_mut().push(pipe.clone());
+        self.visited.notify_one();
         let (this, mut health) = (self.clone(), pipe.health());
         spawn_local(async move {
             while pipe.end().is_none() && health.changed().await.is_ok() {
@@ -126,6 +129,11 @@ impl Agent {
             self.changed.notify_waiters();
         }
         Ok(())
+    }
+
+    /// Waits until an owner has begun a session.
+    pub async fn until_visited(&self) {
+        self.visited.notified().await;
     }
 
     /// Waits until there is neither a job nor an owner.

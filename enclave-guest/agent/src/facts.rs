@@ -35,7 +35,7 @@ fn describe_risks(is_in_memory: bool, swaps: &str) -> Vec<String> {
     [disk, swap].into_iter().flatten().map(String::from).collect()
 }
 
-fn addresses() -> io::Result<Vec<Address>> {
+pub(crate) fn addresses() -> io::Result<Vec<Address>> {
     let mut first = std::ptr::null_mut();
     // SAFETY: the list is read only between the call that makes it and the call that frees it.
     let mut found: Vec<Address> = unsafe {

@@ -14,7 +14,7 @@ use secmpi_proto::rank::SOCKET_VARIABLE;
 use secmpi_wire::PublicKey;
 
 use crate::login;
-use crate::runtime::{block_on, ignore_the_programs_signals, standard_streams};
+use crate::runtime::{block_on, ignore_the_programs_signals, prefix, standard_streams};
 
 const MAX_PIECE: usize = 1 << 20;
 
@@ -23,6 +23,9 @@ pub(crate) enum Helper {
     /// Fails unless these libraries are in this process.
     #[command(hide = true)]
     Loaded { libraries: Vec<PathBuf> },
+    /// Fails unless the agent and its libraries have this digest.
+    #[command(hide = true)]
+    Is { digest: String },
     /// Stands in for ssh under a launcher.
     #[command(hide = true)]
     Rsh {
@@ -44,6 +47,9 @@ impl Helper {
         match self {
             Self::Rsh { host, words } => return rsh(host, words.join(OsStr::new(" "))),
             Self::Loaded { libraries } => libraries.iter().try_for_each(|library| ensure_loaded(library))?,
+            Self::Is { digest } => {
+                ensure!(secmpi_proto::login::digest(&prefix()?)? == digest, "its files are not those that were sent")
+            }
             Self::Relay { key } => block_on(login::relay(key))?,
             Self::Files { base } => block_on(async { secmpi_stage::serve(&base, standard_streams()?).await })?,
         }

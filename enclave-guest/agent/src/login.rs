@@ -7,10 +7,12 @@ use std::os::unix::net::{self, SocketAddr};
 
 use anyhow::{Context, Result};
 use secmpi_proto::control::{BANNER, NO_AGENT};
+use secmpi_proto::login::Announcement;
 use secmpi_wire::PublicKey;
-use tokio::io::DuplexStream;
+use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader, DuplexStream};
 use tokio::net::{UnixListener, UnixStream};
 
+use crate::facts;
 use crate::runtime::{ignore_the_programs_signals, standard_streams};
 
 const BUFFER: usize = 128 << 10;
@@ -41,11 +43,35 @@ pub(crate) fn take_streams(parent: Option<PipeWriter>) -> Result<DuplexStream> {
     rustix::stdio::dup2_stdin(&null)?;
     rustix::stdio::dup2_stdout(&null)?;
     tokio::spawn(async move {
-        secmpi_session::splice(streams, far).await;
+        secmpi_session::splice(after_line_ends(streams).await, far).await;
         let _ = rustix::stdio::dup2_stderr(&null);
         drop(parent);
     });
     Ok(near)
+}
+
+/// The owner has been sending these, in case a login script reads its input.
+async fn after_line_ends<S: AsyncRead + Unpin>(streams: S) -> BufReader<S> {
+    let mut streams = BufReader::new(streams);
+    while let Ok(ahead @ [b'\n', ..]) = streams.fill_buf().await {
+        let count = ahead.iter().take_while(|&&byte| byte == b'\n').count();
+        streams.consume(count);
+    }
+    streams
+}
+
+/// Says where the agent listens, and lets go of the login.
+pub(crate) fn announce(key: PublicKey, port: u16, parent: Option<PipeWriter>) -> Result<()> {
+    let ips = facts::addresses()?.into_iter().map(|address| address.ip);
+    writeln!(io::stdout(), "\n{}", Announcement::new(std::env::var("SLURMD_NODENAME").ok(), key, port, ips))?;
+    if parent.is_some() {
+        let null = File::options().write(true).open("/dev/null")?;
+        rustix::stdio::dup2_stdout(&null)?;
+        rustix::stdio::dup2_stderr(&null)?;
+    }
+    // What Slurm carries to other nodes comes here too, and would wait for this one.
+    std::thread::spawn(|| io::copy(&mut io::stdin(), &mut io::sink()));
+    Ok(())
 }
 
 /// It has no file, so nothing is left of it. Anyone on the node can connect, and meets the same handshake as on TCP.
@@ -67,6 +93,6 @@ pub(crate) async fn relay(key: PublicKey) -> Result<()> {
     };
     agent.set_nonblocking(true)?;
     io::stdout().write_all(BANNER)?;
-    secmpi_session::splice(standard_streams()?, UnixStream::from_std(agent)?).await;
+    secmpi_session::splice(after_line_ends(standard_streams()?).await, UnixStream::from_std(agent)?).await;
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -17,6 +18,11 @@ pub(crate) fn block_on<T>(future: impl Future<Output = Result<T>>) -> Result<T> 
     let result = tokio::task::LocalSet::new().block_on(&runtime, future);
     runtime.shutdown_background();
     result
+}
+
+/// The directory that holds the agent's `bin` and `lib`.
+pub(crate) fn prefix() -> Result<PathBuf> {
+    Ok(std::env::current_exe()?.ancestors().nth(2).context("secmpi-agent is not in a bin directory")?.into())
 }
 
 /// A pipe, socket or terminal as a reader.

@@ -1,7 +1,7 @@
 //! The two ways in which an agent lives, standing or for one job, and whom it lets in.
 
 use std::collections::VecDeque;
-use std::io;
+use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::rc::Rc;
 use std::time::Duration;
@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use secmpi_proto::control::AGENT_PORT;
+use secmpi_proto::login::FAILED;
 use secmpi_proto::plan::PortRange;
 use secmpi_session::{Miss, Sessions};
 use secmpi_wire::PublicKey;
@@ -29,6 +30,9 @@ use crate::{login, owner};
 const MAX_HANDSHAKES: usize = 256;
 /// Long enough for an emulated guest on a busy host.
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(60);
+
+/// Where its port is closed to the owner, an agent that has announced itself waits its turn for a login.
+const OWNER_LIMIT: Duration = Duration::from_secs(600);
 
 #[derive(Clone)]
 struct Door {
@@ -56,17 +60,24 @@ pub(crate) fn session(args: SessionArgs) -> Result<()> {
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     // SAFETY: ignoring a signal installs no code. The job outlives its login.
     unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) };
-    block_on(async {
+    let announces = args.announce;
+    let served = block_on(async {
         let listener = bind_for_peers(args.ports)?;
         let door = Door { agent: Agent::new(args.settings())?, sessions: Sessions::default() };
         drop(obey_signals(door.agent.clone())?);
-        door.open_to(listener)?;
+        let port = door.open_to(listener)?.port();
         let logins = login::listen(door.agent.key().public())?;
         spawn_local(door.clone().accept_from(async move || Ok((logins.accept().await?.0, None))));
-        door.clone().admit(login::take_streams(parent)?, None).await.context("the owner did not authenticate")?;
+        if announces {
+            login::announce(door.agent.key().public(), port, parent)?;
+            timeout(OWNER_LIMIT, door.agent.until_visited()).await.context("the owner did not come")?;
+        } else {
+            door.clone().admit(login::take_streams(parent)?, None).await.context("the owner did not authenticate")?;
+        }
         door.agent.until_unused().await;
         Ok(())
-    })
+    });
+    served.inspect_err(|_| _ = announces.then(|| writeln!(io::stdout(), "\n{FAILED}")))
 }
 
 /// `SIGTERM` stops the job, and the returned future then resolves. `SIGUSR1` and `SIGUSR2` go to the program.

@@ -71,6 +71,9 @@ pub(crate) struct SessionArgs {
     /// Go on when the login ends
     #[arg(long)]
     pub background: bool,
+    /// Say where the agent listens, and await the owner there
+    #[arg(long)]
+    pub announce: bool,
 }
 
 pub(crate) struct Settings {

@@ -113,6 +113,7 @@ impl Claimed {
             times: Times::DEFAULT,
             attestation: None,
             volume: None,
+            line: Default::default(),
         };
         self.owner.call::<Vec<String>>(&Request::Job(JobRequest::Join(Box::new(plan)))).await.map(drop)
     }

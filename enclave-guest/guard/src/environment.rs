@@ -65,9 +65,9 @@ unsafe extern "C" fn getenv(name: *const c_char) -> *mut c_char {
         let mut lifted = node::get().into_iter().flat_map(|node| &node.only_for_containers);
         lifted.any(|entry| name_of(entry) == name && value_of(entry) == value)
     };
-    // UCX would warn of a variable that is set and that it could not read.
+    let instead = || forced_entry(&node::get()?.outside_containers, name).map(value_of);
     value
-        .map(|value| if is_lifted(value) { c"all" } else { value })
+        .and_then(|value| if is_lifted(value) { instead() } else { Some(value) })
         .map_or(std::ptr::null_mut(), |value| value.as_ptr().cast_mut())
 }
 

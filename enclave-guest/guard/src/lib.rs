@@ -3,8 +3,8 @@
 //!
 //! * In every process, Open MPI reads the agent's settings whatever flags and files say (`environment`,
 //!   `overrides`), and the settings and preloads survive `exec` (`exec`).
-//! * Launchers and their daemons know the node by the job's name for it (`identity`), tell the agent of each rank's
-//!   start and end (`ranks`), and leave ranks their grace period (`grace`).
+//! * Launchers and their daemons start well prepared (`launcher`), know the node by the job's name for it (`identity`),
+//!   tell the agent of each rank's start and end (`ranks`), and leave ranks their grace period (`grace`).
 //! * MPI-IO across nodes is refused in a directory that they do not share (`shared_files`).
 //! * Where a job has no private network, Unix sockets stand in for Open MPI's own TCP (`sockets`).
 //!
@@ -15,6 +15,7 @@ mod environment;
 mod exec;
 mod grace;
 mod identity;
+mod launcher;
 mod next;
 mod node;
 mod overrides;
@@ -25,6 +26,7 @@ mod variables;
 
 extern "C" fn load() {
     node::load();
+    launcher::load();
     ranks::load();
     grace::load();
 }

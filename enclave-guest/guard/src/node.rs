@@ -32,8 +32,11 @@ pub(crate) struct Node {
     /// `NAME=value` for mpirun and its daemons, or `NAME` for one that they must not see. Ranks would stumble over
     /// these, so they stay out of the environment.
     pub forced_in_daemons: Vec<CString>,
-    /// `NAME=value` that reads as `all`, since this process is in no container.
+    /// `NAME=value` that does not count, since this process is in no container, and what counts in its place.
     pub only_for_containers: Vec<CString>,
+    pub outside_containers: Vec<CString>,
+    /// `NAME=value` that a shell may have dropped on the way to a daemon.
+    pub restored: Vec<CString>,
     pub is_daemon: bool,
 }
 
@@ -98,6 +101,8 @@ impl Node {
                 b"preload" => node.preloads.push(value.to_vec()),
                 b"force" => node.forced.push(string()),
                 b"contained" => node.only_for_containers.push(string()),
+                b"uncontained" => node.outside_containers.push(string()),
+                b"restore" => node.restored.push(string()),
                 b"daemon" => node.forced_in_daemons.push(string()),
                 _ => {}
             }

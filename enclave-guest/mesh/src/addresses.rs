@@ -3,14 +3,11 @@
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
 
-const FIRST: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
+pub use secmpi_proto::routes::private_address as address_of;
+
 pub const PREFIX: u8 = 16;
 /// The job's name server, which knows no name. Those that the job may use are in its `/etc/hosts`.
 pub const RESOLVER: Ipv4Addr = Ipv4Addr::new(198, 18, 255, 254);
-
-pub fn address_of(node: usize) -> Ipv4Addr {
-    Ipv4Addr::from_bits(FIRST.to_bits() + node as u32)
-}
 
 #[derive(Clone, Debug, Default)]
 pub struct Addresses {
@@ -21,7 +18,7 @@ pub struct Addresses {
 
 impl Addresses {
     pub fn node_at(&self, address: Ipv4Addr) -> Option<usize> {
-        let node = address.to_bits().wrapping_sub(FIRST.to_bits()) as usize;
+        let node = address.to_bits().wrapping_sub(address_of(0).to_bits()) as usize;
         if node < self.nodes { Some(node) } else { self.aliases.get(&address).copied() }
     }
 }

@@ -38,6 +38,7 @@ impl Authority {
 
     /// Stores a certificate for the P-256 endorsement key of the running TPM at `tcti` in that TPM.
     pub fn provision(&self, tcti: &str, node: &str) -> Result<()> {
+        secmpi_tss::load().map_err(|cause| anyhow::anyhow!("a software TPM needs libtss2, from tpm2-tss: {cause}"))?;
         let mut tpm = Context::new(tcti.parse()?)?;
         let key = endorsement_key(&mut tpm)?;
         tpm.set_sessions((Some(AuthSession::Password), None, None));

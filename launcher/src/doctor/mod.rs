@@ -18,8 +18,11 @@ use report::Report;
 
 const PROBE: &str = "libexec/secmpi/secmpi-probe";
 const PARTS: [&str; 4] = ["bin/secmpi-agent", "lib/secmpi/libuct_sectcp.so", "lib/secmpi/libsecmpi_guard.so", PROBE];
-/// The agent links itself into the job's directory, beside its socket.
-const RUN_PROBE: &str = r#"sh -c 'exec ./secmpi-probe "$("${SECMPI_AGENT_SOCKET%/*}/secmpi-agent" --version)"'"#;
+/// The agent links itself into the job's directory, beside its socket. The probe was built for one Open MPI, and runs
+/// with the library of any later one, which is beside its mpirun.
+const RUN_PROBE: &str = r#"sh -c 'job=${SECMPI_AGENT_SOCKET%/*} mpirun=$(command -v "$0")
+    export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}${mpirun%/*}/../lib
+    exec "$job/work/secmpi-probe" "$("$job/secmpi-agent" --version)"'"#;
 
 #[derive(clap::Args)]
 #[command(after_help = "Without nodes, and outside a Slurm allocation, it checks two local nodes.")]
@@ -43,14 +46,15 @@ pub(crate) fn run(mut args: Args) -> Result<ExitCode> {
     let mut report = Report::default();
     if is_installed(&install::prefix()?, &mut report) {
         let mpirun = mpirun_word(args.mpirun.as_deref())?;
-        let command = format!("{mpirun} {}", probe_arguments(args.mpirun.as_deref())?);
+        // Every slot is filled, and the first ranks go to the nodes in their order.
+        let command = format!("{mpirun} --map-by node {} {mpirun}", RUN_PROBE.replace("\n", ";"));
         let trials = Trials::new(args.nodes, args.mpirun, args.ports, &install::find(PROBE)?);
-        match trials.and_then(|trials| Ok((trials.run(trials.targets(), &command)?, trials))) {
+        match trials.and_then(|trials| Ok((probe(&trials, &command, &mut report)?, trials))) {
             Ok((trial, trials)) => examine(&trial, &trials, &mpirun, &mut report),
             Err(error) => report.fail(
                 "nodes",
                 &format!("{error:#}"),
-                "each node must be reachable, have secmpi installed, and meet the policy that --policy names",
+                "each node must be reachable, and meet the policy that --policy names",
             ),
         }
     }
@@ -74,14 +78,15 @@ fn mpirun_word(mpirun: Option<&Path>) -> Result<String> {
     Ok(shlex::try_quote(&name)?.into_owned())
 }
 
-/// One rank on each node, in their order.
-fn probe_arguments(mpirun: Option<&Path>) -> Result<String> {
-    // The probe was built for one Open MPI, and runs with the library of any later one.
-    let located = mpirun.filter(|path| path.components().count() > 1).map(std::path::absolute).transpose()?;
-    let libraries = located.and_then(|path| Some(path.parent()?.with_file_name("lib")));
-    let setting = libraries.map(|path| format!("LD_LIBRARY_PATH={}", path.display()));
-    let export = setting.map(|setting| shlex::try_join(["-x", &setting])).transpose()?.unwrap_or_default();
-    Ok(format!("--map-by ppr:1:node {export} {RUN_PROBE}"))
+/// Starts in the working directory, as `secmpi run` does unless it stages files.
+fn probe(trials: &Trials, command: &str, report: &mut Report) -> Result<Trial> {
+    match trials.run(trials.targets(), command, Some(&std::env::current_dir()?)) {
+        Err(error) if error.to_string().contains("is on a network file system") => {
+            report.warn("directory", &error.to_string());
+            trials.run(trials.targets(), command, None)
+        }
+        trial => trial,
+    }
 }
 
 fn examine(trial: &Trial, trials: &Trials, mpirun: &str, report: &mut Report) {
@@ -93,6 +98,13 @@ fn examine(trial: &Trial, trials: &Trials, mpirun: &str, report: &mut Report) {
         obstacles => report.warn("sandbox", &format!("{}\n{WITHOUT_NETWORK}", obstacles.join("\n"))),
     }
     let probed = findings::parse(&trial.output, &names);
+    if !trial.diagnoses.is_empty() && !trial.succeeded {
+        return report.fail(
+            "plug-in",
+            &trial.diagnoses.join("\n"),
+            "as the message says; a rank was started in every slot",
+        );
+    }
     if probed.len() < names.len() {
         let fix = "every node needs the same Open MPI, 4.1 or 5.0, built with UCX; name it with --mpirun";
         report.fail("plug-in", &format!("MPI did not start on every node\n{}", trial.complaints), fix);
@@ -100,9 +112,12 @@ fn examine(trial: &Trial, trials: &Trials, mpirun: &str, report: &mut Report) {
     }
     report.pass("plug-in", "MPI starts over sectcp on every node");
     findings::judge(&probed, report);
+    trial.diagnoses.iter().for_each(|diagnosis| report.warn("plug-in", diagnosis));
     match (trial.succeeded, names.len()) {
         (true, 1) => {}
-        (true, _) => report.pass("links", "each node exchanged 1 MiB with its two neighbours"),
+        (true, _) => {
+            report.pass("links", "each rank exchanged 1 MiB with its two neighbours, and made a one-sided call")
+        }
         (false, _) => report.fail(
             "links",
             &format!("ranks could not exchange messages\n{}", trial.complaints),
@@ -114,7 +129,7 @@ fn examine(trial: &Trial, trials: &Trials, mpirun: &str, report: &mut Report) {
 /// Each node alone, since daemons of different versions cannot start each other.
 fn compare_mpiruns(trials: &Trials, mpirun: &str, report: &mut Report) {
     let versions = trials.targets().chunks(1).map(|alone| {
-        let answer = match trials.run(alone, &format!("{mpirun} --version")) {
+        let answer = match trials.run(alone, &format!("{mpirun} --version"), None) {
             Ok(trial) if trial.succeeded => trial.output,
             Ok(_) => "no mpirun that runs".into(),
             Err(error) => format!("{error:#}"),

@@ -43,5 +43,13 @@ int main(int argc, char **argv)
     int left = (rank + size - 1) % size, right = (rank + 1) % size;
     MPI_Sendrecv(out, LENGTH, MPI_CHAR, right, 0, in, LENGTH, MPI_CHAR, left, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
     MPI_Sendrecv(out, LENGTH, MPI_CHAR, left, 0, in, LENGTH, MPI_CHAR, right, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+
+    /* This opens a further worker, and so a further port. */
+    MPI_Win window;
+    MPI_Win_create(in, LENGTH, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+    MPI_Win_fence(0, window);
+    MPI_Put(out, 8, MPI_CHAR, right, 0, 8, MPI_CHAR, window);
+    MPI_Win_fence(0, window);
+    MPI_Win_free(&window);
     return MPI_Finalize();
 }

@@ -88,12 +88,6 @@ impl Entry {
         Ok(())
     }
 
-    /// Equal for two spellings of one host. The domain counts: a.x and a.y are different machines.
-    pub(super) fn identity(&self) -> String {
-        let name = &self.host.host;
-        name.parse::<Ipv6Addr>().map_or_else(|_| name.to_ascii_lowercase(), |address| address.to_string())
-    }
-
     /// Counts this as a further mention of `known`.
     pub(super) fn add_to(self, known: &mut Host) -> Result<(), Flaw> {
         if self.host.user != known.user {
@@ -105,6 +99,17 @@ impl Entry {
         known.slots = Some(count(&(known.slots.unwrap_or(1) + self.host.slots.unwrap_or(1)).to_string())?);
         check_max(known)
     }
+}
+
+impl From<Host> for Entry {
+    fn from(host: Host) -> Self {
+        Self { host, states_total: false }
+    }
+}
+
+/// Equal for two spellings of one host. The domain counts: a.x and a.y are different machines.
+pub(super) fn identity(name: &str) -> String {
+    name.parse::<Ipv6Addr>().map_or_else(|_| name.to_ascii_lowercase(), |address| address.to_string())
 }
 
 /// A bare IPv6 address is all address: slots after one need brackets, as in `[fd00::1]:4`.

@@ -10,9 +10,23 @@ use super::{Error, Host, Hosts};
 const MAX_BYTES: u64 = 64 << 20;
 
 pub(crate) fn from_file(path: &Path) -> Result<Vec<Host>, Error> {
+    Some(from_site(path)?).filter(|hosts| !hosts.is_empty()).ok_or_else(|| Error::Empty(path.into()))
+}
+
+/// A site's default hostfile often holds only comments.
+pub(crate) fn from_site(path: &Path) -> Result<Vec<Host>, Error> {
     let bytes = read(path).map_err(|cause| Error::Read { path: path.into(), cause })?;
-    let hosts = parse(&bytes).map_err(|(line, flaw)| Error::Line { path: path.into(), line, flaw })?;
-    if hosts.is_empty() { Err(Error::Empty(path.into())) } else { Ok(hosts) }
+    parse(&bytes).map_err(|(line, flaw)| Error::Line { path: path.into(), line, flaw })
+}
+
+/// Another file that names hosts, in any of a hostfile's encodings and line ends.
+pub(crate) fn read_text(path: &Path) -> io::Result<String> {
+    Ok(lines(&read(path)?))
+}
+
+fn lines(bytes: &[u8]) -> String {
+    // Joined files have byte order marks in the middle. Malformed bytes do no harm in a comment, and are refused in a name.
+    secmpi_attest::decode(bytes).0.replace('\u{feff}', "").replace("\r\n", "\n").replace('\r', "\n")
 }
 
 fn read(path: &Path) -> io::Result<Vec<u8>> {
@@ -25,11 +39,9 @@ fn read(path: &Path) -> io::Result<Vec<u8>> {
 
 /// An error comes with the number of its line.
 fn parse(bytes: &[u8]) -> Result<Vec<Host>, (usize, Flaw)> {
-    // Joined files have byte order marks in the middle. Malformed bytes do no harm in a comment, and are refused in a name.
-    let text = secmpi_attest::decode(bytes).0.replace('\u{feff}', "").replace("\r\n", "\n");
     let mut hosts = Hosts::default();
     let mut open_comment = None;
-    for (number, line) in (1..).zip(text.split(['\n', '\r'])) {
+    for (number, line) in (1..).zip(lines(bytes).lines()) {
         let entry = Entry::from_line(&without_comments(line, number, &mut open_comment));
         entry.and_then(|entry| entry.map_or(Ok(()), |entry| hosts.add(entry))).map_err(|flaw| (number, flaw))?;
     }

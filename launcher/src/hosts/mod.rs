@@ -11,9 +11,9 @@ use std::process::ExitCode;
 
 use serde::Serialize;
 
-use entry::{Entry, Flaw};
-pub(crate) use file::from_file;
-pub(crate) use slurm::{from_slurm, srun};
+use entry::{Entry, Flaw, identity};
+pub(crate) use file::{from_file, from_site, read_text};
+pub(crate) use slurm::{from_slurm, slurm_parts, srun, step};
 
 /// The most hosts in one job.
 const MAX_HOSTS: usize = 100_000;
@@ -53,16 +53,38 @@ pub(crate) fn from_list(list: &str) -> Result<Vec<Host>, Error> {
     Ok(hosts.list)
 }
 
+/// Where a host is among others. As under mpirun, a name without a domain may stand for the only host that it begins.
+pub(crate) fn find(hosts: &[Host], wanted: &Host) -> Option<usize> {
+    let wanted = identity(&wanted.host);
+    let is_short_for = |short: &str, long: &str| {
+        long.parse::<std::net::IpAddr>().is_err() && long.split_once('.').is_some_and(|(first, _)| first == short)
+    };
+    let names = || hosts.iter().map(|host| identity(&host.host));
+    names().position(|name| name == wanted).or_else(|| {
+        let mut alike =
+            (0..).zip(names()).filter(|(_, name)| is_short_for(name, &wanted) || is_short_for(&wanted, name));
+        alike.next().filter(|_| alike.next().is_none()).map(|(at, _)| at)
+    })
+}
+
 /// Hosts in the order of their first mention.
 #[derive(Default)]
-struct Hosts {
-    list: Vec<Host>,
+pub(crate) struct Hosts {
+    pub(crate) list: Vec<Host>,
     positions: HashMap<String, usize>,
 }
 
 impl Hosts {
+    /// The position of a host, which is added unless it is known.
+    pub(crate) fn include(&mut self, host: &Host) -> Result<usize, Error> {
+        if !self.positions.contains_key(&identity(&host.host)) {
+            self.add(Entry::from(host.clone())).map_err(Error::List)?;
+        }
+        Ok(self.positions[&identity(&host.host)])
+    }
+
     fn add(&mut self, entry: Entry) -> Result<(), Flaw> {
-        let position = *self.positions.entry(entry.identity()).or_insert(self.list.len());
+        let position = *self.positions.entry(identity(&entry.host.host)).or_insert(self.list.len());
         match self.list.get_mut(position) {
             Some(known) => entry.add_to(known),
             None if position == MAX_HOSTS => Err(Flaw::TooManyHosts),
@@ -102,8 +124,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
 
 fn hostfile_line(host: &Host) -> String {
     let user = host.user.as_ref().map(|user| format!("{user}@")).unwrap_or_default();
-    let count = |key, value: Option<u32>| value.map(|value| format!(" {key}={value}")).unwrap_or_default();
-    format!("{user}{}{}{}\n", host.host, count("slots", host.slots), count("max_slots", host.max_slots))
+    user + &secmpi_proto::names::host_line(&host.host, host.slots, host.max_slots)
 }
 
 #[cfg(test)]

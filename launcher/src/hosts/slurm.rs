@@ -1,34 +1,89 @@
 //! The hosts and slots of a Slurm allocation, and how to start a program on one of them.
 
+use std::collections::HashMap;
 use std::process::Command;
 
 use super::entry::is_name;
-use super::{Error, Host, MAX_HOSTS, MAX_SLOTS};
+use super::{Error, Host, Hosts, MAX_HOSTS, MAX_SLOTS};
 
 /// Where the slots stand, best first.
 const COUNTS: [&str; 2] = ["SLURM_TASKS_PER_NODE", "SLURM_JOB_CPUS_PER_NODE"];
+/// Slurm's own limit.
+const MAX_PARTS: usize = 128;
+/// How the variables begin that lead srun to the cluster and the job. It takes most others for options, which are meant
+/// for the user's own steps and would narrow ours or redirect its streams.
+const KEPT: [&str; 9] = [
+    "SLURM_JOB_ID",
+    "SLURM_HET_SIZE",
+    "SLURM_CONF",
+    "SLURM_CLUSTERS",
+    "SLURM_CLUSTER_NAME",
+    "SLURM_WORKING_CLUSTER",
+    "SLURM_JWT",
+    "SLURM_SACK",
+    "SLURM_SPANK",
+];
 
 /// The allocation that this process runs in, if any.
 pub(crate) fn from_slurm() -> Result<Option<Vec<Host>>, Error> {
-    from_variables(|name| std::env::var(name).ok())
+    let mut hosts = Hosts::default();
+    for host in parts(variable)?.into_iter().flat_map(|(_, hosts)| hosts) {
+        hosts.add(host.into()).map_err(Error::List)?;
+    }
+    Ok(Some(hosts.list).filter(|hosts| !hosts.is_empty()))
 }
 
-/// A command that, given a program and its arguments, runs it once on `host` with all of the allocation's share of it.
+/// Each host of the allocation, with its first part if the job is heterogeneous.
+pub(crate) fn slurm_parts() -> Result<HashMap<String, Option<usize>>, Error> {
+    let last_first = parts(variable)?.into_iter().rev();
+    Ok(last_first.flat_map(|(part, hosts)| hosts.into_iter().map(move |host| (host.host, part))).collect())
+}
+
+/// A [`step`] on one host, whose standard streams carry any bytes.
 pub(crate) fn srun(host: &Host) -> Command {
+    let part = slurm_parts().ok().and_then(|parts| *parts.get(&host.host)?);
+    let mut srun = step(std::slice::from_ref(&host.host), part);
+    // Slurm would otherwise hold them back until they happen to contain a line end.
+    srun.arg("--unbuffered");
+    srun
+}
+
+/// A command that, given a program and its arguments, runs it once on each host, with all of the allocation's share of it.
+pub(crate) fn step(hosts: &[String], part: Option<usize>) -> Command {
     let mut srun = Command::new("srun");
-    srun.args(["--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--overlap", "--whole", "--cpu-bind=none"])
-        .args(["--mpi=none", "--job-name=secmpi-agent", "--quiet"])
-        // The streams carry TLS, which Slurm would otherwise hold back until it happens to contain a line end.
-        .arg("--unbuffered")
+    srun.args([format!("--nodes={}", hosts.len()), format!("--ntasks={}", hosts.len())])
+        .args(["--ntasks-per-node=1", "--overlap", "--whole", "--cpu-bind=none", "--mpi=none"])
+        // One node's end must not take the others' results with it.
+        .args(["--no-kill", "--kill-on-bad-exit=0", "--wait=0"])
+        .args(["--job-name=secmpi-agent", "--quiet"])
         // Slurm sends the environment in clear. The job's own follows over the attested channel.
         .arg("--export=PATH,LD_LIBRARY_PATH,HOME")
-        .arg(format!("--nodelist={}", host.host));
-    // These are meant for the user's own steps, and would narrow this one or redirect its streams.
-    for variable in ["SRUN_CPUS_PER_TASK", "SLURM_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_EXACT", "SLURM_LABELIO"]
-    {
-        srun.env_remove(variable);
+        .arg(format!("--nodelist={}", hosts.join(",")))
+        .args(part.map(|part| format!("--het-group={part}")));
+    for (name, _) in std::env::vars_os() {
+        let begins = |start: &&str| name.as_encoded_bytes().starts_with(start.as_bytes());
+        if ["SLURM_", "SLURMD_", "SRUN_"].iter().any(begins) && !KEPT.iter().any(begins) {
+            srun.env_remove(name);
+        }
     }
     srun
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok()
+}
+
+type Part = (Option<usize>, Vec<Host>);
+
+/// In a heterogeneous job, the usual variables describe only the first part.
+fn parts(get: impl Fn(&str) -> Option<String>) -> Result<Vec<Part>, Error> {
+    let Some(value) = get("SLURM_HET_SIZE") else {
+        return Ok(Vec::from_iter(from_variables(get)?.map(|hosts| (None, hosts))));
+    };
+    let bad = || Error::Slurm { variable: "SLURM_HET_SIZE", value: value.clone() };
+    let part =
+        |part| Ok((Some(part), from_variables(|name| get(&format!("{name}_HET_GROUP_{part}")))?.ok_or_else(bad)?));
+    (0..value.parse().ok().filter(|size| (1..=MAX_PARTS).contains(size)).ok_or_else(bad)?).map(part).collect()
 }
 
 fn from_variables(get: impl Fn(&str) -> Option<String>) -> Result<Option<Vec<Host>>, Error> {

@@ -1,52 +1,90 @@
-//! `secmpi run` takes its own options and mpirun's in any order, as far as it knows mpirun's.
+//! `secmpi run` takes its own options and mpirun's in any order.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
 
+use anyhow::{Result, bail, ensure};
 use clap::Args;
+use secmpi_proto::plan::Line;
+use secmpi_stage::line::{self, Flag, Part};
 
 use super::options::Options;
+use super::{mpirun, placement};
 
-/// mpirun's common options, by the number of their values. It takes each with one dash or two.
-const MPIRUN_OPTIONS: [&str; 3] = [
-    "oversubscribe nooversubscribe allow-run-as-root tag-output timestamp-output merge-stderr-to-stdout \
-     report-bindings display-map display-allocation use-hwthread-cpus nolocal q quiet v verbose",
-    "n np c N x wdir wd path prefix bind-to map-by rank-by npernode npersocket cpu-set stdin timeout \
-     output output-filename display tune",
-    "mca gmca omca prtemca pmixmca",
-];
-const NODE_OPTIONS: [&str; 6] = ["local", "host", "H", "hostfile", "machinefile", "cluster"];
-
-/// The command line with secmpi's options first. Nothing moves from the program or an unknown option onwards.
+/// The command line with secmpi's options first, then `--`. Nothing moves from the program onwards, nor from an option
+/// that mpirun does not know. Options that name hosts count as mpirun's: they may belong to one program of several.
 pub(crate) fn reorder(mut words: Vec<OsString>) -> Vec<OsString> {
     if words.get(1).is_none_or(|verb| verb != "run") {
         return words;
     }
     let ours = Options::augment_args(clap::Command::new("run"));
-    let (mut rest, mut theirs, mut has_nodes) = (words.split_off(2).into_iter().peekable(), Vec::new(), false);
-    while let Some(word) =
-        rest.peek().and_then(|word| word.to_str()).filter(|word| word.starts_with('-')).map(str::to_owned)
-    {
-        let option = word.trim_start_matches('-');
-        let (name, is_joined) = option.split_once('=').map_or((option, false), |(name, _)| (name, true));
-        let names_nodes = NODE_OPTIONS.contains(&name);
-        let own = ours.get_arguments().find(|own| own.get_long() == Some(name));
-        let values = match (own, MPIRUN_OPTIONS.iter().position(|list| list.split(' ').any(|known| known == name))) {
-            _ if names_nodes => 1,
-            (Some(own), _) => usize::from(own.get_action().takes_values()),
-            (None, Some(values)) => values,
-            (None, None) => break,
-        };
-        let mut taken: Vec<_> = rest.by_ref().take(if is_joined { 1 } else { 1 + values }).collect();
-        // Once the nodes are named, a later `--host` among mpirun's options picks some of them.
-        if (own.is_none() && !names_nodes) || (names_nodes && has_nodes && !theirs.is_empty()) {
-            theirs.append(&mut taken);
-            continue;
+    let own = |name: &str| match ours.get_arguments().find(|own| own.get_long() == Some(name)) {
+        Some(own) => Some(usize::from(own.get_action().takes_values())),
+        None => matches!(name, "h" | "help").then_some(0),
+    };
+    let given = words.split_off(2);
+    let launcher = launcher_among(&given);
+    let mut parts = line::parse(&given, &|option, _| {
+        own(option.trim_start_matches('-')).or_else(|| mpirun::count_values(&launcher, option))
+    });
+    let first = &mut parts[0];
+    for mut flag in first.flags.extract_if(.., |flag| own(&flag.name).is_some() && !placement::names_hosts(flag)) {
+        if !flag.words[0].as_encoded_bytes().starts_with(b"--") && flag.name != "h" {
+            flag.words[0] = OsString::from_iter(["-".as_ref(), flag.words[0].as_os_str()]);
         }
-        has_nodes |= names_nodes;
-        taken[0] = format!("{}{option}", if name == "H" { "-" } else { "--" }).into();
-        words.append(&mut taken);
+        words.extend(flag.words);
     }
-    words.into_iter().chain(theirs).chain(rest).collect()
+    if first.flags.iter().all(placement::names_hosts) && first.rest.first().is_some_and(|word| word == "--") {
+        first.rest.remove(0);
+    }
+    words.push("--".into());
+    words.extend(line::join(&parts));
+    words
+}
+
+/// `--mpirun` may stand after an option that only it can explain.
+fn launcher_among(words: &[OsString]) -> PathBuf {
+    let apart = words.windows(2).find(|pair| pair[0] == "--mpirun").map(|pair| pair[1].as_os_str());
+    let joined = || words.iter().find_map(|word| word.to_str()?.strip_prefix("--mpirun=")).map(OsStr::new);
+    apart.or_else(joined).unwrap_or("mpirun".as_ref()).into()
+}
+
+/// Moves into `options` what mpirun would have done on this machine, and returns what is left for it on the first node.
+pub(super) fn read(words: &[OsString], options: &mut Options) -> Result<(Vec<OsString>, Line)> {
+    let launcher = options.mpirun.clone().unwrap_or_else(|| "mpirun".into());
+    let parse = |words: &[OsString]| line::parse(words, &|option, _| mpirun::count_values(&launcher, option));
+    let mut parts = parse(words);
+    // Staging would write to the volume, which every node sees anyway.
+    if options.volume.is_none() {
+        stage_preloads(&mut parts, &mut options.stage_in);
+    }
+    let mut line = Line::default();
+    if options.nodes.local.is_none() && options.nodes.cluster.is_none() {
+        line = placement::place(&mut parts, &mut options.nodes, &parse, &|| mpirun::default_hostfile(&launcher))?;
+        if let (None, Some(unknown), []) = (parts[0].program(), parts[0].rest.first(), &options.nodes.named[..]) {
+            let (launcher, unknown) = (launcher.display(), unknown.display());
+            bail!("{launcher} on this machine does not know {unknown}: correct it, or name the nodes before it");
+        }
+    }
+    let arguments = line::join(&parts);
+    ensure!(!arguments.is_empty(), "name the program to run");
+    Ok((secmpi_stage::staged_arguments(arguments, &options.stage_in), line))
+}
+
+/// `--preload-binary` is for nodes that lack the program, and mpirun now runs on one of them.
+fn stage_preloads(parts: &mut [Part], stage_in: &mut Vec<PathBuf>) {
+    let is_preload = |flag: &Flag| flag.is(&["s", "preload-binary"]);
+    let programs = parts.iter().map(|part| part.program().map(PathBuf::from).filter(|path| path.is_file()));
+    let Some(programs) = programs.collect::<Option<Vec<_>>>() else { return };
+    if !parts.iter().flat_map(|part| &part.flags).any(is_preload) {
+        return;
+    }
+    stage_in.extend(programs);
+    for part in parts {
+        for flag in part.flags.extract_if(.., |flag| is_preload(flag) || flag.name == "preload-files") {
+            stage_in.extend(flag.value().to_string_lossy().split_terminator(',').map(|path| Path::new(path).into()));
+        }
+    }
 }
 
 #[cfg(test)]
@@ -60,21 +98,18 @@ mod tests {
 
     #[test]
     fn our_options_are_found_among_mpiruns() {
-        let line = "-np 2 -hostfile h --mca pml ob1 --detach --oversubscribe --policy=p app";
-        assert_eq!(reordered(line), "--hostfile h --detach --policy=p -np 2 --mca pml ob1 --oversubscribe app");
+        let line = "-np 2 -hostfile h --mca pml ob1 --detach --max-restarts 1 --novm -policy=p app";
+        assert_eq!(
+            reordered(line),
+            "--detach --policy=p -- -np 2 -hostfile h --mca pml ob1 --max-restarts 1 --novm app"
+        );
     }
 
     #[test]
     fn the_programs_arguments_and_whatever_follows_an_unknown_option_stay() {
-        for line in [
-            "--local 2 app --policy p",
-            "--local 2 -x --detach app",
-            "--local 2 --unknown app --detach",
-            "--local 2 -np 1 --host node1 app",
-            "--local 2 -- --detach",
-            "--local",
-        ] {
-            assert_eq!(reordered(line), line);
+        for rest in ["app --policy p", "-x --detach app", "--unknown app --detach", "a : --detach b", "--policy"] {
+            assert_eq!(reordered(&format!("--local 2 {rest}")), format!("--local 2 -- {rest}"));
         }
+        assert_eq!(reordered("--local 2 -- --detach"), "--local 2 -- --detach");
     }
 }

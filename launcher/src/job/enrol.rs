@@ -34,6 +34,7 @@ pub(super) fn links(owner: SigningKey, options: &Options, nodes: &Nodes) -> Resu
     allow_descriptors_for(nodes.targets.len());
     let mut links = Links::new(owner);
     (links.patience, links.allowed) = (options.patience, plan::allowed(options));
+    links.limit_logins(options.nodes.logins);
     links.lifeline = nodes.local.as_ref().map(|cluster| cluster.lifeline().map(Arc::new)).transpose()?;
     Ok(links)
 }
@@ -53,7 +54,8 @@ pub(super) async fn admit(options: &Options, nodes: &Nodes, links: &Links, is_mp
         // The others can do without an open port.
         let purpose = Purpose::NewJob { ports: options.ports.filter(|_| index == 0) };
         let link = links.open(&target.name, &target.route, purpose).await?;
-        let (facts, _) = link.connection.call(&Request::Claim { job: id }).await?;
+        let (mut facts, _): (Facts, _) = link.connection.call(&Request::Claim { job: id }).await?;
+        plan::add_addresses(&mut facts, links.outside_addresses(&target.name, &target.route).await);
         let record = link.attest(&verifier, &target.name, id, target.route.start()).await?;
         Ok((link, (facts, record)))
     };

@@ -5,17 +5,26 @@ use std::ffi::OsString;
 use std::net::IpAddr;
 
 use anyhow::Result;
-use secmpi_proto::plan::{Facts, Placement, Plan, Service, Volume, WaysOut};
-use secmpi_proto::routes::Address;
+use secmpi_proto::plan::{Facts, Line, Placement, Plan, Service, Volume, WaysOut};
+use secmpi_proto::routes::{Address, MAX_ADDRESSES};
 
 use super::options::Options;
-use crate::nodes::{Nodes, Target};
+use crate::nodes::{Nodes, Route, Target};
 use crate::receipt::Admission;
 
 /// Variables that describe the owner's machine or login, or hold its credentials for a service there.
 const LOCAL_NAMES: [&str; 10] =
     ["HOME", "USER", "LOGNAME", "HOSTNAME", "PWD", "OLDPWD", "DISPLAY", "MAIL", "SECMPI_HOME", "SLURM_JWT"];
 const LOCAL_PREFIXES: [&str; 4] = ["SSH_", "XDG_", "DBUS_", "KRB5"];
+/// Slurm sets these for each node, and a batch script has those of the first.
+const SLURMS_OWN: [&str; 6] = [
+    "CUDA_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "ZE_AFFINITY_MASK",
+    "GPU_DEVICE_ORDINAL",
+    "SLURMD_NODENAME",
+    "SLURM_NODEID",
+];
 
 pub(super) fn make(
     options: &Options,
@@ -35,7 +44,9 @@ pub(super) fn make(
     };
     // The owner's own settings come later, and so win.
     let defaults = defaults(nodes.spread, facts).into_iter().map(|(name, value)| (name.into(), value.into()));
-    let environment = defaults.chain(std::env::vars_os().filter(|(name, _)| !is_local(name))).collect();
+    let in_slurm = nodes.targets.iter().all(|target| matches!(target.route, Route::Slurm { .. }));
+    let stays = |name: &OsString| is_local(name) || (in_slurm && SLURMS_OWN.iter().any(|own| name == own));
+    let environment = defaults.chain(std::env::vars_os().filter(|(name, _)| !stays(name))).collect();
     let parent = facts.iter().find_map(|facts| facts.parent_directory.clone()).unwrap_or_else(|| "/dev/shm".into());
     let shared = options.share.iter().map(std::path::absolute).collect::<Result<_, _>>()?;
     let mpirun = options.mpirun.as_ref().map(|path| match path.components().count() {
@@ -51,7 +62,8 @@ pub(super) fn make(
         nodes: nodes.targets.iter().zip(facts).map(place).collect(),
         ports: options.ports,
         environment,
-        private_directory: parent.join(format!("secmpi-{:.16}", admission.job)),
+        // Open MPI 5.0 refuses a rankfile whose path has a hyphen.
+        private_directory: parent.join(format!("secmpi_{:.16}", admission.job)),
         directory: if options.is_staged() || volume.is_some() { None } else { Some(std::env::current_dir()?) },
         umask: umask(),
         mpirun: mpirun.transpose()?,
@@ -61,6 +73,7 @@ pub(super) fn make(
         times: options.times(),
         attestation: None,
         volume,
+        line: Line::default(),
     })
 }
 
@@ -82,11 +95,19 @@ fn umask() -> u32 {
     mask.bits()
 }
 
+/// Adds those that the node does not know to be its own.
+pub(super) fn add_addresses(facts: &mut Facts, mut outside: Vec<IpAddr>) {
+    outside.retain(|ip| facts.addresses.iter().all(|known| known.ip != *ip));
+    facts.addresses.truncate(MAX_ADDRESSES.saturating_sub(outside.len()));
+    facts.addresses.extend(outside.into_iter().map(foreign));
+}
+
+fn foreign(ip: IpAddr) -> Address {
+    Address { device: String::new(), ip, prefix: if ip.is_ipv4() { 32 } else { 128 } }
+}
+
 fn addresses(target: &Target, facts: &Facts) -> Vec<Address> {
-    let stated = |&ip: &IpAddr| {
-        let foreign = Address { device: String::new(), ip, prefix: if ip.is_ipv4() { 32 } else { 128 } };
-        facts.addresses.iter().find(|found| found.ip == ip).cloned().unwrap_or(foreign)
-    };
+    let stated = |&ip: &IpAddr| facts.addresses.iter().find(|found| found.ip == ip).cloned().unwrap_or(foreign(ip));
     if target.addresses.is_empty() { facts.addresses.clone() } else { target.addresses.iter().map(stated).collect() }
 }
 

@@ -7,15 +7,15 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use secmpi_attest::Verifier;
 use secmpi_proto::control::{JobRequest, Program};
+use secmpi_proto::plan::Line;
 use secmpi_stage::Paths;
 
 use super::driver::{self, Manner};
 use super::enrol::{self, Admitted};
-use super::input;
 use super::options::Options;
 use super::reach::Job;
 use super::signals::Signals;
-use super::volume;
+use super::{arguments, input, placement, volume};
 use crate::console::{self, block_on, note};
 use crate::nodes::{self, Links, Nodes};
 use crate::{arm, receipt};
@@ -39,22 +39,22 @@ pub(crate) struct ShellArgs {
     options: Options,
 }
 
-pub(crate) fn run(args: RunArgs) -> Result<ExitCode> {
+pub(crate) fn run(mut args: RunArgs) -> Result<ExitCode> {
     if let Some(options) = args.options.for_arm()? {
         return arm::run(options, args.mpirun_arguments);
     }
-    let arguments = secmpi_stage::staged_arguments(args.mpirun_arguments, &args.options.stage_in);
-    start(&args.options, Program::Mpirun(arguments))
+    let (arguments, line) = arguments::read(&args.mpirun_arguments, &mut args.options)?;
+    start(&args.options, Program::Mpirun(arguments), line)
 }
 
 pub(crate) fn shell(args: ShellArgs) -> Result<ExitCode> {
     ensure!(args.options.for_arm()?.is_none(), "a Kitten VM has no shell: use `secmpi run`");
     let has_commands = args.command.is_some() || !std::io::stdin().is_terminal();
     ensure!(has_commands || !args.options.detach, "a detached shell has no terminal: give it a command with -c");
-    start(&args.options, Program::Shell(args.command))
+    start(&args.options, Program::Shell(args.command), Line::default())
 }
 
-fn start(options: &Options, program: Program) -> Result<ExitCode> {
+fn start(options: &Options, mut program: Program, line: Line) -> Result<ExitCode> {
     let paths = Paths::check(&options.stage_in, &options.stage_out)?;
     options.check_names()?;
     options.receipt.as_deref().map(receipt::check_destination).transpose()?;
@@ -66,7 +66,7 @@ fn start(options: &Options, program: Program) -> Result<ExitCode> {
         let mut signals = Signals::new()?;
         let mut enrolled = None;
         let prepared = tokio::select! {
-            prepared = prepare(options, &nodes, &links, paths, &program, &mut enrolled) => prepared.map(Ok),
+            prepared = prepare(options, &nodes, &links, paths, &mut program, line, &mut enrolled) => prepared.map(Ok),
             code = signals.interruption() => Ok(Err(code)),
         };
         let code = match (prepared, &mut enrolled) {
@@ -98,11 +98,15 @@ async fn prepare(
     nodes: &Nodes,
     links: &Links,
     paths: Paths,
-    program: &Program,
+    program: &mut Program,
+    line: Line,
     enrolled: &mut Option<Job>,
 ) -> Result<Verifier> {
     let is_mpirun = matches!(program, Program::Mpirun(_));
-    let Admitted { job, plan, verifier, .. } = enrol::admit(options, nodes, links, is_mpirun).await?;
+    let Admitted { job, mut plan, verifier, .. } = enrol::admit(options, nodes, links, is_mpirun).await?;
+    if let Program::Mpirun(arguments) = program {
+        plan.line = placement::rooted(arguments, line, &plan.private_directory);
+    }
     let job = enrolled.insert(job);
     job.record.stage_out = paths.outputs;
     job.record.has_terminal = matches!(program, Program::Shell(None)) && console::window_size().is_some();

@@ -1,5 +1,6 @@
 //! Short jobs whose output is collected instead of shown, for `secmpi doctor`.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -37,10 +38,12 @@ pub(crate) struct Trial {
     pub output: String,
     /// The faults that ranks reported, or else the command's standard error.
     pub complaints: String,
+    /// What sectcp itself said. It names the cause and the fix.
+    pub diagnoses: Vec<String>,
 }
 
 impl Trials {
-    /// Every job will have `file` in its working directory.
+    /// Every job will have `file` in its private working directory.
     pub fn new(nodes: NodeArgs, mpirun: Option<PathBuf>, ports: Option<PortRange>, file: &Path) -> Result<Self> {
         let (stage_in, stage_out, suite) = (vec![file.to_owned()], Vec::new(), Suite::default());
         let options = Options {
@@ -72,14 +75,15 @@ impl Trials {
         &self.nodes.targets
     }
 
-    /// Runs a shell command on the first of `targets`. An error means that no job could be made of them.
-    pub fn run(&self, targets: &[Target], command: &str) -> Result<Trial> {
-        let nodes = Nodes { targets: targets.to_vec(), policy: self.nodes.policy.clone(), spread: true, local: None };
+    /// Runs a shell command on the first of `targets`, in this directory or a private one. An error means that no job
+    /// could be made of them.
+    pub fn run(&self, targets: &[Target], command: &str, directory: Option<&Path>) -> Result<Trial> {
+        let nodes = Nodes { targets: targets.to_vec(), policy: self.nodes.policy.clone(), local: None, ..self.nodes };
         let links = enrol::links(secmpi_attest::owner_key()?, &self.options, &nodes)?;
         block_on(async {
             let mut signals = Signals::new()?;
             let trial = tokio::select! {
-                trial = self.live(&nodes, &links, command) => Ok(trial),
+                trial = self.live(&nodes, &links, command, directory) => Ok(trial),
                 code = signals.interruption() => Err(code),
             };
             links.end().await;
@@ -87,8 +91,9 @@ impl Trials {
         })
     }
 
-    async fn live(&self, nodes: &Nodes, links: &Links, command: &str) -> Result<Trial> {
-        let Admitted { job, plan, obstacles, .. } = enrol::admit(&self.options, nodes, links, false).await?;
+    async fn live(&self, nodes: &Nodes, links: &Links, command: &str, directory: Option<&Path>) -> Result<Trial> {
+        let Admitted { job, mut plan, obstacles, .. } = enrol::admit(&self.options, nodes, links, false).await?;
+        plan.directory = directory.map(Path::to_owned);
         enrol::join(&job, &plan).await?;
         secmpi_stage::stage_in(&job, &Paths::check(&self.options.stage_in, &[])?.inputs).await?;
         let program = Program::Shell(Some(command.into()));
@@ -111,12 +116,15 @@ impl Trials {
         let code = tokio::time::timeout(TIME_LIMIT, collect).await.ok().flatten();
         let statuses = job.call_all::<Status>(|| JobRequest::Finish(None)).await.into_iter().flatten();
         let faults: Vec<String> = statuses.flat_map(|status| status.faults.into_iter().chain(status.failure)).collect();
+        let stderr = String::from_utf8_lossy(&stderr);
+        let diagnoses = BTreeSet::from_iter(stderr.lines().filter_map(|line| line.strip_prefix("sectcp: ")));
         Ok(Trial {
+            diagnoses: diagnoses.into_iter().map(String::from).collect(),
             level: job.record.admission.level,
             obstacles,
             succeeded: code == Some(0) && faults.is_empty(),
             output: String::from_utf8_lossy(&stdout).into(),
-            complaints: if faults.is_empty() { String::from_utf8_lossy(&stderr).into() } else { faults.join("\n") },
+            complaints: if faults.is_empty() { stderr.into() } else { faults.join("\n") },
         })
     }
 }

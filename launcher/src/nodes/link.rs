@@ -1,6 +1,7 @@
 //! The owner's sessions with agents.
 
 use std::cell::RefCell;
+use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,19 +14,20 @@ use secmpi_proto::control::{Bytes, JobRequest, OwnerRequest, Request};
 use secmpi_proto::frame::receive;
 use secmpi_proto::plan::{Service, Times};
 use secmpi_proto::session::Kind;
-use secmpi_session::{Carrier, Connection, Health, Incoming, Miss, Pipe, Stream, begin};
+use secmpi_session::{Connection, Health, Incoming, Miss, Pipe, Stream, begin};
 use secmpi_wire::{JobId, PublicKey, SigningKey};
 use tokio::net::TcpStream;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
+use super::greeting::{ANSWER_LIMIT, no_answer};
 use super::login::Logins;
+use super::outside;
 use super::route::{Purpose, Route};
+use super::step::Steps;
+use super::way::{CONNECT_LIMIT, Way};
 use crate::console::note;
 
-const CONNECT_LIMIT: Duration = Duration::from_secs(20);
-/// Time for a password to be typed, or for an emulated guest on a busy host.
-const ANSWER_LIMIT: Duration = Duration::from_secs(120);
 /// Lets what the streams have queued reach their sessions.
 const SETTLE: Duration = Duration::from_millis(5);
 
@@ -50,15 +52,7 @@ pub(crate) struct Links {
     pub lifeline: Option<Arc<OwnedFd>>,
     connections: RefCell<Vec<Connection>>,
     logins: Logins,
-}
-
-/// All that it takes to make a connection to one agent.
-#[derive(Clone)]
-struct Way {
-    name: String,
-    route: Route,
-    owner: Arc<SigningKey>,
-    logins: Logins,
+    steps: Steps,
 }
 
 impl Links {
@@ -70,13 +64,25 @@ impl Links {
             lifeline: None,
             connections: RefCell::default(),
             logins: Logins::default(),
+            steps: Steps::default(),
         }
+    }
+
+    /// Sets how many logins may be under way at once.
+    pub fn limit_logins(&mut self, at_once: u16) {
+        self.logins = Logins::new(at_once);
+    }
+
+    /// The addresses by which this machine knows a node.
+    pub async fn outside_addresses(&self, name: &str, route: &Route) -> Vec<IpAddr> {
+        let _turn = self.logins.turn().await;
+        outside::addresses(name, route).await
     }
 
     /// Reaches the agent of the node `name`, and starts it first if the route says so.
     pub async fn open(&self, name: &str, route: &Route, purpose: Purpose) -> Result<Link, Miss> {
-        let way =
-            Way { name: name.into(), route: route.clone(), owner: self.owner.clone(), logins: self.logins.clone() };
+        let (owner, logins, steps) = (self.owner.clone(), self.logins.clone(), self.steps.clone());
+        let way = Way { name: name.into(), route: route.clone(), owner, logins, steps, announced: Arc::default() };
         let carrier = way.clone().connect(purpose, self.lifeline.clone()).await?;
         let (key, binding) = (carrier.peer, carrier.binding);
         let again = move || way.clone().connect(Purpose::Resume { key }, None).boxed();
@@ -108,39 +114,6 @@ impl Links {
         connections.iter().for_each(|connection| connection.pipe.close("the owner left"));
         join_all(connections.iter().map(|connection| connection.pipe.released())).await;
     }
-}
-
-impl Way {
-    async fn connect(self, purpose: Purpose, lifeline: Option<Arc<OwnedFd>>) -> Result<Carrier, Miss> {
-        let admit = move |peer: &PublicKey| !matches!(purpose, Purpose::Resume { key } if key != *peer);
-        let handshake = async {
-            if let Route::Standing { address } = &self.route {
-                return secmpi_session::connect(dial(address).await?, self.owner.clone(), admit).await;
-            }
-            let command = self.route.command(self.owner.public(), purpose);
-            let command = command.map_err(|error| Miss::Unreachable(format!("{error:#}")))?.into();
-            let streams = match purpose {
-                Purpose::NewJob { .. } => self.logins.start(&self.name, command, lifeline).await?,
-                Purpose::Resume { .. } => self.logins.resume(command).await?,
-            };
-            secmpi_session::connect(streams, self.owner.clone(), admit).await
-        };
-        timeout(ANSWER_LIMIT, handshake).await.unwrap_or_else(|_| Err(no_answer()))
-    }
-}
-
-fn no_answer() -> Miss {
-    Miss::Unreachable(format!("the agent did not answer within {} s", ANSWER_LIMIT.as_secs()))
-}
-
-async fn dial(address: &str) -> Result<TcpStream, Miss> {
-    let stream = timeout(CONNECT_LIMIT, TcpStream::connect(address)).await.unwrap_or_else(|late| Err(late.into()));
-    let stream = stream.map_err(|error| {
-        let why = format!("cannot reach an agent at {address}: check that it runs and its port is open: {error}");
-        if matches!(error.into(), Miss::Refused(_)) { Miss::Refused(why) } else { Miss::Unreachable(why) }
-    })?;
-    stream.set_nodelay(true)?;
-    Ok(stream)
 }
 
 async fn report_outages(name: String, pipe: Pipe, patience: u32) {

@@ -1,4 +1,4 @@
-//! The logins whose standard streams lead to agents.
+//! The logins that lead to agents.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::Stdio;
@@ -7,33 +7,40 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use rustix::io::{FdFlags, fcntl_setfd};
-use secmpi_proto::control::{BANNER, NO_AGENT};
+use secmpi_proto::login::Announcement;
 use secmpi_session::Miss;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader, Join};
 use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command};
-use tokio::task::JoinHandle;
+use tokio::sync::{Semaphore, oneshot};
+use tokio::task::{AbortHandle, JoinHandle};
 use tokio::time::timeout;
 
+use super::greeting::{Greeting, await_agent};
 use crate::console;
 
+/// sshd begins to drop connections at 10 that have not yet logged in, and a gateway has other users too.
+pub(super) const AT_ONCE: u16 = 8;
+/// A host that is down holds up the others for no longer.
+const TURN_LIMIT: Duration = Duration::from_secs(10);
 /// How long a login may take to end once its connection is closed.
 const EXIT_LIMIT: Duration = Duration::from_secs(3);
-/// The most that login scripts may print before the agent starts.
-const MAX_GREETING: usize = 1 << 20;
 const MAX_LINE: u64 = 4096;
 
 type Streams = Join<BufReader<ChildStdout>, ChildStdin>;
 
 /// Every login that led to an agent, so that all can be ended whatever became of the job.
-#[derive(Clone, Default)]
-pub(super) struct Logins(Arc<Mutex<Vec<Login>>>);
+#[derive(Clone)]
+pub(super) struct Logins {
+    all: Arc<Mutex<Vec<Login>>>,
+    turns: Arc<Semaphore>,
+}
 
 struct Login {
     child: Child,
     messages: JoinHandle<()>,
 }
 
-fn spawn(command: &mut Command) -> Result<(Child, Streams, ChildStderr), Miss> {
+pub(super) fn spawn(command: &mut Command) -> Result<(Child, ChildStdin, BufReader<ChildStdout>, ChildStderr), Miss> {
     let program = command.as_std().get_program().display().to_string();
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = command.spawn().map_err(|error| Miss::Unreachable(format!("cannot run {program}: {error}")))?;
@@ -41,58 +48,104 @@ fn spawn(command: &mut Command) -> Result<(Child, Streams, ChildStderr), Miss> {
     else {
         unreachable!("all three were asked for");
     };
-    Ok((child, tokio::io::join(BufReader::new(output), input), errors))
+    Ok((child, input, BufReader::new(output), errors))
+}
+
+impl Default for Logins {
+    fn default() -> Self {
+        Self::new(AT_ONCE)
+    }
 }
 
 impl Logins {
+    pub fn new(at_once: u16) -> Self {
+        Self { all: Arc::default(), turns: Arc::new(Semaphore::new(at_once.into())) }
+    }
+
+    /// Waits until few enough logins are under way. This one counts among them until the result is dropped.
+    pub async fn turn(&self) -> impl Sized + Send + use<> {
+        let (permit, (turn, is_over)) = (self.turns.clone().acquire_owned().await, oneshot::channel::<()>());
+        tokio::spawn(async move { drop((timeout(TURN_LIMIT, is_over).await, permit)) });
+        turn
+    }
+
     /// Starts an agent on the node `name`. The agent inherits the `lifeline`.
+    ///
+    /// `None` means that a login script reads all of its input, so that the login cannot carry a session.
     pub async fn start(
         &self,
         name: &str,
         mut command: Command,
         lifeline: Option<Arc<OwnedFd>>,
-    ) -> Result<Streams, Miss> {
+    ) -> Result<Option<Streams>, Miss> {
         if let Some(lifeline) = lifeline {
             // SAFETY: this only makes a system call.
             unsafe { command.pre_exec(move || Ok(fcntl_setfd(lifeline.as_fd(), FdFlags::empty())?)) };
         }
-        let (child, mut streams, errors) = spawn(&mut command)?;
-        self.add(Login { child, messages: tokio::spawn(show_messages(name.to_owned(), errors)) });
-        skip_to_banner(&mut streams).await.map_err(|why| {
-            Miss::Unreachable(format!(
-                "{} did not start the agent: check that the login works, and that secmpi is installed there (see --agent): {why}",
-                command.as_std().get_program().display()
-            ))
-        })?;
-        Ok(streams)
+        let mut turn = Some(self.turn().await);
+        let (child, mut input, mut output, errors) = spawn(&mut command)?;
+        let messages = self.add(name, child, errors);
+        let greeting = await_agent(&mut output, Some(&mut input), || turn = None).await;
+        if matches!(greeting.map_err(|why| no_agent(&command, why))?, Greeting::Banner) {
+            return Ok(Some(tokio::io::join(output, input)));
+        }
+        // Its agent starts now, finds no owner and ends, and must give up its port before the next one comes.
+        messages.abort();
+        drop(input);
+        let _ = timeout(TURN_LIMIT, tokio::io::copy(&mut output, &mut tokio::io::sink())).await;
+        Ok(None)
+    }
+
+    /// Starts an agent by a login without input.
+    pub async fn announce(&self, name: &str, mut command: Command) -> Result<Announcement, Miss> {
+        let _turn = self.turn().await;
+        let (child, input, mut output, errors) = spawn(&mut command)?;
+        drop(input);
+        self.add(name, child, errors);
+        match await_agent(&mut output, None::<&mut ChildStdin>, || {}).await.map_err(|why| no_agent(&command, why))? {
+            Greeting::Announced(announcement) => Ok(announcement),
+            _ => Err(Miss::Unreachable("the agent is of another version of secmpi".into())),
+        }
     }
 
     /// Returns to an agent. This is tried again and again during an outage, so what the login says is only returned.
     pub async fn resume(&self, mut command: Command) -> Result<Streams, Miss> {
-        let (child, mut streams, mut errors) = spawn(command.kill_on_drop(true))?;
-        match skip_to_banner(&mut streams).await {
+        let mut turn = Some(self.turn().await);
+        let (child, mut input, mut output, mut errors) = spawn(command.kill_on_drop(true))?;
+        match await_agent(&mut output, Some(&mut input), || turn = None).await {
             Err(Miss::Unreachable(why)) => {
                 let mut said = String::new();
                 let _ = timeout(EXIT_LIMIT, errors.take(MAX_LINE).read_to_string(&mut said)).await;
                 Err(Miss::Unreachable(format!("the login failed: {}", said.lines().last().unwrap_or(&why))))
             }
             Err(miss) => Err(miss),
-            Ok(()) => {
+            Ok(Greeting::Banner) => {
                 let messages =
                     tokio::spawn(async move { _ = tokio::io::copy(&mut errors, &mut tokio::io::sink()).await });
-                self.add(Login { child, messages });
-                Ok(streams)
+                self.keep(Login { child, messages });
+                Ok(tokio::io::join(output, input))
+            }
+            Ok(_) => {
+                Err(Miss::Unreachable("a login script reads all of its input, and the agent's port is closed".into()))
             }
         }
     }
 
-    fn add(&self, login: Login) {
-        self.0.lock().expect("nothing panics while it holds the logins").push(login);
+    /// Shows what the login says under this name.
+    pub fn add(&self, name: &str, child: Child, errors: ChildStderr) -> AbortHandle {
+        let messages = tokio::spawn(show_messages(name.to_owned(), errors));
+        let showing = messages.abort_handle();
+        self.keep(Login { child, messages });
+        showing
+    }
+
+    fn keep(&self, login: Login) {
+        self.all.lock().expect("nothing panics while it holds the logins").push(login);
     }
 
     /// Waits until the logins have ended, and kills those that are stuck.
     pub async fn end(&self) {
-        let logins = std::mem::take(&mut *self.0.lock().expect("nothing panics while it holds the logins"));
+        let logins = std::mem::take(&mut *self.all.lock().expect("nothing panics while it holds the logins"));
         join_all(logins.into_iter().map(|mut login| async move {
             if timeout(EXIT_LIMIT, login.child.wait()).await.is_err() {
                 let _ = login.child.kill().await;
@@ -103,38 +156,15 @@ impl Logins {
     }
 }
 
+fn no_agent(command: &Command, why: Miss) -> Miss {
+    let program = command.as_std().get_program().display();
+    Miss::Unreachable(format!("{program} did not start the agent: check that the login works: {why}"))
+}
+
 async fn show_messages(name: String, errors: impl AsyncRead + Unpin) {
     let (mut errors, mut line) = (BufReader::new(errors), Vec::new());
     while (&mut errors).take(MAX_LINE).read_until(b'\n', &mut line).await.is_ok_and(|length| length > 0) {
         console::note(format_args!("{name}: {}", String::from_utf8_lossy(&line).trim_end()));
         line.clear();
-    }
-}
-
-async fn skip_to_banner(output: &mut (impl AsyncRead + Unpin)) -> Result<(), Miss> {
-    let mut seen = Vec::new();
-    while !seen.ends_with(BANNER) {
-        if seen.ends_with(NO_AGENT) {
-            return Err(Miss::Gone("its agent has ended".into()));
-        } else if seen.len() == MAX_GREETING {
-            return Err(Miss::Unreachable("it prints without end".into()));
-        }
-        seen.push(output.read_u8().await.map_err(|_| Miss::Unreachable("it ended".into()))?);
-    }
-    Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn what_a_login_script_prints_is_skipped() {
-        let bytes = [b"Welcome!\nno newline", BANNER, b"TLS"].concat();
-        let mut rest = bytes.as_slice();
-        skip_to_banner(&mut rest).await.unwrap();
-        assert_eq!(rest, b"TLS");
-        assert!(matches!(skip_to_banner(&mut &b"command not found\n"[..]).await, Err(Miss::Unreachable(_))));
-        assert!(matches!(skip_to_banner(&mut &[b"Welcome!", NO_AGENT].concat()[..]).await, Err(Miss::Gone(_))));
     }
 }

@@ -1,13 +1,18 @@
 //! The nodes of a job: which they are, and how each one's agent is reached.
 
+mod bootstrap;
 mod cluster_file;
+mod greeting;
 mod link;
 mod login;
+mod outside;
 mod route;
+mod step;
+mod way;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use secmpi_attest::Policy;
 use secmpi_local::Cluster;
 use secmpi_proto::plan::MAX_NODES;
@@ -36,12 +41,18 @@ pub(crate) struct NodeArgs {
     /// Log in as `CMD HOST COMMAND` [default: ssh, or srun for a Slurm allocation's hosts]
     #[arg(long, value_name = "CMD", conflicts_with_all = ["local", "cluster"])]
     pub rsh: Option<String>,
-    /// The path of secmpi-agent on the hosts [default: its path here]
+    /// Have at most this many logins under way at once
+    #[arg(long, value_name = "N", default_value_t = login::AT_ONCE, value_parser = clap::value_parser!(u16).range(1..))]
+    pub logins: u16,
+    /// Run this secmpi-agent on the hosts [default: the one from here, which is sent where it is missing]
     #[arg(long, value_name = "PATH", conflicts_with_all = ["local", "cluster"])]
     pub agent: Option<String>,
-    /// Admit nodes by this policy [default: only confidential ones; simulated ones with --local]
-    #[arg(long, value_name = "FILE")]
+    /// Admit nodes by this file, or by the policy confidential, simulated or unattested [default: confidential; simulated with --local]
+    #[arg(long, value_name = "POLICY")]
     pub policy: Option<PathBuf>,
+    /// The hosts that an mpirun line needs. They count in place of a list or a hostfile.
+    #[arg(skip)]
+    pub named: Vec<Host>,
 }
 
 /// One node, before it is reached.
@@ -81,31 +92,38 @@ impl NodeArgs {
         ensure!(capture.is_none(), "--capture needs --local; on real nodes, use tcpdump");
         let targets = match &self.cluster {
             Some(directory) => cluster_file::read(directory)?,
-            None => self.logins()?,
+            None => self.targets()?,
         };
         ensure!(targets.len() <= MAX_NODES, "a job has at most {MAX_NODES} nodes, not {}", targets.len());
         let spread = self.host.is_some() && targets.iter().all(|target| target.slots.is_none());
         Ok(Nodes { targets, policy, spread, local: None })
     }
 
-    fn logins(&self) -> Result<Vec<Target>> {
-        let (hosts, in_slurm) = match (&self.host, &self.hostfile) {
-            (Some(list), _) => (hosts::from_list(list)?, false),
-            (_, Some(path)) => (hosts::from_file(path)?, false),
-            _ => match hosts::from_slurm()? {
-                Some(hosts) => (hosts, true),
-                None => bail!("name the nodes with --local, --host, --hostfile or --cluster, before mpirun's options"),
-            },
-        };
-        let agent = self.agent.clone().map_or_else(installed_agent, Ok)?;
+    /// The hosts of the list or the hostfile.
+    pub fn hosts(&self) -> Result<Vec<Host>> {
+        Ok(match (&self.host, &self.hostfile) {
+            (Some(list), _) => hosts::from_list(list)?,
+            (_, Some(path)) => hosts::from_file(path)?,
+            _ => Vec::new(),
+        })
+    }
+
+    fn targets(&self) -> Result<Vec<Target>> {
+        let mut hosts = if self.named.is_empty() { self.hosts()? } else { self.named.clone() };
+        if hosts.is_empty() {
+            hosts = hosts::from_slurm()?.context("name the nodes with --local, --host, --hostfile or --cluster")?;
+        }
+        // Many sites allow no ssh to their nodes.
+        let allocation = if self.rsh.is_none() { hosts::slurm_parts().unwrap_or_default() } else { Default::default() };
+        let (agent, may_send) = (self.agent.clone().map_or_else(installed_agent, Ok)?, self.agent.is_none());
         let rsh = route::split_command(self.rsh.as_deref().unwrap_or("ssh"))?;
         let target = |host: Host| {
-            let route = if in_slurm && self.rsh.is_none() {
-                Route::Slurm { host: host.host.clone(), agent: agent.clone() }
-            } else {
-                let login =
-                    host.user.as_ref().map_or_else(|| host.host.clone(), |user| format!("{user}@{}", host.host));
-                Route::Login { command: [&rsh[..], &[login]].concat(), agent: agent.clone() }
+            let route = match (allocation.get(&host.host), &host.user) {
+                (Some(&part), None) => Route::Slurm { host: host.host.clone(), agent: agent.clone(), may_send, part },
+                (_, user) => {
+                    let login = user.as_ref().map_or_else(|| host.host.clone(), |user| format!("{user}@{}", host.host));
+                    Route::Login { command: [&rsh[..], &[login]].concat(), agent: agent.clone(), may_send }
+                }
             };
             Target { name: host.host, route, slots: host.slots, max_slots: host.max_slots, addresses: Vec::new() }
         };

@@ -12,6 +12,7 @@ use secmpi_proto::plan::PortRange;
 use secmpi_wire::PublicKey;
 use serde::{Deserialize, Serialize};
 
+use super::bootstrap;
 use crate::hosts::{self, Host};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -25,10 +26,18 @@ pub(crate) enum Route {
     Login {
         command: Vec<String>,
         agent: String,
+        /// The agent is sent unless the node has this very build.
+        #[serde(default)]
+        may_send: bool,
     },
     Slurm {
         host: String,
         agent: String,
+        #[serde(default)]
+        may_send: bool,
+        /// The host's part of a heterogeneous job.
+        #[serde(default)]
+        part: Option<usize>,
     },
     Local {
         enter: Vec<String>,
@@ -74,18 +83,32 @@ impl Route {
 
     /// The command whose standard streams lead to the agent.
     pub(super) fn command(&self, owner: PublicKey, purpose: Purpose) -> Result<Command> {
+        self.run(None, self.agent_arguments(owner, purpose))
+    }
+
+    /// The command that starts an agent which says where it listens; under Slurm, on each of `hosts`.
+    pub(super) fn announcing(&self, hosts: &[String], owner: PublicKey, ports: Option<PortRange>) -> Result<Command> {
+        let arguments = self.agent_arguments(owner, Purpose::NewJob { ports });
+        self.run(Some(hosts), [arguments, vec!["--announce".into()]].concat())
+    }
+
+    fn run(&self, step_hosts: Option<&[String]>, arguments: Vec<String>) -> Result<Command> {
         let from_words = |words: &[String]| {
             let (program, arguments) = words.split_first().context("the route has no command")?;
             let mut command = Command::new(program);
             command.args(arguments);
             anyhow::Ok(command)
         };
-        let (mut command, agent) = match self {
+        let (mut command, agent, may_send) = match self {
             Self::Standing { .. } => bail!("a standing agent needs no login"),
-            Self::Login { command, agent } | Self::Local { enter: command, agent } => (from_words(command)?, agent),
-            Self::Slurm { host, agent } => (hosts::srun(&Host { host: host.clone(), ..Host::default() }), agent),
+            Self::Login { command, agent, may_send } => (from_words(command)?, agent, *may_send),
+            Self::Local { enter, agent } => (from_words(enter)?, agent, false),
+            Self::Slurm { host, agent, may_send, part } => {
+                let alone = || hosts::srun(&Host { host: host.clone(), ..Host::default() });
+                (step_hosts.map_or_else(alone, |all| hosts::step(all, *part)), agent, *may_send)
+            }
         };
-        let words = [vec![agent.clone()], self.agent_arguments(owner, purpose)].concat();
+        let words = [if may_send { bootstrap::words(agent)? } else { vec![agent.clone()] }, arguments].concat();
         match self {
             Self::Login { .. } => command.arg(shlex::try_join(words.iter().map(String::as_str))?),
             _ => command.args(words),
@@ -134,8 +157,8 @@ mod tests {
 
     #[test]
     fn the_agents_path_stays_one_word_in_the_remote_shell() {
-        let route =
-            Route::Login { command: split_command("ssh -o 'A b' host").unwrap(), agent: "/my dir/$(id)".into() };
+        let command = split_command("ssh -o 'A b' host").unwrap();
+        let route = Route::Login { command, agent: "/my dir/$(id)".into(), may_send: false };
         let purpose = Purpose::NewJob { ports: None };
         let command = route.command(PublicKey([0; 32]), purpose).unwrap();
         let line = format!("'/my dir/$(id)' session --owner {} --background", PublicKey([0; 32]));

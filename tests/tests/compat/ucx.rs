@@ -39,14 +39,38 @@ fn the_system_ucx() {
 
 #[test]
 #[ignore = "make test-compat runs it"]
+fn ucx_1_14() {
+    works_on_conda_forge("1.14");
+}
+
+#[test]
+#[ignore = "make test-compat runs it"]
+fn ucx_1_15() {
+    works_on_conda_forge("1.15");
+}
+
+#[test]
+#[ignore = "make test-compat runs it"]
 fn ucx_1_16() {
     works_on_conda_forge("1.16");
 }
 
 #[test]
 #[ignore = "make test-compat runs it"]
+fn ucx_1_17() {
+    works_on_conda_forge("1.17");
+}
+
+#[test]
+#[ignore = "make test-compat runs it"]
 fn ucx_1_18() {
     works_on_conda_forge("1.18");
+}
+
+#[test]
+#[ignore = "make test-compat runs it"]
+fn ucx_1_19() {
+    works_on_conda_forge("1.19");
 }
 
 #[test]

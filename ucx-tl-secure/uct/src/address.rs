@@ -14,14 +14,17 @@ pub(crate) struct IfaceAddress {
     pub(crate) port: u16,
     /// As in [`crate::devices::Device`].
     pub(crate) addresses: u32,
+    /// It listens on the private network instead.
+    pub(crate) is_inside: bool,
 }
 
 impl IfaceAddress {
     /// UCP's first address format has room for 63 bytes.
-    pub(crate) const LEN: usize = Interface::LEN + 6;
+    pub(crate) const LEN: usize = Interface::LEN + 7;
 
     pub(crate) fn encode(&self) -> [u8; Self::LEN] {
-        let parts = [&self.interface.encode()[..], &self.port.to_le_bytes(), &self.addresses.to_le_bytes()];
+        let (port, addresses) = (self.port.to_le_bytes(), self.addresses.to_le_bytes());
+        let parts = [&self.interface.encode()[..], &port, &addresses, &[self.is_inside.into()]];
         parts.concat().try_into().expect("the parts add up")
     }
 
@@ -33,14 +36,17 @@ impl IfaceAddress {
         // SAFETY: by this function's contract.
         let (device, iface) =
             unsafe { (device.cast::<[u8; DEVICE_LEN]>().as_ref()?, iface.cast::<[u8; Self::LEN]>().as_ref()?) };
-        let [interface @ .., p0, p1, a0, a1, a2, a3] = *iface;
+        let [interface @ .., p0, p1, a0, a1, a2, a3, is_inside] = *iface;
         let (port, addresses) = (u16::from_le_bytes([p0, p1]), u32::from_le_bytes([a0, a1, a2, a3]));
-        let address = Self { interface: Interface::decode(&interface), port, addresses };
+        let address = Self { interface: Interface::decode(&interface), port, addresses, is_inside: is_inside != 0 };
         (*device == job.id().0 && job.addresses_of(&address.interface.node).is_some()).then_some(address)
     }
 
     /// Where to dial it, best first.
     pub(crate) fn candidates(&self, job: &Job) -> Vec<SocketAddr> {
+        if let Some(node) = job.credentials.node_of(&self.interface.node).filter(|_| self.is_inside) {
+            return vec![(routes::private_address(node), self.port).into()];
+        }
         if self.interface.node == job.node_key() {
             return vec![(Ipv4Addr::LOCALHOST, self.port).into()];
         }

@@ -15,15 +15,18 @@ use crate::ucx::{InternalOps, Ucx, unsupported};
 #[cfg(feature = "kitten")]
 use crate::ucx::{unsupported as event_arm, unsupported as event_fd};
 use crate::{complain, devices, operations, pending, query};
+use secmpi_link::tcp::SocketOptions;
 #[cfg(not(feature = "kitten"))]
 use secmpi_link::tcp::Tcp;
 use secmpi_link::{Link, Memory, Span};
 use std::cell::{RefCell, UnsafeCell};
 use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::io::ErrorKind;
-use std::os::fd::{AsFd, AsRawFd};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::rc::Rc;
-use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Once, OnceLock};
 use std::time::{Duration, Instant};
 
 /// How long closing waits for peers to take what was sent, an outage aside.
@@ -175,20 +178,37 @@ impl Live {
             .ok_or(format!("there is no device {device}"))?;
         let ports = job.ports.map_or(config.ports(), |(first, last)| first..=last);
         let interface = job.credentials.new_interface(job.rank);
-        let tcp = Tcp::listen(ports.clone(), config.socket_options(job)).map_err(|error| {
+        let mut tcp = Tcp::listen(ports.clone(), config.socket_options(job));
+        // One-sided calls open further interfaces, for which a firewall's range may have no room.
+        static HAS_A_PORT: AtomicBool = AtomicBool::new(false);
+        let is_inside = HAS_A_PORT.fetch_or(tcp.is_ok(), Relaxed)
+            && job.has_private_network
+            && tcp.as_ref().is_err_and(|error| error.kind() == ErrorKind::AddrInUse);
+        if is_inside {
+            static NOTICE: Once = Once::new();
+            let notice =
+                "no port is left for a rank's further worker, so it takes the slower private network; widen --ports";
+            NOTICE.call_once(|| complain(notice));
+            tcp = Tcp::listen(0..=0, SocketOptions { source: listening_inside, ..config.socket_options(job) });
+        }
+        let tcp = tcp.map_err(|error| {
             let (who, (first, last)) = (job.credentials.describe(&interface), ports.into_inner());
             match (error.kind(), error.raw_os_error()) {
-                (ErrorKind::AddrInUse, _) => format!("{who} finds no free port in the range {first}-{last}; widen the port range to at least two ports for each rank of a node"),
+                (ErrorKind::AddrInUse, _) => format!("{who} finds no free port in the range {first}-{last}; give each rank of a node a port, and two for one-sided calls"),
                 (_, Some(libc::EMFILE)) => format!("{who} cannot listen: {error}; raise `ulimit -n`"),
                 _ => format!("{who} cannot listen on a port in {first}-{last}: {error}"),
             }
         })?;
-        let address = IfaceAddress { interface, port: tcp.port(), addresses: device.addresses };
+        let address = IfaceAddress { interface, port: tcp.port(), addresses: device.addresses, is_inside };
         let link = secmpi_link::tcp::without_signals(|| {
             Link::new(tcp, AnyMemory, job.credentials.clone(), interface, config.settings(job))
         });
         Ok(Self { job, address, link, peers: RefCell::default(), to_notify: RefCell::default() })
     }
+}
+
+fn listening_inside(address: SocketAddr) -> std::io::Result<OwnedFd> {
+    if address.ip().is_unspecified() { (SocketOptions::default().source)(address) } else { Job::blank_socket(address) }
 }
 
 impl Iface {

@@ -2,11 +2,12 @@
 
 use crate::complain;
 use secmpi_link::Stats;
+use secmpi_link::tcp::SocketOptions;
 use secmpi_link::wire::handshake::Credentials;
 use secmpi_link::wire::{JobId, PublicKey, SigningKey};
 use secmpi_proto::frame;
 use secmpi_proto::rank::{self, Grant, Report};
-use secmpi_proto::routes::Address;
+use secmpi_proto::routes::{Address, private_address};
 use std::collections::HashMap;
 use std::error::Error;
 use std::io::{self, Read, Write};
@@ -81,9 +82,15 @@ impl Job {
         })
     }
 
-    /// A socket on the host's network, which a rank in its sandbox cannot make.
+    /// A socket on the host's network, which a rank in its sandbox cannot make, unless only the private one has the address.
     pub(crate) fn blank_socket(address: SocketAddr) -> io::Result<OwnedFd> {
-        let sockets = Self::get().map_err(io::Error::other)?.sockets.lock().unwrap_or_else(PoisonError::into_inner);
+        let (job, ip) = (Self::get().map_err(io::Error::other)?, address.ip());
+        if (0..job.addresses.len()).any(|node| ip == private_address(node))
+            && job.addresses.iter().flatten().all(|outside| outside.ip != ip)
+        {
+            return (SocketOptions::default().source)(address);
+        }
+        let sockets = job.sockets.lock().unwrap_or_else(PoisonError::into_inner);
         rank::ask_for_socket(sockets.as_fd(), if address.is_ipv4() { 4 } else { 6 })
     }
 

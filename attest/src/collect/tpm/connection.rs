@@ -33,6 +33,7 @@ pub(super) struct Connection {
 
 impl Connection {
     pub fn open(tcti: &TctiNameConf) -> Collected<Self> {
+        secmpi_tss::load().map_err(|cause| format!("its TPM needs libtss2, from the package tpm2-tss: {cause}"))?;
         let unreachable = |cause| format!("cannot reach its TPM ({cause}); the agent's user may need the group `tss`");
         let mut tpm = Self { context: Context::new(tcti.clone()).map_err(unreachable)?, indices: Vec::new() };
         tpm.indices = tpm.run("list its storage", list_indices)?;

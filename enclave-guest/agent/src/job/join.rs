@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use secmpi_mesh::Router;
 use secmpi_proto::control::Output;
-use secmpi_proto::plan::{MAX_NODES, Plan};
+use secmpi_proto::plan::{Line, MAX_NODES, Plan};
 use secmpi_proto::rank::{Grant, SOCKETS};
 use secmpi_proto::status::Phase;
 use secmpi_sandbox::{Isolation, Sandbox, Spec, VOLUME, Volume};
@@ -22,7 +22,7 @@ use super::state::Job;
 use super::{daemons, deputy, life, names, peers, ranks, ways_out};
 use crate::facts;
 use crate::mpi::{AGENT, Mpi, PRELOADS};
-use crate::runtime::ACCEPT_PAUSE;
+use crate::runtime::{ACCEPT_PAUSE, prefix};
 use crate::settings::Settings;
 
 /// Returns warnings for the owner.
@@ -78,7 +78,7 @@ fn check_roster(job: &Job, plan: &Plan) -> Result<(Roster, usize)> {
 
 async fn build(job: &Job, plan: Plan, settings: &Settings) -> Result<(Member, Vec<String>)> {
     let (roster, node) = check_roster(job, &plan)?;
-    let mut mpi = Mpi::new(&plan, &roster, node, settings);
+    let mut mpi = Mpi::new(&plan, &roster, node, settings, job.isolation != Isolation::Bare);
     let mpirun = &mpi.mpirun;
     ensure!(
         mpirun.is_relative() || mpirun.exists(),
@@ -155,7 +155,7 @@ async fn working_directory(sandbox: &Sandbox, plan: &Plan) -> Result<(PathBuf, O
 
 async fn furnish(member: &Member) -> Result<()> {
     let agent = std::env::current_exe()?;
-    let libraries = agent.ancestors().nth(2).context("secmpi-agent is not in a bin directory")?.join("lib/secmpi");
+    let libraries = prefix()?.join("lib/secmpi");
     // Copies, since a container may not see the installation, and its path may hold spaces or colons.
     for (name, shim) in PRELOADS.into_iter().zip([secmpi_shim::GUARD, secmpi_shim::SECTCP]) {
         let path = libraries.join(name);
@@ -165,6 +165,9 @@ async fn furnish(member: &Member) -> Result<()> {
     }
     for (name, contents, mode) in &member.mpi.files {
         member.sandbox.write(name, contents.as_bytes(), *mode).await?;
+    }
+    for (index, contents) in member.plan.line.files.iter().enumerate() {
+        member.sandbox.write(&Line::file_name(index), contents.as_bytes(), 0o600).await?;
     }
     member.sandbox.link("user-namespace", member.sandbox.user_namespace().await?.as_ref()).await?;
     member.sandbox.link(AGENT, &agent).await

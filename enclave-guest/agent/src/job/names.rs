@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 
 use secmpi_mesh::{Addresses, PREFIX, RESOLVER, address_of};
+use secmpi_proto::names::is_plain;
 use secmpi_sandbox::Network;
-
-use crate::mpi::is_plain;
 
 /// `names` are those that the owner gave, and `hostnames` those that the nodes have for themselves.
 pub(super) fn lay_out(names: &[String], hostnames: &[&str], own: usize) -> (Network, Addresses) {

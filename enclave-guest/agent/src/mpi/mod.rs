@@ -5,12 +5,13 @@
 mod mpich;
 mod needs;
 mod open_mpi;
+mod ucx;
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 
+use secmpi_proto::names::for_launchers;
 use secmpi_proto::plan::Plan;
 use secmpi_proto::rank::{ALL_TRANSPORTS, SOCKET_VARIABLE};
 use secmpi_wire::Roster;
@@ -34,35 +35,32 @@ pub(crate) struct Mpi {
 }
 
 impl Mpi {
-    pub fn new(plan: &Plan, roster: &Roster, node: usize, settings: &Settings) -> Self {
+    pub fn new(plan: &Plan, roster: &Roster, node: usize, settings: &Settings, has_own_shm: bool) -> Self {
         let directory = &plan.private_directory;
-        let names: Vec<_> = roster.nodes.iter().enumerate().map(|(index, node)| name(&node.name, index)).collect();
+        let names: Vec<_> =
+            roster.nodes.iter().enumerate().map(|(index, node)| for_launchers(&node.name, index)).collect();
         let mut all = Needs::default();
         all.forced.push((SOCKET_VARIABLE.into(), directory.join("agent").display().to_string()));
-        // A rank that is killed while UCX sets up shared memory leaves a file, which must go with the job.
-        if directory.starts_with("/dev/shm") {
-            all.forced.push(("UCX_POSIX_DIR".into(), directory.display().to_string()));
-        }
-        // Ranks in user namespaces of their own cannot open each other's descriptors.
-        all.defaults.push(("UCX_POSIX_USE_PROC_LINK", "n".into()));
-        let transports = ALL_TRANSPORTS.to_string_lossy();
-        all.defaults.push(("UCX_TLS", transports.to_string()));
-        for needs in [open_mpi::needs(plan, &names), mpich::needs(plan, &names)] {
+        let mpirun = plan.mpirun.clone().or_else(|| settings.mpirun.clone()).unwrap_or_else(|| "mpirun".into());
+        let site = ucx::Site::read(plan, &mpirun);
+        for needs in [site.needs(plan, node), open_mpi::needs(plan, &names), mpich::needs(plan, &names)] {
             all.files.extend(needs.files);
             all.forced.extend(needs.forced);
             all.defaults.extend(needs.defaults);
             all.in_daemons.extend(needs.in_daemons);
         }
 
-        let mut guard = vec![format!("name {}", names[node]), format!("contained UCX_TLS={transports}")];
+        let mut guard = vec![format!("name {}", names[node])];
+        guard.push(format!("contained UCX_TLS={}", ALL_TRANSPORTS.to_string_lossy()));
+        guard.push(format!("uncontained UCX_TLS={}", site.transports(has_own_shm)));
         guard.extend((!plan.has_private_network).then(|| format!("address {}", secmpi_mesh::address_of(node))));
         guard.extend((plan.volume.is_none() && plan.nodes.len() > 1).then(|| format!("apart {node}")));
         guard.extend(PRELOADS.map(|name| format!("preload {}", directory.join(name).display())));
         guard.extend(all.forced.iter().map(|(name, value)| format!("force {name}={value}")));
         guard.extend(all.in_daemons.iter().map(|setting| format!("daemon {setting}")));
+        guard.extend(plan.environment.iter().filter_map(dropped_by_shells).map(|entry| format!("restore {entry}")));
         all.files.push(("guard", guard.join("\0"), 0o600));
 
-        let mpirun = plan.mpirun.clone().or_else(|| settings.mpirun.clone()).unwrap_or_else(|| "mpirun".into());
         Self { environment: environment(plan, settings, &mpirun, &all), mpirun, names, files: all.files }
     }
 
@@ -77,6 +75,13 @@ impl Mpi {
         let name = name.rsplit_once('@').map_or(name, |(_, host)| host);
         self.names.iter().position(|known| known == name)
     }
+}
+
+/// A shell starts each daemon, and need not pass on what it cannot name: `my.opt`, or a function that bash exported.
+fn dropped_by_shells((name, value): &(OsString, OsString)) -> Option<String> {
+    let name = name.to_str()?;
+    let is_word = name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') && !name.starts_with(char::is_numeric);
+    Some(format!("{name}={}", value.to_str().filter(|_| !is_word)?))
 }
 
 /// The agent's own environment, then the owner's, then what is forced.
@@ -109,32 +114,4 @@ fn environment(plan: &Plan, settings: &Settings, mpirun: &Path, needs: &Needs) -
     extend("ASAN_OPTIONS", Some("verify_asan_link_order=0".as_ref()), &[]);
     variables.extend(needs.forced.iter().map(|(name, value)| (name.into(), value.into())));
     variables
-}
-
-/// Whether launchers and `/etc/hosts` can take this for the name of one node, wherever it is read.
-pub(crate) fn is_plain(name: &str) -> bool {
-    let parses = name.len() < 64
-        && name.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
-    let is_inside = |ip: Ipv4Addr| ip.is_loopback() || matches!(ip.octets(), [198, 18 | 19, ..]);
-    parses && name.split('.').next() != Some("localhost") && !name.parse().is_ok_and(is_inside)
-}
-
-fn name(given: &str, index: usize) -> String {
-    if is_plain(given) { given.to_owned() } else { format!("secmpi-node{index}") }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn names_stay_unless_a_launcher_would_misread_them() {
-        for given in ["a.example.org", "10.0.0.2", "node_7"] {
-            assert_eq!(name(given, 3), given);
-        }
-        for given in ["localhost", "127.0.0.2", "198.18.0.1", "fd00::2", "a slots=9", "-x", "a\nb"] {
-            assert_eq!(name(given, 3), "secmpi-node3");
-        }
-    }
 }

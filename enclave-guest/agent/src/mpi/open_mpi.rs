@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use secmpi_proto::plan::{MAX_NODES, Placement, Plan};
+use secmpi_proto::names::host_line;
+use secmpi_proto::plan::{MAX_NODES, Plan};
 
 use super::needs::{AGENT, Needs};
 
@@ -36,7 +37,8 @@ pub(super) fn needs(plan: &Plan, names: &[String]) -> Needs {
     // An mpirun that has lost the guard finds no such launcher or interface, and stops. The guard overrules these.
     let traps = ["OMPI_MCA_plm", "PRTE_MCA_plm", "PRTE_MCA_prte_if_include"];
     forced.extend(traps.map(|name| (name.into(), "secmpi_guard_is_not_preloaded".into())));
-    let hosts = names.iter().zip(&plan.nodes).map(|(name, node)| host_line(name, node)).collect();
+    let every_node = names.iter().zip(&plan.nodes).map(|(name, node)| host_line(name, node.slots, node.max_slots));
+    let hosts = plan.line.default_hosts.clone().unwrap_or_else(|| every_node.collect());
     // Without a private network, the guard makes up a device.
     let device = if plan.has_private_network { "eth0" } else { "secmpi0" };
     Needs {
@@ -86,9 +88,4 @@ fn daemon_settings(directory: &Path, device: &str) -> Vec<String> {
         .flat_map(|name| [format!("OMPI_MCA_{name}"), format!("PRTE_MCA_{name}")]);
     // The guard takes the first that matches.
     pairs.into_iter().flatten().chain(singles.map(String::from)).chain(hidden).collect()
-}
-
-fn host_line(name: &str, node: &Placement) -> String {
-    let count = |key, value: Option<u32>| value.map(|value| format!(" {key}={value}")).unwrap_or_default();
-    format!("{name}{}{}\n", count("slots", node.slots), count("max_slots", node.max_slots))
 }

@@ -5,8 +5,9 @@ use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::ops::RangeInclusive;
 use std::sync::OnceLock;
 
-/// The minor versions of UCX 1 that `abi` describes. `docs/compatibility.md` lists those that have been run.
+/// The minor versions of UCX 1 that `abi` describes. All but one have been run.
 const KNOWN: RangeInclusive<u32> = 13..=22;
+const NEVER_RUN: u32 = 21;
 
 /// The loaded libuct, and through it libucs.
 #[derive(Clone, Copy)]
@@ -78,10 +79,10 @@ impl Library {
 
 fn check_version(major: u32, minor: u32) -> Result<u32, String> {
     let (first, last) = KNOWN.into_inner();
-    let known = major == 1 && KNOWN.contains(&minor);
-    known
-        .then_some(minor)
-        .ok_or_else(|| format!("the layout of UCX {major}.{minor} is unknown; use UCX 1.{first} to 1.{last}"))
+    let known = major == 1 && KNOWN.contains(&minor) && minor != NEVER_RUN;
+    known.then_some(minor).ok_or_else(|| {
+        format!("the layout of UCX {major}.{minor} is unknown; use UCX 1.{first} to 1.{last}, other than 1.{NEVER_RUN}")
+    })
 }
 
 /// The last two arguments are read only by a UCX that was built with statistics.
@@ -155,7 +156,7 @@ mod tests {
     #[test]
     fn an_unknown_version_is_refused_by_name() {
         assert_eq!(super::check_version(1, 13), Ok(13));
-        for (major, minor) in [(1, 12), (1, 23), (2, 13)] {
+        for (major, minor) in [(1, 12), (1, 21), (1, 23), (2, 13)] {
             assert!(
                 super::check_version(major, minor).unwrap_err().contains(&format!("UCX {major}.{minor} is unknown"))
             );

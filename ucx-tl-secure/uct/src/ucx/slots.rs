@@ -46,14 +46,19 @@ fn probe(ucx: &Ucx, dispatcher: &CStr, on_ep: bool) -> Option<usize> {
         ($($slot:literal)*) => { [$(mark::<$slot> as Function),*] };
     }
     let marks: [Function; SLOTS] = marks!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
-    // SAFETY: in the known versions a dispatcher reads only the table and its parameters' field mask, here zero.
+    let mut params = [0; 32];
+    // UCX 1.15 turns back a question that does not claim to have both addresses.
+    if ucx.minor == 15 && dispatcher == c"uct_iface_is_reachable_v2" {
+        params[0] = 0b11;
+    }
+    // SAFETY: in the known versions a dispatcher reads only the table and its parameters' field mask.
     let answer = unsafe {
         let mut iface: BaseIface = std::mem::zeroed();
         iface.internal_ops = marks.as_ptr();
         let mut ep = &raw mut iface;
         let object = if on_ep { (&raw mut ep).cast() } else { ep.cast() };
         let call: unsafe extern "C" fn(Handle, *mut [u64; 32]) -> Status = ucx.library.get(dispatcher).ok()?;
-        call(object, &mut [0; 32])
+        call(object, &mut params)
     };
     usize::try_from(i32::from(answer) - FIRST_MARK).ok().filter(|&slot| slot < SLOTS)
 }

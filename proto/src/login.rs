@@ -1,0 +1,49 @@
+//! What passes over a login before TLS begins, or in its place.
+
+use std::fmt;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
+
+use secmpi_wire::{PublicKey, sha256};
+
+/// All that a node needs of an installation. `bootstrap.sh` asks for each by this name.
+pub const NODE_FILES: [&str; 3] = ["bin/secmpi-agent", "lib/secmpi/libsecmpi_guard.so", "lib/secmpi/libuct_sectcp.so"];
+/// A line, after which no agent will come.
+pub const FAILED: &str = "secmpi-agent failed";
+const ANNOUNCEMENT: &str = "secmpi-agent at ";
+
+/// Names one build of [`NODE_FILES`], in hexadecimal.
+pub fn digest(prefix: &Path) -> io::Result<String> {
+    let each = NODE_FILES.iter().map(|file| Ok(sha256(&std::fs::read(prefix.join(file))?)));
+    Ok(sha256(each.collect::<io::Result<Vec<_>>>()?.as_flattened()).map(|byte| format!("{byte:02x}")).concat())
+}
+
+/// The line by which an agent says where it listens, if its login cannot carry a session.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Announcement {
+    /// Slurm's name for the node, or `-`.
+    pub node: String,
+    /// The login vouches for it, as it would for a handshake over its streams.
+    pub key: PublicKey,
+    pub addresses: Vec<SocketAddr>,
+}
+
+impl Announcement {
+    pub fn new(node: Option<String>, key: PublicKey, port: u16, ips: impl Iterator<Item = IpAddr>) -> Self {
+        Self { node: node.unwrap_or_else(|| "-".into()), key, addresses: ips.map(|ip| (ip, port).into()).collect() }
+    }
+
+    pub fn parse(line: &str) -> Option<Self> {
+        let mut words = line.strip_prefix(ANNOUNCEMENT)?.split_whitespace();
+        let (node, key) = (words.next()?.into(), words.next()?.parse().ok()?);
+        Some(Self { node, key, addresses: words.map(|word| word.parse().ok()).collect::<Option<_>>()? })
+    }
+}
+
+impl fmt::Display for Announcement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{ANNOUNCEMENT}{} {}", self.node, self.key)?;
+        self.addresses.iter().try_for_each(|address| write!(f, " {address}"))
+    }
+}
