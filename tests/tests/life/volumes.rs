@@ -29,8 +29,11 @@ fn await_snapshot_with(site: &Site, name: &str) {
     assert!(eventually(PATIENCE, || site.secmpi("volume ls store").run().stdout.contains(name)), "no {name}");
 }
 
+/// The agents go first, since a lost node cannot report what became of its other processes.
 fn kill_node(site: &Site, node: usize) {
-    site.lab.signal(node, "KILL", site.lab.processes(node).into_iter().map(|(id, _)| id));
+    let mut processes = site.lab.processes(node);
+    processes.sort_by_key(|(_, name)| !name.contains("secmpi-agent"));
+    site.lab.signal(node, "KILL", processes.into_iter().map(|(id, _)| id));
 }
 
 #[test]
