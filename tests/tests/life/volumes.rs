@@ -109,13 +109,14 @@ fn a_full_store_is_an_error_and_the_job_is_kept_until_there_is_room() {
 fn no_snapshot_holds_half_of_a_write_or_a_rename() {
     let site = with_volume(Site::with_logins());
     let writer = "
-import itertools, os
+import itertools, os, socket
+if socket.gethostname() != 'node1': raise SystemExit
 file = os.open('data', os.O_WRONLY | os.O_CREAT)
 os.mkdir('a'), os.mkdir('b'), open('a/token', 'w'), os.write(file, bytes(6 << 20)), open('ready', 'w')
 for step in itertools.count():
     os.pwrite(file, bytes([step % 251]) * (6 << 20), 0)
     os.rename('ab'[step % 2] + '/token', 'ba'[step % 2] + '/token')";
-    let mut job = site.run("--volume store --snapshot-every 1 -np 1 -H node1 /usr/bin/python3 -c").arg(writer).start();
+    let mut job = site.run("--volume store --snapshot-every 1 -np 2 --map-by node /usr/bin/python3 -c").arg(writer).start();
     await_snapshot_with(&site, "ready");
     let whole_step = || {
         site.secmpi("volume get store / got").run().succeeds();
