@@ -14,8 +14,7 @@ use secmpi_link::{Failure, Handler, Link, PeerId, Settings, Span, Started};
 use secmpi_wire::handshake::{Handshake, Session};
 use secmpi_wire::record::{Body, HEAD, Kind, MAX_BODY, MAX_INLINE, MAX_INLINE_WITH_BODY};
 
-const KINDS: [Kind; 8] =
-    [Kind::Message, Kind::Put, Kind::Get, Kind::GetData, Kind::Flush, Kind::Flushed, Kind::Close, Kind::Read];
+const KINDS: [Kind; 7] = [Kind::Message, Kind::Put, Kind::Get, Kind::GetData, Kind::Flush, Kind::Flushed, Kind::Close];
 /// Keeps a run short.
 const MOST_BYTES: usize = 4 * MAX_BODY;
 

@@ -1,24 +1,23 @@
-/* Rank 0 posts bursts of sends, and makes no MPI call until rank 1 has made a file to say that all arrived. */
+/* Rank 0 posts bursts of short sends, and makes no MPI call until rank 1 has made a file to say that all arrived. */
 #include "common.h"
 
-enum { MOST = 1000, LONG = 8192, PATIENCE_SECONDS = 60 };
+enum { MOST = 1000, PATIENCE_SECONDS = 60 };
 
-static void burst(int count, int length)
+static void burst(int count)
 {
-    static long values[3 * LONG];
+    static long values[MOST];
     MPI_Request requests[MOST];
     char arrived[32];
 
     snprintf(arrived, sizeof arrived, "arrived-%d", count);
     MPI_Barrier(WORLD);
     for (int i = 0; i < count; i++) {
-        long *first = &values[i * length];
         if (rank == 0) {
-            first[length - 1] = count + i;
-            MPI_Isend(first, length, MPI_LONG, 1, 0, WORLD, &requests[i]);
+            values[i] = count + i;
+            MPI_Isend(&values[i], 1, MPI_LONG, 1, 0, WORLD, &requests[i]);
         } else {
-            MPI_Recv(first, length, MPI_LONG, 0, 0, WORLD, MPI_STATUS_IGNORE);
-            CHECK(first[length - 1] == count + i);
+            MPI_Recv(&values[i], 1, MPI_LONG, 0, 0, WORLD, MPI_STATUS_IGNORE);
+            CHECK(values[i] == count + i);
         }
     }
     if (rank == 1) {
@@ -38,10 +37,8 @@ int main(int argc, char **argv)
     /* UCX's own wiring of the two ranks needs both to make progress. */
     for (int i = 0; i < 10; i++)
         MPI_Barrier(WORLD);
-    burst(17, 1);
-    burst(100, 1);
-    burst(MOST, 1);
-    /* The last few bytes of the third wait for a fourth. */
-    burst(3, LONG);
+    burst(17);
+    burst(100);
+    burst(MOST);
     return end("burst");
 }

@@ -43,13 +43,6 @@ impl Buffer {
         &mut self.storage[self.base..]
     }
 
-    /// Only after [`Pool::lend`].
-    pub(crate) fn append(&mut self, bytes: &[u8]) {
-        let at = self.end;
-        self.bytes()[at..at + bytes.len()].copy_from_slice(bytes);
-        self.end += bytes.len();
-    }
-
     /// Moves the waiting bytes to `offset`.
     pub(crate) fn move_to(&mut self, offset: usize) {
         let waiting = self.start..self.end;

@@ -4,7 +4,6 @@ use crate::{Failure, PeerId};
 use secmpi_wire::handshake::Interface;
 use std::fmt::Display;
 use std::io::{self, Read, Write};
-use std::ops::Range;
 use std::time::Duration;
 
 /// A reliable byte stream that never blocks: it returns `WouldBlock` instead, also while it is still connecting.
@@ -24,24 +23,6 @@ pub trait Stream: Read + Write {
     fn recall(&mut self) -> usize {
         0
     }
-
-    /// Begins a loan: at least `length` bytes that can be written without a copy. `None` if there are none to spare.
-    fn begin_loan(&mut self, _length: usize) -> Option<&mut [u8]> {
-        None
-    }
-
-    /// The bytes of the newest loan.
-    fn loan(&mut self) -> &[u8] {
-        &[]
-    }
-
-    /// Like `write`, from the newest loan, which must not change until it has ended.
-    fn write_loan(&mut self, _range: Range<usize>) -> io::Result<usize> {
-        Ok(0)
-    }
-
-    /// The peer has read the oldest `count` loans.
-    fn end_loans(&mut self, _count: usize) {}
 
     /// Whether the other end has acknowledged all that was written, so that dropping the stream loses nothing.
     fn is_drained(&self) -> bool {
@@ -82,9 +63,6 @@ pub trait Network {
 
     /// Appends the tokens that may have work, without waiting. Too many do no harm.
     fn ready(&mut self, tokens: &mut Vec<Token>);
-
-    /// Long records are arriving, for which throughput counts and latency does not.
-    fn expect_bulk(&mut self) {}
 
     /// A clock that never goes back.
     fn now(&self) -> Duration;

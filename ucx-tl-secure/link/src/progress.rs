@@ -1,6 +1,6 @@
 //! One poll. The state is borrowed only between calls of the handler, which may call the link again.
 
-use crate::channel::{LONG, Received};
+use crate::channel::Received;
 use crate::settings::{LONGEST_GAP, TURN};
 use crate::state::{Event, Phase, State, Watched};
 use crate::{Cause, Handler, Link, Memory, Network, PeerId, Stats, Stream};
@@ -76,9 +76,6 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
             };
             match step {
                 Ok(Received::Nothing) => {
-                    if read >= LONG {
-                        state.network.expect_bulk();
-                    }
                     state.shared.pool.reclaim(&mut inbox);
                     channel.inbox = inbox;
                     channel.wake(&mut state.shared);

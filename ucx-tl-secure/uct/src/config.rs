@@ -23,7 +23,6 @@ pub(crate) struct Config {
     record_size: usize,
     ratchet: usize,
     burst: usize,
-    ring: usize,
     sndbuf: usize,
     rcvbuf: usize,
     timeout: f64,
@@ -43,7 +42,7 @@ const RANGE: Type = (["range_spec", "range_spec", "range_spec"], c"numbers range
 const BOOL: Type = (["bool", "bool", "int"], c"<y|n>");
 
 #[rustfmt::skip]
-const FIELDS: [(&CStr, &CStr, usize, Type, &CStr); 12] = [
+const FIELDS: [(&CStr, &CStr, usize, Type, &CStr); 11] = [
     (c"PORT_RANGE", c"0", offset_of!(Config, port_range), RANGE,
      c"Ports on which ranks listen, unless the job names a range. 0 takes any free port."),
     (c"TIMEOUT", c"0", offset_of!(Config, timeout), TIME,
@@ -67,8 +66,6 @@ const FIELDS: [(&CStr, &CStr, usize, Type, &CStr); 12] = [
        With 0 a rank uses tcp on the job's private network instead."),
     (c"THREADS", c"0", offset_of!(Config, threads), NUMBER,
      c"Threads, 0 to 7, that seal long transfers beside the rank's own. They need cores."),
-    (c"RING", c"4M", offset_of!(Config, ring), BYTES,
-     c"Memory, up to 1G, from which long records are sent without a copy. 0 always copies."),
     (c"SNDBUF", c"auto", offset_of!(Config, sndbuf), BYTES, c"The size of each socket's send buffer."),
     (c"RCVBUF", c"auto", offset_of!(Config, rcvbuf), BYTES, c"The size of each socket's receive buffer."),
 ];
@@ -115,7 +112,6 @@ impl Config {
             ((1024..=MAX_BODY).contains(&self.seg_size), "SEG_SIZE must be 1K to 256K"),
             ((1024..=MAX_BODY).contains(&self.record_size), "RECORD_SIZE must be 1K to 256K"),
             ((1..=MAX_EPOCH).contains(&(self.ratchet as u64)), "RATCHET must be 1 byte to 4G"),
-            (self.ring <= 1 << 30, "RING must be 0 to 1G"),
             (self.threads < 8, "THREADS must be 0 to 7"),
             (self.burst > 0, "BURST must be at least 1"),
             (self.timeout == 0.0 || (1.0..=1e6).contains(&self.timeout), "TIMEOUT must be 0, or 1s to 1000000s"),
@@ -147,7 +143,6 @@ impl Config {
         SocketOptions {
             send_buffer: size(self.sndbuf),
             receive_buffer: size(self.rcvbuf),
-            ring: self.ring,
             source: Job::blank_socket,
             patience: self.timeout(job),
         }

@@ -57,10 +57,6 @@ impl Keys {
         self.nonce(record, part).is_some_and(|nonce| self.aead.open(&nonce, &[], from, out, tag))
     }
 
-    pub(crate) fn hide_input(&self) -> bool {
-        self.aead.hides_input()
-    }
-
     /// False in a forked child.
     pub(crate) fn exist(&self) -> bool {
         self.state.get().is_some()

@@ -42,26 +42,18 @@ impl<S: Stream, T> Channel<S, T> {
     /// Seals the front of `span`, as a put at `address` or else as get data, and returns how much of it that was.
     fn seal_data<M: Memory>(&mut self, shared: &mut Shared<M, T>, mut span: Span, address: Option<u64>) -> usize {
         shared.pool.lend(&mut self.outbox);
+        let (size, at) = (self.record_size, self.outbox.end);
         // The flush that ends a put needs room too.
-        let (size, room) = (self.record_size, self.outbox.end..CAPACITY - HEAD);
+        let out = &mut self.outbox.bytes()[at..CAPACITY - HEAD];
         let (kind, inline_len) = if address.is_some() { (Kind::Put, 8) } else { (Kind::GetData, 0) };
         let inline = |index: usize| address.unwrap_or(0).wrapping_add((index * size) as u64).to_le_bytes();
 
-        let count = (span.len / size).min(room.len() / (HEAD + size)).min(shared.settings.sealing_threads + 1).max(1);
+        let count = (span.len / size).min(out.len() / (HEAD + size)).min(shared.settings.sealing_threads + 1).max(1);
         let span = span.take(count * size);
         let Some(data) = (if span.len == 0 { Some(&[][..]) } else { shared.memory.source(span) }) else {
             self.account(shared, Err(RecordError::Malformed));
             return 0;
         };
-        let body = &data[..data.len().min(size)];
-        if count == 1
-            && let Some(sealed) = self.seal_loan(kind, 0, &inline(0)[..inline_len], body)
-        {
-            let len = if sealed.is_ok() { body.len() } else { 0 };
-            self.write_loan(shared, sealed, true);
-            return len;
-        }
-        let out = &mut self.outbox.bytes()[room];
         let helpers = shared.helpers.as_ref().filter(|_| count > 1);
         let together = helpers.and_then(|helpers| {
             let mut outcomes = vec![Ok(()); count];
@@ -75,6 +67,7 @@ impl<S: Stream, T> Channel<S, T> {
             Some((data.len(), outcomes.into_iter().collect::<Result<(), _>>().map(|()| count * (HEAD + size))))
         });
         let (len, sealed) = together.unwrap_or_else(|| {
+            let body = &data[..data.len().min(size)];
             (body.len(), self.sealer.seal(kind, 0, &inline(0)[..inline_len], Body::From(body), out))
         });
         self.account(shared, sealed).map_or(0, |_| len)

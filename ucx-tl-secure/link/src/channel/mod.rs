@@ -1,17 +1,15 @@
 //! One connection whose handshake is complete.
 
 mod bulk;
-mod loans;
 mod receive;
 mod requests;
 mod send;
 
-pub(crate) use receive::{LONG, Received};
+pub(crate) use receive::Received;
 
 use crate::buffer::Buffer;
 use crate::state::Shared;
 use crate::{Cause, PeerId, Span, Stream};
-use loans::Loans;
 use secmpi_wire::handshake::Session;
 use secmpi_wire::record::{HEAD, Opener, Sealer};
 use std::collections::VecDeque;
@@ -34,7 +32,6 @@ pub(crate) struct Channel<S, T> {
     outbox: Buffer,
     /// How many of them the stream would write by itself.
     deferred: usize,
-    loans: Loans,
     /// `Some` while the stream is full, with the bytes that have joined the outbox since it filled.
     blocked: Option<usize>,
     /// The stream takes no more. What is left to read tells whether that was a clean close.
@@ -54,8 +51,6 @@ pub(crate) struct Channel<S, T> {
     fenced: bool,
     /// The poll after which short operations last went out, and how many.
     burst: (u64, u32),
-    /// The same for long messages.
-    run: (u64, u32),
     /// An operation was refused as busy.
     wanted: bool,
     /// Whether the channel is in the list of active ones.
@@ -104,7 +99,8 @@ impl<S: Stream, T> Channel<S, T> {
         let segment = stream.segment();
         let mut outbox = Buffer::default();
         shared.pool.lend(&mut outbox);
-        outbox.append(unsent);
+        outbox.bytes()[..unsent.len()].copy_from_slice(unsent);
+        outbox.end = unsent.len();
         shared.pool.reclaim(&mut outbox);
         shared.active.push(peer);
         Self {
@@ -117,7 +113,6 @@ impl<S: Stream, T> Channel<S, T> {
             inbox: Buffer::default(),
             outbox,
             deferred: 0,
-            loans: Loans::default(),
             blocked: None,
             unwritable: false,
             fault: None,
@@ -128,7 +123,6 @@ impl<S: Stream, T> Channel<S, T> {
             unflushed: false,
             fenced: false,
             burst: (0, 0),
-            run: (0, 0),
             wanted,
             listed: true,
             watches_write: false,

@@ -12,7 +12,7 @@ use std::ops::Range;
 /// How much to read when the next records are short or unknown.
 const READ_AHEAD: usize = 64 << 10;
 /// A body of this length is read up to its end and the next head, so that no part of the next one has to be moved.
-pub(crate) const LONG: usize = 16 << 10;
+const LONG: usize = 16 << 10;
 
 pub(crate) struct Fill {
     pub(crate) count: usize,
@@ -70,9 +70,6 @@ impl<S: Stream, T> Channel<S, T> {
         let body = inbox.start..inbox.start + head.body_len();
         inbox.start = body.end;
         shared.stats.opened += (HEAD + body.len()) as u64;
-        if head.is_lent() {
-            self.read_loan(shared, body.len());
-        }
         if head.kind() != Kind::Message {
             return self.act(shared, &head, &mut inbox.bytes()[body]).map(|()| Received::Handled);
         }
@@ -114,7 +111,6 @@ impl<S: Stream, T> Channel<S, T> {
             (Kind::Flushed, 0, 0) if self.awaited.front().is_some_and(|awaited| awaited.data.is_none()) => {
                 self.answered(shared)
             }
-            (Kind::Read, 4, 0) => self.end_loans(u32::from_le_bytes(head.inline().as_chunks().0[0]))?,
             (Kind::Close, 0, 0) => return Err(Cause::Closed),
             _ => return Err(RecordError::Malformed.into()),
         }

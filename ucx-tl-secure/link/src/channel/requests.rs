@@ -9,9 +9,6 @@ use secmpi_wire::record::{Body, HEAD, Kind, MAX_BODY, MAX_INLINE, MAX_INLINE_WIT
 
 /// Up to this length a record costs less than its system call.
 const SHORT: usize = 5 << 10;
-const LONG: usize = 32 << 10;
-/// After so many long messages to one peer without a poll, more are expected.
-const RUN: u32 = 2;
 
 impl<S: Stream, T> Channel<S, T> {
     #[inline]
@@ -32,42 +29,7 @@ impl<S: Stream, T> Channel<S, T> {
             return self.packed(shared, id, None, length, gather).map(drop);
         }
         self.admit(payload.len())?;
-        if payload.len() < LONG {
-            return self.send(shared, Kind::Message, id, header, Body::From(payload));
-        }
-        self.long_message(shared, id, header, payload)
-    }
-
-    /// The bytes beyond the last whole segment cost a trip through the network stack, so in a run of such messages they
-    /// wait for the next.
-    fn long_message<M>(
-        &mut self,
-        shared: &mut Shared<M, T>,
-        id: u8,
-        header: &[u8],
-        body: &[u8],
-    ) -> Result<(), Refusal> {
-        self.run = (shared.polls, if self.run.0 == shared.polls { self.run.1.saturating_add(1) } else { 0 });
-        let more_follows = shared.corked || self.run.1 >= RUN;
-        // A loan raises the throughput, and delays a message that travels alone.
-        if let Some(sealed) = (self.run.1 >= RUN).then(|| self.seal_loan(Kind::Message, id, header, body)).flatten() {
-            let is_sealed = sealed.is_ok();
-            self.write_loan(shared, sealed, more_follows);
-            is_sealed.then_some(()).ok_or(Refusal::Down)?;
-        } else {
-            self.seal(shared, Kind::Message, id, header, Body::From(body)).ok_or(Refusal::Down)?;
-            match self.blocked {
-                None if more_follows => self.write_batch(shared),
-                None => self.write(shared),
-                Some(_) => {}
-            }
-        }
-        if !shared.corked && self.blocked.is_none() {
-            self.defer(shared);
-        }
-        self.burst.1 = 0;
-        self.settle(shared);
-        Ok(())
+        self.send(shared, Kind::Message, id, header, Body::From(payload))
     }
 
     /// A message, or with an `address` a put, of at most `room` bytes that `pack` writes where they are sealed.
@@ -236,12 +198,6 @@ impl<S: Stream, T> Channel<S, T> {
         if short && !shared.corked && self.blocked.is_some() && !self.unwritable {
             self.defer_backlog(shared);
         }
-        self.settle(shared);
-    }
-
-    /// Leaves what could not be written to the next poll.
-    #[inline]
-    fn settle<M>(&mut self, shared: &mut Shared<M, T>) {
         shared.pool.reclaim(&mut self.outbox);
         // A full stream that is being watched will announce itself.
         let announced = self.blocked.is_some() && self.watches_write;

@@ -7,12 +7,11 @@ use crate::setup::{is_hang_up, is_transient};
 use crate::state::{Event, Shared};
 use crate::{Cause, Memory, Stream};
 use secmpi_wire::record::{Body, HEAD, Kind, RecordError};
-use std::io;
 
 /// Sealed bytes that are worth a system call of their own.
 const BATCH: usize = 32 << 10;
 /// The most that is moved to the outbox's front to save a short segment.
-pub(super) const MAX_TAIL: usize = 4 << 10;
+const MAX_TAIL: usize = 4 << 10;
 
 impl<S: Stream, T> Channel<S, T> {
     /// Appends a record to the outbox, which has room, and returns its length.
@@ -44,15 +43,12 @@ impl<S: Stream, T> Channel<S, T> {
                 self.blocked = self.blocked.map(|joined| joined + length);
                 shared.stats.sealed += length as u64;
             }
-            Err(error) => self.give_up(shared, error.into()),
+            Err(error) => {
+                (self.fault, self.unwritable) = (Some(error.into()), true);
+                self.activate(shared);
+            }
         }
         sealed.ok()
-    }
-
-    #[cold]
-    pub(super) fn give_up<M>(&mut self, shared: &mut Shared<M, T>, cause: Cause) {
-        (self.fault, self.unwritable) = (Some(cause), true);
-        self.activate(shared);
     }
 
     /// Writes if that is worth a system call although more records may follow in this poll. A short tail beyond the
@@ -97,12 +93,11 @@ impl<S: Stream, T> Channel<S, T> {
     #[inline]
     pub(super) fn write<M>(&mut self, shared: &mut Shared<M, T>) {
         self.recall();
-        self.report_loans(shared);
         self.write_but(shared, 0);
     }
 
     #[inline]
-    pub(super) fn recall(&mut self) {
+    fn recall(&mut self) {
         if std::mem::take(&mut self.deferred) > 0 {
             self.outbox.start += self.stream.recall();
         }
@@ -112,28 +107,23 @@ impl<S: Stream, T> Channel<S, T> {
     fn write_but<M>(&mut self, shared: &mut Shared<M, T>, tail: usize) {
         if self.outbox.len() > tail && !self.unwritable {
             let waiting = self.outbox.start..self.outbox.end - tail;
-            let written = self.stream.write(&self.outbox.bytes()[waiting]);
-            self.outbox.start += self.taken(shared, written);
+            match self.stream.write(&self.outbox.bytes()[waiting]) {
+                Ok(count) => self.outbox.start += count,
+                Err(error) if is_transient(&error) => {}
+                // The next read gives what the peer still sent, and then the end.
+                Err(error) if is_hang_up(&error) => self.unwritable = true,
+                // The write has taken the stream's error, so a read would see a mere truncation.
+                Err(_) => {
+                    (self.fault, self.unwritable) = (Some(Cause::Silent), true);
+                    self.activate(shared);
+                }
+            }
         }
         self.blocked = if self.outbox.len() == tail { None } else { self.blocked.or(Some(0)) };
         if tail > 0 && self.blocked.is_none() {
             self.outbox.move_to(self.outbox.start % CACHE_LINE);
         }
         shared.pool.reclaim(&mut self.outbox);
-    }
-
-    /// How many bytes a write has taken.
-    #[inline]
-    pub(super) fn taken<M>(&mut self, shared: &mut Shared<M, T>, written: io::Result<usize>) -> usize {
-        match written {
-            Ok(count) => return count,
-            Err(error) if is_transient(&error) => {}
-            // The next read gives what the peer still sent, and then the end.
-            Err(error) if is_hang_up(&error) => self.unwritable = true,
-            // The write has taken the stream's error, so a read would see a mere truncation.
-            Err(_) => self.give_up(shared, Cause::Silent),
-        }
-        0
     }
 
     /// Does all the sending that a poll can do. Returns whether to wait for the stream to become writable.
@@ -165,7 +155,6 @@ impl<S: Stream, T> Channel<S, T> {
     /// One step of closing, which abandons unfinished puts and answers. `said` remembers whether Close is sealed.
     /// Returns whether the stream can be dropped without loss.
     pub(crate) fn close<M>(&mut self, shared: &mut Shared<M, T>, said: &mut bool) -> bool {
-        self.forget_reports();
         if !*said && self.outbox.end + HEAD <= CAPACITY {
             *said = self.seal(shared, Kind::Close, 0, &[], Body::NONE).is_some();
         }

@@ -3,7 +3,6 @@
 mod courier;
 mod listener;
 mod outage;
-mod ring;
 mod socket;
 mod stream;
 
@@ -14,7 +13,6 @@ pub use stream::TcpStream;
 use crate::{Network, Token};
 use listener::Listener;
 use outage::Ward;
-use ring::Ring;
 use rustix::event::{Timespec, epoll};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime};
 use std::fs::File;
@@ -36,7 +34,6 @@ const NO_TIME: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 pub struct Tcp {
     listener: Listener,
     ward: Arc<Ward>,
-    ring: Arc<Ring>,
     epoll: OwnedFd,
     /// Wakes an owner that sleeps on the epoll descriptor.
     timer: OwnedFd,
@@ -62,7 +59,6 @@ impl Tcp {
         let mut tcp = Self {
             listener,
             ward,
-            ring: Ring::new(options.ring),
             epoll,
             timer,
             spare: None,
@@ -108,7 +104,7 @@ impl Network for Tcp {
     type Address = SocketAddr;
 
     fn dial(&mut self, address: &SocketAddr) -> io::Result<TcpStream> {
-        TcpStream::dial(*address, self.options, &self.ward, &self.ring)
+        TcpStream::dial(*address, self.options, &self.ward)
     }
 
     fn accept(&mut self) -> io::Result<TcpStream> {
@@ -118,7 +114,7 @@ impl Network for Tcp {
             }
             accepted => accepted,
         }
-        .and_then(|socket| TcpStream::new(socket, &self.ward, &self.ring))
+        .and_then(|socket| TcpStream::new(socket, &self.ward))
     }
 
     fn watch(&mut self, stream: &TcpStream, token: Token, write: bool) -> io::Result<()> {
@@ -153,11 +149,6 @@ impl Network for Tcp {
                 }
             }
         }
-    }
-
-    /// A read that finds nothing still takes the socket's lock, and so holds up the delivery of what is on its way.
-    fn expect_bulk(&mut self) {
-        self.latest = None;
     }
 
     #[inline]

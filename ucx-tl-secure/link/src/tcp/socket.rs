@@ -14,8 +14,6 @@ pub struct SocketOptions {
     /// The kernel's buffer sizes, in bytes. `None` lets it choose.
     pub send_buffer: Option<usize>,
     pub receive_buffer: Option<usize>,
-    /// Bytes of pages from which long records are sent without a copy, for all connections together.
-    pub ring: usize,
     /// The link's [`Settings::timeout`], before which the kernel must not give up.
     pub patience: Duration,
 }
@@ -23,7 +21,7 @@ pub struct SocketOptions {
 impl Default for SocketOptions {
     fn default() -> Self {
         let source = |address| Ok(Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?.into());
-        Self { source, send_buffer: None, receive_buffer: None, ring: 4 << 20, patience: Settings::default().timeout }
+        Self { source, send_buffer: None, receive_buffer: None, patience: Settings::default().timeout }
     }
 }
 

@@ -2,15 +2,12 @@
 
 use super::courier::Parcel;
 use super::outage::{Connection, Ward, seconds};
-use super::ring::{Ring, Slot};
 use super::socket::{SocketOptions, new_socket, tcp_info};
 use crate::Stream;
 use rustix::net::{RecvFlags, SendFlags};
 use socket2::Socket;
-use std::collections::VecDeque;
 use std::io::{self, Read, Write};
 use std::net::SocketAddr;
-use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,24 +22,21 @@ pub struct TcpStream {
     /// The second in which the connection was last found fit to write to.
     checked: u32,
     parcel: Arc<Parcel>,
-    ring: Arc<Ring>,
-    loans: VecDeque<Slot>,
 }
 
 impl TcpStream {
-    pub(super) fn dial(address: SocketAddr, options: SocketOptions, ward: &Ward, ring: &Arc<Ring>) -> io::Result<Self> {
+    pub(super) fn dial(address: SocketAddr, options: SocketOptions, ward: &Ward) -> io::Result<Self> {
         let socket = new_socket(address, options)?;
         match socket.connect(&address.into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-            _ => Self::new(socket, ward, ring),
+            _ => Self::new(socket, ward),
         }
     }
 
-    pub(super) fn new(socket: Socket, ward: &Ward, ring: &Arc<Ring>) -> io::Result<Self> {
+    pub(super) fn new(socket: Socket, ward: &Ward) -> io::Result<Self> {
         socket.set_tcp_nodelay(true)?;
         let connection = ward.admit(socket)?;
-        let parcel = Parcel::new(connection.socket.clone());
-        Ok(Self { parcel, connection, checked: seconds(), ring: ring.clone(), loans: VecDeque::new() })
+        Ok(Self { parcel: Parcel::new(connection.socket.clone()), connection, checked: seconds() })
     }
 
     #[inline]
@@ -90,23 +84,6 @@ impl Stream for TcpStream {
 
     fn recall(&mut self) -> usize {
         self.parcel.recall()
-    }
-
-    fn begin_loan(&mut self, length: usize) -> Option<&mut [u8]> {
-        self.loans.push_back(self.ring.take(length).filter(|_| seconds() == self.checked)?);
-        self.loans.back_mut().map(Slot::bytes)
-    }
-
-    fn loan(&mut self) -> &[u8] {
-        self.loans.back_mut().map_or(&[], |slot| slot.bytes())
-    }
-
-    fn write_loan(&mut self, range: Range<usize>) -> io::Result<usize> {
-        self.loans.back_mut().map_or(Ok(0), |slot| slot.write(self.connection.socket.as_fd(), range))
-    }
-
-    fn end_loans(&mut self, count: usize) {
-        self.loans.drain(..count).for_each(Slot::was_read);
     }
 
     fn is_drained(&self) -> bool {

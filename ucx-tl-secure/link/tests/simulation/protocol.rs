@@ -66,7 +66,6 @@ fn a_record_that_was_not_asked_for_or_has_the_wrong_shape_ends_the_connection() 
         (None, (Kind::Put, b"short", b"data")),
         (None, (Kind::Get, &[0; 16], b"")),
         (None, (Kind::Flush, b"x", b"")),
-        (None, (Kind::Read, &[1, 0, 0, 0], b"")),
         (None, (Kind::Close, b"", b"x")),
     ];
     for (asked, record) in cases {

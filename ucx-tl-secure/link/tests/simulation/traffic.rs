@@ -90,7 +90,6 @@ fn check(nodes: &[Node; 3], whole: bool) {
 
 #[test]
 fn every_operation_completes_once_with_the_right_data_and_none_travels_in_clear() {
-    let mut loans_ended = 0;
     for seed in seeds(24) {
         let (world, random) = (world(seed), &mut Rng::with_seed(seed));
         world.borrow_mut().capture = (seed < 3).then(Vec::new);
@@ -99,9 +98,7 @@ fn every_operation_completes_once_with_the_right_data_and_none_travels_in_clear(
         check(&nodes, true);
         assert!(nodes.iter().all(|node| node.failures.borrow().is_empty()));
         assert!(world.borrow().capture.iter().all(|bytes| !bytes.windows(8).any(|seen| seen == pattern(0, 8))));
-        loans_ended += world.borrow().loans_ended;
     }
-    assert!(loans_ended > 0);
 }
 
 #[test]

@@ -5,7 +5,6 @@ use secmpi_link::{Network, Stream, Token};
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
-use std::ops::Range;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
@@ -28,7 +27,6 @@ pub struct World {
     /// What happens to the byte with this number.
     pub harm: Option<(usize, Harm)>,
     pub capacity: usize,
-    pub loans_ended: usize,
     /// What the next write fails with, leaving no trace for a read.
     pub write_error: Option<ErrorKind>,
     /// Since when no machine has acknowledged anything.
@@ -50,7 +48,6 @@ pub fn world(seed: u64) -> Shared {
         written: 0,
         harm: None,
         capacity,
-        loans_ended: 0,
         write_error: None,
         silent_since: None,
         capture: None,
@@ -60,8 +57,6 @@ pub fn world(seed: u64) -> Shared {
 #[derive(Default)]
 struct Pipe {
     bytes: [VecDeque<u8>; 2],
-    /// How many bytes each side has been sent.
-    totals: [usize; 2],
     closed: [bool; 2],
     reset: bool,
     unconnected: bool,
@@ -72,8 +67,6 @@ pub struct End {
     pipe: Rc<RefCell<Pipe>>,
     side: usize,
     deferred: Vec<u8>,
-    /// Each with the peer's total when it was written.
-    loans: VecDeque<(Vec<u8>, usize)>,
 }
 
 impl End {
@@ -128,7 +121,6 @@ impl Write for End {
         world.written += taken.len();
         world.capture.iter_mut().for_each(|capture| capture.extend(&taken));
         pipe.bytes[1 - self.side].extend(&taken);
-        pipe.totals[1 - self.side] += taken.len();
         Ok(taken.len())
     }
 
@@ -152,29 +144,6 @@ impl Stream for End {
         let deferred = std::mem::take(&mut self.deferred);
         let count = self.world.upgrade().unwrap().borrow_mut().random.usize(..=deferred.len());
         self.write(&deferred[..count]).unwrap_or(0)
-    }
-
-    fn begin_loan(&mut self, length: usize) -> Option<&mut [u8]> {
-        (self.loans.len() < 6).then(|| self.loans.push_back((vec![0; length], 0)))?;
-        self.loans.back_mut().map(|(bytes, _)| &mut bytes[..])
-    }
-
-    fn loan(&mut self) -> &[u8] {
-        &self.loans.back().unwrap().0
-    }
-
-    fn write_loan(&mut self, range: Range<usize>) -> io::Result<usize> {
-        let bytes = self.loan()[range].to_vec();
-        let written = self.write(&bytes);
-        self.loans.back_mut().unwrap().1 = self.pipe.borrow().totals[1 - self.side];
-        written
-    }
-
-    fn end_loans(&mut self, count: usize) {
-        let pipe = self.pipe.borrow();
-        let read = pipe.totals[1 - self.side] - pipe.bytes[1 - self.side].len();
-        assert!(self.loans.drain(..count).all(|(_, end)| end <= read), "a loan ended before it was read");
-        self.world.upgrade().unwrap().borrow_mut().loans_ended += count;
     }
 
     fn is_silent_for(&self, time: Duration) -> bool {
@@ -203,9 +172,7 @@ impl Network for Port {
 
     fn dial(&mut self, &address: &usize) -> io::Result<End> {
         let pipe = Rc::new(RefCell::new(Pipe { unconnected: address == BLACK_HOLE, ..Pipe::default() }));
-        let world = Rc::downgrade(&self.world);
-        let end =
-            |side| End { world: world.clone(), pipe: pipe.clone(), side, deferred: Vec::new(), loans: VecDeque::new() };
+        let end = |side| End { world: Rc::downgrade(&self.world), pipe: pipe.clone(), side, deferred: Vec::new() };
         match address {
             REFUSING => return Err(ErrorKind::ConnectionRefused.into()),
             BLACK_HOLE => {}

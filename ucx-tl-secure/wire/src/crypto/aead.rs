@@ -76,12 +76,6 @@ impl Aead {
         }
     }
 
-    /// Whether sealing from one buffer to another is known to write nothing but ciphertext. ring copies the plaintext
-    /// there first.
-    pub(crate) fn hides_input(&self) -> bool {
-        matches!(self, Self::Aegis(_)) || matches!(self, Self::Gcm(_)) && !cfg!(feature = "wolfssl")
-    }
-
     /// Encrypts `from`, or `out` itself, into `out` and returns the tag.
     #[inline]
     pub(crate) fn seal(

@@ -33,8 +33,6 @@ const BODY_LENGTH: Range<usize> = 4..8;
 const INLINE_AT: usize = 8;
 /// The next record is the first of a new epoch.
 const FLAG_RATCHET: u8 = 1;
-/// The sender wants to hear when this record has been read.
-const FLAG_LENT: u8 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
@@ -52,13 +50,11 @@ pub enum Kind {
     Flushed = 6,
     /// The sender is done. Any other end of the stream is a truncation.
     Close = 7,
-    /// So many more lent records have been read; the count is inline.
-    Read = 8,
 }
 
 impl Kind {
-    const ALL: [Self; 8] =
-        [Self::Message, Self::Put, Self::Get, Self::GetData, Self::Flush, Self::Flushed, Self::Close, Self::Read];
+    const ALL: [Self; 7] =
+        [Self::Message, Self::Put, Self::Get, Self::GetData, Self::Flush, Self::Flushed, Self::Close];
 }
 
 /// Why a direction of a connection cannot go on.

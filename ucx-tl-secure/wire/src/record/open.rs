@@ -13,7 +13,7 @@ pub struct Head {
 impl Head {
     fn parse(plain: [u8; PLAIN_HEAD]) -> Option<Self> {
         let head = Self { kind: *Kind::ALL.get(usize::from(plain[0]).checked_sub(1)?)?, plain };
-        (fits(plain[2].into(), head.body_len()) && plain[3] & !(FLAG_RATCHET | FLAG_LENT) == 0).then_some(head)
+        (fits(plain[2].into(), head.body_len()) && plain[3] & !FLAG_RATCHET == 0).then_some(head)
     }
 
     pub fn kind(&self) -> Kind {
@@ -22,10 +22,6 @@ impl Head {
 
     pub fn id(&self) -> u8 {
         self.plain[1]
-    }
-
-    pub fn is_lent(&self) -> bool {
-        self.plain[3] & FLAG_LENT != 0
     }
 
     #[inline]

@@ -47,46 +47,20 @@ impl Sealer {
         body: Body<'_>,
         out: &mut [u8],
     ) -> Result<usize, RecordError> {
-        self.seal_next([kind as u8, id, 0, 0], inline, body, out)
-    }
-
-    /// Whether the cipher never leaves plaintext in its output, not even for a moment.
-    pub fn can_lend(&self) -> bool {
-        self.keys.hide_input()
-    }
-
-    /// Like [`Self::seal`], into memory that the network may see at any time. The peer will report that it has read it.
-    ///
-    /// # Panics
-    /// Also unless [`Self::can_lend`].
-    pub fn seal_lent(
-        &mut self,
-        kind: Kind,
-        id: u8,
-        inline: &[u8],
-        body: &[u8],
-        out: &mut [u8],
-    ) -> Result<usize, RecordError> {
-        assert!(self.can_lend());
-        self.seal_next([kind as u8, id, 0, FLAG_LENT], inline, Body::From(body), out)
-    }
-
-    #[inline]
-    fn seal_next(
-        &mut self,
-        mut start: [u8; 4],
-        inline: &[u8],
-        body: Body<'_>,
-        out: &mut [u8],
-    ) -> Result<usize, RecordError> {
         let (from, length) = match body {
             Body::From(bytes) => (Some(bytes), bytes.len()),
             Body::InPlace(length) => (None, length),
         };
         self.bytes += (HEAD + length) as u64;
         let last = self.bytes >= self.epoch_bytes;
-        start[3] |= if last { FLAG_RATCHET } else { 0 };
-        seal_record(&self.keys, self.records, start, inline, from, &mut out[..HEAD + length])?;
+        seal_record(
+            &self.keys,
+            self.records,
+            [kind as u8, id, 0, u8::from(last)],
+            inline,
+            from,
+            &mut out[..HEAD + length],
+        )?;
         self.records += 1;
         if last {
             self.keys.ratchet();

@@ -101,7 +101,7 @@ fn a_bad_body_is_wiped_and_nothing_opens_afterwards() {
 fn a_genuine_head_beyond_the_limits_is_refused() {
     let too_long = (MAX_BODY as u32 + 1).to_le_bytes();
     let heads: [&[u8]; 6] =
-        [&[0], &[9], &[1, 0, 41], &[1, 0, 0, 4], &[1, 0, 25, 0, 1], &[&[1, 0, 0, 0], &too_long[..]].concat()];
+        [&[0], &[8], &[1, 0, 41], &[1, 0, 0, 2], &[1, 0, 25, 0, 1], &[&[1, 0, 0, 0], &too_long[..]].concat()];
     for start in heads {
         let mut head = [0; HEAD];
         head[..start.len()].copy_from_slice(start);
