@@ -116,7 +116,8 @@ os.mkdir('a'), os.mkdir('b'), open('a/token', 'w'), os.write(file, bytes(6 << 20
 for step in itertools.count():
     os.pwrite(file, bytes([step % 251]) * (6 << 20), 0)
     os.rename('ab'[step % 2] + '/token', 'ba'[step % 2] + '/token')";
-    let mut job = site.run("--volume store --snapshot-every 1 -np 2 --map-by node /usr/bin/python3 -c").arg(writer).start();
+    let mut job =
+        site.run("--volume store --snapshot-every 1 -np 2 --map-by node /usr/bin/python3 -c").arg(writer).start();
     await_snapshot_with(&site, "ready");
     let whole_step = || {
         site.secmpi("volume get store / got").run().succeeds();
