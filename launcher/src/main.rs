@@ -45,7 +45,9 @@ enum Command {
     /// Copy files from a job, which goes on
     Fetch(job::returning::FetchArgs),
     #[command(hide = true)]
-    Feed(job::returning::FeedArgs),
+    Feed(job::returning::BackgroundArgs),
+    #[command(hide = true)]
+    ServeStore(job::returning::BackgroundArgs),
     /// Check the receipts of jobs
     #[command(subcommand)]
     Receipt(receipt::verify::Command),
@@ -101,6 +103,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Stop(args) => job::returning::stop(args),
         Command::Fetch(args) => job::returning::fetch(args),
         Command::Feed(args) => job::returning::feed(args),
+        Command::ServeStore(args) => job::returning::serve_store(args),
         Command::Receipt(command) => receipt::verify::run(command),
         Command::Volume(command) => volume::run(command),
 

@@ -52,8 +52,9 @@ pub enum JobRequest {
     /// Opens the plan's volume, on the first node before the others. A node that gets no ticket for the store has the
     /// first serve it. Replies with why it reaches the store through the owner, if it does, as `Option<String>`.
     Mount(Option<Bytes>),
-    /// Replies `()`. Then the node asks the owner for the store's files on this stream.
-    Store,
+    /// Replies `()`: at once, or `only_if_needed` when no other command serves the store. Then the node asks the owner
+    /// for the store's files on this stream.
+    Store { only_if_needed: bool },
     /// Has the first node store all of a finished job's volume. Replies [`crate::status::VolumeStatus`].
     Snapshot,
     /// Replies `()`, followed by a new [`crate::status::Status`] at each change.

@@ -55,6 +55,15 @@ fn without_user_namespaces() {
 }
 
 #[test]
+fn a_volume_says_that_it_needs_user_namespaces() {
+    let lab = lab("user", &Mpi::system());
+    lab.sandbox.secmpi("volume create store").run().succeeds();
+    let outcome = secmpi(&lab, "run", &Mpi::system()).words("--volume store true").run();
+    outcome.fails().says("node1: ").says("a volume needs user namespaces");
+    lab.sandbox.secmpi("volume put store ring").run().succeeds();
+}
+
+#[test]
 fn open_mpi_5_without_network_namespaces() {
     let Some(mpi) = Mpi::version_5() else { return };
     open_mpi_runs_and_raw_sockets_are_refused("net", &mpi);

@@ -43,6 +43,13 @@ fn ompio_and_romio_write_one_right_file() {
 }
 
 #[test]
+fn eight_nodes_write_one_right_file() {
+    let sandbox = with_volume(Sandbox::new().with_program("io.c"), &["io"]);
+    sandbox.secmpi("run --local 8 --volume store ./io out").run().succeeds().prints("io ok: 8 ranks on 8 hosts");
+    assert_is_io_file(&get(&sandbox, "out"), 8);
+}
+
+#[test]
 fn open_mpi_5_writes_one_right_file() {
     Mpi::version_5().iter().for_each(|mpi| mpi_io_writes_one_right_file(mpi, &["ompio"]));
 }

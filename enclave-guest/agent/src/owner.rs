@@ -111,7 +111,9 @@ impl Owner {
             JobRequest::Resize(size) => reply(out, job.program.resize(size)).await,
             JobRequest::Files => files::serve(&job, stream).await,
             JobRequest::Mount(ticket) => reply(out, volume::mount(job, ticket).await).await,
-            JobRequest::Store => volume::ask_owner(&job, stream).await,
+            JobRequest::Store { only_if_needed } => {
+                volume::ask_owner(&job, stream, &self.connection.pipe, only_if_needed).await
+            }
             JobRequest::Watch => {
                 let mut changes = begin(out, anyhow::Ok(job.status.subscribe())).await?;
                 loop {

@@ -38,12 +38,17 @@ unsafe extern "C" fn secmpi_check_open(open: *const c_void, ranks: Communicator,
         true => 1 + index,
     };
     // SAFETY: by the contract. Opening is collective, so all of these ranks are here.
-    if unsafe { do_all_agree(open, ranks, view) } == Some(false) {
-        node::refuse(&format!(
-            "MPI_File_open of {path:?} by several nodes needs a directory that they share, and each has its own: \
-             make a volume with `secmpi volume create STORE`, and add `--volume STORE`"
-        ));
-    }
+    let trouble = match unsafe { do_all_agree(open, ranks, view) } {
+        Some(true) => return,
+        Some(false) => "each has its own",
+        // Outside the private directory, or a staged file that is only read.
+        None if view == 0 => return,
+        None => "this MPI does not tell on which nodes its ranks are",
+    };
+    node::refuse(&format!(
+        "MPI_File_open of {path:?} by several nodes needs a directory that they share, and {trouble}: \
+         make a volume with `secmpi volume create STORE`, and add `--volume STORE`"
+    ));
 }
 
 /// # Safety

@@ -13,8 +13,9 @@ use crate::user::User;
 /// The same in every job, since software that was installed there names its own path.
 pub const VOLUME: &str = "/dev/shm/volume";
 
-/// Returns the device that its requests come from. The kernel wants that opened in the namespace that mounts.
-pub(crate) fn mount_volume(volume: Volume, User { uid, gid, .. }: &User) -> Result<OwnedFd> {
+/// Returns the device that its requests come from, and the `/proc` that knows the threads which they name. The kernel
+/// wants the device opened in the namespace that mounts.
+pub(crate) fn mount_volume(volume: Volume, User { uid, gid, .. }: &User) -> Result<[OwnedFd; 2]> {
     let attempt = || {
         let device = File::options().read(true).write(true).open("/dev/fuse")?;
         // The others that it allows are those within this user namespace, such as a container's root.
@@ -24,7 +25,7 @@ pub(crate) fn mount_volume(volume: Volume, User { uid, gid, .. }: &User) -> Resu
         flags.set(MountFlags::RDONLY, !volume.is_writable);
         fs::create_dir(VOLUME)?;
         mount("secmpi", VOLUME, "fuse.secmpi", flags, CString::new(options)?.as_c_str())?;
-        std::io::Result::Ok(device.into())
+        std::io::Result::Ok([device.into(), File::open("/proc")?.into()])
     };
     attempt().context("cannot mount the volume: the node needs the fuse module, and a /dev/fuse that users can open")
 }

@@ -57,7 +57,7 @@ fn serve(plan: &Plan, keeper: &OwnedFd) -> Result<std::convert::Infallible> {
     for name in ["work", "session", "tmp"] {
         directory::make_private(&plan.directory.join(name)).context("cannot fill the job's directory")?;
     }
-    message::send(stdin(), &Reply::Ok(()), &Vec::from_iter(tun.iter().chain(&fuse).map(AsFd::as_fd)))?;
+    message::send(stdin(), &Reply::Ok(()), &Vec::from_iter(tun.iter().chain(fuse.iter().flatten()).map(AsFd::as_fd)))?;
     drop((tun, fuse));
 
     let server = &Server { plan, shares };

@@ -85,7 +85,8 @@ impl Sandbox {
         socket.send(&plan, &[]).await.map_err(explain)?;
         match socket.reply().await {
             Ok(((), mut devices)) => {
-                let fuse = plan.volume.and_then(|_| devices.pop());
+                let fuse = plan.volume.and_then(|_| devices.pop().zip(devices.pop()));
+                let fuse = fuse.map(|(processes, device)| [device, processes]);
                 let (keeper, loss) = (Mutex::new(keeper), OnceCell::new());
                 Ok((
                     Self { plan, socket, keeper, loss, is_destroyed: false.into() },

@@ -46,7 +46,8 @@ pub struct Volume {
 /// What the host program serves for the job, each if the [`Spec`] asks for it.
 pub struct Devices {
     pub tun: Option<OwnedFd>,
-    pub fuse: Option<OwnedFd>,
+    /// With the job's `/proc`.
+    pub fuse: Option<[OwnedFd; 2]>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -91,6 +91,8 @@ pub(crate) enum Request {
         offset: Option<u64>,
         data: ByteBuf,
     },
+    /// The writer was killed before the last piece of its write, which is to be taken back.
+    Abandon(Handle),
     /// A process has closed one of its descriptors.
     Close {
         handle: Handle,

@@ -1,8 +1,7 @@
 //! This process's standard input, on its way to the program.
 
 use std::io::IsTerminal;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use anyhow::{Context, Result};
 use rustix::buffer::spare_capacity;
@@ -14,6 +13,7 @@ use secmpi_proto::frame::send;
 use tokio::io::AsyncWriteExt;
 use tokio::task::spawn_blocking;
 
+use super::background;
 use super::reach::Job;
 use crate::console::note;
 
@@ -67,10 +67,8 @@ pub(super) async fn carry(job: &Job) -> Result<()> {
 pub(super) async fn carry_detached(job: &Job) -> Result<()> {
     let next = || if std::io::stdin().is_terminal() { Ok(Some(Input::End)) } else { read(Some(IDLE)) };
     if send_all(job, next).await? {
-        let mut feeder = Command::new(std::env::current_exe()?);
-        feeder.args(["feed", &job.record.admission.job.to_string()]).stdout(Stdio::null()).stderr(Stdio::null());
-        let feeder = feeder.process_group(0).spawn().context("cannot carry the rest of the input")?;
-        note(format_args!("standard input is still open: process {} carries the rest of it", feeder.id()));
+        let feeder = background::start("feed", job, Stdio::inherit()).context("cannot carry the rest of the input")?;
+        note(format_args!("standard input is still open: process {feeder} carries the rest of it"));
     }
     Ok(())
 }

@@ -3,6 +3,7 @@
 
 pub(crate) mod arguments;
 mod attesting;
+mod background;
 mod delivery;
 mod driver;
 mod enrol;

@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 use futures_util::future::join_all;
 use secmpi_proto::control::{JobRequest, Request};
 use secmpi_proto::frame::receive;
-use secmpi_proto::status::{Phase, Status};
+use secmpi_proto::status::{Phase, Status, VolumeStatus};
 use secmpi_session::Miss;
 use secmpi_stage::{Paths, State};
 
@@ -63,7 +63,7 @@ pub(crate) struct FetchArgs {
 }
 
 #[derive(clap::Args)]
-pub(crate) struct FeedArgs {
+pub(crate) struct BackgroundArgs {
     job: String,
 }
 
@@ -200,7 +200,7 @@ pub(crate) fn fetch(args: FetchArgs) -> Result<ExitCode> {
 }
 
 /// Carries the rest of a detached job's input, until that ends or the job does.
-pub(crate) fn feed(args: FeedArgs) -> Result<ExitCode> {
+pub(crate) fn feed(args: BackgroundArgs) -> Result<ExitCode> {
     let mut record = Record::find(Some(&args.job))?;
     record.nodes.truncate(1);
     with_job(record, false, async |job, _| {
@@ -211,6 +211,24 @@ pub(crate) fn feed(args: FeedArgs) -> Result<ExitCode> {
             carried = input::carry(&job) => carried.map(|()| 0),
             () = ends => Err(anyhow!("the job has ended")),
         }
+    })
+}
+
+/// Serves a detached job's store until its last snapshot is there. Pinning that is left to `attach`, which attests first.
+pub(crate) fn serve_store(args: BackgroundArgs) -> Result<ExitCode> {
+    let mut record = Record::find(Some(&args.job))?;
+    record.nodes.truncate(1);
+    with_job(record, false, async |job, _| {
+        volume::offer_store(&job, false)?;
+        let ((), mut changes) = job.call(0, JobRequest::Watch).await?;
+        loop {
+            match receive(&mut changes).await? {
+                Status { phase: Phase::Over, was_started: true, .. } => break,
+                Status { phase: Phase::Over, .. } => return Ok(0),
+                _ => {}
+            }
+        }
+        job.call::<VolumeStatus>(0, JobRequest::Snapshot).await.map(|_| 0)
     })
 }
 

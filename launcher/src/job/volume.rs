@@ -1,5 +1,6 @@
 //! The owner's part in a job's volume: the key for its nodes, the store for those that cannot reach it, and the pin.
 
+use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -13,13 +14,13 @@ use tokio::task::spawn_blocking;
 
 use super::options::Options;
 use super::reach::{Absence, Job, all_nodes};
-use super::record;
+use super::{background, record};
 use crate::console::note;
 use crate::receipt::{self, Outcome};
 use crate::volume::Lease;
 
-/// The pause before a driver takes the store's stream back from a `secmpi fetch`.
-const REOPEN: Duration = Duration::from_secs(5);
+/// The pause after the store's stream has ended.
+const REOPEN: Duration = Duration::from_secs(1);
 
 /// Checks the store against the pin, and locks it for a job that writes.
 pub(super) async fn take(job: &mut Job, options: &Options) -> Result<()> {
@@ -51,16 +52,17 @@ pub(super) async fn mount(job: &Job, options: &Options) -> Result<()> {
     if let Some(why) = &all_nodes(names(), vec![mount(0).await])?[0] {
         note(format_args!("{} reaches the volume's store through this command: {why}", job.name(0)));
         if options.detach {
-            note("warning: until `secmpi attach`, the job takes no snapshot, and waits whenever it needs the store");
+            let server = background::start("serve-store", job, Stdio::null()).context("cannot serve the store")?;
+            note(format_args!("process {server} goes on doing so; while it cannot, the job takes no snapshot"));
         }
     }
     all_nodes(names().skip(1), join_all(job.nodes().skip(1).map(mount)).await).map(drop)
 }
 
-/// Serves the store to the first node for as long as its session lasts.
+/// Serves the store to the first node for as long as its session lasts. Only a driver takes another command's place.
 pub(super) fn offer_store(job: &Job, is_driver: bool) -> Result<()> {
-    async fn serve(connection: &Connection, lease: &Lease) -> Result<()> {
-        let ((), stream) = connection.call(&Request::Job(JobRequest::Store)).await?;
+    async fn serve(connection: &Connection, lease: &Lease, only_if_needed: bool) -> Result<()> {
+        let ((), stream) = connection.call(&Request::Job(JobRequest::Store { only_if_needed })).await?;
         lease.serve(stream).await
     }
     let (Some(lease), Ok(link)) = (job.record.volume.clone(), job.link(0)) else { return Ok(()) };
@@ -69,9 +71,9 @@ pub(super) fn offer_store(job: &Job, is_driver: bool) -> Result<()> {
     tokio::spawn(async move {
         let mut has_warned = false;
         loop {
-            let served = serve(&link.connection, &lease).await;
+            let served = serve(&link.connection, &lease, !is_driver).await;
             tokio::time::sleep(REOPEN).await;
-            if !is_driver || link.connection.pipe.end().is_some() {
+            if link.connection.pipe.end().is_some() {
                 return;
             }
             if let Some(error) = served.err().filter(|_| !std::mem::replace(&mut has_warned, true)) {

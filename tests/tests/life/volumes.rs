@@ -107,22 +107,27 @@ fn a_full_store_is_an_error_and_the_job_is_kept_until_there_is_room() {
 
 #[test]
 fn no_snapshot_holds_half_of_a_write_or_a_rename() {
+    ["node0", "node1"].into_iter().for_each(snapshots_stay_whole_when_node1_is_lost);
+}
+
+fn snapshots_stay_whole_when_node1_is_lost(writers_node: &str) {
     let site = with_volume(Site::with_logins());
     let writer = "
-import itertools, os, socket
-if socket.gethostname() != 'node1': raise SystemExit
+import itertools, os, signal, socket, sys
+if socket.gethostname() != sys.argv[1]: signal.pause()
 file = os.open('data', os.O_WRONLY | os.O_CREAT)
 os.mkdir('a'), os.mkdir('b'), open('a/token', 'w'), os.write(file, bytes(6 << 20)), open('ready', 'w')
 for step in itertools.count():
     os.pwrite(file, bytes([step % 251]) * (6 << 20), 0)
     os.rename('ab'[step % 2] + '/token', 'ba'[step % 2] + '/token')";
-    let mut job =
-        site.run("--volume store --snapshot-every 1 -np 2 --map-by node /usr/bin/python3 -c").arg(writer).start();
+    let mut run = site.run("--volume store --snapshot-every 1 -np 2 --map-by node /usr/bin/python3 -c");
+    let mut job = run.args([writer, writers_node]).start();
     await_snapshot_with(&site, "ready");
     let whole_step = || {
         site.secmpi("volume get store / got").run().succeeds();
         let data = std::fs::read(site.lab.sandbox.path("got/data")).unwrap();
-        assert!(data == vec![data[0]; 6 << 20], "half of a write");
+        let runs = || Vec::from_iter(data.chunk_by(u8::eq).map(|run| (run[0], run.len())));
+        assert!(data == vec![data[0]; 6 << 20], "half of a write by {writers_node}: {:?}", runs());
         assert_ne!(site.has("got/a/token"), site.has("got/b/token"));
         std::fs::remove_dir_all(site.lab.sandbox.path("got")).unwrap();
         data[0]
@@ -130,6 +135,42 @@ for step in itertools.count():
     let mut seen = std::collections::BTreeSet::new();
     assert!(eventually(PATIENCE, || seen.insert(whole_step()) && seen.len() == 4), "the snapshots stopped");
     kill_node(&site, 1);
-    job.finish().exits(1);
+    job.finish().exits(1).lacks("stays at its last snapshot");
     whole_step();
+}
+
+#[test]
+fn a_write_is_taken_back_only_if_its_process_is_killed_amid_it() {
+    let site = with_volume(Site::with_logins());
+    // The kernel sends long writes in pieces of 1044481 bytes, so a write of two such has no last piece of its own.
+    let program = "
+import mmap, os, time
+def write(name, data, signal=None, delay=0):
+    if not (child := os.fork()):
+        file = os.open(name, os.O_WRONLY | os.O_CREAT)
+        os.pwrite(file, data, 100), os._exit(0)
+    signal and (time.sleep(delay), os.kill(child, signal))
+    os.waitpid(child, 0)
+write('even', b'n' * 2 * 1044481), write('old', b'o' * (3 << 20))
+for round in range(30):
+    write('old', mmap.mmap(-1, 1 << 30), (9, 15)[round % 2], round / 1000)
+    assert open('old', 'rb').read() == bytes(100) + b'o' * (3 << 20), round";
+    site.run("--volume store -np 1 /usr/bin/python3 -c").arg(program).run().succeeds();
+    site.secmpi("volume get store / got").run().succeeds();
+    assert!(site.read("got/old")[100..] == "o".repeat(3 << 20));
+    assert!(site.read("got/even")[100..] == "n".repeat(2 * 1044481));
+}
+
+#[test]
+fn a_detached_job_takes_snapshots_through_its_owners_machine() {
+    let site = with_volume(Site::with_logins());
+    site.lab.admin(0, "mount -t tmpfs none store");
+    let script = format!("touch early; {WAIT}; touch late");
+    site.script("--volume store --snapshot-every 1 --detach", &script).run().succeeds().says("goes on doing so");
+    await_snapshot_with(&site, "early");
+    site.secmpi("fetch").arg(&site.secmpi("status").run().stdout[..8]).arg("early").run().succeeds();
+    site.open_gate();
+    await_snapshot_with(&site, "late");
+    site.assert_ends(&site.secmpi("attach").run(), 0);
+    site.assert_given_up();
 }

@@ -24,7 +24,7 @@ echo checked
 #[test]
 #[ignore = "make test-vm"]
 fn plain_mpirun_and_raw_sockets_cross_two_attested_guests_with_nothing_in_clear() {
-    let user = user_with(plain_image()).with_program("sockets.c").with_program("io.c");
+    let user = user_with(plain_image()).with_program("sockets.c").with_program("io.c").with_program("posix.c");
     // A disk that the host offers must find no driver.
     user.script("qemu", r#"exec qemu-system-x86_64 "$@" -blockdev null-co,node-name=n -device nvme,drive=n,serial=1"#);
     let guests = Guests::up(user, "--nodes 2 --capture link.pcap --qemu ./qemu");
@@ -42,6 +42,8 @@ fn plain_mpirun_and_raw_sockets_cross_two_attested_guests_with_nothing_in_clear(
     user.secmpi("volume create store").run().succeeds();
     let io = user.secmpi("run --cluster cluster -np 2 --volume store --stage-in io ./io MARKER-file").slowly();
     io.succeeds().says("its agent is not the job's user").prints("io ok: 2 ranks on 2 hosts");
+    let posix = user.secmpi("run --cluster cluster -np 2 --volume store --stage-in posix ./posix").slowly();
+    posix.succeeds().prints("posix ok: 2 ranks on 2 hosts");
     user.secmpi("volume get store MARKER-file got").run().succeeds();
     assert_is_io_file(&fs::read(user.path("got")).unwrap(), 2);
     guests.shell("cluster", CONFINEMENT).slowly().succeeds().prints("user 1000").prints("checked").lacks("OPEN");

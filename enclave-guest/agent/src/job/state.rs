@@ -129,7 +129,7 @@ impl Job {
             has_lost_files: self.member.get().is_some_and(|member| member.sandbox.lost().now_or_never().is_some()),
             waits_for_reader: self.program.output.is_full(),
             has_open_input: self.program.input().is_ok_and(|input| input.is_open()),
-            waits_for_store: self.volume.is_relayed.get() && !self.driver().pipe.is_up(),
+            waits_for_store: self.volume.waits_for_store(),
             ..self.status.borrow().clone()
         }
     }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow};
 use secmpi_proto::control::{Bytes, PeerRequest};
 use secmpi_proto::frame;
 use secmpi_proto::status::{Phase, VolumeStatus};
-use secmpi_session::{Stream, begin};
+use secmpi_session::{Pipe, Stream, begin};
 use secmpi_store::{Store, Ticket};
 use secmpi_volume::{Mount, Server};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -18,6 +18,8 @@ use super::state::Job;
 
 /// Between a server and the mount on its own node.
 const LOCAL_BUFFER: usize = 2 << 20;
+/// How often a command that stands by to serve the store is considered.
+const STANDBY: Duration = Duration::from_millis(500);
 
 /// Returns why the store is reached through the owner, if it is.
 pub(crate) async fn mount(job: Rc<Job>, ticket: Option<Bytes>) -> Result<Option<String>> {
@@ -30,7 +32,7 @@ pub(crate) async fn mount(job: Rc<Job>, ticket: Option<Bytes>) -> Result<Option<
     match job.volume.server() {
         Ok(server) => {
             let (near, far) = tokio::io::duplex(LOCAL_BUFFER);
-            job.spawn(server.serve(member.grant.node, member.own_name().into(), far));
+            job.spawn(server.serve(member.grant.node, far));
             attach(&job, device, near).await?
         }
         Err(_) => {
@@ -82,7 +84,7 @@ async fn keep_saving(job: Rc<Job>, server: Rc<Server>, interval: Duration) {
     let _ = tokio::join!(server.take_snapshots(interval), last);
 }
 
-async fn attach(job: &Rc<Job>, device: OwnedFd, stream: impl AsyncRead + AsyncWrite + 'static) -> Result<()> {
+async fn attach(job: &Rc<Job>, device: [OwnedFd; 2], stream: impl AsyncRead + AsyncWrite + 'static) -> Result<()> {
     let user = &job.member()?.user;
     let (mount, carry) = Mount::start(device, (user.uid, user.gid), stream).await.context("cannot serve the volume")?;
     let (carried, name) = (job.clone(), job.member()?.own_name().to_owned());
@@ -100,11 +102,15 @@ async fn attach(job: &Rc<Job>, device: OwnedFd, stream: impl AsyncRead + AsyncWr
 
 pub(super) async fn serve(job: &Job, node: usize, mut stream: Stream) -> Result<()> {
     let server = begin(&mut stream, job.volume.server()).await?;
-    server.serve(node, job.member()?.name(node).into(), stream).await;
+    server.serve(node, stream).await;
     Ok(())
 }
 
-pub(crate) async fn ask_owner(job: &Job, mut stream: Stream) -> Result<()> {
+pub(crate) async fn ask_owner(job: &Job, mut stream: Stream, owner: &Pipe, only_if_needed: bool) -> Result<()> {
+    while only_if_needed && !job.volume.waits_for_store() {
+        tokio::time::sleep(STANDBY).await;
+    }
+    job.volume.carrier.replace(Some(owner.clone()));
     begin(&mut stream, anyhow::Ok(())).await?;
     Ok(job.volume.relay.carry(stream).await?)
 }

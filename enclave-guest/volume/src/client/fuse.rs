@@ -20,6 +20,7 @@ use super::ahead::{MAX_WINDOWS, Read, WINDOW};
 use super::link::{Link, locked};
 use super::reading::{Listing, list_rest, read_from_server, read_from_windows, show};
 use super::replies::{BLOCK, absent, expect_reply, file_attr};
+use super::threads::Threads;
 use crate::messages::{
     Attributes, Changes, Handle, Kind, Lock, MAX_FILE, MAX_NAME, Name, PIECE, Place, Replace, Reply, Request, ToServer,
     When,
@@ -33,6 +34,7 @@ const ROOM: u64 = 1 << 50;
 pub(super) struct Client {
     link: Arc<Mutex<Link>>,
     owner: Owner,
+    threads: Threads,
     pub notifier: Arc<OnceLock<Notifier>>,
     runtime: Runtime,
     windows: Arc<Semaphore>,
@@ -62,10 +64,10 @@ fn open_flags(
 }
 
 impl Client {
-    pub fn new(link: Arc<Mutex<Link>>, uid: u32, gid: u32) -> Self {
+    pub fn new(link: Arc<Mutex<Link>>, uid: u32, gid: u32, threads: Threads) -> Self {
         let (notifier, listings, lock_waits) = Default::default();
         let (owner, windows) = (Owner { uid, gid }, Arc::new(Semaphore::new(MAX_WINDOWS)));
-        Self { link, owner, notifier, runtime: Runtime::current(), windows, listings, lock_waits }
+        Self { link, owner, threads, notifier, runtime: Runtime::current(), windows, listings, lock_waits }
     }
 
     fn link(&self) -> MutexGuard<'_, Link> {
@@ -295,21 +297,31 @@ impl Filesystem for Client {
 
     fn write(
         &self,
-        _: &Caller,
+        caller: &Caller,
         _: INodeNo,
-        handle: FileHandle,
+        FileHandle(handle): FileHandle,
         offset: u64,
         data: &[u8],
         origin: WriteFlags,
         OpenFlags(flags): OpenFlags,
-        _: Option<LockOwner>,
+        process: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
         if offset + data.len() as u64 > MAX_FILE {
             return reply.error(Errno::EFBIG);
         }
         let appends = flags & libc::O_APPEND != 0 && !origin.contains(WriteFlags::FUSE_WRITE_CACHE);
-        self.link().write(handle.0, (!appends).then_some(offset), data, reply);
+        let mut link = self.link();
+        // A kill can cut a piece short, so that it looks like the last. And processes may share a handle.
+        let killed = link.abandon_if(handle, |(thread, _)| {
+            (thread != caller.pid() || data.len() < PIECE) && self.threads.is_being_killed(thread)
+        });
+        if killed == Some(caller.pid()) {
+            return reply.error(Errno::EINTR);
+        }
+        let writer = (data.len() == PIECE).then_some((caller.pid(), process));
+        link.handles.entry(handle).and_modify(|opened| opened.writer = writer);
+        link.write(handle, (!appends).then_some(offset), data, reply);
     }
 
     fn fallocate(
@@ -329,9 +341,17 @@ impl Filesystem for Client {
         }
     }
 
-    fn flush(&self, _: &Caller, ino: INodeNo, FileHandle(handle): FileHandle, owner: LockOwner, reply: ReplyEmpty) {
+    fn flush(
+        &self,
+        caller: &Caller,
+        ino: INodeNo,
+        FileHandle(handle): FileHandle,
+        owner: LockOwner,
+        reply: ReplyEmpty,
+    ) {
         let conclude = move |link: &mut Link, answer: Result<Reply, Errno>| expect_reply!(answer.and(link.error_of(handle)), reply, () => reply.ok());
         let mut link = self.link();
+        link.abandon_if(handle, |(_, process)| process == Some(owner) && self.threads.is_being_killed(caller.pid()));
         let is_behind = link.handles.get(&handle).is_some_and(|opened| opened.unconfirmed > 0);
         if is_behind || link.files.get(&ino.0).is_some_and(|file| file.has_locked) {
             link.call(Request::Close { handle, owner: owner.0 }, conclude);

@@ -7,7 +7,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::{Mutex, MutexGuard};
 use std::time::Instant;
 
-use fuser::{Errno, ReplyWrite};
+use fuser::{Errno, LockOwner, ReplyWrite};
 use secmpi_proto::frame::encode;
 use tokio::sync::mpsc::UnboundedSender;
 
@@ -20,6 +20,9 @@ const MAX_BEHIND: usize = 8 << 20;
 const OVERHEAD: usize = 256;
 
 type Then = Box<dyn FnOnce(&mut Link, Result<Reply, Errno>) + Send>;
+
+/// A thread, and its process.
+type Writer = (u32, Option<LockOwner>);
 
 pub(super) struct Link {
     /// `None` once the server is gone.
@@ -51,6 +54,8 @@ pub(super) struct Opened {
     pub unconfirmed: usize,
     /// Of a write that was answered early. It stays, since the file has a gap.
     pub error: Option<Errno>,
+    /// Of a write that may have more pieces.
+    pub writer: Option<Writer>,
 }
 
 pub(super) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -124,7 +129,7 @@ impl Link {
         (file.handles, file.is_alone) = (file.handles + 1, is_alone);
         file.learn(attributes);
         let ahead = is_cached.then(Ahead::default);
-        self.handles.insert(handle, Opened { ino: attributes.ino, ahead, unconfirmed: 0, error: None });
+        self.handles.insert(handle, Opened { ino: attributes.ino, ahead, unconfirmed: 0, error: None, writer: None });
     }
 
     /// Whether the kernel's pages of a file are of an older version. The caller has them dropped.
@@ -143,6 +148,13 @@ impl Link {
 
     pub fn error_of(&self, handle: Handle) -> Result<(), Errno> {
         self.handles.get(&handle).and_then(|opened| opened.error).map_or(Ok(()), Err)
+    }
+
+    /// Has the handle's unfinished write taken back, if `is_killed` says so of its writer. Returns that thread.
+    pub fn abandon_if(&mut self, handle: Handle, is_killed: impl FnOnce(Writer) -> bool) -> Option<u32> {
+        let (thread, _) = self.handles.get_mut(&handle)?.writer.take_if(|writer| is_killed(*writer))?;
+        self.call(Request::Abandon(handle), |_, _| {});
+        Some(thread)
     }
 
     pub fn write(&mut self, handle: Handle, offset: Option<u64>, data: &[u8], reply: ReplyWrite) {

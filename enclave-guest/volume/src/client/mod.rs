@@ -5,6 +5,7 @@ mod fuse;
 mod link;
 mod reading;
 mod replies;
+mod threads;
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -18,6 +19,7 @@ use tokio::task::spawn_blocking;
 
 use self::fuse::Client;
 use self::link::{Link, locked};
+use self::threads::Threads;
 use crate::messages::{ToServer, pump};
 
 pub struct Mount(Arc<Mutex<Link>>);
@@ -33,17 +35,18 @@ impl Drop for Closing {
 
 impl Mount {
     /// Serves the file system that was mounted with `device`, in which all belongs to `uid` and `gid`.
+    /// `processes` is the `/proc` of those who use it.
     ///
     /// The future carries its requests on `stream`, whose other end is in [`crate::Server::serve`]. Once it has ended or
     /// was dropped, every request fails.
     pub async fn start<S: AsyncRead + AsyncWrite>(
-        device: OwnedFd,
+        [device, processes]: [OwnedFd; 2],
         (uid, gid): (u32, u32),
         stream: S,
     ) -> io::Result<(Self, impl Future<Output = ()>)> {
         let (outbox, queue) = unbounded_channel();
         let link = Arc::new(Mutex::new(Link::new(outbox)));
-        let (closing, client) = (Closing(link.clone()), Client::new(link.clone(), uid, gid));
+        let (closing, client) = (Closing(link.clone()), Client::new(link.clone(), uid, gid, Threads(processes)));
         let notifier = client.notifier.clone();
         let session = spawn_blocking(|| Session::from_fd(client, device, SessionACL::All, Config::default())).await??;
         notifier.get_or_init(|| session.notifier());

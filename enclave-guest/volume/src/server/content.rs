@@ -1,6 +1,7 @@
 //! A file's bytes: blocks that become the store's chunks one for one, and holes between them.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::rc::Rc;
 
 use secmpi_store::{CHUNK_SIZE, Chunk};
@@ -34,6 +35,12 @@ impl Content {
     fn within(&self, start: u64, end: u64) -> impl Iterator<Item = (u64, &Rc<Block>)> {
         let before_end = self.blocks.range(..end).rev().map(|(&at, block)| (at, block));
         before_end.take_while(move |(at, block)| at + block.len() > start)
+    }
+
+    /// A copy that holds this range, and may lack the rest.
+    pub fn part(&self, range: &Range<u64>) -> Self {
+        let blocks = self.within(range.start, range.end).map(|(at, block)| (at, block.clone()));
+        Self { size: self.size, blocks: blocks.collect() }
     }
 
     pub fn read(&self, offset: u64, size: u32) -> Result<Vec<u8>, Chunk> {

@@ -1,12 +1,13 @@
 //! The files that nodes have open, and every request's way to its answer.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use tokio::time::Instant;
 
 use super::locks::Locks;
 use super::stall::{Attempt, Stall, require};
 use super::tree::{Body, Tree};
+use super::unfinished::Unfinished;
 use crate::messages::{Changes, Handle, Ino, Kind, Lock, MAX_FILE, PIECE, Place, Reply, Request, writes};
 
 #[derive(Default)]
@@ -25,8 +26,7 @@ pub(super) struct Files {
     /// With whether each writes.
     handles: HashMap<(usize, Handle), (Ino, bool)>,
     open: HashMap<Ino, OpenFile>,
-    /// Handles that have sent a write's first pieces, and not its last.
-    amid_write: HashSet<(usize, Handle)>,
+    pub unfinished: Unfinished,
     /// Nodes that are to be told to share a file.
     pub recalls: Vec<(usize, Ino)>,
     /// Something was given up that a request may wait for.
@@ -35,12 +35,8 @@ pub(super) struct Files {
 
 impl Files {
     pub fn new(tree: Tree) -> Self {
-        let (handles, open, amid_write) = Default::default();
-        Self { tree, handles, open, amid_write, recalls: Vec::new(), has_released: false }
-    }
-
-    pub fn is_amid_write(&self) -> bool {
-        !self.amid_write.is_empty()
+        let (handles, open, unfinished) = Default::default();
+        Self { tree, handles, open, unfinished, recalls: Vec::new(), has_released: false }
     }
 
     pub fn attempt(&mut self, node: usize, request: &Request) -> Attempt<Reply> {
@@ -52,8 +48,11 @@ impl Files {
                 None => return tree.lease(node, place.parent).map(Reply::Absent),
             },
             Request::Attributes(ino) => ino,
-            Request::Change(ino, ref changes) => tree.change(node, ino, changes).map(|()| ino)?,
-            Request::Extend(ino, size) if size <= tree.content(ino)?.size => ino,
+            Request::Change(ino, ref changes) => self.change(node, ino, changes).map(|()| ino)?,
+            Request::Extend(ino, size) if size <= tree.content(ino)?.size => {
+                self.unfinished.extended(ino, size);
+                ino
+            }
             Request::Extend(ino, size) => self.resize(node, ino, size).map(|()| ino)?,
             Request::ReadLink(ino) => match &tree.get(ino)?.body {
                 Body::Symlink(target) => return Ok(Reply::Data(target.clone().into())),
@@ -71,6 +70,7 @@ impl Files {
                 return Ok(Reply::Data(data.into()));
             }
             Request::Write { handle, offset, ref data } => return self.write(node, handle, offset, data).map(done),
+            Request::Abandon(handle) => return self.unfinished.undo((node, handle), tree).map(done),
             Request::Close { handle, owner } => {
                 let locks = self.locks(node, handle)?;
                 let had_locks = !locks.is_empty();
@@ -79,7 +79,7 @@ impl Files {
                 return Ok(Reply::Done);
             }
             Request::Sync(handle) => {
-                self.amid_write.remove(&(node, handle));
+                self.unfinished.finish((node, handle));
                 self.ino(node, handle)?
             }
             Request::Release(handle) => return self.release(node, handle).map(done),
@@ -104,8 +104,14 @@ impl Files {
         Ok(&mut self.open.entry(ino).or_default().locks)
     }
 
+    fn change(&mut self, node: usize, ino: Ino, changes: &Changes) -> Attempt<()> {
+        self.tree.change(node, ino, changes)?;
+        changes.size.into_iter().for_each(|size| self.unfinished.resized(ino, size));
+        Ok(())
+    }
+
     fn resize(&mut self, node: usize, ino: Ino, size: u64) -> Attempt<()> {
-        self.tree.change(node, ino, &Changes { size: Some(size), ..Changes::default() })
+        self.change(node, ino, &Changes { size: Some(size), ..Changes::default() })
     }
 
     /// Another node may have made the file since this one looked for it.
@@ -172,11 +178,13 @@ impl Files {
         let content = self.tree.content(ino)?;
         let offset = offset.unwrap_or(content.size);
         require(offset.saturating_add(data.len() as u64) <= MAX_FILE, libc::EFBIG)?;
+        let range = offset..offset + data.len() as u64;
+        let before = (data.len() == PIECE).then(|| content.part(&range));
         content.write(&memory, offset, data).map_err(|chunk| Stall::Chunk(ino, chunk))?;
-        match data.len() {
-            PIECE => self.amid_write.insert((node, handle)),
-            _ => self.amid_write.remove(&(node, handle)),
-        };
+        match before {
+            Some(before) => self.unfinished.add((node, handle), ino, range, before),
+            None => self.unfinished.add_last((node, handle), ino, range),
+        }
         self.tree.touch(ino, true)
     }
 
@@ -197,7 +205,7 @@ impl Files {
 
     fn release(&mut self, node: usize, handle: Handle) -> Attempt<()> {
         let (ino, writes) = self.handles.remove(&(node, handle)).ok_or(Stall::Refused(libc::EBADF))?;
-        self.amid_write.remove(&(node, handle));
+        self.unfinished.finish((node, handle));
         let (inode, file) = (self.tree.get(ino)?, self.open.entry(ino).or_default());
         inode.openers -= 1;
         inode.writers -= u32::from(writes);
@@ -214,19 +222,17 @@ impl Files {
         Ok(())
     }
 
-    /// The node has no process left, so the write of one that was killed is as whole as it will be.
+    /// The node has no process left, and has told of each that was killed amid a write.
     pub fn settle(&mut self, node: usize) {
-        self.amid_write.retain(|(by, _)| *by != node);
+        self.unfinished.handles_of(node).into_iter().for_each(|handle| self.unfinished.finish((node, handle)));
     }
 
-    /// Gives up all that a node held. Returns a file of which it has sent only a part of a write.
-    pub fn forget(&mut self, node: usize) -> Option<Ino> {
-        let torn = self.amid_write.iter().find(|(by, _)| *by == node).and_then(|&(_, one)| self.ino(node, one).ok());
+    /// Gives up all that a node held.
+    pub fn forget(&mut self, node: usize) {
         for (_, handle) in Vec::from_iter(self.handles.keys().copied().filter(|(by, _)| *by == node)) {
             let _ = self.release(node, handle);
         }
         Vec::from_iter(self.open.keys().copied()).into_iter().for_each(|ino| self.shared(node, ino));
-        torn
     }
 }
 

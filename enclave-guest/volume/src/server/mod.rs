@@ -10,6 +10,7 @@ mod names;
 mod stall;
 mod storage;
 mod tree;
+mod unfinished;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
@@ -33,7 +34,7 @@ use self::files::Files;
 use self::stall::{Attempt, Stall};
 use self::storage::Storage;
 use self::tree::Tree;
-use crate::messages::{Answer, Ino, Reply, Request, ToClient, ToServer, pump};
+use crate::messages::{Answer, Handle, Ino, Reply, Request, ToClient, ToServer, pump};
 
 /// The most bytes of reads that one node has waiting here.
 const MAX_READING: u32 = 8 << 20;
@@ -56,6 +57,7 @@ pub struct Server {
     saving: Mutex<()>,
     /// A snapshot waits for an instant at which no write is half done. It gets `None` if none will come.
     wanted_cut: Cell<Option<oneshot::Sender<Option<Cut>>>>,
+    /// Half of a write could not be taken back.
     is_torn: Cell<bool>,
 }
 
@@ -127,7 +129,7 @@ impl Server {
     }
 
     /// Answers a node's [`crate::Mount`] until its stream ends.
-    pub async fn serve(self: Rc<Self>, node: usize, name: String, stream: impl AsyncRead + AsyncWrite) {
+    pub async fn serve(self: Rc<Self>, node: usize, stream: impl AsyncRead + AsyncWrite) {
         let ((input, output), (outbox, queue)) = (tokio::io::split(stream), unbounded_channel());
         self.outboxes.borrow_mut().insert(node, outbox);
         self.working.send_modify(|working| _ = working.insert(node));
@@ -136,20 +138,32 @@ impl Server {
             _ = pump(queue, output) => {}
         }
         self.outboxes.borrow_mut().remove(&node);
-        let torn = self.files.borrow_mut().forget(node);
-        if let Some(path) = torn.map(|ino| self.path(ino)) {
-            self.is_torn.set(true);
-            let fault = format!("{name} was lost amid a write to {path}, so the volume stays at its last snapshot");
-            self.storage.status.send_modify(|status| status.fault = Some(fault));
+        let torn = self.files.borrow().unfinished.handles_of(node);
+        for handle in torn {
+            self.abandon(node, 0, handle).await;
         }
+        self.files.borrow_mut().forget(node);
         self.follow_up();
         self.working.send_modify(|working| _ = working.remove(&node));
+    }
+
+    async fn abandon(self: &Rc<Self>, node: usize, id: u64, handle: Handle) {
+        self.clone().complete(Call { node, id, request: Request::Abandon(handle), room: None }).await;
+        let files = self.files.borrow();
+        if let (true, Ok(ino)) = (files.unfinished.handles_of(node).contains(&handle), files.ino(node, handle)) {
+            self.is_torn.set(true);
+            let path = self.path(ino);
+            let fault =
+                format!("half of a write to {path} cannot be taken back: the volume stays at its last snapshot");
+            self.storage.status.send_modify(|status| status.fault = Some(fault));
+        }
     }
 
     async fn listen(self: &Rc<Self>, node: usize, mut input: impl AsyncRead + Unpin) -> io::Result<()> {
         let (reading, mut waiting) = (Arc::new(Semaphore::new(MAX_READING as usize)), JoinSet::new());
         loop {
             match receive(&mut input).await? {
+                ToServer::Call(id, Request::Abandon(handle)) => self.abandon(node, id, handle).await,
                 ToServer::Call(id, request) => {
                     let room = match request {
                         Request::Read { size, .. } => {
@@ -269,7 +283,7 @@ impl Server {
         if std::mem::take(&mut files.has_released) {
             self.released.notify_waiters();
         }
-        if !files.is_amid_write()
+        if files.unfinished.is_empty()
             && let Some(wanted) = self.wanted_cut.take()
         {
             let _ = wanted.send((!self.is_torn.get()).then(|| Cut::of(&files.tree)));
