@@ -15,7 +15,7 @@ ARM_TREE = build/lib/secmpi/arm
 ARM_RUSTFLAGS = -C target-feature=+crt-static -C relocation-model=static -L $(ARM_LIBRARIES)
 ARM_CARGO = CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
 	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUSTFLAGS="$(ARM_RUSTFLAGS)" $(CARGO)
-ARM_FLAGS = --locked --profile arm --target $(ARM_GUEST) -p secmpi-uct --features secmpi-uct/kitten
+ARM_FLAGS = --locked --profile arm --target $(ARM_GUEST)
 ARM_TEST = SECMPI_TEST_LOADER=$(ARM_OUT)/$(ARM_BARE)/arm/secmpi-loader \
 	SECMPI_TEST_PAYLOAD=$(ARM_OUT)/$(ARM_BARE)/arm/test-payload $(CARGO) test $(CARGO_FLAGS)
 
@@ -34,16 +34,15 @@ arm-loader: setup
 $(ARM_LIBRARIES)/libmpich.a:
 	scripts/arm-sysroot $(ARM_SYSROOT)
 
-# Both commands name the transport, so that they agree on features and share what they compile.
 arm-guest: setup $(ARM_LIBRARIES)/libmpich.a
 	@scripts/setup arm-build arm-run
 	@$(call arm_target,$(ARM_GUEST))
-	$(ARM_CARGO) rustc $(ARM_FLAGS) --crate-type staticlib
-	$(ARM_CARGO) build $(ARM_FLAGS) -p secmpi-kitten -p secmpi-relay -p secmpi-kitten-bench --bins
-	install -C -D -m 644 -t $(ARM_TREE) $(addprefix $(ARM_OUT)/$(ARM_GUEST)/arm/kitten-,relay self-test bench) \
-		$(patsubst %,$(ARM_LIBRARIES)/lib%.a,mpich ucp uct ucs ucm hwloc numa sodium)
-	install -C -m 644 $(ARM_OUT)/$(ARM_GUEST)/arm/libuct_sectcp.a $(ARM_TREE)/libsecmpi_kitten.a
-	install -C -D -m 644 -t $(ARM_TREE)/include $(ARM_SYSROOT)/usr/include/aarch64-linux-gnu/mpich/mpi*.h
+	$(ARM_CARGO) build $(ARM_FLAGS) $(addprefix -p secmpi-,kitten kitten-rank kitten-bench relay) --bins
+	$(ARM_CARGO) rustc $(ARM_FLAGS) -p secmpi-kitten-rank --lib --features mpi --crate-type staticlib
+	install -C -D -m 644 -t $(ARM_TREE) $(patsubst %,$(ARM_LIBRARIES)/lib%.a,mpich mpichfort ucp uct ucs ucm hwloc numa sodium)
+	install -C -m 755 -t $(ARM_TREE) $(addprefix $(ARM_OUT)/$(ARM_GUEST)/arm/kitten-,agent relay self-test bench)
+	install -C -m 644 $(ARM_OUT)/$(ARM_GUEST)/arm/libsecmpi_kitten_rank.a $(ARM_TREE)/libsecmpi_kitten.a
+	install -C -D -m 644 -t $(ARM_TREE)/include $(ARM_SYSROOT)/usr/include/aarch64-linux-gnu/mpich/*.*
 
 arm-linux: arm-guest
 	@scripts/setup arm-linux

@@ -13,37 +13,29 @@ use crate::workloads::{Group, Sample};
 use crate::{install, shell};
 
 /// The first is the base of every ratio.
-const VARIANTS: [Variant; 4] = [
+const VARIANTS: [Variant; 6] = [
     Variant { primary: "kitten", channel: "mailbox" },
     Variant { primary: "kitten", channel: "ring" },
+    Variant { primary: "kitten", channel: OWN_CORES },
     Variant { primary: "linux", channel: "mailbox" },
     Variant { primary: "linux", channel: "ring" },
+    Variant { primary: "linux", channel: OWN_CORES },
 ];
-/// The link is measured from a VM to its neighbour and to another node. The kernels have a node to themselves.
-const WORKLOADS: [Workload; 2] = [
-    Workload { name: "link", nodes: "2", vms: &["a", "b"], ranks: "3", channels: &["mailbox", "ring"] },
-    Workload { name: "kernels", nodes: "1", vms: &["a"], ranks: "1", channels: &["mailbox"] },
-];
+const OWN_CORES: &str = "cores";
+/// Each with its number of ranks, on two nodes of two VMs: the last rank is the one that the first measures against.
+const WORKLOADS: [(&str, &str); 3] = [("neighbours", "2"), ("nodes", "3"), ("kernels", "1")];
 
 struct Variant {
     primary: &'static str,
     channel: &'static str,
 }
 
-struct Workload {
-    name: &'static str,
-    nodes: &'static str,
-    vms: &'static [&'static str],
-    ranks: &'static str,
-    channels: &'static [&'static str],
-}
-
-/// Its clusters run only during a job, so removing the directory leaves nothing.
 struct Bench<'a> {
     options: &'a Options,
     secmpi: String,
     program: String,
     binaries: [String; 2],
+    /// A cluster ends with its directory.
     directory: TempDir,
 }
 
@@ -63,16 +55,12 @@ pub(crate) fn run(options: &Options) -> Result<Report> {
     let mut report = Report::new(Setup::Arm(ArmSetup::of(options)?), Some(VARIANTS[0].name()));
     report.links.extend(VARIANTS.iter().map(Variant::describe));
     for round in 0..options.rounds() {
-        for workload in &WORKLOADS {
-            let mut order: Vec<_> = VARIANTS.iter().filter(|one| workload.channels.contains(&one.channel)).collect();
-            let first = round % order.len();
-            order.rotate_left(first);
-            order.retain(|variant| !report.has_failed(workload.name, &variant.name()));
-            for variant in order {
-                eprintln!("round {} of {}: {} on {}", round + 1, options.rounds(), workload.name, variant.name());
-                match bench.take_turn(workload, variant) {
+        for variant in VARIANTS.iter().cycle().skip(round).take(VARIANTS.len()) {
+            if !report.has_failed("arm", &variant.name()) {
+                eprintln!("round {} of {}: {}", round + 1, options.rounds(), variant.name());
+                match bench.take_turn(variant) {
                     Ok(samples) => samples.into_iter().for_each(|sample| report.add(&variant.name(), sample)),
-                    Err(error) => report.fail(workload.name, Some(&variant.name()), format!("{error:#}")),
+                    Err(error) => report.fail("arm", Some(&variant.name()), format!("{error:#}")),
                 }
             }
         }
@@ -94,26 +82,30 @@ impl<'a> Bench<'a> {
         Ok(Self { options, secmpi: install::find("bin/secmpi")?, program, binaries: [hafnium, kitten], directory })
     }
 
-    fn take_turn(&self, workload: &Workload, variant: &Variant) -> Result<Vec<Sample>> {
-        let cluster = self.directory.path().join(format!("{}-{}", workload.name, variant.name()));
-        if !cluster.exists() {
-            self.make(&cluster, workload, variant)?;
-        }
-        let mut run = self.secmpi(&["run"], &cluster);
-        run.args(["-np", workload.ranks, &self.program, workload.name, &self.options.seconds().to_string()]);
-        let samples = shell::output(run)?.lines().map(parse).collect::<Result<Vec<_>>>()?;
-        ensure!(!samples.is_empty(), "it gave no figures");
-        Ok(samples)
+    /// Only one cluster runs at a time, since even an idle one takes the host's time.
+    fn take_turn(&self, variant: &Variant) -> Result<Vec<Sample>> {
+        let cluster = self.directory.path().join(variant.name());
+        self.make(&cluster, variant)?;
+        let measure = |(workload, ranks): (&str, &str)| {
+            let mut run = self.secmpi(&["run"], &cluster);
+            run.args(["-np", ranks, &self.program, workload, &self.options.seconds().to_string()]);
+            let samples = shell::output(run)?.lines().map(parse).collect::<Result<Vec<_>>>()?;
+            ensure!(!samples.is_empty(), "{workload} gave no figures");
+            Ok(samples)
+        };
+        let samples = WORKLOADS.into_iter().map(measure).collect::<Result<Vec<_>>>();
+        shell::output(self.secmpi(&["vm", "down"], &cluster))?;
+        Ok(samples?.into_iter().flatten().collect())
     }
 
-    fn make(&self, cluster: &Path, workload: &Workload, Variant { primary, channel }: &Variant) -> Result<()> {
-        let vms: String =
-            workload.vms.iter().map(|name| format!("[[vm]]\nname = '{name}'\nmemory_mib = 128\n")).collect();
-        let description = cluster.with_extension("toml");
+    fn make(&self, cluster: &Path, Variant { primary, channel }: &Variant) -> Result<()> {
+        let (description, owns) = (cluster.with_extension("toml"), *channel == OWN_CORES);
+        let vms = ["a", "b"].map(|name| format!("[[vm]]\nname = '{name}'\nmemory_mib = 128\nown_core = {owns}\n"));
+        let channel = if owns { "ring" } else { channel };
         let node = format!("version = 1\nmemory_mib = 512\nprimary = '{primary}'\nchannel = '{channel}'\n");
-        std::fs::write(&description, node + &vms)?;
+        std::fs::write(&description, node + &vms.concat())?;
         let (mut up, [hafnium, kitten]) = (self.secmpi(&["vm", "up"], cluster), &self.binaries);
-        up.args(["--platform", "hafnium", "--nodes", workload.nodes, "--hafnium", hafnium, "--kitten", kitten]);
+        up.args(["--platform", "hafnium", "--nodes", "2", "--hafnium", hafnium, "--kitten", kitten]);
         up.arg("--description").arg(description);
         shell::output(up).map(drop)
     }

@@ -8,6 +8,7 @@ use std::ffi::OsString;
 use secmpi_wire::JobId;
 use serde::{Deserialize, Serialize};
 
+use crate::launch::Launch;
 use crate::plan::Plan;
 
 /// Where an agent listens for its owners and for the other agents of its job.
@@ -91,6 +92,8 @@ pub enum PeerRequest {
     Agent(usize),
     /// Replies `()`. Then the stream leads to the volume's server.
     Volume,
+    /// Starts a Kitten VM's rank. Replies `()`. Then the messages of [`crate::launch`] follow.
+    Rank(Launch),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -2,6 +2,7 @@
 
 pub mod control;
 pub mod frame;
+pub mod launch;
 pub mod login;
 pub mod names;
 pub mod plan;

@@ -5,8 +5,9 @@ use std::fmt;
 use std::net::Ipv6Addr;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::time::SystemTime;
 
-use secmpi_wire::{PublicKey, Signature, SignedRoster, Suite};
+use secmpi_wire::{JobId, PublicKey, Roster, Signature, SignedRoster, Suite};
 use serde::{Deserialize, Serialize};
 
 use crate::routes::Address;
@@ -57,6 +58,25 @@ pub struct Plan {
     /// The job starts in it, whatever `directory` says.
     pub volume: Option<Volume>,
     pub line: Line,
+    /// By the owner's clock, for a node that has none.
+    pub made: SystemTime,
+}
+
+impl Plan {
+    /// The roster, and the index of the node with `key`, if the plan is for that job of that owner.
+    pub fn check(&self, job: JobId, owner: PublicKey, key: PublicKey) -> Result<(Roster, usize), String> {
+        let roster = self.roster.verify(&self.signer).map_err(|error| error.to_string())?;
+        let refusal = match roster.position(&key) {
+            _ if roster.job != job => "the roster is of another job",
+            _ if roster.owner != owner => "the roster is of another owner",
+            _ if roster.nodes.len() > MAX_NODES || roster.nodes.len() != self.nodes.len() => {
+                "the plan does not fit the roster"
+            }
+            None => "the roster does not list this node",
+            Some(node) => return Ok((roster, node)),
+        };
+        Err(refusal.into())
+    }
 }
 
 /// What mpirun would have read on the owner's machine.

@@ -52,6 +52,36 @@ pub struct Status {
     pub waits_for_store: bool,
 }
 
+impl Status {
+    pub fn advance(&mut self, phase: Phase) {
+        self.was_started |= phase == Phase::Running && self.phase < phase;
+        self.phase = self.phase.max(phase);
+    }
+
+    /// Begins the grace period, unless the program has ended.
+    pub fn stop(&mut self) {
+        match self.phase {
+            Phase::Claimed | Phase::Joined => self.end(Some("the job was stopped before it started".into())),
+            Phase::Running => (self.phase, self.was_stopped) = (Phase::Stopping, true),
+            _ => {}
+        }
+    }
+
+    /// Has the job's processes ended, though not within their grace period. Only the first failure counts, and none
+    /// once the job has ended.
+    pub fn end(&mut self, failure: Option<String>) {
+        if self.phase < Phase::Ending {
+            self.failure = self.failure.take().or(failure);
+        }
+        match self.phase {
+            Phase::Stopping => {}
+            // Nothing has begun that would have to be ended.
+            Phase::Claimed => self.advance(Phase::Over),
+            _ => self.advance(Phase::Ending),
+        }
+    }
+}
+
 /// Of the node that serves a volume.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct VolumeStatus {

@@ -7,6 +7,7 @@
 mod buffered;
 mod carrier;
 mod client;
+mod output;
 mod pipe;
 mod records;
 mod server;
@@ -14,6 +15,7 @@ mod streams;
 
 pub use carrier::{Carrier, Miss, accept, connect};
 pub use client::{Dial, dial, probe_when_cut};
+pub use output::Log;
 pub use pipe::{End, Health, Pipe, WINDOW};
 pub use server::Sessions;
-pub use streams::{Connection, Incoming, Stream, begin, reply, splice};
+pub use streams::{Connection, Incoming, Stream, begin, reply, report_changes, splice};

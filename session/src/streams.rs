@@ -13,7 +13,7 @@ use secmpi_proto::session::MAX_MESSAGE;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt};
 
 use crate::pipe::Pipe;
@@ -105,6 +105,20 @@ pub async fn begin<T, E: Display + From<io::Error>>(
 ) -> Result<T, E> {
     send(stream, &result.as_ref().map(drop).map_err(|error| format!("{error:#}"))).await?;
     result
+}
+
+/// Accepts a request, and sends what `now` gives: at once, and after each change.
+pub async fn report_changes<T: Serialize>(
+    stream: &mut Stream,
+    changes: &watch::Sender<T>,
+    now: impl Fn() -> T,
+) -> io::Result<()> {
+    let mut changes = begin(stream, io::Result::Ok(changes.subscribe())).await?;
+    loop {
+        changes.mark_unchanged();
+        send(stream, &now()).await?;
+        changes.changed().await.map_err(io::Error::other)?;
+    }
 }
 
 /// Joins two streams until either ends.

@@ -59,7 +59,7 @@ pub(crate) async fn send(
     let step = |mut reader: Reader| reader.next().map(|piece| (piece, reader));
     let open = move || {
         let (file, size) = disk::open(&source)?;
-        step(Reader { file, size, tally: Tally::new(), buffer: Vec::new() })
+        step(Reader { file, size, tally: Tally::default(), buffer: Vec::new() })
     };
     let mut next = blocking(open).await;
     loop {
@@ -92,7 +92,7 @@ pub(crate) async fn receive(
 ) -> Result<Answer<(File, fs::File)>> {
     let create = move || fs::OpenOptions::new().write(true).create_new(true).mode(0o600).open(path);
     let mut file = blocking(create).await.with_context(|| cannot("write", name))?;
-    let (mut tally, mut buffer) = (Tally::new(), Vec::new());
+    let (mut tally, mut buffer) = (Tally::default(), Vec::new());
     loop {
         let hole = match frame::receive(input).await.context("the transfer broke off")? {
             Piece::Data(length) => {

@@ -19,16 +19,18 @@ pub struct File {
 }
 
 /// The size and digest of a file's bytes so far.
-pub(crate) struct Tally {
+pub struct Tally {
     digest: digest::Context,
     pub size: u64,
 }
 
-impl Tally {
-    pub fn new() -> Self {
+impl Default for Tally {
+    fn default() -> Self {
         Self { digest: digest::Context::new(&SHA256), size: 0 }
     }
+}
 
+impl Tally {
     pub fn add(&mut self, bytes: &[u8]) {
         self.digest.update(bytes);
         self.size += bytes.len() as u64;
@@ -61,7 +63,7 @@ impl File {
     /// Reads the file at `path`, and calls it `name`.
     pub fn measure(path: &Path, name: &Path) -> io::Result<Self> {
         let (file, size) = disk::open(path)?;
-        let mut tally = Tally::new();
+        let mut tally = Tally::default();
         io::copy(&mut io::BufReader::with_capacity(1 << 16, io::Read::take(file, size)), &mut tally)?;
         Ok(tally.named(name))
     }

@@ -9,7 +9,6 @@ mod nodes;
 mod paths;
 mod program;
 mod progress;
-#[doc(hidden)]
 pub mod protocol;
 mod send;
 mod serve;
@@ -17,9 +16,9 @@ mod store;
 mod walk;
 
 pub use fetch::{Fetch, Results, State, fetch};
-pub use file::File;
+pub use file::{File, Tally};
 pub use nodes::Nodes;
-pub use paths::{Paths, staged_arguments, suffixed};
+pub use paths::{Paths, admit, staged_arguments, suffixed};
 pub use program::programs;
 pub use send::stage_in;
 pub use serve::serve;

@@ -78,6 +78,11 @@ static void end_as(const char *how)
         abort();
     if (strcmp(how, "status") == 0)
         MPI_Abort(MPI_COMM_WORLD, 7);
+    if (strcmp(how, "desert") == 0)
+        exit(0);
+    if (strcmp(how, "compute") == 0)
+        for (puts("computing");;)
+            ;
 }
 
 int main(int argc, char **argv)
@@ -91,7 +96,6 @@ int main(int argc, char **argv)
         ping_pong(length);
     allreduce();
     nested_type();
-    /* A failed open is one of the things that Kitten prints on its console. */
     require(fopen(MARKER, "r") == NULL && getchar() == EOF, "input");
     usleep(1000);
     MPI_Barrier(MPI_COMM_WORLD);

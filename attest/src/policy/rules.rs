@@ -109,11 +109,8 @@ impl Policy {
         self.0.hafnium.simulated_tpms.push(Hex(sha256(attestation_key)));
     }
 
-    /// Accepts the bundle with this digest, unless the policy lists its own.
-    pub fn default_arm_bundle(&mut self, digest: [u8; 32]) {
-        if self.0.hafnium.bundles.is_empty() {
-            self.0.hafnium.bundles.push(Hex(digest));
-        }
+    pub fn trust_arm_bundle(&mut self, digest: [u8; 32]) {
+        self.0.hafnium.bundles.push(Hex(digest));
     }
 
     /// The lowest level that the policy accepts.

@@ -55,7 +55,7 @@ impl Node {
         let Answer::Evidence(evidence) = response.0 else { panic!("no evidence") };
         let mut policy = Policy::builtin(Assurance::Simulated);
         policy.trust_simulated_arm_node(attestation_key);
-        policy.default_arm_bundle(BUNDLE);
+        policy.trust_arm_bundle(BUNDLE);
         let case =
             Case { at: Time::now(), session, nonce, start: Start::AtBoot, evidence: *evidence, collateral: None };
         Self { tpm, case, policy: Policy::parse(&policy.to_toml()).unwrap() }
@@ -136,7 +136,7 @@ fn another_tpm_owner_or_bundle_is_refused() {
     refuses(Check::Pcr, |node| node.evidence().bundle.0[0] ^= 1);
     refuses(Check::Measurement, |node| {
         node.policy.0.hafnium.bundles = vec![Hex([7; 32])];
-        node.policy.default_arm_bundle(BUNDLE);
+        node.policy.trust_arm_bundle(BUNDLE);
     });
 }
 

@@ -23,7 +23,7 @@ pub(crate) fn measure(time: Duration) -> Outcome<Vec<Figure>> {
     ])
 }
 
-/// Reads the counter itself, since Kitten's clock is a system call.
+/// Reads the counter itself, which is quicker than any clock.
 #[cfg(target_arch = "aarch64")]
 fn clock() -> impl FnMut() -> Duration {
     let hertz: u64;

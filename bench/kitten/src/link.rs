@@ -1,7 +1,7 @@
-//! The encrypted link's round trip and bandwidth, from rank 0 to its neighbour, rank 1, and to another node's rank 2.
+//! The encrypted link's round trip and bandwidth, between the first rank and the last.
 
 use crate::{Figure, Outcome};
-use secmpi_kitten::ranks::Ranks;
+use secmpi_kitten_rank::{Job, Ranks};
 use std::time::{Duration, Instant};
 
 const LONG: usize = 60_000;
@@ -9,22 +9,24 @@ const WINDOW: usize = 16;
 /// Pays for the handshake, and for the emulator's first translation of the code.
 const WARM_UP: Duration = Duration::from_millis(100);
 
-pub(crate) fn measure(ranks: &mut Ranks, rank: usize, time: Duration) -> Outcome<Vec<Figure>> {
-    let long: Vec<u8> = (0..LONG).map(|index| (index % 251) as u8).collect();
-    if rank != 0 {
+pub(crate) fn measure(ranks: &mut Ranks, place: &str, time: Duration) -> Outcome<Vec<Figure>> {
+    let (long, peer) = (Vec::from_iter((0..LONG).map(|index| (index % 251) as u8)), Job::get().size() - 1);
+    if Job::get().rank() == peer {
         return answer(ranks, &long).map(|()| Vec::new());
+    } else if Job::get().rank() > 0 {
+        // On a core of its own it would poll, and so take one of the host's.
+        std::thread::sleep(2 * (time + 2 * WARM_UP));
+        return Ok(Vec::new());
     }
-    let mut figures = Vec::new();
-    for (peer, place) in [(1, "in a node"), (2, "between nodes")] {
-        let mut seconds_for =
-            |burst: &[&[u8]]| exchange(ranks, peer, burst, WARM_UP).and_then(|_| exchange(ranks, peer, burst, time));
-        let (round_trip, window) = (seconds_for(&[])?, seconds_for(&[&long[..]; WINDOW])?);
-        let (value, rate) = (round_trip * 1e6, (LONG * WINDOW) as f64 / window / 1e6);
-        figures.push(Figure { group: "latency", measure: format!("round trip {place}"), unit: "us", value });
-        figures.push(Figure { group: "bandwidth", measure: format!("bandwidth {place}"), unit: "MB/s", value: rate });
-        ranks.send(peer, &[]);
-    }
-    Ok(figures)
+    let mut seconds_for =
+        |burst: &[&[u8]]| exchange(ranks, peer, burst, WARM_UP).and_then(|_| exchange(ranks, peer, burst, time));
+    let (round_trip, window) = (seconds_for(&[])?, seconds_for(&[&long[..]; WINDOW])?);
+    ranks.send(peer, &[]);
+    let (value, rate) = (round_trip * 1e6, (LONG * WINDOW) as f64 / window / 1e6);
+    Ok(vec![
+        Figure { group: "latency", measure: format!("round trip {place}"), unit: "us", value },
+        Figure { group: "bandwidth", measure: format!("bandwidth {place}"), unit: "MB/s", value: rate },
+    ])
 }
 
 /// The mean seconds for sending `burst` and then eight bytes, and getting those back.

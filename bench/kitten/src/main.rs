@@ -1,12 +1,10 @@
-//! Usage: `kitten-bench link|kernels SECONDS`. Rank 0 prints `GROUP;MEASURE;UNIT;VALUE` for each verified figure.
+//! Usage: `kitten-bench neighbours|nodes|kernels SECONDS`. Rank 0 prints `GROUP;MEASURE;UNIT;VALUE` for each verified figure.
 
 mod kernels;
 mod link;
 
-use secmpi_kitten::ranks::Ranks;
-use secmpi_kitten::{Agent, Output};
+use secmpi_kitten_rank::Ranks;
 use std::error::Error;
-use std::sync::Arc;
 use std::time::Duration;
 
 type Outcome<T> = Result<T, Box<dyn Error>>;
@@ -18,24 +16,17 @@ struct Figure {
     value: f64,
 }
 
-fn measure(agent: &Agent, ranks: &mut Ranks) -> Outcome<Vec<Figure>> {
-    let [_, what, seconds] = &agent.assignment().arguments[..] else { return Err("wrong arguments".into()) };
-    let time = Duration::try_from_secs_f64(str::from_utf8(seconds)?.parse()?)?;
-    match &what[..] {
-        b"link" => link::measure(ranks, agent.rank(), time),
-        b"kernels" => kernels::measure(time),
-        _ => Err("there is no such workload".into()),
-    }
-}
-
-fn main() {
-    let agent = Arc::new(Agent::boot());
-    let fail = |error: Box<dyn Error>| -> ! { agent.fail(format!("{}: {error}", agent.name())) };
-    // The links stay open until the job ends.
-    let mut ranks = Ranks::connect(&agent).unwrap_or_else(|error| fail(error));
-    let figures = measure(&agent, &mut ranks).unwrap_or_else(|error| fail(error));
+fn main() -> Outcome<()> {
+    let [_, what, seconds] = &Vec::from_iter(std::env::args())[..] else { return Err("wrong arguments".into()) };
+    let (time, mut ranks) = (Duration::try_from_secs_f64(seconds.parse()?)?, Ranks::connect()?);
+    let figures = match what.as_str() {
+        "neighbours" => link::measure(&mut ranks, "in a node", time)?,
+        "nodes" => link::measure(&mut ranks, "between nodes", time)?,
+        "kernels" => kernels::measure(time)?,
+        _ => return Err("there is no such workload".into()),
+    };
     for Figure { group, measure, unit, value } in figures {
-        agent.print(Output::Standard, format!("{group};{measure};{unit};{value}\n").as_bytes());
+        println!("{group};{measure};{unit};{value}");
     }
-    agent.exit(0)
+    Ok(ranks.finish()?)
 }

@@ -6,10 +6,10 @@ use std::rc::Rc;
 use anyhow::{Context, Result, ensure};
 use secmpi_attest::Session;
 use secmpi_proto::control::{Bytes, JobRequest, Request};
-use secmpi_proto::frame::{receive, send};
+use secmpi_proto::frame::receive;
 use secmpi_proto::plan::Facts;
 use secmpi_proto::status::Status;
-use secmpi_session::{Connection, Pipe, Stream, begin, reply};
+use secmpi_session::{Connection, Pipe, Stream, begin, reply, report_changes};
 use secmpi_wire::{JobId, PublicKey};
 use tokio::task::{JoinSet, spawn_blocking, spawn_local};
 
@@ -103,7 +103,7 @@ impl Owner {
                 let input = begin(out, job.program.input()).await?;
                 input.take_from(out).await
             }
-            JobRequest::Follow => job.program.output.follow(stream, &self.connection.pipe).await,
+            JobRequest::Follow => Ok(job.program.output.follow(stream, &self.connection.pipe).await?),
             JobRequest::Signal(signal) => {
                 job.program.signal(signal);
                 reply(out, anyhow::Ok(())).await
@@ -114,14 +114,7 @@ impl Owner {
             JobRequest::Store { only_if_needed } => {
                 volume::ask_owner(&job, stream, &self.connection.pipe, only_if_needed).await
             }
-            JobRequest::Watch => {
-                let mut changes = begin(out, anyhow::Ok(job.status.subscribe())).await?;
-                loop {
-                    changes.mark_unchanged();
-                    send(out, &job.snapshot()).await?;
-                    changes.changed().await?;
-                }
-            }
+            JobRequest::Watch => Ok(report_changes(out, &job.status, || job.snapshot()).await?),
             JobRequest::Stop => {
                 job.stop();
                 reply(out, anyhow::Ok(())).await

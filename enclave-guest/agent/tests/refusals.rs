@@ -102,6 +102,7 @@ impl Claimed {
             suite: Suite::default(),
             nodes: vec![place; 2],
             ports: None,
+            made: std::time::SystemTime::now(),
             environment: Vec::new(),
             private_directory: self.directory(),
             directory: None,
@@ -113,6 +114,7 @@ impl Claimed {
             times: Times::DEFAULT,
             attestation: None,
             volume: None,
+            made: std::time::SystemTime::now(),
             line: Default::default(),
         };
         self.owner.call::<Vec<String>>(&Request::Job(JobRequest::Join(Box::new(plan)))).await.map(drop)

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Two settings of each core that Kitten leaves as Hafnium resets them. */
+/* Settings of each core that Kitten leaves as Hafnium resets them. */
 #include "secmpi.h"
 #include <lwk/smp.h>
 #include <lwk/xcall.h>
@@ -8,6 +8,8 @@
 #define EL0_VIRTUAL_COUNTER	(1 << 1)
 /* Kitten reads a program's memory with plain loads, which fault if an exception has turned PAN on. */
 #define LEAVE_PAN_ALONE		(1 << 23)
+/* glibc and others ask for the size of a cache line, and clear or flush whole lines. */
+#define EL0_CACHE_LINES		(1 << 14 | 1 << 15 | 1 << 26)
 
 static void set_up_core(void *unused)
 {
@@ -16,7 +18,7 @@ static void set_up_core(void *unused)
 	asm volatile("mrs %0, cntkctl_el1; mrs %1, sctlr_el1" : "=r"(timer), "=r"(system));
 	asm volatile("msr cntkctl_el1, %0; msr sctlr_el1, %1; isb"
 		     :
-		     : "r"(timer | EL0_VIRTUAL_COUNTER), "r"(system | LEAVE_PAN_ALONE));
+		     : "r"(timer | EL0_VIRTUAL_COUNTER), "r"(system | LEAVE_PAN_ALONE | EL0_CACHE_LINES));
 }
 
 static int cores_init(void)

@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
  * /dev/secmpi-mailbox, a secondary's only way out: whole frames, to and from the primary alone.
- * A program gets no other FF-A call, so it cannot be tricked into sharing its memory.
  * The frames go through Hafnium's mailbox, or through ring.c if the VM's device tree says so.
  */
 #include "secmpi.h"
@@ -88,8 +87,8 @@ static int mailbox_init(void)
 		return -EIO;
 	use_rings = of_find_compatible_node(NULL, NULL, "secmpi,rings");
 	if (use_rings && secmpi_start_rings())
-		panic(SECMPI_RING_INTERFACE ": Hafnium refused to share the rings with the primary");
-	/* A secondary holds one program, and ends with it. */
+		panic(SECMPI_INTERFACE ": Hafnium refused to share the rings with the primary");
+	/* A secondary ends with its agent. */
 	syscall_register(__NR_exit_group, (syscall_ptr_t)secmpi_halt);
 	return kfs_create("/dev/secmpi-mailbox", NULL, &mailbox_operations, 0600, NULL, 0) ? 0 : -ENOMEM;
 }

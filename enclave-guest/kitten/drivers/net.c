@@ -97,11 +97,7 @@ static long net_request(struct file *file, unsigned int request, unsigned long a
 
 	switch (request) {
 	case SECMPI_WAIT:
-		/* A masked interrupt still ends the wait, so none is lost between the test and the sleep. */
-		local_irq_disable();
-		if (!frame_waits())
-			asm volatile("wfi");
-		local_irq_enable();
+		nap_unless(frame_waits());
 		return 0;
 	case SECMPI_MAC:
 		for (size_t i = 0; i < sizeof(mac); i++)

@@ -55,9 +55,15 @@ static irqreturn_t doorbell(int irq, void *unused)
 	return IRQ_HANDLED;
 }
 
+/* The primary learns of the offer from a message that holds just the handle, which is shorter than any frame. */
 int secmpi_start_rings(void)
 {
+	u64 handle;
+
 	irq_request(RING_DOORBELL, doorbell, 0, "secmpi-ring", NULL);
 	irqchip_enable_irq(RING_DOORBELL, IRQ_EDGE_TRIGGERED);
-	return secmpi_offer_pages(__pa(&shared), RING_PAGES);
+	if (secmpi_offer_pages(PRIMARY_VM, __pa(&shared), RING_PAGES, &handle))
+		return -EIO;
+	*(u64 *)secmpi_tx = handle;
+	return hvc(FFA_MSG_SEND, (u32)own_vm() << 16 | PRIMARY_VM, 0, sizeof(handle)).function == FFA_SUCCESS ? 0 : -EIO;
 }

@@ -7,23 +7,11 @@
 #ifdef MODULE
 #include "linux/adapter.h"
 #else
-#include <lwk/kernel.h>
-#include <lwk/driver.h>
-#include <lwk/errno.h>
-#include <lwk/kfs.h>
-#include <lwk/kmem.h>
-#include <lwk/string.h>
-#include <arch/of.h>
-#include <arch/page.h>
-#include <arch/uaccess.h>
-
-#define two_new_pages()		kmem_get_pages(1)
-#define map_memory(address, size)	__va(address)
+#include "adapter.h"
 #endif
 
-/* The packer looks for these texts in a kernel image. Change the first whenever a request below changes. */
-#define SECMPI_INTERFACE "secmpi-kitten-interface-1"
-#define SECMPI_RING_INTERFACE "secmpi-kitten-ring-1"
+/* The packer looks for this text in a kernel image. Change it whenever a request below changes. */
+#define SECMPI_INTERFACE "secmpi-kitten-interface-2"
 
 /* Requests to the devices. ../stream/src/device.rs holds the same numbers. */
 #define SECMPI_WAIT	0x5301	/* mailbox, net: sleep until a frame or the next tick */
@@ -31,12 +19,36 @@
 #define SECMPI_RUN	0x5303	/* vms: run a secondary; returns an enum secmpi_outcome */
 #define SECMPI_DELIVER	0x5304	/* vms: put a frame in a secondary's mailbox */
 #define SECMPI_MAC	0x5305	/* net: copy out the six bytes of the card's address */
+#define SECMPI_PAUSE	0x5306	/* vms: keep a secondary off its own core if `length` is 1, or let it on again */
+#define SECMPI_ENTER	0x5307	/* rank: run a context; returns 1 if an interrupt ended that, and 0 if the rank did */
+#define SECMPI_DESCRIBE	0x5308	/* rank: what it takes to make page tables */
+#define SECMPI_OFFER	0x5309	/* rank: share pages with another secondary; fills in the handle */
+#define SECMPI_ACCEPT	0x530a	/* rank: take the pages of another secondary's handle; fills in the address */
 
 struct secmpi_transfer {
 	u64 buffer;
 	u32 length;
 	u16 vm;
-	u16 vcpu;
+	u8 vcpu;
+	/* The core that the VM has to itself, or 0. */
+	u8 core;
+};
+
+struct secmpi_context {
+	u64 x[31], sp, pc, flags, thread, table, fpsr, fpcr, syndrome, fault_address;
+	u64 vectors[32][2];
+} __attribute__((aligned(16)));
+
+struct secmpi_description {
+	/* One of the caller's, which becomes physical. */
+	u64 address;
+	u64 memory_type, features;
+};
+
+struct secmpi_pages {
+	u64 address, handle;
+	u32 count;
+	u16 vm;
 };
 
 enum secmpi_outcome { SECMPI_RUNNABLE, SECMPI_ASLEEP, SECMPI_SENT, SECMPI_DOWN, SECMPI_SENT_OF_MANY };
@@ -99,8 +111,8 @@ extern u8 *secmpi_tx, *secmpi_rx;
 int secmpi_map_mailbox(void);
 long secmpi_send(u16 receiver, const void __user *frame, size_t length);
 
-/* share.c. A secondary offers pages to the primary, which accepts them and gets their address. Both return 0 or -errno. */
-int secmpi_offer_pages(u64 address, u32 count);
+/* share.c. One VM offers pages, and another accepts them and gets their address. Both return 0 or -errno. */
+int secmpi_offer_pages(u16 vm, u64 address, u32 count, u64 *handle);
 int secmpi_accept_pages(u16 vm, u64 handle, u32 count, u64 *address);
 
 /* ring.c: a secondary's end of its rings. */

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
  * The console "secmpi_log": Hafnium's debug log, which the host reads in clear. The agent seals it before it takes
- * a job, since Kitten prints file names, and a program's registers when it faults.
+ * a job, since Kitten prints the agent's registers if that faults.
  */
 #include "secmpi.h"
 #include <lwk/console.h>

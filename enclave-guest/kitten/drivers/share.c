@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* FF-A memory sharing, for one run of pages that a secondary shares with the primary. */
+/* FF-A memory sharing, for one run of pages that a secondary shares with one other VM. */
 #include "secmpi.h"
 
 /* Normal memory, write-back, inner shareable. */
@@ -26,7 +26,7 @@ struct region {
 	u32 pages, reserved1;
 };
 
-static struct transaction *describe(u16 sender)
+static struct transaction *describe(u16 sender, u16 receiver)
 {
 	struct transaction *transaction = (void *)secmpi_tx;
 
@@ -34,15 +34,14 @@ static struct transaction *describe(u16 sender)
 	transaction->sender = sender;
 	transaction->attributes = CACHED_MEMORY;
 	transaction->receivers = 1;
-	transaction->receiver = PRIMARY_VM;
+	transaction->receiver = receiver;
 	transaction->permissions = READ_WRITE;
 	return transaction;
 }
 
-/* The primary learns of the offer from a message that holds just the handle, which is shorter than any frame. */
-int secmpi_offer_pages(u64 address, u32 count)
+int secmpi_offer_pages(u16 vm, u64 address, u32 count, u64 *handle)
 {
-	struct transaction *transaction = describe(own_vm());
+	struct transaction *transaction = describe(own_vm(), vm);
 	struct region *region = (void *)(transaction + 1);
 	size_t length = sizeof(*transaction) + sizeof(*region);
 	struct hvc_result result;
@@ -52,10 +51,7 @@ int secmpi_offer_pages(u64 address, u32 count)
 	region->constituents = 1;
 	region->address = address;
 	result = hvc(FFA_MEM_SHARE, length, length, 0);
-	if (result.function != FFA_SUCCESS)
-		return -EIO;
-	*(u64 *)secmpi_tx = result.arg3 << 32 | (u32)result.arg2;
-	result = hvc(FFA_MSG_SEND, (u32)own_vm() << 16 | PRIMARY_VM, 0, sizeof(u64));
+	*handle = result.arg3 << 32 | (u32)result.arg2;
 	return result.function == FFA_SUCCESS ? 0 : -EIO;
 }
 
@@ -64,7 +60,7 @@ int secmpi_accept_pages(u16 vm, u64 handle, u32 count, u64 *address)
 	const struct region *region;
 	bool as_expected;
 
-	describe(vm)->handle = handle;
+	describe(vm, own_vm())->handle = handle;
 	if (hvc(FFA_MEM_RETRIEVE_REQ, sizeof(struct transaction), sizeof(struct transaction), 0).function !=
 	    FFA_MEM_RETRIEVE_RESP)
 		return -EIO;

@@ -4,11 +4,41 @@
 #include "ring.h"
 
 #define MAX_SECONDARIES 8
+/* Each is a detour for the VM that owns the core. It notices its own timer only then. */
+#define OWN_CORE_TICKS 20
 
-/* The ends have no ring until the VM has offered one. */
 static struct secondary {
+	/* They have no ring until the VM has offered one. */
 	struct ring_end incoming, outgoing;
+	/* What runs it, once it has moved to its own core. */
+	struct task_struct *thread;
+	volatile bool is_roused, is_paused, is_down;
 } secondaries[MAX_SECONDARIES];
+
+/* The relay, on the first core, still moves this VM's frames. Its only message from now on is its last. */
+static int own_core(void *argument)
+{
+	struct secondary *secondary = argument;
+	u32 vm = PRIMARY_VM + 1 + (secondary - secondaries);
+
+	set_core_ticks(OWN_CORE_TICKS);
+	for (;;) {
+		u32 stop = FFA_MSG_WAIT;
+
+		secondary->is_roused = false;
+		RING_FENCE();
+		if (!secondary->is_paused && !secondary->is_down)
+			stop = hvc(FFA_RUN, vm << 16, 0, 0).function;
+		if (stop == FFA_MSG_SEND)
+			hvc(FFA_RX_RELEASE, 0, 0, 0);
+		if (stop == FFA_MSG_SEND || stop == FFA_ERROR)
+			secondary->is_down = true;
+		if (stop == FFA_MSG_WAIT || stop == HAFNIUM_WAIT_FOR_INTERRUPT)
+			nap_unless(secondary->is_roused);
+		give_way();
+	}
+	return 0;
+}
 
 static long accept_rings(struct secondary *secondary, u16 vm)
 {
@@ -43,8 +73,14 @@ static long take_frame(struct secmpi_transfer *transfer, size_t length)
 
 static long enter(struct secondary *secondary, struct secmpi_transfer *transfer)
 {
-	struct hvc_result stop = hvc(FFA_RUN, (u32)transfer->vm << 16 | transfer->vcpu, 0, 0);
+	struct hvc_result stop;
 
+	/* A VM boots here, since the mailbox serves one core at a time. */
+	if (transfer->core && secondary->incoming.ring) {
+		secondary->thread = secondary->thread ?: start_on_core(transfer->core, own_core, secondary);
+		return !secondary->thread || secondary->is_down ? SECMPI_DOWN : SECMPI_ASLEEP;
+	}
+	stop = hvc(FFA_RUN, (u32)transfer->vm << 16 | transfer->vcpu, 0, 0);
 	switch (stop.function) {
 	case FFA_MSG_SEND:
 		/* A message from one secondary to another is Hafnium's to deliver. */
@@ -90,6 +126,9 @@ static long deliver(struct secondary *secondary, const struct secmpi_transfer *t
 	if (ring->asleep) {
 		ring->asleep = false;
 		hvc(HAFNIUM_INJECT_INTERRUPT, transfer->vm, 0, RING_DOORBELL);
+		secondary->is_roused = true;
+		if (secondary->thread)
+			rouse(secondary->thread);
 	}
 	return result;
 }
@@ -100,7 +139,7 @@ long secmpi_vms_request(struct file *file, unsigned int request, unsigned long a
 	struct secondary *secondary;
 	long outcome;
 
-	if (request != SECMPI_RUN && request != SECMPI_DELIVER)
+	if (request != SECMPI_RUN && request != SECMPI_DELIVER && request != SECMPI_PAUSE)
 		return -ENOTTY;
 	if (copy_from_user(&transfer, (void __user *)argument, sizeof(transfer)))
 		return -EFAULT;
@@ -109,6 +148,10 @@ long secmpi_vms_request(struct file *file, unsigned int request, unsigned long a
 	secondary = &secondaries[transfer.vm - PRIMARY_VM - 1];
 	if (request == SECMPI_DELIVER)
 		return deliver(secondary, &transfer);
+	if (request == SECMPI_PAUSE) {
+		secondary->is_paused = transfer.length;
+		return 0;
+	}
 	outcome = run(secondary, &transfer);
 	return copy_to_user((void __user *)argument, &transfer, sizeof(transfer)) ? -EFAULT : outcome;
 }

@@ -9,8 +9,6 @@ pub struct SignedBundle {
     /// What the loader measures, and a policy names.
     pub digest: [u8; 32],
     pub(crate) owner: PublicKey,
-    /// The bytes of RAM that its device trees promise.
-    pub(crate) memory: u64,
 }
 
 pub(crate) struct Contents<'a> {
@@ -18,7 +16,6 @@ pub(crate) struct Contents<'a> {
     pub argument: u64,
     pub segments: Vec<(u64, &'a [u8])>,
     pub handovers: Vec<u64>,
-    pub memory: u64,
 }
 
 impl Contents<'_> {
@@ -26,7 +23,7 @@ impl Contents<'_> {
         let mut bytes = self.body();
         let digest = sha256(&bytes);
         bytes.extend(owner.sign(SIGNATURE_PURPOSE, &digest).0);
-        SignedBundle { bytes, digest, owner: owner.public(), memory: self.memory }
+        SignedBundle { bytes, digest, owner: owner.public() }
     }
 
     fn body(&self) -> Vec<u8> {
@@ -34,7 +31,7 @@ impl Contents<'_> {
         let (mut body, mut tables) = (vec![0; tables_end], Vec::new());
         let mut stored = Vec::<(&[u8], usize)>::new();
         for &(address, data) in &self.segments {
-            // The VMs' common program is stored once. Aligned data is quicker for the loader to copy.
+            // The VMs' common agent is stored once. Aligned data is quicker for the loader to copy.
             let offset = stored.iter().find(|(other, _)| *other == data).map(|found| found.1).unwrap_or_else(|| {
                 body.resize(body.len().next_multiple_of(16), 0);
                 body.extend(data);

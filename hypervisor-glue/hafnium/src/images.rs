@@ -4,24 +4,23 @@ use elf::abi::{EM_AARCH64, ET_EXEC, PT_INTERP, PT_LOAD};
 use elf::{ElfBytes, endian::LittleEndian};
 use secmpi_boot::board::MIB;
 
-/// `enclave-guest/kitten/drivers/secmpi.h` puts these texts in a kernel.
-const DRIVER_INTERFACE: &str = "secmpi-kitten-interface-1";
-const RING_INTERFACE: &str = "secmpi-kitten-ring-1";
+/// `enclave-guest/kitten/drivers/secmpi.h` puts this text in a kernel.
+const DRIVER_INTERFACE: &str = "secmpi-kitten-interface-2";
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ImageError {
     #[error("this is not a flat arm64 image; give the .bin file, not the ELF file")]
     NotFlat,
-    #[error("this kernel lacks secmpi's drivers ({DRIVER_INTERFACE}); docs/arm.md says what it must offer")]
+    #[error(
+        "this kernel lacks secmpi's drivers, or has those of another version ({DRIVER_INTERFACE}); docs/arm.md says what it must offer"
+    )]
     NoDrivers,
-    #[error("the program is not a static arm64 executable; link it with `secmpi cc --target kitten`")]
+    #[error("the agent is not a static arm64 executable; build it again with `make arm`")]
     NotStatic,
     #[error("{what} takes {} MiB, and there is room for {} MiB", size.div_ceil(MIB), room / MIB)]
     TooLarge { what: &'static str, size: u64, room: u64 },
-    #[error("the program does not fit in VM {0}; give it memory_mib = {1} or more")]
+    #[error("VM {0} has no room for a job; give it memory_mib = {1} or more")]
     VmTooSmall(String, u64),
-    #[error("this Kitten's drivers have no ring ({RING_INTERFACE}); give it the current ones, or use the mailbox")]
-    NoRing,
 }
 
 /// What a node runs.
@@ -33,7 +32,7 @@ pub struct Images<'a> {
     pub relay: &'a [u8],
     pub secondary_kernel: &'a [u8],
     /// What every secondary runs.
-    pub program: &'a [u8],
+    pub agent: &'a [u8],
 }
 
 pub fn check_hafnium(image: &[u8]) -> Result<(), ImageError> {
@@ -42,15 +41,8 @@ pub fn check_hafnium(image: &[u8]) -> Result<(), ImageError> {
 
 pub fn check_kitten(image: &[u8]) -> Result<(), ImageError> {
     check_hafnium(image)?;
-    holds(image, DRIVER_INTERFACE).then_some(()).ok_or(ImageError::NoDrivers)
-}
-
-pub(crate) fn check_ring(kitten: &[u8]) -> Result<(), ImageError> {
-    holds(kitten, RING_INTERFACE).then_some(()).ok_or(ImageError::NoRing)
-}
-
-fn holds(image: &[u8], text: &str) -> bool {
-    image.windows(text.len()).any(|window| window == text.as_bytes())
+    let has_drivers = image.windows(DRIVER_INTERFACE.len()).any(|text| text == DRIVER_INTERFACE.as_bytes());
+    has_drivers.then_some(()).ok_or(ImageError::NoDrivers)
 }
 
 /// The memory that a program's segments take once loaded.

@@ -1,9 +1,10 @@
 //! One emulated board: QEMU and its software TPM, with their files in a directory.
 
-use crate::SignedBundle;
+use crate::{Node, SignedBundle};
 use secmpi_boot::board::{BUNDLE, LOADER, MIB, OWNER_OFFSET};
 use secmpi_boot::tpm::{Tpm, TpmError};
 use secmpi_glue::{Child, swtpm};
+use serde::{Deserialize, Serialize};
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
@@ -15,7 +16,11 @@ use std::time::{Duration, Instant};
 
 const ERRORS: &str = "emulator.log";
 const CONSOLE: &str = "console.log";
+const CONSOLE_SOCKET: &str = "console.sock";
 const NETWORK_SOCKET: &str = "network.sock";
+const QEMU: &str = "qemu-system-aarch64";
+/// It has RNDR, and addresses of 48 bits.
+const USUAL_CPU: &str = "neoverse-v1";
 const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Debug, thiserror::Error)]
@@ -30,8 +35,31 @@ pub enum MachineError {
     Tpm(#[from] TpmError),
     #[error("the loader's image is cut short; build it again with `make arm`")]
     Loader,
-    #[error("the machine in {0} has stopped: {1}")]
-    Stopped(PathBuf, String),
+    #[error("{0}")]
+    Stopped(String),
+}
+
+/// What QEMU is to emulate.
+#[derive(Serialize, Deserialize)]
+pub struct Board {
+    cpu: String,
+    cores: u16,
+    memory: u64,
+}
+
+impl Board {
+    /// A `model` with properties is taken as it is.
+    pub fn new(node: &Node, model: Option<&str>) -> Result<Self, MachineError> {
+        let known = Command::new(QEMU).args(["-cpu", "help"]).output().map_err(MachineError::Qemu)?.stdout;
+        let has_usual = String::from_utf8_lossy(&known).split_whitespace().any(|name| name == USUAL_CPU);
+        // Hafnium saves no SVE state, and takes LPA2 for a lack of 4 KiB pages.
+        let cpu = match model.unwrap_or(if has_usual { USUAL_CPU } else { "max" }) {
+            "max" => "max,sve=off,sme=off,pauth=off,lpa2=off".into(),
+            name @ (USUAL_CPU | "neoverse-n2") => format!("{name},sve=off,pauth=off"),
+            other => other.into(),
+        };
+        Ok(Self { cpu, cores: node.physical_cores(), memory: node.memory })
+    }
 }
 
 /// A board that runs until this is dropped, or the thread that booted it ends.
@@ -53,28 +81,29 @@ impl Machine {
         Ok(tpm.attestation_key(&mut [0; _])?.public.to_vec())
     }
 
-    /// Powers on the board in `directory`. `mac` is the address of its network card.
-    pub fn boot(directory: &Path, loader: &[u8], bundle: &SignedBundle, mac: [u8; 6]) -> Result<Self, MachineError> {
+    /// Gives a board what it boots.
+    pub fn install(directory: &Path, loader: &[u8], bundle: &SignedBundle) -> Result<(), MachineError> {
         let mut loader = loader.to_vec();
         loader.get_mut(OWNER_OFFSET..OWNER_OFFSET + 32).ok_or(MachineError::Loader)?.copy_from_slice(&bundle.owner.0);
-        for (name, data) in [("loader.bin", &loader[..]), ("bundle.bin", &bundle.bytes), (CONSOLE, &[]), (ERRORS, &[])]
-        {
-            fs::write(directory.join(name), data).map_err(files(directory))?;
-        }
-        let (log, mut qemu) = (directory.join(ERRORS), Command::new("qemu-system-aarch64"));
+        let images = [("loader.bin", &loader), ("bundle.bin", &bundle.bytes)];
+        images.iter().try_for_each(|(name, data)| fs::write(directory.join(name), data)).map_err(files(directory))
+    }
+
+    /// Powers on the board in `directory`. `mac` is the address of its network card.
+    pub fn boot(directory: &Path, board: &Board, mac: [u8; 6]) -> Result<Self, MachineError> {
+        [CONSOLE, ERRORS].iter().try_for_each(|name| fs::write(directory.join(name), [])).map_err(files(directory))?;
+        let (log, mut qemu) = (directory.join(ERRORS), Command::new(QEMU));
         let (_swtpm, tpm) = swtpm::for_qemu(&log, "tpm").map_err(MachineError::Swtpm)?;
-        qemu.args(qemu_arguments(bundle.memory, mac, &tpm)).process_group(0);
+        qemu.args(qemu_arguments(board, mac, &tpm)).args(["-cpu", &board.cpu]).process_group(0);
         let qemu = Child::spawn(&mut qemu, &log, &[&tpm]).map_err(MachineError::Qemu)?;
         Ok(Self { directory: directory.to_owned(), qemu, _swtpm })
     }
 
     /// Plugs into the board's network card. Each Ethernet frame follows its length, in four big-endian bytes.
     pub fn network(&mut self) -> Result<UnixStream, MachineError> {
-        // Through the directory's descriptor, since a socket's path holds only 107 bytes.
-        let directory = File::open(&self.directory).map_err(files(&self.directory))?;
-        let (path, start) = (format!("/proc/self/fd/{}/{NETWORK_SOCKET}", directory.as_raw_fd()), Instant::now());
+        let start = Instant::now();
         loop {
-            match UnixStream::connect(&path) {
+            match connect(&self.directory, NETWORK_SOCKET) {
                 Err(_) if start.elapsed() < PATIENCE => self.check()?,
                 outcome => return outcome.map_err(files(&self.directory.join(NETWORK_SOCKET))),
             }
@@ -82,18 +111,24 @@ impl Machine {
         }
     }
 
-    /// Fails, with its last words, if the board is off, or Hafnium, the primary or a VM that is still booting has panicked.
+    /// The serial line of the board that runs in `directory`.
+    pub fn open_console(directory: &Path) -> io::Result<UnixStream> {
+        connect(directory, CONSOLE_SOCKET)
+    }
+
+    /// Fails, with its last words, if the board is off, or Hafnium, the primary or a VM that is still booting has failed.
     pub fn check(&mut self) -> Result<(), MachineError> {
         let off = !matches!(self.qemu.0.try_wait(), Ok(None));
         let (console, errors) = (self.console(), self.text(ERRORS));
         let whole_lines = &console[..console.rfind('\n').unwrap_or(0)];
-        let fatal = ["secmpi-loader: refused", "Panic: ", "Kernel panic", "secmpi-relay: failed"];
+        let fatal =
+            ["secmpi-loader: refused", "Panic: ", "Kernel panic", "secmpi-relay: failed", "secmpi-agent: failed"];
         let last_words = match whole_lines.lines().find(|line| fatal.iter().any(|sign| line.contains(sign))) {
             Some(line) => line,
             None if off => errors.lines().find(|line| line.starts_with("qemu")).unwrap_or("it left no message"),
             None => return Ok(()),
         };
-        Err(MachineError::Stopped(self.directory.clone(), last_words.trim().replace(char::is_control, " ")))
+        Err(MachineError::Stopped(last_words.trim().replace(char::is_control, " ")))
     }
 
     /// All that the board has printed since it was powered on.
@@ -106,23 +141,28 @@ impl Machine {
     }
 }
 
+/// Through the directory's descriptor, since a socket's path holds only 107 bytes.
+fn connect(directory: &Path, name: &str) -> io::Result<UnixStream> {
+    let directory = File::open(directory)?;
+    UnixStream::connect(format!("/proc/self/fd/{}/{name}", directory.as_raw_fd()))
+}
+
 fn files(path: &Path) -> impl Fn(io::Error) -> MachineError {
     |error| MachineError::Files(path.to_owned(), error)
 }
 
-fn qemu_arguments(memory: u64, mac: [u8; 6], tpm: &UnixStream) -> Vec<String> {
+fn qemu_arguments(Board { cores, memory, .. }: &Board, mac: [u8; 6], tpm: &UnixStream) -> Vec<String> {
     let mac = mac.map(|byte| format!("{byte:02x}")).join(":");
-    // Hafnium v2.5 saves no SVE state, and takes LPA2 for a lack of 4 KiB pages.
     // A reset would leave the secondaries' memory to the next boot.
     let arguments = format!(
         "-nodefaults -no-user-config -display none -no-reboot -accel tcg -m {memory_mib}
-         -machine virt,virtualization=on,gic-version=3 -cpu max,sve=off,sme=off,pauth=off,lpa2=off
+         -machine virt,virtualization=on,gic-version=3 -smp {cores}
          -device loader,file=loader.bin,addr={LOADER:#x},force-raw=on,cpu-num=0
          -device loader,file=bundle.bin,addr={BUNDLE:#x},force-raw=on
          -chardev socket,id=tpm,fd={tpm} -tpmdev emulator,id=tpm,chardev=tpm -device tpm-tis-device,tpmdev=tpm
          -netdev stream,id=net,server=on,addr.type=unix,addr.path={NETWORK_SOCKET}
          -global virtio-mmio.force-legacy=false -device virtio-net-device,netdev=net,mac={mac},bus=virtio-mmio-bus.0
-         -serial file:{CONSOLE}",
+         -chardev socket,id=console,path={CONSOLE_SOCKET},server=on,wait=off,logfile={CONSOLE} -serial chardev:console",
         tpm = tpm.as_raw_fd(),
         memory_mib = memory / MIB
     );

@@ -28,6 +28,8 @@ pub enum NodeError {
     RepeatedName(String),
     #[error("VM {0} has {1} cores; give it 1 to {MAX_CORES}")]
     Cores(String, u16),
+    #[error("VM {0} cannot own a core: a VM that does has cores = 1, and a node has {MAX_CORES} with the primary's")]
+    OwnCore(String),
     #[error("{what} has memory_mib = {given}; give an even number from {least} to {most}")]
     Memory { what: String, given: u64, least: u64, most: u64 },
     #[error(
@@ -74,6 +76,8 @@ pub(crate) enum Channel {
 struct Vm {
     name: String,
     cores: Option<u16>,
+    #[serde(default)]
+    own_core: bool,
     memory_mib: u64,
 }
 
@@ -91,6 +95,8 @@ pub struct Node {
 pub struct Partition {
     pub name: String,
     pub(crate) cores: u16,
+    /// The physical core that it has to itself, or 0, which the primary shares with the other VMs.
+    pub(crate) own_core: u16,
     pub(crate) base: u64,
     pub(crate) size: u64,
 }
@@ -114,6 +120,10 @@ impl Node {
         &self.partitions
     }
 
+    pub(crate) fn physical_cores(&self) -> u16 {
+        1 + self.partitions.iter().map(|vm| vm.own_core).max().unwrap_or(0)
+    }
+
     /// Predicts what Hafnium does: it cuts each VM, in the manifest's order, from the top of what is left.
     fn lay_out(description: Description) -> Result<Self, NodeError> {
         let Description { memory_mib, primary, channel, vm: vms, .. } = description;
@@ -124,7 +134,11 @@ impl Node {
         vms.iter().try_for_each(|vm| vm.check(memory_mib))?;
         let needed = PRIMARY_MIB + vms.iter().map(|vm| vm.memory_mib).sum::<u64>();
         let (mut partitions, mut left) = (Vec::<Partition>::new(), memory_mib);
-        for Vm { name, cores, memory_mib } in vms {
+        for Vm { name, cores, own_core, memory_mib } in vms {
+            let next_core = 1 + partitions.iter().filter(|vm| vm.own_core > 0).count() as u16;
+            if own_core && (next_core == MAX_CORES || cores.is_some_and(|cores| cores > 1)) {
+                return Err(NodeError::OwnCore(name));
+            }
             if partitions.iter().any(|other| other.name == name) {
                 return Err(NodeError::RepeatedName(name));
             }
@@ -135,6 +149,7 @@ impl Node {
             partitions.push(Partition {
                 name,
                 cores: cores.unwrap_or(1),
+                own_core: if own_core { next_core } else { 0 },
                 base: RAM + left * MIB,
                 size: memory_mib * MIB,
             });
@@ -174,7 +189,7 @@ impl Partition {
         self.base + Self::DEVICE_TREE_OFFSET
     }
 
-    pub(crate) fn program(&self) -> u64 {
+    pub(crate) fn agent(&self) -> u64 {
         self.base + Self::KERNEL_ROOM
     }
 
@@ -221,6 +236,7 @@ mod tests {
             Node::parse(&format!("version = 1\nmemory_mib = 512\n[[vm]]\nname = 'a'\nmemory_mib = 64\n{line}"))
         };
         assert!(matches!(with("cores = 0"), Err(NodeError::Cores(_, 0))));
+        assert!(matches!(with("cores = 2\nown_core = true"), Err(NodeError::OwnCore(_))));
         assert!(matches!(with("core = 1"), Err(NodeError::Format(VersionedError::Syntax(_)))));
         assert!(matches!(
             Node::parse("version = 2\nnew = 1"),

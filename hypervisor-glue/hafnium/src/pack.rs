@@ -1,8 +1,8 @@
 //! Lays a node's images out in memory, as one bundle.
 
 use crate::bundle::{Contents, SignedBundle};
-use crate::images::{ImageError, Images, check_ring, check_room, loaded_size};
-use crate::node::{Channel, Node, Partition, Primary};
+use crate::images::{ImageError, Images, check_room, loaded_size};
+use crate::node::{Node, Partition, Primary};
 use crate::{cpio, trees};
 use secmpi_boot::board::{BUNDLE, BUNDLE_LIMIT, MIB, RAM};
 use secmpi_wire::SigningKey;
@@ -16,7 +16,9 @@ const HAFNIUM_LIMIT: u64 = 2 * MIB;
 const PRIMARY: u64 = RAM + 8 * MIB;
 /// Debian's takes 32 MiB, and one more for its zeroed data.
 const LINUX_LIMIT: u64 = 40 * MIB;
-const MIN_HEAP: u64 = 16 * MIB;
+/// The agent's own, and the least for a job's rank and files.
+const AGENTS_HEAP: u64 = 20 * MIB;
+const MIN_POOL: u64 = 8 * MIB;
 /// For Kitten's rounding of each allocation.
 const SLACK: u64 = 4 * MIB;
 
@@ -30,10 +32,7 @@ pub fn pack(node: &Node, images: Images, owner: &SigningKey) -> Result<SignedBun
         Primary::Linux => (PRIMARY, false, LINUX_LIMIT, RAM + 52 * MIB),
     };
     check_room("the primary's kernel", images.primary_kernel, kernel_limit)?;
-    check_room("the program", images.program, BUNDLE_LIMIT - 24 * MIB - kernel_limit)?;
-    if node.channel == Channel::Ring {
-        check_ring(images.secondary_kernel)?;
-    }
+    check_room("the agent", images.agent, BUNDLE_LIMIT - 24 * MIB - kernel_limit)?;
     let (manifest, secondary) = (trees::manifest(node, entry, in_initrd), with_trampoline(images.secondary_kernel));
     let mut files = vec![("manifest.dtb", &manifest[..])];
     files.extend(in_initrd.then_some((trees::PRIMARY_KERNEL_FILE, images.primary_kernel)));
@@ -41,29 +40,34 @@ pub fn pack(node: &Node, images: Images, owner: &SigningKey) -> Result<SignedBun
     let (initrd, initrd_start) = (cpio::archive(&files), board_tree + 2 * MIB);
     check_room("Hafnium's initrd", &initrd, BUNDLE - initrd_start - HAFNIUM_LIMIT)?;
     let board = trees::board(node, initrd_start..initrd_start + initrd.len() as u64);
-    let vm_trees = node.partitions().iter().map(|vm| vm_tree(vm, node.channel, images.program));
+    let vm_trees = node.partitions().iter().map(|vm| vm_tree(node, vm, images.agent));
     let vm_trees = vm_trees.collect::<Result<Vec<_>, _>>()?;
 
     let mut segments = vec![(HAFNIUM, images.hafnium), (board_tree, &board), (initrd_start, &initrd)];
     segments.extend((!in_initrd).then_some((entry, images.primary_kernel)));
     // Hafnium gives a secondary no ramdisk, but leaves alone what the loader has put in its memory.
     for (vm, tree) in node.partitions().iter().zip(&vm_trees) {
-        segments.extend([(vm.device_tree(), &tree[..]), (vm.program(), images.program)]);
+        segments.extend([(vm.device_tree(), &tree[..]), (vm.agent(), images.agent)]);
     }
     let handovers = node.partitions().iter().map(Partition::handover).collect();
-    Ok(Contents { entry: HAFNIUM, argument: board_tree, segments, handovers, memory: node.memory }.sign(owner))
+    Ok(Contents { entry: HAFNIUM, argument: board_tree, segments, handovers }.sign(owner))
 }
 
 /// Kitten fixes a program's heap at start, so it gets all that the rest leaves.
-fn vm_tree(vm: &Partition, channel: Channel, program: &[u8]) -> Result<Vec<u8>, ImageError> {
-    let file_size = program.len() as u64;
+fn vm_tree(node: &Node, vm: &Partition, agent: &[u8]) -> Result<Vec<u8>, ImageError> {
+    let file_size = agent.len() as u64;
     let kernel_memory = (vm.size / 128).next_power_of_two().max(Partition::KERNEL_ROOM);
-    let taken =
-        (kernel_memory + file_size + loaded_size(program)? + trees::STACK_SIZE + SLACK).next_multiple_of(2 * MIB);
-    if vm.size < taken + MIN_HEAP {
-        return Err(ImageError::VmTooSmall(vm.name.clone(), (taken + MIN_HEAP) / MIB));
+    let taken = (kernel_memory + file_size + loaded_size(agent)? + trees::STACK_SIZE + SLACK).next_multiple_of(2 * MIB);
+    // The rest is for keeping track of the pages.
+    let own = AGENTS_HEAP + vm.size / 64;
+    if vm.size < taken + own + MIN_POOL {
+        return Err(ImageError::VmTooSmall(
+            vm.name.clone(),
+            (taken + own + MIN_POOL).next_multiple_of(2 * MIB) / MIB + 2,
+        ));
     }
-    Ok(trees::secondary(vm, channel, file_size, kernel_memory, vm.size - taken))
+    let heap = vm.size - taken;
+    Ok(trees::secondary(node, vm, file_size, trees::Memory { kernel: kernel_memory, heap, pool: heap - own }))
 }
 
 /// Hafnium enters a secondary at its first byte. Two instructions there point x0 at the device tree, and go on to

@@ -9,11 +9,20 @@ use vm_fdt::{Error, FdtReserveEntry, FdtWriter};
 pub(crate) const PRIMARY_KERNEL_FILE: &str = "primary";
 pub(crate) const RELAY_FILE: &str = "relay";
 pub(crate) const SECONDARY_KERNEL_FILE: &str = "secondary";
-pub(crate) const STACK_SIZE: u64 = 8 * MIB;
+pub(crate) const STACK_SIZE: u64 = 2 * MIB;
 
 const INTERRUPT_CONTROLLER: u32 = 1;
 /// The primary's tick is the longest that one secondary can hold the core. A secondary's bounds its sleeps.
 const TICKS_PER_SECOND: u32 = 100;
+/// Each is a detour for the rank. `OWN_CORE_TICKS` in the drivers is the same.
+const OWN_CORE_TICKS: u32 = 20;
+
+/// How a secondary divides its bytes. The pool is the part of the agent's heap that is for jobs.
+pub(crate) struct Memory {
+    pub kernel: u64,
+    pub heap: u64,
+    pub pool: u64,
+}
 
 type Outcome = Result<(), Error>;
 
@@ -44,18 +53,18 @@ pub(crate) fn manifest(node: &Node, primary_address: u64, primary_in_initrd: boo
 /// For Hafnium and then the primary. The host's own tree is never used: its word on the size of memory would move
 /// the secondaries away from their keys.
 pub(crate) fn board(node: &Node, initrd: Range<u64>) -> Vec<u8> {
-    let cores: Vec<_> = node.partitions().iter().map(|vm| vm.cores.to_string()).collect();
+    let describe = |vm: &Partition| format!("{}:{}:{}", vm.name, vm.cores, vm.own_core);
+    let vms = Vec::from_iter(node.partitions().iter().map(describe)).join(",");
     let arguments = match node.primary {
-        Primary::Kitten => kitten_arguments(16 * MIB, 16 * MIB, &format!("init_argv={}", cores.join(","))),
+        Primary::Kitten => kitten_arguments(TICKS_PER_SECOND, 16 * MIB, 16 * MIB, &vms),
         // The socket's buffer must hold all that the streams have in flight.
         Primary::Linux => format!(
-            "console=ttyAMA0 quiet nokaslr cryptomgr.notests mem={PRIMARY_MIB}M sysctl.net.core.rmem_default={} -- {}",
-            4 * MIB,
-            cores.join(",")
+            "console=ttyAMA0 quiet nokaslr cryptomgr.notests mem={PRIMARY_MIB}M sysctl.net.core.rmem_default={} -- {vms}",
+            4 * MIB
         ),
     };
     tree(&[], |root| {
-        common(root, 1, RAM..RAM + node.memory, &arguments, initrd)?;
+        common(root, node.physical_cores(), RAM..RAM + node.memory, &arguments, initrd)?;
         child(root, "intc@8000000", |gic| {
             interrupt_controller(gic, "arm,gic-v3", 3)?;
             gic.property_array_u64("reg", &[0x0800_0000, 0x1_0000, 0x080a_0000, 0xf6_0000])
@@ -80,17 +89,27 @@ pub(crate) fn board(node: &Node, initrd: Range<u64>) -> Vec<u8> {
     })
 }
 
-pub(crate) fn secondary(vm: &Partition, channel: Channel, program_size: u64, kernel_memory: u64, heap: u64) -> Vec<u8> {
-    let arguments = kitten_arguments(kernel_memory, heap, &format!("init_stack_size={STACK_SIZE}"));
+pub(crate) fn secondary(
+    node: &Node,
+    vm: &Partition,
+    agent_size: u64,
+    Memory { kernel, heap, pool }: Memory,
+) -> Vec<u8> {
+    let owners = node.partitions().iter().enumerate().filter(|(_, other)| other.own_core > 0 && *other != vm);
+    let neighbours = Vec::from_iter(owners.map(|(index, _)| index.to_string())).join(",");
+    let arguments = match vm.own_core {
+        0 => kitten_arguments(TICKS_PER_SECOND, kernel, heap, &pool.to_string()),
+        _ => kitten_arguments(OWN_CORE_TICKS, kernel, heap, &format!("{pool}:{neighbours}")),
+    };
     let reserved = FdtReserveEntry::new(vm.handover(), handover::SIZE as u64).expect("the page lies in the VM");
     tree(&[reserved], |root| {
-        common(root, vm.cores, vm.base..vm.base + vm.size, &arguments, vm.program()..vm.program() + program_size)?;
+        common(root, vm.cores, vm.base..vm.base + vm.size, &arguments, vm.agent()..vm.agent() + agent_size)?;
         child(root, "intc", |controller| interrupt_controller(controller, "hafnium,vintc", 1))?;
         child(root, "timer", |timer| {
             timer.property_string("compatible", "arm,hafnium-timer")?;
             timer.property_u32("interrupts", 3)
         })?;
-        if channel == Channel::Ring {
+        if node.channel == Channel::Ring || vm.own_core > 0 {
             child(root, "rings", |rings| rings.property_string("compatible", "secmpi,rings"))?;
         }
         child(root, "handover", |page| {
@@ -100,8 +119,9 @@ pub(crate) fn secondary(vm: &Partition, channel: Channel, program_size: u64, ker
     })
 }
 
-fn kitten_arguments(kernel_memory: u64, heap: u64, more: &str) -> String {
-    format!("console=secmpi_log sched_hz={TICKS_PER_SECOND} kmem_size={kernel_memory} init_heap_size={heap} {more}")
+fn kitten_arguments(ticks: u32, kernel_memory: u64, heap: u64, argument: &str) -> String {
+    let program = format!("init_heap_size={heap} init_stack_size={STACK_SIZE} init_argv={argument}");
+    format!("console=secmpi_log sched_hz={ticks} kmem_size={kernel_memory} {program}")
 }
 
 fn common(root: &mut FdtWriter, cores: u16, memory: Range<u64>, arguments: &str, initrd: Range<u64>) -> Outcome {

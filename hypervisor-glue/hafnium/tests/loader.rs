@@ -6,7 +6,7 @@ use common::{images, node, program};
 use secmpi_attest::{HafniumAttester, HafniumBoot, Policy, Session, Start, Step, Verifier};
 use secmpi_boot::board::{LOADER, LOADER_SIZE};
 use secmpi_boot::handover::{self, Handover};
-use secmpi_hafnium::{Images, Machine, SignedBundle, pack};
+use secmpi_hafnium::{Board, Images, Machine, SignedBundle, pack};
 use secmpi_wire::{Assurance, JobId, PublicKey, SigningKey};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -34,7 +34,8 @@ fn boot(bundle: &SignedBundle) -> (String, Vec<u8>) {
 
 /// Runs a board until it powers itself off, and gives its console.
 fn run(directory: &std::path::Path, bundle: &SignedBundle) -> String {
-    let mut machine = Machine::boot(directory, &file("SECMPI_TEST_LOADER"), bundle, [2; 6]).unwrap();
+    Machine::install(directory, &file("SECMPI_TEST_LOADER"), bundle).unwrap();
+    let mut machine = Machine::boot(directory, &Board::new(&node(), None).unwrap(), [2; 6]).unwrap();
     let start = Instant::now();
     while machine.check().is_ok() && start.elapsed() < Duration::from_secs(120) {
         std::thread::sleep(Duration::from_millis(20));
@@ -47,7 +48,7 @@ fn run(directory: &std::path::Path, bundle: &SignedBundle) -> String {
 fn appraise(page: &Handover, owner: &Arc<SigningKey>, attestation_key: &[u8], bundle: [u8; 32]) -> Step {
     let mut policy = Policy::builtin(Assurance::Simulated);
     policy.trust_simulated_arm_node(attestation_key);
-    policy.default_arm_bundle(bundle);
+    policy.trust_arm_bundle(bundle);
     let &Handover { seed, keys, attestation_key, quote, signature, bundle, .. } = page;
     let boot = HafniumBoot { owner: PublicKey(page.owner), bundle, keys, attestation_key, quote, signature };
     let attester = HafniumAttester::new(SigningKey::from_seed(seed).unwrap(), boot);

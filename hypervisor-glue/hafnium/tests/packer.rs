@@ -68,7 +68,7 @@ fn the_digest_depends_on_the_inputs_alone() {
 fn images_that_do_not_fit_are_refused() {
     let owner = SigningKey::generate().unwrap();
     let refusal = |images: Images| pack(&node(), images, &owner).err().unwrap();
-    assert_eq!(refusal(images(&program(40 << 20))), ImageError::VmTooSmall("b".into(), 86));
+    assert_eq!(refusal(images(&program(40 << 20))), ImageError::VmTooSmall("b".into(), 96));
     let large = refusal(Images { secondary_kernel: &vec![0; 9 << 20], ..images(&program(1)) });
     assert_eq!(large.to_string(), "Kitten takes 9 MiB, and there is room for 8 MiB");
 }
@@ -81,14 +81,17 @@ fn linux_lies_clear_of_the_tree_and_the_initrd() {
     assert!(*kernel == linux && address.is_multiple_of(2 << 20) && address + kernel.len() as u64 <= *tree_address);
     assert_eq!(filter(&["cpio", "--quiet", "-t"], initrd), b"manifest.dtb\nrelay\nsecondary\n");
     let board = source(tree);
-    assert!(board.contains("arm,sbsa-uart") && board.contains(" -- 1,2\""), "{board}");
+    assert!(board.contains("arm,sbsa-uart") && board.contains(" -- a:1:0,b:2:0\""), "{board}");
 }
 
 #[test]
-fn rings_need_a_kitten_that_has_them() {
-    let (rings, program) = (node_with("channel = 'ring'"), program(1));
-    assert_eq!(pack(&rings, images(&program), &SigningKey::generate().unwrap()).err(), Some(ImageError::NoRing));
-    let images = Images { secondary_kernel: b"secmpi-kitten-ring-1", ..images(&program) };
-    assert!(source(&segments_of(&rings, images)[3].1).contains("secmpi,rings"));
-    assert!(!source(&segments_of(&node(), images)[3].1).contains("secmpi,rings"));
+fn a_vm_that_owns_a_core_has_rings_and_knows_its_like() {
+    let vm = |name, owns| format!("[[vm]]\nname = '{name}'\nmemory_mib = 64\nown_core = {owns}\n");
+    let text = format!("version = 1\nmemory_mib = 512\n{}{}{}", vm("a", true), vm("b", false), vm("c", true));
+    let segments = segments_of(&Node::parse(&text).unwrap(), images(&program(1)));
+    let [board, a, b, c] = [1, 3, 5, 7].map(|index| source(&segments[index].1));
+    assert!(board.contains("cpu@2") && board.contains("init_argv=a:1:1,b:1:0,c:1:2"), "{board}");
+    assert_eq!([&a, &b, &c].map(|tree| tree.contains("secmpi,rings")), [true, false, true]);
+    assert!(a.contains(":2\"") && c.contains(":0\""), "{a} {c}");
+    assert!(source(&segments_of(&node_with("channel = 'ring'"), images(&program(1)))[3].1).contains("secmpi,rings"));
 }

@@ -1,4 +1,4 @@
-//! `secmpi cc`: the cross compiler, with MPICH, UCX, sectcp and the agent linked in statically.
+//! `secmpi cc`: the cross compiler, with MPICH, UCX and sectcp linked in statically.
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -6,21 +6,12 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
 
-const COMPILER: &str = "aarch64-linux-gnu-gcc";
-const LIBRARIES: [&str; 9] = ["secmpi_kitten", "mpich", "ucp", "uct", "ucs", "ucm", "hwloc", "numa", "sodium"];
+const LIBRARIES: [&str; 10] =
+    ["secmpi_kitten", "mpichfort", "mpich", "ucp", "uct", "ucs", "ucm", "hwloc", "numa", "sodium"];
 /// Symbols that nothing calls: constructors, and our PMI, which must be chosen before MPICH's own.
-const KEPT: [&str; 5] = ["SECMPI_BEFORE_CONSTRUCTORS", "PMI_Init", "ucp_global_init", "uct_init", "ucs_init"];
-/// Each function of `enclave-guest/kitten/libc`, and the names under which the program and glibc call for it.
-const REPLACED: [(&str, &[&str]); 12] = [
-    ("__wrap_main", &["main"]),
-    ("__wrap__exit", &["_exit"]),
-    ("__wrap_abort", &["abort"]),
-    ("__wrap_write", &["write", "__write"]),
-    ("__wrap_writev", &["writev"]),
-    ("__wrap_read", &["read", "__read"]),
-    ("__wrap_clock_nanosleep", &["clock_nanosleep", "__clock_nanosleep"]),
-    ("__wrap_mmap", &["mmap", "mmap64"]),
-    ("secmpi_unsupported", &["socket", "__socket", "socketpair", "eventfd"]),
+const KEPT: [&str; 4] = ["PMI_Init", "ucp_global_init", "uct_init", "ucs_init"];
+/// Functions of `enclave-guest/kitten/rank`, and those whose place each takes.
+const REPLACED: [(&str, &[&str]); 3] = [
     ("secmpi_random", &["ucs_generate_uuid"]),
     // UCX's shared memory, which a VM has no one to share with.
     ("secmpi_null", &["uct_posix_init", "uct_posix_cleanup", "uct_sysv_init", "uct_sysv_cleanup"]),
@@ -45,6 +36,9 @@ pub(crate) struct Args {
     /// What the program will run on
     #[arg(long, value_enum)]
     target: Target,
+    /// Use gfortran, and link its library
+    #[arg(long)]
+    fortran: bool,
     /// The compiler's options and files
     #[arg(value_name = "ARGS", required = true, trailing_var_arg = true, allow_hyphen_values = true)]
     arguments: Vec<OsString>,
@@ -56,29 +50,27 @@ enum Target {
     Kitten,
 }
 
-pub(crate) fn run(Args { target: Target::Kitten, arguments }: Args) -> Result<ExitCode> {
+pub(crate) fn run(Args { target: Target::Kitten, fortran, arguments }: Args) -> Result<ExitCode> {
     let directory = crate::install::prefix()?.join(super::FILES);
     ensure!(directory.join("libsecmpi_kitten.a").exists(), super::NOT_BUILT);
-    let mut command = Command::new(COMPILER);
+    let compiler = if fortran { "gfortran" } else { "gcc" };
+    let mut command = Command::new(format!("aarch64-linux-gnu-{compiler}"));
     command.arg("-I").arg(directory.join("include")).args(&arguments);
     if !arguments.iter().any(|argument| ["-c", "-S", "-E", "-M", "-MM"].iter().any(|flag| argument == flag)) {
         command.arg("-L").arg(directory).args(link_options());
     }
-    Err(command.exec()).with_context(|| format!("cannot run {COMPILER}; install gcc-aarch64-linux-gnu"))
+    Err(command.exec()).with_context(|| format!("cannot run the compiler; install {compiler}-aarch64-linux-gnu"))
 }
 
 fn link_options() -> Vec<String> {
-    // Debugging data would only be measured and copied: nothing can debug a VM.
-    let mut options: Vec<String> = ["-static", "-no-pie", "-Wl,--gc-sections,--strip-debug"].map(Into::into).into();
+    // Symbols would only be staged and hashed: nothing can debug a VM.
+    let mut options: Vec<String> = ["-static", "-no-pie", "-Wl,--gc-sections,--strip-all"].map(Into::into).into();
     options.extend(KEPT.map(|symbol| format!("-Wl,--undefined={symbol}")));
     for (function, names) in REPLACED {
         options.push(format!("-Wl,--undefined={function}"));
-        for name in names {
-            options.push(format!("-Wl,--wrap={name}"));
-            let wrapper = format!("__wrap_{name}");
-            options.extend((wrapper != function).then(|| format!("-Wl,--defsym={wrapper}={function}")));
-        }
+        options.extend(names.iter().map(|name| format!("-Wl,--wrap={name},--defsym=__wrap_{name}={function}")));
     }
+    options.push("-Wl,--wrap=MPI_File_open,--wrap=PMPI_File_open".into());
     let nestings =
         DATATYPES.map(|outer| DATATYPES.map(|inner| format!("yaksuri_seqi_populate_pupfns_{outer}_{inner}")));
     for name in nestings.as_flattened() {

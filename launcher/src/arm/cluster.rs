@@ -1,141 +1,96 @@
-//! The directory of an Arm cluster: the user's two binaries, the nodes' description, the policy, and each node's TPM.
+//! The directory of an Arm cluster. To a job it is one of standing agents; all else is below `arm/`.
 
-use std::fs::{self, File};
-use std::os::unix::fs::DirBuilderExt;
+use std::fs::{self, DirBuilder};
+use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use secmpi_attest::{Policy, versioned_toml};
-use secmpi_hafnium::{Machine, Node};
-use secmpi_stream::Address;
-use secmpi_wire::Assurance;
-use serde::Deserialize;
+use secmpi_hafnium::{Control, VmState};
 
-const VERSION: u32 = 1;
-/// Everything is below this, so that `vm down` removes nothing of the user's.
+use crate::console;
+
 const STATE: &str = "arm";
-const SUMMARY: &str = "cluster.toml";
-const DESCRIPTION: &str = "node.toml";
+const NODES: &str = "cluster.toml";
 const POLICY: &str = "policy.toml";
-const HAFNIUM: &str = "hafnium.bin";
-const KITTEN: &str = "kitten.bin";
+const CONSOLE: &str = "console.log";
+const LAST_LINES: usize = 12;
 
-#[derive(Deserialize)]
-struct Summary {
-    #[serde(default)]
-    nodes: u8,
-}
-
-/// A cluster that no other secmpi uses while this lives.
 pub(crate) struct Cluster {
-    state: PathBuf,
-    pub(super) nodes: u16,
-    pub(super) node: Node,
-    _lock: File,
-}
-
-pub(super) fn read(path: &Path) -> Result<Vec<u8>> {
-    fs::read(path).with_context(|| format!("cannot read {}", path.display()))
-}
-
-fn lock(directory: &Path) -> Result<File> {
-    let lock = File::open(directory)?;
-    ensure!(lock.try_lock().is_ok(), "another secmpi is using this cluster, which runs one job at a time");
-    Ok(lock)
+    pub(super) path: PathBuf,
+    pub(super) control: Control,
 }
 
 impl Cluster {
-    pub(crate) fn is_at(directory: &Path) -> bool {
-        directory.join(STATE).join(SUMMARY).exists()
+    fn named(path: &Path) -> Self {
+        Self { path: path.into(), control: Control(path.join(STATE)) }
     }
 
-    pub(super) fn create(
-        directory: &Path,
-        hafnium: &Path,
-        kitten: &Path,
-        description: &str,
-        nodes: u8,
-    ) -> Result<Self> {
-        let node = Node::parse(description).context("the node's description is not valid")?;
-        let (hafnium_image, kitten_image) = (read(hafnium)?, read(kitten)?);
-        secmpi_hafnium::check_hafnium(&hafnium_image).with_context(|| hafnium.display().to_string())?;
-        secmpi_hafnium::check_kitten(&kitten_image).with_context(|| kitten.display().to_string())?;
+    pub(crate) fn at(path: &Path) -> Option<Self> {
+        Some(Self::named(path)).filter(|cluster| cluster.control.machine(1).exists())
+    }
 
-        fs::create_dir_all(directory).context("cannot create the directory")?;
-        let (_lock, state) = (lock(directory)?, directory.join(STATE));
-        let taken = state.exists() || directory.join(SUMMARY).exists();
-        ensure!(!taken, "it holds a cluster already: end that with `secmpi vm down`, or name another directory");
-        fs::DirBuilder::new().mode(0o700).create(&state)?;
-        let cluster = Self { state, nodes: nodes.into(), node, _lock };
-        let summary = format!("version = {VERSION}\nnodes = {nodes}\n");
-        let files: [(_, &[u8]); _] = [
-            (SUMMARY, summary.as_bytes()),
-            (DESCRIPTION, description.as_bytes()),
-            (HAFNIUM, &hafnium_image),
-            (KITTEN, &kitten_image),
-        ];
-        match cluster.fill(&files) {
-            Ok(()) => Ok(cluster),
-            Err(error) => cluster.remove().and(Err(error)),
+    pub(super) fn create(path: &Path) -> Result<Self> {
+        fs::create_dir_all(path).context("cannot create the directory")?;
+        for name in [STATE, NODES, POLICY] {
+            let is_free = path.join(name).symlink_metadata().is_err();
+            ensure!(is_free, "it has {name} already: end its cluster with `secmpi vm down`, or name another directory");
         }
+        DirBuilder::new().mode(0o700).create(path.join(STATE))?;
+        Ok(Self::named(path))
     }
 
-    fn fill(&self, files: &[(&str, &[u8])]) -> Result<()> {
-        files.iter().try_for_each(|(name, data)| fs::write(self.state.join(name), data))?;
-        let mut policy = Policy::builtin(Assurance::Simulated);
-        for node in 1..=self.nodes {
-            policy.trust_simulated_arm_node(&Machine::provision(&self.machine(node))?);
-        }
-        Ok(fs::write(self.policy(), policy.to_toml())?)
-    }
-
-    pub(crate) fn open(directory: &Path) -> Result<Self> {
-        let (_lock, state) = (lock(directory)?, directory.join(STATE));
-        let text = |name| anyhow::Ok(String::from_utf8(read(&state.join(name))?)?);
-        let Summary { nodes } = versioned_toml(&text(SUMMARY)?, VERSION).context("cannot use its cluster.toml")?;
-        ensure!(nodes > 0, "its cluster.toml lists no nodes");
-        let node = Node::parse(&text(DESCRIPTION)?).context("its node.toml is not valid")?;
-        Ok(Self { state, nodes: nodes.into(), node, _lock })
+    pub(super) fn write(&self, policy: &str, vms: &[VmState]) -> Result<()> {
+        fs::write(self.control.0.join(POLICY), policy)?;
+        let table = |VmState { name, agent, address, .. }: &VmState| {
+            format!("\n[[node]]\nname = \"{name}\"\nagent = \"{agent}\"\nslots = 1\naddresses = [\"{address}\"]\n")
+        };
+        let tables: String = vms.iter().map(table).collect();
+        fs::write(self.control.0.join(NODES), format!("version = 1\npreload_binary = true\n{tables}"))?;
+        Ok([POLICY, NODES].iter().try_for_each(|name| symlink(Path::new(STATE).join(name), self.path.join(name)))?)
     }
 
     /// Removes the cluster, even if its files are damaged.
-    pub(crate) fn take_down(directory: &Path) -> Result<()> {
-        let _lock = lock(directory)?;
-        Ok(fs::remove_dir_all(directory.join(STATE))?)
+    pub(crate) fn take_down(&self) -> Result<()> {
+        self.control.stop()?;
+        for link in [POLICY, NODES].map(|name| self.path.join(name)) {
+            if link.read_link().is_ok_and(|target| target.starts_with(STATE)) {
+                fs::remove_file(link)?;
+            }
+        }
+        Ok(fs::remove_dir_all(&self.control.0)?)
     }
 
-    pub(super) fn remove(self) -> Result<()> {
-        Ok(fs::remove_dir_all(&self.state)?)
-    }
-
-    pub(crate) fn listing(&self, json: bool) -> String {
-        let names = self.vms().into_iter().map(|(name, _)| name);
-        if json {
-            format!("{:#}", serde_json::Value::from_iter(names.map(|name| serde_json::json!({ "name": name }))))
-        } else {
-            names.map(|name| format!("{name}: off until a job starts\n")).collect()
+    /// Keeps the consoles beside what `take_down` removes, and shows how the first ends.
+    pub(super) fn keep_consoles(&self, nodes: u16) {
+        for node in 1..=nodes {
+            let kept = self.path.join(format!("node{node}-{CONSOLE}"));
+            if fs::copy(self.control.machine(node).join(CONSOLE), &kept).is_ok() {
+                let text = String::from_utf8_lossy(&fs::read(&kept).unwrap_or_default()).into_owned();
+                let lines = Vec::from_iter(text.lines().map(|line| line.trim_end().replace(char::is_control, " ")));
+                let last = &lines[lines.len().saturating_sub(if node == 1 { LAST_LINES } else { 0 })..];
+                let last: String = last.iter().map(|line| format!("\n  {line}")).collect();
+                console::note(format_args!("node{node}'s console is kept in {}{last}", kept.display()));
+            }
         }
     }
 
-    /// Every VM with its name, in the order in which ranks fill them.
-    pub(super) fn vms(&self) -> Vec<(String, Address)> {
-        let of_node = |node| {
-            let vms = (0..).zip(self.node.partitions());
-            vms.map(move |(vm, partition)| (format!("node{node}/{}", partition.name), Address { node, vm }))
+    pub(crate) fn listing(&self, json: bool) -> Result<String> {
+        let line = |VmState { name, agent, stopped, .. }: VmState| match stopped {
+            Some(cause) => format!("{name}: stopped: {cause}\n"),
+            None => format!("{name}: up, at {agent}\n"),
         };
-        (1..=self.nodes).flat_map(of_node).collect()
+        let states = self.control.states()?;
+        Ok(if json { serde_json::to_string_pretty(&states)? } else { states.into_iter().map(line).collect() })
     }
 
-    pub(super) fn machine(&self, node: u16) -> PathBuf {
-        self.state.join(format!("node{node}"))
-    }
-
-    pub(super) fn policy(&self) -> PathBuf {
-        self.state.join(POLICY)
-    }
-
-    /// Hafnium and Kitten.
-    pub(super) fn binaries(&self) -> Result<(Vec<u8>, Vec<u8>)> {
-        Ok((read(&self.state.join(HAFNIUM))?, read(&self.state.join(KITTEN))?))
+    /// Why VMs have stopped, a line each.
+    pub(crate) fn troubles(&self) -> Vec<String> {
+        let states = match self.control.states() {
+            Ok(states) => states,
+            Err(error) => return vec![format!("cluster {}: {error}", self.path.display())],
+        };
+        let stopped =
+            states.iter().filter_map(|vm| Some((vm.name.as_str(), format!("stopped: {}", vm.stopped.as_ref()?))));
+        console::by_message(stopped)
     }
 }

@@ -54,8 +54,10 @@ pub(super) fn read(words: &[OsString], options: &mut Options) -> Result<(Vec<OsS
     let launcher = options.mpirun.clone().unwrap_or_else(|| "mpirun".into());
     let parse = |words: &[OsString]| line::parse(words, &|option, _| mpirun::count_values(&launcher, option));
     let mut parts = parse(words);
-    // Staging would write to the volume, which every node sees anyway.
-    if options.volume.is_none() {
+    if options.nodes.lack_programs()? {
+        stage_programs(&mut parts, &mut options.stage_in)?;
+    } else if options.volume.is_none() {
+        // Staging would write to the volume, which every node sees anyway.
         stage_preloads(&mut parts, &mut options.stage_in);
     }
     let mut line = Line::default();
@@ -69,6 +71,21 @@ pub(super) fn read(words: &[OsString], options: &mut Options) -> Result<(Vec<OsS
     let arguments = line::join(&parts);
     ensure!(!arguments.is_empty(), "name the program to run");
     Ok((secmpi_stage::staged_arguments(arguments, &options.stage_in), line))
+}
+
+/// For nodes that have no programs of their own.
+fn stage_programs(parts: &mut [Part], stage_in: &mut Vec<PathBuf>) -> Result<()> {
+    for part in parts {
+        part.flags.retain(|flag| !flag.is(&["s", "preload-binary"]));
+        if part.rest.first().is_some_and(|word| word == "--") {
+            part.rest.remove(0);
+        }
+        if let Some(program) = part.program().map(PathBuf::from) {
+            ensure!(program.is_file(), "there is no file {}, and these nodes have no programs", program.display());
+            stage_in.extend(Some(program).filter(|program| !stage_in.contains(program)));
+        }
+    }
+    Ok(())
 }
 
 /// `--preload-binary` is for nodes that lack the program, and mpirun now runs on one of them.

@@ -8,7 +8,6 @@ use secmpi_proto::plan::{PortRange, Service, Times};
 use secmpi_store::Location;
 use secmpi_wire::Suite;
 
-use crate::arm;
 use crate::nodes::NodeArgs;
 
 /// A week, which is well within what the kernel's TCP can be told to wait.
@@ -87,19 +86,5 @@ impl Options {
             ensure!(path.to_str().is_some(), "{} is not UTF-8: rename it", path.display());
         }
         Ok(())
-    }
-
-    /// `None` unless the nodes are those of an Arm cluster.
-    pub fn for_arm(&self) -> Result<Option<arm::RunOptions<'_>>> {
-        let Some(cluster) = self.nodes.cluster.as_deref().filter(|path| arm::Cluster::is_at(path)) else {
-            return Ok(None);
-        };
-        let plain = matches!(self, Self { mpirun: None, ports: None, detach: false, attest: None, capture: None, .. });
-        ensure!(
-            plain && self.volume.is_none() && !self.is_staged() && self.allow.is_empty() && self.share.is_empty(),
-            "an Arm cluster takes only --policy, --receipt and --suite, and mpirun's -np and -x"
-        );
-        let (policy, receipt) = (self.nodes.policy.as_deref(), self.receipt.as_deref());
-        Ok(Some(arm::RunOptions { cluster, policy, receipt, suite: self.suite }))
     }
 }

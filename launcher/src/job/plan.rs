@@ -74,6 +74,7 @@ pub(super) fn make(
         attestation: None,
         volume,
         line: Line::default(),
+        made: std::time::SystemTime::now(),
     })
 }
 

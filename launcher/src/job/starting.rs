@@ -13,12 +13,12 @@ use secmpi_stage::Paths;
 use super::driver::{self, Manner};
 use super::enrol::{self, Admitted};
 use super::options::Options;
-use super::reach::Job;
+use super::reach::{Job, all_nodes};
 use super::signals::Signals;
 use super::{arguments, input, placement, volume};
 use crate::console::{self, block_on, note};
 use crate::nodes::{self, Links, Nodes};
-use crate::{arm, receipt};
+use crate::receipt;
 
 #[derive(clap::Args)]
 #[command(override_usage = "secmpi run NODES [OPTIONS] [MPIRUN OPTIONS] PROGRAM [ARGS]")]
@@ -40,15 +40,11 @@ pub(crate) struct ShellArgs {
 }
 
 pub(crate) fn run(mut args: RunArgs) -> Result<ExitCode> {
-    if let Some(options) = args.options.for_arm()? {
-        return arm::run(options, args.mpirun_arguments);
-    }
     let (arguments, line) = arguments::read(&args.mpirun_arguments, &mut args.options)?;
     start(&args.options, Program::Mpirun(arguments), line)
 }
 
 pub(crate) fn shell(args: ShellArgs) -> Result<ExitCode> {
-    ensure!(args.options.for_arm()?.is_none(), "a Kitten VM has no shell: use `secmpi run`");
     let has_commands = args.command.is_some() || !std::io::stdin().is_terminal();
     ensure!(has_commands || !args.options.detach, "a detached shell has no terminal: give it a command with -c");
     start(&args.options, Program::Shell(args.command), Line::default())
@@ -115,7 +111,10 @@ async fn prepare(
     job.record.save()?;
     enrol::join(job, &plan).await?;
     volume::mount(job, options).await?;
-    job.record.staged_in = secmpi_stage::stage_in(job, &paths.inputs).await?;
+    let staged = secmpi_stage::stage_in(job, &paths.inputs).await;
+    // A stream that breaks off does not know why.
+    all_nodes(job.nodes().map(|node| job.name(node)), job.nodes().map(|node| Ok(job.link(node)?)).collect())?;
+    job.record.staged_in = staged?;
     if let Program::Mpirun(arguments) = program {
         job.record.admission.programs = secmpi_stage::programs(job, plan.directory.as_deref(), arguments).await?;
     }

@@ -16,6 +16,9 @@ const VERSION: u32 = 1;
 struct File {
     #[serde(rename = "version")]
     _version: u32,
+    /// The nodes have no programs, so every job stages its own.
+    #[serde(default)]
+    preload_binary: bool,
     #[serde(default)]
     node: Vec<Node>,
 }
@@ -31,12 +34,20 @@ struct Node {
     addresses: Vec<IpAddr>,
 }
 
-pub(super) fn read(directory: &Path) -> Result<Vec<Target>> {
+pub(super) struct Cluster {
+    pub targets: Vec<Target>,
+    pub lacks_programs: bool,
+}
+
+pub(super) fn read(directory: &Path) -> Result<Cluster> {
     let path = directory.join("cluster.toml");
+    if let Some(cluster) = crate::arm::Cluster::at(directory).filter(|_| !path.exists()) {
+        anyhow::bail!("{}", cluster.troubles().join("\n"));
+    }
     parse(&secmpi_attest::read_text(&path)?).with_context(|| format!("cannot use {}", path.display()))
 }
 
-fn parse(text: &str) -> Result<Vec<Target>> {
+fn parse(text: &str) -> Result<Cluster> {
     let file: File = secmpi_attest::versioned_toml(text, VERSION)?;
     ensure!(!file.node.is_empty(), "it has no [[node]]");
     let mut names = std::collections::HashSet::new();
@@ -51,7 +62,10 @@ fn parse(text: &str) -> Result<Vec<Target>> {
             addresses: node.addresses,
         })
     };
-    file.node.into_iter().map(target).collect()
+    Ok(Cluster {
+        targets: file.node.into_iter().map(target).collect::<Result<_>>()?,
+        lacks_programs: file.preload_binary,
+    })
 }
 
 #[cfg(test)]
@@ -61,7 +75,7 @@ mod tests {
     #[test]
     fn an_agent_is_at_the_nodes_name_and_usual_port_unless_stated() {
         let text = "version = 1\nnode = [{name='a'}, {name='b', agent='fd00::2'}, {name='c', agent='[::1]:9'}, {name='d', agent='x:9'}]";
-        let addresses = parse(text).unwrap().into_iter().map(|target| match target.route {
+        let addresses = parse(text).unwrap().targets.into_iter().map(|target| match target.route {
             Route::Standing { address } => address,
             other => panic!("{other:?}"),
         });
@@ -78,7 +92,7 @@ mod tests {
             ("version = 1\nnode = [{name='a', slot=2}]", "unknown field `slot`"),
             ("version = 1\nnode = [{name='a', slots=0}]", "nonzero"),
         ] {
-            assert!(parse(text).unwrap_err().to_string().contains(cause), "{text}");
+            assert!(parse(text).err().unwrap().to_string().contains(cause), "{text}");
         }
     }
 }

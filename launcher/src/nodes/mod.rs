@@ -91,12 +91,17 @@ impl NodeArgs {
         }
         ensure!(capture.is_none(), "--capture needs --local; on real nodes, use tcpdump");
         let targets = match &self.cluster {
-            Some(directory) => cluster_file::read(directory)?,
+            Some(directory) => cluster_file::read(directory)?.targets,
             None => self.targets()?,
         };
         ensure!(targets.len() <= MAX_NODES, "a job has at most {MAX_NODES} nodes, not {}", targets.len());
         let spread = self.host.is_some() && targets.iter().all(|target| target.slots.is_none());
         Ok(Nodes { targets, policy, spread, local: None })
+    }
+
+    /// Whether a job must bring its program along.
+    pub fn lack_programs(&self) -> Result<bool> {
+        Ok(self.cluster.as_deref().map(cluster_file::read).transpose()?.is_some_and(|cluster| cluster.lacks_programs))
     }
 
     /// The hosts of the list or the hostfile.

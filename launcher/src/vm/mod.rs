@@ -12,10 +12,10 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use secmpi_qemu::{Node, State};
 
-use crate::console;
+use crate::{arm, console};
 use directory::Directory;
 use guests::{Guest, describe};
 
@@ -50,6 +50,13 @@ enum Verb {
         #[arg(value_name = "NODE")]
         nodes: Vec<String>,
     },
+    /// Open the console of an Arm node, on which a Linux primary has a shell
+    Login {
+        #[command(flatten)]
+        cluster: Cluster,
+        #[arg(value_name = "NODE", default_value = "node1")]
+        node: String,
+    },
     /// End the guests, and remove their state
     Down {
         #[command(flatten)]
@@ -71,18 +78,22 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let (Verb::Up { cluster, .. }
     | Verb::List { cluster, .. }
     | Verb::Reset { cluster, .. }
+    | Verb::Login { cluster, .. }
     | Verb::Down { cluster, .. }) = &args.verb;
     let directory = Directory { path: cluster.path.clone() };
-    let is_arm = crate::arm::Cluster::is_at(&cluster.path);
-    match &args.verb {
-        Verb::Up { .. } if is_arm => Err(anyhow::anyhow!("it holds a cluster already: end that with `secmpi vm down`")),
-        Verb::List { json, .. } if is_arm => list_arm(&cluster.path, *json),
-        Verb::Reset { .. } if is_arm => Err(anyhow::anyhow!("Arm nodes need no reset: each job boots them anew")),
-        Verb::Down { .. } if is_arm => crate::arm::Cluster::take_down(&cluster.path),
-        Verb::Up { options, .. } => up::run(&directory, options),
-        Verb::List { json, .. } => console::block_on(list(&directory, *json)),
-        Verb::Reset { nodes, .. } => console::block_on(async { directory.guests()?.reset(nodes).await }),
-        Verb::Down { force, .. } => console::block_on(down(&directory, *force)),
+    match (&args.verb, arm::Cluster::at(&cluster.path)) {
+        (Verb::Up { .. }, Some(_)) => Err(anyhow!("it holds a cluster already: end that with `secmpi vm down`")),
+        (Verb::List { json, .. }, Some(arm)) => {
+            arm.listing(*json).and_then(|text| Ok(console::print_result(&text).map(drop)?))
+        }
+        (Verb::Reset { nodes, .. }, Some(arm)) => arm.reset(nodes),
+        (Verb::Login { node, .. }, Some(arm)) => arm.login(node),
+        (Verb::Down { .. }, Some(arm)) => arm.take_down(),
+        (Verb::Up { options, .. }, None) => up::run(&directory, options),
+        (Verb::List { json, .. }, None) => console::block_on(list(&directory, *json)),
+        (Verb::Reset { nodes, .. }, None) => console::block_on(async { directory.guests()?.reset(nodes).await }),
+        (Verb::Login { .. }, None) => Err(anyhow!("only Arm nodes have a login; in other guests, use `secmpi shell`")),
+        (Verb::Down { force, .. }, None) => console::block_on(down(&directory, *force)),
     }
     .with_context(|| format!("cluster {}", cluster.path.display()))?;
     Ok(ExitCode::SUCCESS)
@@ -93,7 +104,7 @@ pub(crate) fn stopped_nodes(cluster: &Path) -> Vec<String> {
     const LIMIT: Duration = Duration::from_secs(15);
     let directory = Directory { path: cluster.to_owned() };
     if !directory.has_guests() {
-        return Vec::new();
+        return arm::Cluster::at(cluster).map(|arm| arm.troubles()).unwrap_or_default();
     }
     console::block_on(async { tokio::time::timeout(LIMIT, troubles(&directory)).await? }).unwrap_or_default()
 }
@@ -155,8 +166,4 @@ async fn down(directory: &Directory, force: bool) -> Result<()> {
         return Ok(());
     }
     directory.take_down(directory.guests(), force).await
-}
-
-fn list_arm(cluster: &Path, json: bool) -> Result<()> {
-    Ok(console::print_result(&crate::arm::Cluster::open(cluster)?.listing(json)).map(drop)?)
 }

@@ -16,7 +16,10 @@ use crate::{console, hosts, nodes};
 
 pub(super) fn run(directory: &Directory, options: &Options) -> Result<()> {
     if options.platform != Platform::Hafnium {
-        ensure!(options.arm.description.is_none(), "--description needs --platform hafnium");
+        ensure!(
+            options.arm.description.is_none() && options.arm.cpu.is_none(),
+            "--description and --cpu need --platform hafnium"
+        );
         return console::block_on(up(directory, options));
     }
     let Options { image: None, owner: None, capture: None, firmware: None, host: None, hostfile: None, .. } = options

@@ -5,18 +5,18 @@ use crate::config::Config;
 use crate::ep::{self, Peer};
 use crate::events::{self, Ticket};
 use crate::job::Job;
-#[cfg(feature = "kitten")]
-use crate::kitten::network::Tcp;
+#[cfg(feature = "linked")]
+use crate::linked::network::Tcp;
 use crate::ucx::abi::{
     BaseIface, ERR_BUSY, ERR_IO_ERROR, ERR_NO_DEVICE, ERR_UNSUPPORTED, Function, Handle, IfaceOps, IfaceParams, OK,
     Status,
 };
 use crate::ucx::{InternalOps, Ucx, unsupported};
-#[cfg(feature = "kitten")]
+#[cfg(feature = "linked")]
 use crate::ucx::{unsupported as event_arm, unsupported as event_fd};
 use crate::{complain, devices, operations, pending, query};
 use secmpi_link::tcp::SocketOptions;
-#[cfg(not(feature = "kitten"))]
+#[cfg(not(feature = "linked"))]
 use secmpi_link::tcp::Tcp;
 use secmpi_link::{Link, Memory, Span};
 use std::cell::{RefCell, UnsafeCell};
@@ -249,14 +249,14 @@ unsafe extern "C" fn close(iface: *mut Iface) {
     live.job.count(live.link.stats());
 }
 
-#[cfg(not(feature = "kitten"))]
+#[cfg(not(feature = "linked"))]
 extern "C" fn event_fd(iface: &Iface, fd: &mut c_int) -> Status {
     let Some(live) = iface.live_or_complain() else { return ERR_NO_DEVICE };
     *fd = live.link.with_network(|tcp| tcp.as_fd().as_raw_fd());
     OK
 }
 
-#[cfg(not(feature = "kitten"))]
+#[cfg(not(feature = "linked"))]
 extern "C" fn event_arm(iface: &Iface, _events: c_uint) -> Status {
     let Some(live) = &iface.live else { return ERR_NO_DEVICE };
     let idle = live.link.idle_time();

@@ -1,25 +1,20 @@
 //! This rank's place in its job, as its node's agent tells it.
 
+use crate::agent::Agent;
 use crate::complain;
 use secmpi_link::Stats;
 use secmpi_link::tcp::SocketOptions;
 use secmpi_link::wire::handshake::Credentials;
-use secmpi_link::wire::{JobId, PublicKey, SigningKey};
-use secmpi_proto::frame;
+use secmpi_link::wire::{JobId, PublicKey};
 use secmpi_proto::rank::{self, Grant, Report};
 use secmpi_proto::routes::{Address, private_address};
 use std::collections::HashMap;
-use std::error::Error;
-use std::io::{self, Read, Write};
+use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
-use zeroize::Zeroizing;
 
-const AGENT_TIME: Duration = Duration::from_secs(60);
 /// How long the agent gets to end this rank, after which the rank ends itself.
 const END_TIME: Duration = Duration::from_secs(2);
 const RANK_VARIABLES: [&str; 3] = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"];
@@ -32,8 +27,7 @@ pub(crate) struct Job {
     pub(crate) has_private_network: bool,
     node: usize,
     addresses: Vec<Vec<Address>>,
-    agent: Mutex<UnixStream>,
-    sockets: Mutex<UnixStream>,
+    agent: Agent,
     /// How many peers are silent on each node.
     silent: Mutex<HashMap<usize, usize>>,
 }
@@ -42,32 +36,17 @@ impl Job {
     /// The job, joined on first use, or why this process is in none.
     pub(crate) fn get() -> Result<&'static Self, &'static str> {
         static JOB: OnceLock<Result<Job, String>> = OnceLock::new();
-        let join = || {
-            let path = std::env::var_os(rank::SOCKET_VARIABLE)
-                .ok_or("this process has no roster; start it with `secmpi run`, or inside `secmpi shell`")?;
-            Self::join(path.as_ref())
-                .map_err(|error| format!("no roster from the agent at {}: {error}", path.display()))
-        };
-        JOB.get_or_init(join).as_ref().map_err(String::as_str)
+        JOB.get_or_init(Self::join).as_ref().map_err(String::as_str)
     }
 
-    fn join(path: &Path) -> Result<Self, Box<dyn Error>> {
-        // Before any transport of UCX opens an interface.
-        secmpi_link::tcp::raise_file_limit();
+    fn join() -> Result<Self, String> {
         let rank = RANK_VARIABLES.iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
-        let mut agent = UnixStream::connect(path)?;
-        agent.set_read_timeout(Some(AGENT_TIME))?;
-        agent.set_write_timeout(Some(END_TIME))?;
-        agent.write_all(&frame::encode(&Report::Hello { version: rank::VERSION, rank }))?;
-        let Grant { roster, node, suite, addresses, ports, patience, has_private_network } =
-            frame::read(&mut agent, rank::MAX_GRANT)?;
-        let mut seed = Zeroizing::new([0; 32]);
-        agent.read_exact(&mut seed[..])?;
-        let key = SigningKey::from_seed(&seed)?;
+        let (agent, grant, key) = Agent::greet(&Report::Hello { version: rank::VERSION, rank })?;
+        let Grant { roster, node, suite, addresses, ports, patience, has_private_network } = grant;
         if roster.position(&key.public()) != Some(node) || addresses.len() != roster.nodes.len() {
-            return Err("its key, roster and addresses do not agree".into());
+            return Err("the agent's key, roster and addresses do not agree".into());
         }
-        let credentials = Arc::new(Credentials::new(key, roster, suite)?);
+        let credentials = Arc::new(Credentials::new(key, roster, suite).map_err(|error| error.to_string())?);
         Ok(Self {
             credentials,
             rank,
@@ -76,8 +55,7 @@ impl Job {
             has_private_network,
             node,
             addresses,
-            agent: Mutex::new(agent),
-            sockets: Mutex::new(UnixStream::connect(path.with_file_name(rank::SOCKETS))?),
+            agent,
             silent: Mutex::default(),
         })
     }
@@ -90,8 +68,7 @@ impl Job {
         {
             return (SocketOptions::default().source)(address);
         }
-        let sockets = job.sockets.lock().unwrap_or_else(PoisonError::into_inner);
-        rank::ask_for_socket(sockets.as_fd(), if address.is_ipv4() { 4 } else { 6 })
+        job.agent.blank_socket(if address.is_ipv4() { 4 } else { 6 })
     }
 
     pub(crate) fn id(&self) -> JobId {
@@ -113,7 +90,7 @@ impl Job {
 
     pub(crate) fn count(&self, Stats { sealed, opened }: Stats) {
         if sealed > 0 || opened > 0 {
-            self.report(&Report::Stats { sealed, opened });
+            self.agent.report(&Report::Stats { sealed, opened });
         }
     }
 
@@ -124,21 +101,17 @@ impl Job {
         let count = silent.entry(node).or_default();
         *count = if is_silent { *count + 1 } else { *count - 1 };
         if *count == usize::from(is_silent) {
-            self.report(&Report::Silence { node, is_silent });
+            self.agent.report(&Report::Silence { node, is_silent });
         }
     }
 
     /// Has the agent end the job with `message`. The program never runs on.
     pub(crate) fn end(&self, message: String) -> ! {
-        if self.report(&Report::Fault { message: message.clone() }) {
+        if self.agent.report(&Report::Fault { message: message.clone() }) {
             std::thread::sleep(END_TIME);
         }
         complain(message);
         // SAFETY: ending the process is always sound. Exit handlers would call MPI again.
         unsafe { libc::_exit(libc::EXIT_FAILURE) }
-    }
-
-    fn report(&self, report: &Report) -> bool {
-        self.agent.lock().unwrap_or_else(PoisonError::into_inner).write_all(&frame::encode(report)).is_ok()
     }
 }

@@ -2,21 +2,22 @@
 //!
 //! UCX calls an interface from one thread at a time, and its callbacks call the interface again. So an interface is
 //! only ever borrowed shared, and no cell stays borrowed across a callback.
-#![cfg_attr(feature = "kitten", allow(dead_code, unused_imports))]
+#![cfg_attr(feature = "linked", allow(dead_code, unused_imports))]
 
 mod address;
+#[cfg(not(feature = "linked"))]
+mod agent;
 mod config;
 mod devices;
-#[cfg(not(feature = "kitten"))]
+#[cfg(not(feature = "linked"))]
 mod entry;
 mod ep;
 mod events;
 mod iface;
-#[cfg(not(feature = "kitten"))]
 mod job;
-#[cfg(feature = "kitten")]
-mod kitten;
 mod limits;
+#[cfg(feature = "linked")]
+pub mod linked;
 mod operations;
 mod pending;
 mod plain_tcp;
@@ -24,8 +25,8 @@ mod query;
 mod register;
 mod ucx;
 
-#[cfg(feature = "kitten")]
-use kitten::job;
+#[cfg(feature = "linked")]
+use linked::agent;
 
 /// Tells the user why sectcp cannot go on. UCX's own log may be silenced, and would lose the cause.
 fn complain(message: impl std::fmt::Display) {

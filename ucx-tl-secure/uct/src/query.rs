@@ -50,7 +50,7 @@ pub(crate) unsafe extern "C" fn attributes(iface: &Iface, attr: *mut IfaceAttr) 
         | since(18, flag::INTER_NODE)
         | since(22, flag::PUT_AM_ORDER);
     // Kitten has no descriptors to wait on.
-    attr.event_flags = if cfg!(feature = "kitten") { 0 } else { flag::EVENT_SEND_COMP_RECV_FD };
+    attr.event_flags = if cfg!(feature = "linked") { 0 } else { flag::EVENT_SEND_COMP_RECV_FD };
     (attr.device_addr_len, attr.iface_addr_len) = (DEVICE_LEN, IfaceAddress::LEN);
     (attr.overhead, attr.shared_bandwidth) = if iface.ucx.minor >= 16 { COSTS } else { COSTS_BEFORE_1_16 };
     (attr.latency, attr.dedicated_bandwidth) = (LATENCY, 0.0);

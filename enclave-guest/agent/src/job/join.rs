@@ -9,12 +9,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use secmpi_mesh::Router;
 use secmpi_proto::control::Output;
-use secmpi_proto::plan::{Line, MAX_NODES, Plan};
+use secmpi_proto::plan::{Line, Plan};
 use secmpi_proto::rank::{Grant, SOCKETS};
 use secmpi_proto::status::Phase;
 use secmpi_sandbox::{Isolation, Sandbox, Spec, VOLUME, Volume};
 use secmpi_shim::REAL_SUFFIX;
-use secmpi_wire::Roster;
 use tokio::net::UnixStream;
 
 use super::member::{Member, Started};
@@ -64,20 +63,8 @@ pub(crate) async fn join(job: &Rc<Job>, plan: Plan, settings: &Settings) -> Resu
     Ok(warnings)
 }
 
-fn check_roster(job: &Job, plan: &Plan) -> Result<(Roster, usize)> {
-    let roster = plan.roster.verify(&plan.signer)?;
-    ensure!(roster.job == job.id, "the roster is of another job");
-    ensure!(roster.owner == job.owner, "the roster is of another owner");
-    ensure!(
-        roster.nodes.len() <= MAX_NODES && roster.nodes.len() == plan.nodes.len(),
-        "the plan does not fit the roster"
-    );
-    let node = roster.position(&job.key.public()).context("the roster does not list this node")?;
-    Ok((roster, node))
-}
-
 async fn build(job: &Job, plan: Plan, settings: &Settings) -> Result<(Member, Vec<String>)> {
-    let (roster, node) = check_roster(job, &plan)?;
+    let (roster, node) = plan.check(job.id, job.owner, job.key.public()).map_err(anyhow::Error::msg)?;
     let mut mpi = Mpi::new(&plan, &roster, node, settings, job.isolation != Isolation::Bare);
     let mpirun = &mpi.mpirun;
     ensure!(

@@ -10,7 +10,6 @@ mod life;
 mod member;
 mod mounted;
 mod names;
-mod output;
 pub(crate) mod peers;
 pub(crate) mod program;
 mod ranks;

@@ -117,6 +117,7 @@ async fn answer(job: Rc<Job>, from: usize, mut stream: Stream) -> Result<()> {
         PeerRequest::Daemon(line) => return daemons::run(&job, line, stream).await,
         PeerRequest::DaemonPort(port) => return daemons::connect(&job, port, stream).await,
         PeerRequest::Volume => return volume::serve(&job, from, stream).await,
+        PeerRequest::Rank(_) => return reply(&mut stream, Err::<(), _>(anyhow!("mpirun starts the ranks here"))).await,
         PeerRequest::Agent(node) => return take_detour(job, node, stream).await,
     }
     reply(&mut stream, anyhow::Ok(())).await

@@ -8,9 +8,9 @@ use anyhow::{Context, Result};
 use rustix::termios::{Winsize, tcsetwinsize};
 use secmpi_proto::control::WindowSize;
 use secmpi_sandbox::Process;
+use secmpi_session::Log;
 
 use super::input::Input;
-use super::output::Log;
 
 #[derive(Default)]
 pub(crate) struct Running {

@@ -139,41 +139,19 @@ impl Job {
     }
 
     pub(super) fn advance(&self, phase: Phase) {
-        self.status.send_modify(|status| {
-            status.was_started |= phase == Phase::Running && status.phase < phase;
-            status.phase = status.phase.max(phase);
-        });
+        self.status.send_modify(|status| status.advance(phase));
     }
 
     pub(super) async fn until(&self, phase: Phase) {
         let _ = self.status.subscribe().wait_for(|status| status.phase >= phase).await;
     }
 
-    /// Begins the grace period, unless the program has ended.
     pub fn stop(&self) {
-        match self.phase() {
-            Phase::Claimed | Phase::Joined => self.end(Some("the job was stopped before it started".into())),
-            Phase::Running => {
-                self.status.send_modify(|status| (status.phase, status.was_stopped) = (Phase::Stopping, true))
-            }
-            _ => {}
-        }
+        self.status.send_modify(Status::stop);
     }
 
-    /// Has the job's processes ended, though not within their grace period. Only the first failure counts, and none
-    /// once the job has ended.
     pub(super) fn end(&self, failure: Option<String>) {
-        self.status.send_modify(|status| {
-            if status.phase < Phase::Ending {
-                status.failure = status.failure.take().or(failure);
-            }
-        });
-        match self.phase() {
-            Phase::Stopping => {}
-            // Nothing has begun that would have to be ended.
-            Phase::Claimed => self.advance(Phase::Over),
-            _ => self.advance(Phase::Ending),
-        }
+        self.status.send_modify(|status| status.end(failure));
     }
 
     /// Waits until no process is left. A failure that the owner has found cuts the grace period short.

@@ -1,17 +1,19 @@
-//! The agent of a Kitten VM. A VM holds one static rank, so the agent is a library in it, and has no thread: it
-//! works when the rank calls it. A VM serves one job, and is then powered off.
+//! The agent of a Kitten VM. It answers its owner as any agent does, one job after another. The program comes with the
+//! job's files, and runs as one rank, whose operating system the agent is.
 
-mod agent;
-mod boot;
-mod channel;
-mod messages;
-mod network;
-#[cfg(feature = "owner")]
-pub mod owner;
-pub mod ranks;
-pub mod self_test;
+mod files;
+mod frames;
+mod hardware;
+mod host;
+mod job;
+mod launch;
+mod node;
+mod owner;
+mod peers;
+mod pool;
+mod rank;
+mod staging;
 
-pub use agent::Agent;
-pub use boot::MARK;
-pub use messages::{Assignment, Output};
-pub use network::{Endpoint, MailboxNetwork};
+pub use hardware::{Context, Core, Hardware};
+pub use node::{Attest, serve};
+pub use pool::Pool;

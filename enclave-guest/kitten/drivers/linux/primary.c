@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Makes /dev/secmpi-vms in a Linux primary, which has one core and one program. The module cannot be unloaded. */
+/* Makes /dev/secmpi-vms in a Linux primary. The module cannot be unloaded. */
 #include "../secmpi.h"
 #include <linux/interrupt.h>
 #include <linux/miscdevice.h>
@@ -20,6 +20,11 @@ static irqreturn_t timer_interrupt(int irq, void *unused)
 	return IRQ_HANDLED;
 }
 
+static void enable_on_core(void *irq)
+{
+	enable_percpu_irq(*(unsigned int *)irq, IRQ_TYPE_NONE);
+}
+
 /* While a secondary runs, Hafnium keeps Linux's next tick in the EL2 timer, whose interrupt Linux leaves off. */
 static int enable_hypervisor_timer(void)
 {
@@ -29,7 +34,7 @@ static int enable_hypervisor_timer(void)
 	of_node_put(timer);
 	if (!irq || request_percpu_irq(irq, timer_interrupt, "secmpi-vms", &timer_cookie))
 		return -ENODEV;
-	enable_percpu_irq(irq, IRQ_TYPE_NONE);
+	on_each_cpu(enable_on_core, &irq, true);
 	return 0;
 }
 

@@ -1,5 +1,6 @@
 //! The primary VM's work: it gives the secondaries turns on the processor and moves their frames. It is not trusted.
 
+mod commands;
 pub mod primary;
 
 use secmpi_stream::Address;
@@ -15,7 +16,9 @@ const BATCH: usize = 64;
 
 /// The hypervisor and the network card.
 pub trait Board {
-    fn run(&mut self, vm: u16, core: u16, frame: &mut [u8; MAILBOX_SIZE]) -> io::Result<Outcome>;
+    /// `place` is one of the VM's processors, and the core that the VM owns, or 0.
+    fn run(&mut self, vm: u16, place: [u8; 2], frame: &mut [u8; MAILBOX_SIZE]) -> io::Result<Outcome>;
+    fn pause(&mut self, vm: u16, is_paused: bool) -> io::Result<()>;
     /// Tells whether the VM's mailbox had room.
     fn deliver(&mut self, vm: u16, frame: &[u8]) -> io::Result<bool>;
     fn send(&mut self, frame: &[u8]) -> io::Result<()>;
@@ -23,8 +26,12 @@ pub trait Board {
 }
 
 struct Vm {
-    cores: u16,
+    name: String,
+    vcpus: u8,
+    /// The one that it has to itself, or 0.
+    core: u8,
     queue: VecDeque<Vec<u8>>,
+    is_paused: bool,
     down: bool,
 }
 
@@ -35,10 +42,19 @@ pub struct Relay<B> {
 }
 
 impl<B: Board> Relay<B> {
-    /// `cores` has one entry for each secondary.
-    pub fn new(board: B, node: u16, cores: &[u16]) -> Self {
-        let vms = cores.iter().map(|&cores| Vm { cores, queue: VecDeque::new(), down: false }).collect();
-        Self { board, node, vms }
+    /// `list` has `NAME:PROCESSORS:CORE` for each secondary, with commas between.
+    pub fn new(board: B, node: u16, list: &str) -> Option<Self> {
+        let vm = |text: &str| {
+            let [name, vcpus, core] = text.split(':').collect::<Vec<_>>()[..] else { return None };
+            let (name, vcpus, core) = (name.into(), vcpus.parse().ok()?, core.parse().ok()?);
+            Some(Vm { name, vcpus, core, queue: VecDeque::new(), is_paused: false, down: false })
+        };
+        Some(Self { board, node, vms: list.split(',').map(vm).collect::<Option<_>>()? })
+    }
+
+    /// Whether some VM may send at any time, since it does not wait for its turn.
+    pub fn has_own_cores(&self) -> bool {
+        self.vms.iter().any(|vm| vm.core != 0)
     }
 
     /// Gives each VM one turn. Tells whether any has more to do at once.
@@ -53,16 +69,17 @@ impl<B: Board> Relay<B> {
         let mut busy = false;
         let frame = frame.first_chunk_mut().expect("an Ethernet frame is the larger");
         for vm in 0..self.vms.len() as u16 {
-            for core in 0..self.vms[usize::from(vm)].cores {
-                busy |= self.run(vm, core, frame)?;
+            for vcpu in 0..self.vms[usize::from(vm)].vcpus {
+                busy |= self.run(vm, vcpu, frame)?;
             }
         }
         Ok(busy)
     }
 
-    fn run(&mut self, vm: u16, core: u16, frame: &mut [u8; MAILBOX_SIZE]) -> io::Result<bool> {
+    fn run(&mut self, vm: u16, vcpu: u8, frame: &mut [u8; MAILBOX_SIZE]) -> io::Result<bool> {
         let (state, from) = (&mut self.vms[usize::from(vm)], Address { node: self.node, vm });
-        if state.down {
+        let place = [vcpu, state.core];
+        if state.down || state.is_paused {
             return Ok(false);
         }
         let mut delivered = false;
@@ -71,7 +88,7 @@ impl<B: Board> Relay<B> {
             delivered = true;
         }
         for _ in 0..BATCH {
-            match self.board.run(vm, core, frame)? {
+            match self.board.run(vm, place, frame)? {
                 Outcome::Runnable => {}
                 Outcome::Asleep => return Ok(delivered),
                 Outcome::Sent(length) => self.forward(from, &frame[..length])?,
@@ -79,8 +96,8 @@ impl<B: Board> Relay<B> {
                     self.forward(from, &frame[..length])?;
                     continue;
                 }
-                // The other cores are off until the VM's kernel starts them.
-                Outcome::Down if core > 0 => return Ok(false),
+                // The other processors are off until the VM's kernel starts them.
+                Outcome::Down if vcpu > 0 => return Ok(false),
                 Outcome::Down => {
                     let state = &mut self.vms[usize::from(vm)];
                     (state.down, state.queue) = (true, VecDeque::new());

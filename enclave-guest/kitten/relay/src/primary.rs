@@ -5,6 +5,14 @@ use secmpi_stream::device::{Outcome, Vms};
 use secmpi_stream::frame::{self, MAILBOX_SIZE};
 use std::io;
 use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+/// Nothing wakes the relay for a frame of a VM that owns a core, so it stays awake this long after the last.
+const AWAKE: Duration = Duration::from_millis(3);
+const BETWEEN_COMMANDS: Duration = Duration::from_millis(100);
+
+/// Answers an operator's line.
+pub type Obey<'a> = &'a mut dyn FnMut(&str) -> Result<String, String>;
 
 /// A network card that never blocks. When it is full, it drops a frame.
 pub trait Ethernet {
@@ -21,8 +29,12 @@ struct Devices<'a, E> {
 }
 
 impl<E: Ethernet> Board for Devices<'_, E> {
-    fn run(&mut self, vm: u16, core: u16, frame: &mut [u8; MAILBOX_SIZE]) -> io::Result<Outcome> {
-        self.vms.run(vm, core, frame)
+    fn run(&mut self, vm: u16, place: [u8; 2], frame: &mut [u8; MAILBOX_SIZE]) -> io::Result<Outcome> {
+        self.vms.run(vm, place, frame)
+    }
+
+    fn pause(&mut self, vm: u16, is_paused: bool) -> io::Result<()> {
+        self.vms.pause(vm, is_paused)
     }
 
     fn deliver(&mut self, vm: u16, frame: &[u8]) -> io::Result<bool> {
@@ -38,22 +50,30 @@ impl<E: Ethernet> Board for Devices<'_, E> {
     }
 }
 
-/// Relays until something fails. The program's last argument lists each secondary's cores, as in `1,1,2`.
-pub fn main(card: io::Result<impl Ethernet>) -> ExitCode {
-    let Err(error) = card.and_then(|card| relay(&card));
+/// Relays until something fails. The program's last argument lists the secondaries. `attend` never waits.
+pub fn main(card: io::Result<impl Ethernet>, attend: impl FnMut(Obey)) -> ExitCode {
+    let Err(error) = card.and_then(|card| relay(&card, attend));
     eprintln!("secmpi-relay: failed: {error}");
     ExitCode::FAILURE
 }
 
-fn relay(card: &impl Ethernet) -> io::Result<std::convert::Infallible> {
+fn relay(card: &impl Ethernet, mut attend: impl FnMut(Obey)) -> io::Result<std::convert::Infallible> {
     let list = std::env::args().next_back().unwrap_or_default();
-    let cores: Vec<u16> = list.split(',').map(str::parse).collect::<Result<_, _>>().map_err(io::Error::other)?;
     let node = frame::node_of(&card.mac()?).ok_or(io::Error::other("the card's MAC address names no node"))?;
-    let mut relay = Relay::new(Devices { vms: Vms::open()?, card }, node, &cores);
-    println!("secmpi-relay: node {node} runs {} VMs", cores.len());
+    let relay = Relay::new(Devices { vms: Vms::open()?, card }, node, &list);
+    let mut relay = relay.ok_or(io::Error::other("its argument lists no VMs"))?;
+    println!("secmpi-relay: node {node} runs {list}");
+    let (mut worked, mut attended) = (Instant::now(), Instant::now());
     loop {
-        if !relay.turn()? {
+        let (is_busy, now) = (relay.turn()?, Instant::now());
+        if is_busy {
+            worked = now;
+        } else if !relay.has_own_cores() || now > worked + AWAKE {
             card.wait()?;
+        }
+        if now > attended + BETWEEN_COMMANDS {
+            attend(&mut |line| relay.command(line));
+            attended = now;
         }
     }
 }

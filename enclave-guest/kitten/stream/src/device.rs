@@ -11,8 +11,13 @@ const SEAL: u32 = 0x5302;
 const RUN: u32 = 0x5303;
 const DELIVER: u32 = 0x5304;
 const MAC: u32 = 0x5305;
+const PAUSE: u32 = 0x5306;
+pub const ENTER: u32 = 0x5307;
+pub const DESCRIBE: u32 = 0x5308;
+pub const OFFER: u32 = 0x5309;
+pub const ACCEPT: u32 = 0x530a;
 /// Hafnium's number for the first secondary.
-const FIRST_SECONDARY: u16 = 2;
+pub const FIRST_SECONDARY: u16 = 2;
 
 /// Opens a device, and says what its absence means.
 pub fn open(path: &str) -> io::Result<File> {
@@ -26,7 +31,7 @@ pub fn open(path: &str) -> io::Result<File> {
 
 /// # Safety
 /// `argument` must be what the driver expects with `request`.
-unsafe fn request(device: &File, request: u32, argument: *mut u8) -> io::Result<u32> {
+pub unsafe fn request(device: &File, request: u32, argument: *mut u8) -> io::Result<u32> {
     // SAFETY: the caller vouches for the argument.
     let result = unsafe { libc::ioctl(device.as_raw_fd(), request as _, argument) };
     u32::try_from(result).map_err(|_| io::Error::last_os_error())
@@ -93,7 +98,9 @@ struct Transfer {
     buffer: u64,
     length: u32,
     vm: u16,
-    core: u16,
+    vcpu: u8,
+    /// The core that the VM has to itself, or 0.
+    core: u8,
 }
 
 /// The primary's hold on the secondaries.
@@ -104,9 +111,10 @@ impl Vms {
         open("/dev/secmpi-vms").map(Self)
     }
 
-    pub fn run(&self, vm: u16, core: u16, frame: &mut [u8; MAILBOX_SIZE]) -> io::Result<Outcome> {
-        let mut transfer =
-            Transfer { buffer: frame.as_mut_ptr() as u64, length: MAILBOX_SIZE as u32, vm: FIRST_SECONDARY + vm, core };
+    /// Runs a VM's processor `vcpu` here, or sees to it that `core` does if that is not 0.
+    pub fn run(&self, vm: u16, [vcpu, core]: [u8; 2], frame: &mut [u8; MAILBOX_SIZE]) -> io::Result<Outcome> {
+        let (buffer, length) = (frame.as_mut_ptr() as u64, MAILBOX_SIZE as u32);
+        let mut transfer = Transfer { buffer, length, vm: FIRST_SECONDARY + vm, vcpu, core };
         // SAFETY: the driver writes to `transfer`, and at most `length` bytes to `frame`.
         Ok(match unsafe { request(&self.0, RUN, (&raw mut transfer).cast()) }? {
             0 => Outcome::Runnable,
@@ -119,10 +127,22 @@ impl Vms {
 
     /// Tells whether the VM's mailbox had room.
     pub fn deliver(&self, vm: u16, frame: &[u8]) -> io::Result<bool> {
-        let mut transfer =
-            Transfer { buffer: frame.as_ptr() as u64, length: frame.len() as u32, vm: FIRST_SECONDARY + vm, core: 0 };
+        let mut transfer = Transfer {
+            buffer: frame.as_ptr() as u64,
+            length: frame.len() as u32,
+            vm: FIRST_SECONDARY + vm,
+            vcpu: 0,
+            core: 0,
+        };
         // SAFETY: the driver only reads `transfer` and `frame`.
         Ok(unless_busy(unsafe { request(&self.0, DELIVER, (&raw mut transfer).cast()) })?.is_some())
+    }
+
+    /// Keeps a VM off the core that it owns, or lets it on again.
+    pub fn pause(&self, vm: u16, is_paused: bool) -> io::Result<()> {
+        let mut transfer = Transfer { buffer: 0, length: is_paused.into(), vm: FIRST_SECONDARY + vm, vcpu: 0, core: 0 };
+        // SAFETY: the driver only reads `transfer`.
+        unsafe { request(&self.0, PAUSE, (&raw mut transfer).cast()) }.map(drop)
     }
 }
 

@@ -1,5 +1,7 @@
 //! Addresses, and a packet's two forms: in a mailbox, and on Ethernet. Numbers are big-endian.
 
+use std::net::IpAddr;
+
 /// What a Hafnium mailbox holds.
 pub const MAILBOX_SIZE: usize = 4096;
 pub const MAX_PAYLOAD: usize = MAILBOX_SIZE - 4;
@@ -18,8 +20,20 @@ pub struct Address {
 }
 
 impl Address {
-    /// The machine that runs `secmpi run`.
+    /// The host, which passes the owner's connections on.
     pub const OWNER: Self = Self { node: 0, vm: 0 };
+
+    /// What a job's plan calls the VM.
+    pub fn to_ip(self) -> IpAddr {
+        let [high, low] = self.node.to_be_bytes();
+        [10, high, low, self.vm as u8].into()
+    }
+
+    pub fn from_ip(ip: IpAddr) -> Option<Self> {
+        let IpAddr::V4(ip) = ip else { return None };
+        let [10, high, low, vm] = ip.octets() else { return None };
+        Some(Self::from_bytes([high, low, 0, vm]))
+    }
 
     pub fn to_bytes(self) -> [u8; 4] {
         (u32::from(self.node) << 16 | u32::from(self.vm)).to_be_bytes()

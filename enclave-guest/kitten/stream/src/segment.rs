@@ -8,6 +8,14 @@ use crate::frame::MAX_PAYLOAD;
 const HEADER_SIZE: usize = 34;
 pub(crate) const MAX_DATA: usize = MAX_PAYLOAD - HEADER_SIZE;
 
+/// Where a VM's agent listens. Every other port is its rank's.
+pub const AGENT_PORT: u8 = 0;
+
+/// The port of the stream that a packet is part of.
+pub fn port_of(payload: &[u8]) -> Option<u8> {
+    payload.get(1).copied()
+}
+
 /// The sender opened the stream.
 pub(crate) const FROM_OPENER: u8 = 1;
 /// The sender has not heard from its peer yet.

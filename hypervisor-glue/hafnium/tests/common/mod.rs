@@ -22,6 +22,6 @@ pub fn program(size: u64) -> Vec<u8> {
     file
 }
 
-pub fn images(program: &[u8]) -> Images<'_> {
-    Images { hafnium: b"hafnium", primary_kernel: b"primary!", relay: b"odd", secondary_kernel: b"kitten", program }
+pub fn images(agent: &[u8]) -> Images<'_> {
+    Images { hafnium: b"hafnium", primary_kernel: b"primary!", relay: b"odd", secondary_kernel: b"kitten", agent }
 }

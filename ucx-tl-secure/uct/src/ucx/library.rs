@@ -14,14 +14,14 @@ const NEVER_RUN: u32 = 21;
 pub(crate) struct Library(Handle);
 
 impl Library {
-    #[cfg(not(feature = "kitten"))]
+    #[cfg(not(feature = "linked"))]
     pub(crate) fn loaded() -> Result<Self, String> {
         // SAFETY: with RTLD_NOLOAD no code runs. The handle is never closed, which keeps our registration alive.
         let handle = unsafe { libc::dlopen(c"libuct.so.0".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
         if handle.is_null() { Err("this program has not loaded UCX as libuct.so.0".into()) } else { Ok(Self(handle)) }
     }
 
-    #[cfg(not(feature = "kitten"))]
+    #[cfg(not(feature = "linked"))]
     pub(crate) fn find(self, name: &CStr) -> Option<Handle> {
         // SAFETY: the handle is open.
         Some(unsafe { libc::dlsym(self.0, name.as_ptr()) }).filter(|address| !address.is_null())
@@ -37,7 +37,7 @@ impl Library {
     }
 
     /// The minor version. Only libucp reports one, so it is loaded from libuct's own directory.
-    #[cfg(not(feature = "kitten"))]
+    #[cfg(not(feature = "linked"))]
     fn version(self) -> Result<u32, String> {
         // SAFETY: `dladdr` fills `info` for an address in a loaded library, and `ucp_get_version` has this type.
         let [major, minor, _] = unsafe {
@@ -62,18 +62,18 @@ impl Library {
 }
 
 /// UCX is part of the program.
-#[cfg(feature = "kitten")]
+#[cfg(feature = "linked")]
 impl Library {
     pub(crate) fn loaded() -> Result<Self, String> {
         Ok(Self(std::ptr::null_mut()))
     }
 
     pub(crate) fn find(self, name: &CStr) -> Option<Handle> {
-        crate::kitten::symbols::find(name)
+        crate::linked::symbols::find(name)
     }
 
     fn version(self) -> Result<u32, String> {
-        crate::kitten::symbols::version()
+        crate::linked::symbols::version()
     }
 }
 

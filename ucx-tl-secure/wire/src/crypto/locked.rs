@@ -11,9 +11,6 @@ use std::sync::{Mutex, PoisonError};
 const CHUNK: usize = 8192 - ALIGN;
 const ALIGN: usize = 64;
 
-/// Kitten, for which alone this is built so, has no `fork` and takes no advice about it.
-const CAN_FORK: bool = !cfg!(all(target_arch = "aarch64", target_feature = "crt-static"));
-
 /// The kernel would not protect the memory for a key.
 #[derive(Debug, thiserror::Error)]
 pub enum KeyMemoryError {
@@ -109,7 +106,7 @@ unsafe fn protect(chunk: usize) -> Result<(), KeyMemoryError> {
         libc::madvise(first_page as *mut _, chunk + CHUNK - first_page, advice) == 0
     };
     // Before Linux 4.14 a child can only be denied the pages.
-    if CAN_FORK && !advise(libc::MADV_WIPEONFORK) && !advise(libc::MADV_DONTFORK) {
+    if !advise(libc::MADV_WIPEONFORK) && !advise(libc::MADV_DONTFORK) {
         return Err(KeyMemoryError::Fork(io::Error::last_os_error()));
     }
     Ok(())

@@ -25,5 +25,5 @@ impl Ethernet for Kitten {
 }
 
 fn main() -> std::process::ExitCode {
-    primary::main(Card::open().map(Kitten))
+    primary::main(Card::open().map(Kitten), |_| {})
 }

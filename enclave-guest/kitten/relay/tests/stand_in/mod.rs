@@ -39,13 +39,18 @@ impl World {
     pub fn new(cable: impl FnMut(Vec<u8>) -> Vec<Vec<u8>> + Send + 'static) -> Self {
         let hardware =
             Arc::new(Mutex::new(Hardware { vms: BTreeMap::new(), cards: BTreeMap::new(), cable: Box::new(cable) }));
-        let relays = (0..3).map(|node| Relay::new(StandIn(hardware.clone(), node), node, &[1, 1])).collect();
+        let relays =
+            (0..3).map(|node| Relay::new(StandIn(hardware.clone(), node), node, "a:1:0,b:1:0").unwrap()).collect();
         Self { hardware, relays: Arc::new(Mutex::new(relays)) }
     }
 
     pub fn stack(&self, address: Address) -> Stack {
         static LIVES: AtomicU32 = AtomicU32::new(0);
-        Stack::new(Mailbox { world: self.clone(), address, frame: Vec::new() }, LIVES.fetch_add(1000, Relaxed))
+        Stack::new(self.mailbox(address), LIVES.fetch_add(1000, Relaxed))
+    }
+
+    pub fn mailbox(&self, address: Address) -> impl Carrier + use<> {
+        Mailbox { world: self.clone(), address, frame: Vec::new() }
     }
 
     pub fn crash(&self, address: Address) {
@@ -68,13 +73,17 @@ pub fn lossy(one_in: u64) -> impl FnMut(Vec<u8>) -> Vec<Vec<u8>> + Send {
 }
 
 impl Board for StandIn {
-    fn run(&mut self, vm: u16, _: u16, frame: &mut [u8; MAILBOX_SIZE]) -> io::Result<Outcome> {
+    fn run(&mut self, vm: u16, _: [u8; 2], frame: &mut [u8; MAILBOX_SIZE]) -> io::Result<Outcome> {
         let mut hardware = self.0.lock().unwrap();
         let vm = hardware.vms.entry(Address { node: self.1, vm }).or_default();
         let Some(sent) = vm.sent.pop_front() else { return Ok(if vm.down { Outcome::Down } else { Outcome::Asleep }) };
         frame[..sent.len()].copy_from_slice(&sent);
         // Node 1's VMs behave as if they had rings.
         Ok(if self.1 == 1 && !vm.sent.is_empty() { Outcome::SentOfMany(sent.len()) } else { Outcome::Sent(sent.len()) })
+    }
+
+    fn pause(&mut self, _: u16, _: bool) -> io::Result<()> {
+        Ok(())
     }
 
     fn deliver(&mut self, vm: u16, frame: &[u8]) -> io::Result<bool> {
