@@ -1,7 +1,8 @@
 //! `secmpi bench --arm`: the link and three kernels in emulated Kitten VMs, under each primary and channel.
 
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 use tempfile::TempDir;
@@ -37,6 +38,8 @@ struct Bench<'a> {
     binaries: [String; 2],
     /// A cluster ends with its directory.
     directory: TempDir,
+    /// Removes the directory once this process is gone, however it ends.
+    _sweeper: Child,
 }
 
 impl Variant {
@@ -79,7 +82,17 @@ impl<'a> Bench<'a> {
         let kitten = binary(&options.kitten, "--kitten or KITTEN_IMAGE")?;
         let program = install::find("lib/secmpi/arm/kitten-bench").context("--arm needs what `make arm` builds")?;
         let directory = TempDir::with_prefix("secmpi-bench-").context("cannot make a temporary directory")?;
-        Ok(Self { options, secmpi: install::find("bin/secmpi")?, program, binaries: [hafnium, kitten], directory })
+        let mut sweeper = Command::new("sh");
+        sweeper.args(["-c", r#"read -r _; rm -rf "$0""#]).arg(directory.path()).process_group(0);
+        let _sweeper = sweeper.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+        Ok(Self {
+            options,
+            secmpi: install::find("bin/secmpi")?,
+            program,
+            binaries: [hafnium, kitten],
+            directory,
+            _sweeper,
+        })
     }
 
     /// Only one cluster runs at a time, since even an idle one takes the host's time.

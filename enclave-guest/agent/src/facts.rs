@@ -1,11 +1,12 @@
 //! What the agent finds out about its node.
 
-use std::ffi::CStr;
 use std::net::IpAddr;
 use std::path::Path;
 use std::{fs, io};
 
 use anyhow::{Context, Result};
+use nix::ifaddrs::{InterfaceAddress, getifaddrs};
+use nix::{net::if_::InterfaceFlags, sys::socket::SockaddrStorage};
 use secmpi_proto::plan::Facts;
 use secmpi_proto::routes::{Address, MAX_ADDRESSES};
 use secmpi_sandbox::{Ability, Isolation};
@@ -36,47 +37,25 @@ fn describe_risks(is_in_memory: bool, swaps: &str) -> Vec<String> {
 }
 
 pub(crate) fn addresses() -> io::Result<Vec<Address>> {
-    let mut first = std::ptr::null_mut();
-    // SAFETY: the list is read only between the call that makes it and the call that frees it.
-    let mut found: Vec<Address> = unsafe {
-        if libc::getifaddrs(&mut first) != 0 {
-            return Err(io::Error::last_os_error());
-        }
-        let entries = std::iter::successors(first.as_ref(), |entry| entry.ifa_next.as_ref());
-        let found = entries.filter_map(|entry| address(entry)).collect();
-        libc::freeifaddrs(first);
-        found
-    };
+    let mut found: Vec<Address> = getifaddrs()?.filter_map(address).collect();
     found.sort_by_key(Address::is_host_local);
     found.truncate(MAX_ADDRESSES);
     Ok(found)
 }
 
-/// # Safety
-/// `entry` comes from `getifaddrs`.
-unsafe fn address(entry: &libc::ifaddrs) -> Option<Address> {
-    // SAFETY: by the contract, the name is a C string and the addresses are null or valid.
-    let (device, ip, mask) = unsafe { (CStr::from_ptr(entry.ifa_name), ip(entry.ifa_addr)?, ip(entry.ifa_netmask)?) };
+fn address(entry: InterfaceAddress) -> Option<Address> {
+    let (ip, mask) = (ip(entry.address?)?, ip(entry.netmask?)?);
     let prefix = match mask {
         IpAddr::V4(mask) => mask.to_bits().leading_ones(),
         IpAddr::V6(mask) => mask.to_bits().leading_ones(),
     };
     let link_local = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
-    let usable = entry.ifa_flags & libc::IFF_UP as u32 != 0 && !ip.is_loopback() && !link_local;
-    usable.then(|| Address { device: device.to_string_lossy().into_owned(), ip, prefix: prefix as u8 })
+    let usable = entry.flags.contains(InterfaceFlags::IFF_UP) && !ip.is_loopback() && !link_local;
+    usable.then_some(Address { device: entry.interface_name, ip, prefix: prefix as u8 })
 }
 
-/// # Safety
-/// `address` is null, or a socket address of the family that it states.
-unsafe fn ip(address: *const libc::sockaddr) -> Option<IpAddr> {
-    // SAFETY: by the contract.
-    unsafe {
-        match libc::c_int::from(address.as_ref()?.sa_family) {
-            libc::AF_INET => Some((*address.cast::<libc::sockaddr_in>()).sin_addr.s_addr.to_ne_bytes().into()),
-            libc::AF_INET6 => Some((*address.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr.into()),
-            _ => None,
-        }
-    }
+fn ip(address: SockaddrStorage) -> Option<IpAddr> {
+    address.as_sockaddr_in().map(|v4| v4.ip().into()).or_else(|| Some(address.as_sockaddr_in6()?.ip().into()))
 }
 
 #[cfg(test)]

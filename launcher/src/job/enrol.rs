@@ -118,11 +118,15 @@ pub(super) async fn admit(options: &Options, nodes: &Nodes, links: &Links, is_mp
 
 fn caveat(level: Assurance) -> &'static str {
     match level {
-        Assurance::Confidential => "",
-        Assurance::Measured => "; this is not confidential: the provider can read the nodes' memory",
-        Assurance::Simulated => "; this is not confidential: the TPMs are software, and only the network is shut out",
+        Assurance::Confidential => "; the job is hidden from the network and from the nodes' hosts",
+        Assurance::Measured => {
+            "; this is not confidential: the job is hidden from the network, but the provider can read the nodes' memory"
+        }
+        Assurance::Simulated => {
+            "; this is not confidential: the job is hidden from the network, but the TPMs are software, so whoever runs a node can read it"
+        }
         Assurance::Unattested => {
-            "; this is not confidential: the nodes proved nothing, and only the network is shut out"
+            "; this is not confidential: the job is hidden from the network, but the nodes proved nothing, so whoever runs one can read it"
         }
     }
 }

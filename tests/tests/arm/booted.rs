@@ -165,8 +165,8 @@ fn the_login_lists_stops_and_starts_the_vms_and_cannot_read_them() {
     typed("secmpi-vms start A; secmpi-vms start b; secmpi-vms list", "END0").prints("b running on core 0");
     job.finish_within(PATIENCE).succeeds().prints("is correct on 2 ranks, w");
 
-    // The first address is the bundle's, and the others are in the VMs.
-    typed("devmem 0x44000000 32", "END0");
+    // The first address is the clock's, and the others are in the VMs.
+    typed("devmem 0x09010000 32", "END0");
     for address in ["0x58f00000", "0x54000000"] {
         typed(&format!("devmem {address} 32"), "END13").prints("Stage-2 page fault");
     }
@@ -176,14 +176,13 @@ fn the_login_lists_stops_and_starts_the_vms_and_cannot_read_them() {
 #[ignore = "needs Hafnium and Kitten: make test-arm"]
 fn the_benchmark_gives_the_rings_round_trip_and_every_other_figure_and_labels_them_emulated() {
     let sandbox = Sandbox::new();
-    with_binaries(&mut sandbox.secmpi("bench --arm --quick --seconds 0.1")).succeeds().prints("EMULATED by QEMU");
+    let outcome =
+        with_binaries(&mut sandbox.secmpi("bench --arm --rounds 1 --seconds 0.5")).finish_within(6 * PATIENCE);
+    writeln!(io::stderr(), "{}", outcome.succeeds().prints("EMULATED by QEMU").stdout).unwrap();
     let file = |name| fs::read_to_string(sandbox.path("secmpi-bench").join(name)).unwrap();
     let report: serde_json::Value = serde_json::from_str(&file("bench.json")).unwrap();
     let results = report["results"].as_array().unwrap();
     assert_eq!(results.len(), 6 * 9);
-    for series in results.iter().filter(|series| series["measure"] == "round trip in a node") {
-        writeln!(io::stderr(), "round trip in a node, {}: {} us", series["link"], series["median"]).unwrap();
-    }
     let plots = ["latency.svg", "bandwidth.svg", "noise.svg", "kernels.svg"].map(file);
     assert!(plots.iter().all(|svg| svg.contains("EMULATED")));
     sandbox.assert_nothing_left();

@@ -6,10 +6,10 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use secmpi_tests::{Outcome, Run, Sandbox, eventually, repository, which};
+use secmpi_tests::{Job, Outcome, Run, Sandbox, eventually, repository, which};
 
 /// Emulation on a busy machine is slow.
-pub const PATIENCE: Duration = Duration::from_secs(600);
+pub const PATIENCE: Duration = Duration::from_secs(300);
 /// The primary's, at the start of a node's memory. The VMs' is at its end.
 pub const PRIMARYS_MEMORY: usize = 256 << 20;
 /// Has QEMU keep a node's memory in the file `memory`.
@@ -43,6 +43,7 @@ impl Cluster {
         let mut up =
             self.0.secmpi(&format!("vm up --platform hafnium --nodes {nodes} --description node.toml --cluster c"));
         with_binaries(up.env("PATH", format!("{}:/usr/bin:/bin", self.0.path("host").display())))
+            .finish_within(PATIENCE)
     }
 
     /// With the test program as `app`.
@@ -98,11 +99,11 @@ impl Drop for Cluster {
     }
 }
 
-pub fn with_binaries(command: &mut std::process::Command) -> Outcome {
+pub fn with_binaries(command: &mut std::process::Command) -> Job {
     for variable in ["HAFNIUM_IMAGE", "KITTEN_IMAGE"] {
         command.env(variable, std::env::var_os(variable).unwrap_or_else(|| panic!("set {variable}")));
     }
-    command.start().finish_within(PATIENCE)
+    command.start()
 }
 
 fn copy_frames(mut from: &UnixStream, mut to: &UnixStream, tap: &Mutex<impl FnMut(&mut [u8])>) -> io::Result<()> {

@@ -22,7 +22,11 @@ unsafe extern "C" fn __wrap_PMPI_File_open(
     if PMPI_Comm_size(ranks, &mut size) == 0 && size > 1 && mode & MODE_RDONLY == 0 {
         // SAFETY: by MPI's contract it is a string.
         let name = unsafe { CStr::from_ptr(name) };
-        eprintln!("secmpi: several ranks cannot write {name:?}, since each Kitten VM has its own: write it from one");
+        let line = format!(
+            "secmpi: several ranks cannot write {name:?}, since each Kitten VM has its own: write it from one\n"
+        );
+        // In one piece, since every rank says it at once.
+        eprint!("{line}");
         std::process::exit(1);
     }
     // SAFETY: the arguments are the caller's.
