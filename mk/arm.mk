@@ -51,6 +51,7 @@ arm-linux: arm-guest
 test-arm-ci: setup
 	@scripts/setup arm-linux
 	scripts/arm-linux $(ARM_OUT)/arm-linux
+	aarch64-linux-gnu-gcc -Werror -Wa,--fatal-warnings -c -o /dev/null enclave-guest/kitten/drivers/switch.S
 	@if $(call arm_target,$(ARM_BARE)); then \
 		scripts/setup arm-run && $(MAKE) arm-loader && \
 		$(ARM_TEST) --workspace --test loader -- --ignored --skip under_hafnium; \

@@ -1,5 +1,5 @@
 # make synthetic   builds the programs with which tests run jobs on synthetic evidence, in build/tests/synthetic
-# make test-model  searches the models in model/ for attacks; VERIFPAL names the program (docs/attestation.md)
+# make test-model  searches the models in model/ for attacks; VERIFPAL names the program (model/README.md)
 # make test-cloud-arguments   has gcloud, az and aws parse all that `secmpi cloud` passes to them
 VERIFPAL ?= verifpal
 
