@@ -21,6 +21,11 @@ fn two_ranks_with_aes() {
 }
 
 #[test]
+fn two_ranks_with_aegis_128x4() {
+    assert!(check(2, 2, "--suite aegis-128x4").contains("aegis-128x4"));
+}
+
+#[test]
 fn two_ranks_with_chacha() {
     assert!(check(2, 2, "--suite chacha20-poly1305").contains("chacha20-poly1305"));
 }

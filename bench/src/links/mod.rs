@@ -19,7 +19,7 @@ pub(crate) const BASELINE: &str = "baseline";
 pub(crate) const DEFAULT_SUITE: &str = "sectcp-aegis-128x2";
 pub(crate) const GCM_SUITE: &str = "sectcp-aes-256-gcm";
 
-const SUITES: [&str; 3] = ["aegis-128x2", "aes-256-gcm", "chacha20-poly1305"];
+const SUITES: [&str; 4] = ["aegis-128x2", "aegis-128x4", "aes-256-gcm", "chacha20-poly1305"];
 const TCP_TUNING: [&str; 3] = ["UCX_RNDV_SCHEME=put_zcopy", "UCX_TCP_TX_SEG_SIZE=256k", "UCX_TCP_RX_SEG_SIZE=256k"];
 /// Leaves ranks what those without sectcp have: UCX tcp as it ships, on the job's private network.
 const WITHOUT_SECTCP: [&str; 2] = ["UCX_SECTCP_CONNECTIONS=0", "UCX_WARN_UNUSED_ENV_VARS=n"];

@@ -21,7 +21,7 @@ pub(super) struct Options {
     /// Use this mpirun, or MPICH's mpiexec, at the same path on every node [default: the one in PATH]
     #[arg(long, value_name = "PATH")]
     pub mpirun: Option<PathBuf>,
-    /// Encrypt MPI's traffic with aegis-128x2, aes-256-gcm or chacha20-poly1305
+    /// Encrypt MPI's traffic with aegis-128x2, aegis-128x4 (faster with AVX-512), aes-256-gcm or chacha20-poly1305
     #[arg(long, value_name = "NAME", default_value = Suite::default().name())]
     pub suite: Suite,
     /// Let ranks listen only on these ports

@@ -13,15 +13,19 @@ pub enum Suite {
     Aes256Gcm,
     #[serde(rename = "chacha20-poly1305")]
     ChaCha20Poly1305,
+    /// Faster than the default with AVX-512, and slower without.
+    #[serde(rename = "aegis-128x4")]
+    Aegis128X4,
 }
 
 impl Suite {
-    pub const ALL: [Self; 3] = [Self::Aegis128X2, Self::Aes256Gcm, Self::ChaCha20Poly1305];
+    pub const ALL: [Self; 4] = [Self::Aegis128X2, Self::Aegis128X4, Self::Aes256Gcm, Self::ChaCha20Poly1305];
 
     /// The name in flags, files and ALPN. `Display` gives the cipher's usual spelling.
     pub fn name(self) -> &'static str {
         match self {
             Self::Aegis128X2 => "aegis-128x2",
+            Self::Aegis128X4 => "aegis-128x4",
             Self::Aes256Gcm => "aes-256-gcm",
             Self::ChaCha20Poly1305 => "chacha20-poly1305",
         }
@@ -32,6 +36,7 @@ impl fmt::Display for Suite {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Aegis128X2 => "AEGIS-128X2",
+            Self::Aegis128X4 => "AEGIS-128X4",
             Self::Aes256Gcm => "AES-256-GCM",
             Self::ChaCha20Poly1305 => "ChaCha20-Poly1305",
         })

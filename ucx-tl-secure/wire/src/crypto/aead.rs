@@ -1,42 +1,12 @@
-//! The three ciphers behind one interface: detached tags, in place or from one buffer to another.
+//! The ciphers behind one interface: detached tags, in place or from one buffer to another.
 
 use super::gcm::Gcm;
 #[cfg(has_ring)]
 use super::gcm_avx2::{Avx2Gcm, in_place};
-use super::{KeyMemoryError, Locked, sodium};
+use super::{KeyMemoryError, Locked, libaegis, sodium};
 use crate::Suite;
-use std::ffi::c_int;
 use std::ptr::{null, null_mut};
 use std::sync::Once;
-
-// The crate builds and links libaegis, but its Rust interface copies the key and works in place only.
-use aegis as _;
-
-unsafe extern "C" {
-    safe fn aegis_init() -> c_int;
-    fn aegis128x2_encrypt_detached(
-        out: *mut u8,
-        tag: *mut u8,
-        tag_len: usize,
-        text: *const u8,
-        len: usize,
-        ad: *const u8,
-        ad_len: usize,
-        nonce: *const u8,
-        key: *const u8,
-    ) -> c_int;
-    fn aegis128x2_decrypt_detached(
-        out: *mut u8,
-        text: *const u8,
-        len: usize,
-        tag: *const u8,
-        tag_len: usize,
-        ad: *const u8,
-        ad_len: usize,
-        nonce: *const u8,
-        key: *const u8,
-    ) -> c_int;
-}
 
 pub(crate) const TAG: usize = 16;
 /// AEGIS uses all of these bytes, the other ciphers the first twelve.
@@ -45,7 +15,10 @@ pub(crate) const NONCE: usize = 16;
 /// A keyed cipher. In a forked child it neither seals nor opens.
 pub(crate) enum Aead {
     /// The first 16 bytes are the key.
-    Aegis(Locked<32>),
+    Aegis {
+        key: Locked<32>,
+        is_x4: bool,
+    },
     Gcm(Gcm),
     #[cfg(has_ring)]
     Avx2Gcm(Avx2Gcm),
@@ -55,9 +28,11 @@ pub(crate) enum Aead {
 impl Aead {
     pub(crate) fn new(suite: Suite, key: &[u8; 32]) -> Result<Self, KeyMemoryError> {
         static CHOOSE_INSTRUCTIONS: Once = Once::new();
-        CHOOSE_INSTRUCTIONS.call_once(|| assert_eq!(aegis_init(), 0, "libaegis did not start"));
+        CHOOSE_INSTRUCTIONS.call_once(|| assert_eq!(libaegis::aegis_init(), 0, "libaegis did not start"));
         let mut aead = match suite {
-            Suite::Aegis128X2 => Self::Aegis(Locked::new()?),
+            Suite::Aegis128X2 | Suite::Aegis128X4 => {
+                Self::Aegis { key: Locked::new()?, is_x4: suite == Suite::Aegis128X4 }
+            }
             #[cfg(has_ring)]
             Suite::Aes256Gcm if Avx2Gcm::is_fastest() => Self::Avx2Gcm(Avx2Gcm::new()?),
             Suite::Aes256Gcm => Self::Gcm(Gcm::new()?),
@@ -69,7 +44,7 @@ impl Aead {
 
     pub(crate) fn set_key(&mut self, key: &[u8; 32]) {
         match self {
-            Self::Aegis(stored) | Self::ChaCha(stored) => stored.get_mut().copy_from_slice(key),
+            Self::Aegis { key: stored, .. } | Self::ChaCha(stored) => stored.get_mut().copy_from_slice(key),
             Self::Gcm(gcm) => gcm.set_key(key),
             #[cfg(has_ring)]
             Self::Avx2Gcm(gcm) => gcm.set_key(key),
@@ -90,10 +65,14 @@ impl Aead {
         // SAFETY: `text` and `out` are `len` bytes long, and the same or apart; the rest are arrays of enough bytes.
         let sealed = unsafe {
             match self {
-                Self::Aegis(key) => {
+                Self::Aegis { key, is_x4 } => {
+                    let encrypt = if *is_x4 {
+                        libaegis::aegis128x4_encrypt_detached
+                    } else {
+                        libaegis::aegis128x2_encrypt_detached
+                    };
                     let (key, tag) = (key.get()?.as_ptr(), tag.as_mut_ptr());
-                    aegis128x2_encrypt_detached(out, tag, TAG, text, len, ad.as_ptr(), ad.len(), nonce.as_ptr(), key)
-                        == 0
+                    encrypt(out, tag, TAG, text, len, ad.as_ptr(), ad.len(), nonce.as_ptr(), key) == 0
                 }
                 Self::Gcm(gcm) => gcm.seal(nonce, ad, text, out, len, &mut tag),
                 #[cfg(has_ring)]
@@ -132,10 +111,14 @@ impl Aead {
         // SAFETY: as in `seal`.
         let genuine = unsafe {
             match self {
-                Self::Aegis(key) => key.get().is_some_and(|key| {
+                Self::Aegis { key, is_x4 } => key.get().is_some_and(|key| {
+                    let decrypt = if *is_x4 {
+                        libaegis::aegis128x4_decrypt_detached
+                    } else {
+                        libaegis::aegis128x2_decrypt_detached
+                    };
                     let (key, tag) = (key.as_ptr(), tag.as_ptr());
-                    aegis128x2_decrypt_detached(plain, text, len, tag, TAG, ad.as_ptr(), ad.len(), nonce.as_ptr(), key)
-                        == 0
+                    decrypt(plain, text, len, tag, TAG, ad.as_ptr(), ad.len(), nonce.as_ptr(), key) == 0
                 }),
                 Self::Gcm(gcm) => gcm.open(nonce, ad, text, plain, len, tag),
                 #[cfg(has_ring)]

@@ -13,7 +13,7 @@ struct Vector {
     sealed: &'static str,
 }
 
-const VECTORS: [Vector; 6] = [
+const VECTORS: [Vector; 7] = [
     // draft-irtf-cfrg-aegis-aead, AEGIS-128X2, test vectors 1 and 2.
     Vector {
         suite: Suite::Aegis128X2,
@@ -35,6 +35,20 @@ const VECTORS: [Vector; 6] = [
                  42c20637252eff747cb3a8f85b37de80919a589fe0f24872bc926360696739e05520647e390989e1\
                  eb5fd42f99678a0276a498f8c454761c9d6aacb647ad56be62b29c22cd4b5761b38f43d5a5ee062f\
                  1aebc200804f405cab637f2adebb6d77",
+    },
+    // The same draft, AEGIS-128X4, test vector 2.
+    Vector {
+        suite: Suite::Aegis128X4,
+        key: "000102030405060708090a0b0c0d0e0f",
+        nonce: "101112131415161718191a1b1c1d1e1f",
+        ad: "0102030401020304",
+        plain: "04050607040506070405060704050607040506070405060704050607040506070405060704050607\
+                04050607040506070405060704050607040506070405060704050607040506070405060704050607\
+                04050607040506070405060704050607040506070405060704050607040506070405060704050607",
+        sealed: "e836118562f4479c9d35c17356a833114c21f9aa39e4dda5e5c87f4152a00fce9a7c38f832eafe8b\
+                 1c12f8a7cf12a81a1ad8a9c24ba9dedfbdaa586ffea67ddc801ea97d9ab4a872f42d0e352e2713da\
+                 cd609f9442c17517c5a29daf3e2a3fac4ff6b1380c4e46df7b086af6ce6bc1ed594b8dd64aed2a7e\
+                 0e56ab94e2e85db80f9d54010caabfb4",
     },
     // McGrew and Viega, "The Galois/Counter Mode of Operation", test cases 13, 14 and 16.
     Vector {

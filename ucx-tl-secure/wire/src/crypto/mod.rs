@@ -6,6 +6,7 @@ mod gcm;
 #[cfg(has_ring)]
 mod gcm_avx2;
 mod known_answers;
+mod libaegis;
 mod locked;
 pub(crate) mod sodium;
 

@@ -60,7 +60,7 @@ fn errors(sides: [Handshake; 2], welcome: bool) -> [HandshakeError; 2] {
 
 #[test]
 fn two_members_agree_on_a_key_for_each_direction_however_the_stream_is_split() {
-    for (suite, piece) in Suite::ALL.into_iter().zip([1, 7, 5000]) {
+    for (suite, piece) in Suite::ALL.into_iter().zip([1, 7, 100, 5000]) {
         let (a, b) = (node(1, &[1, 2], 1, suite), node(2, &[1, 2], 1, suite));
         let [mut one, mut two] =
             run(sides(a.clone(), b, |meant| meant), piece, true, |_, _| {}).map(|s| s.unwrap().unwrap());

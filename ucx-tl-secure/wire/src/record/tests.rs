@@ -52,7 +52,7 @@ fn receive(suite: Suite, mut bytes: &[u8], random: &mut Rng) -> (Vec<Vec<u8>>, O
 fn for_each_seed(check: impl Fn(Suite, &mut Rng)) {
     for seed in 0..300 {
         println!("seed {seed}");
-        check(Suite::ALL[seed as usize % 3], &mut Rng::with_seed(seed));
+        check(Suite::ALL[seed as usize % Suite::ALL.len()], &mut Rng::with_seed(seed));
     }
 }
 
