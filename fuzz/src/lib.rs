@@ -20,7 +20,7 @@ pub fn roster() -> Roster {
 
 /// The credentials of both nodes, in the suite that `choice` picks.
 pub fn nodes(choice: u8) -> [Arc<Credentials>; 2] {
-    static ALL: LazyLock<[[Arc<Credentials>; 2]; 3]> = LazyLock::new(|| {
+    static ALL: LazyLock<[[Arc<Credentials>; 2]; Suite::ALL.len()]> = LazyLock::new(|| {
         Suite::ALL.map(|suite| [0, 1].map(|node| Arc::new(Credentials::new(key(node), roster(), suite).unwrap())))
     });
     ALL[usize::from(choice) % ALL.len()].clone()

@@ -176,8 +176,8 @@ fn the_login_lists_stops_and_starts_the_vms_and_cannot_read_them() {
 #[ignore = "needs Hafnium and Kitten: make test-arm"]
 fn the_benchmark_gives_the_rings_round_trip_and_every_other_figure_and_labels_them_emulated() {
     let sandbox = Sandbox::new();
-    let outcome =
-        with_binaries(&mut sandbox.secmpi("bench --arm --rounds 1 --seconds 0.5")).finish_within(6 * PATIENCE);
+    let mut bench = sandbox.secmpi("bench --arm --rounds 1 --seconds 0.5");
+    let outcome = with_binaries(bench.env("PATH", std::env::var_os("PATH").unwrap())).finish_within(6 * PATIENCE);
     writeln!(io::stderr(), "{}", outcome.succeeds().prints("EMULATED by QEMU").stdout).unwrap();
     let file = |name| fs::read_to_string(sandbox.path("secmpi-bench").join(name)).unwrap();
     let report: serde_json::Value = serde_json::from_str(&file("bench.json")).unwrap();

@@ -24,7 +24,7 @@ fn random_op(random: &mut Rng, slot: u64) -> Op {
 }
 
 fn random_nodes(world: &Shared, random: &mut Rng) -> [Node; 3] {
-    let suite = Suite::ALL[random.usize(..3)];
+    let suite = Suite::ALL[random.usize(..Suite::ALL.len())];
     [0, 1, 2].map(|number| {
         let (record_size, ratchet_bytes) = ([700, 30_000, 1 << 18][random.usize(..3)], random.u64(1..50_000));
         node(
