@@ -84,6 +84,7 @@ fn a_working_directory_on_one_is_refused_unless_staged_or_shared() {
     let run = |words: &str| with_sshfs(&sandbox, &format!("cd far; secmpi run --local 1 {words} cp data out"));
     run("").fails().says("fuse.sshfs").says("--stage-in").says("--share");
     assert!(!sandbox.path("server/out").exists());
+    with_sshfs(&sandbox, "cd far; secmpi doctor").succeeds().prints("is on a network file system").prints("ok   links");
     for choice in ["--share .", "--stage-in data --stage-out out"] {
         run(choice).succeeds();
         std::fs::remove_file(sandbox.path("server/out")).unwrap();
