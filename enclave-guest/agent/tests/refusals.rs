@@ -114,7 +114,6 @@ impl Claimed {
             times: Times::DEFAULT,
             attestation: None,
             volume: None,
-            made: std::time::SystemTime::now(),
             line: Default::default(),
         };
         self.owner.call::<Vec<String>>(&Request::Job(JobRequest::Join(Box::new(plan)))).await.map(drop)
