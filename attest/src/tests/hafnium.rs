@@ -134,10 +134,8 @@ fn another_tpm_owner_or_bundle_is_refused() {
         node.case.evidence.owners = vec![node.case.session.owner];
     });
     refuses(Check::Pcr, |node| node.evidence().bundle.0[0] ^= 1);
-    refuses(Check::Measurement, |node| {
-        node.policy.0.hafnium.bundles = vec![Hex([7; 32])];
-        node.policy.trust_arm_bundle(BUNDLE);
-    });
+    refuses(Check::Measurement, |node| node.policy.0.hafnium.bundles = vec![Hex([7; 32])]);
+    refuses(Check::Measurement, |node| node.policy.0.hafnium.bundles.clear());
 }
 
 #[test]
