@@ -29,6 +29,9 @@ fn an_arm_cluster_of_0_1_0() {
     let sandbox = files_of("0.1.0");
     sandbox.secmpi("vm list --cluster arm-cluster").run().succeeds().prints("node2/rank: off");
     sandbox.secmpi("policy check arm-cluster/arm/policy.toml").run().succeeds();
+    sandbox.secmpi("run --cluster arm-cluster ./app").run().fails().says("start it again with `secmpi vm up`");
+    sandbox.secmpi("vm down --cluster arm-cluster").run().succeeds();
+    assert!(!sandbox.path("arm-cluster/arm").exists());
 }
 
 /// Its supervisor may still run, so a stand-in answers in that release's words.

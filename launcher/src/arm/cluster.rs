@@ -5,12 +5,13 @@ use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use secmpi_hafnium::{Control, VmState};
+use secmpi_hafnium::{Control, Node, VmState};
 
 use crate::console;
 
 const STATE: &str = "arm";
 const NODES: &str = "cluster.toml";
+const DESCRIPTION: &str = "node.toml";
 const POLICY: &str = "policy.toml";
 const CONSOLE: &str = "console.log";
 const LAST_LINES: usize = 12;
@@ -26,7 +27,8 @@ impl Cluster {
     }
 
     pub(crate) fn at(path: &Path) -> Option<Self> {
-        Some(Self::named(path)).filter(|cluster| cluster.control.machine(1).exists())
+        Some(Self::named(path))
+            .filter(|cluster| cluster.control.0.join(NODES).exists() || cluster.control.machine(1).exists())
     }
 
     pub(super) fn create(path: &Path) -> Result<Self> {
@@ -75,12 +77,33 @@ impl Cluster {
     }
 
     pub(crate) fn listing(&self, json: bool) -> Result<String> {
+        if self.control.0.join(DESCRIPTION).exists() {
+            return self.listing_of_first_format(json);
+        }
         let line = |VmState { name, agent, stopped, .. }: VmState| match stopped {
             Some(cause) => format!("{name}: stopped: {cause}\n"),
             None => format!("{name}: up, at {agent}\n"),
         };
         let states = self.control.states()?;
         Ok(if json { serde_json::to_string_pretty(&states)? } else { states.into_iter().map(line).collect() })
+    }
+
+    /// Such a cluster stores a count and a description of its nodes, which are off.
+    fn listing_of_first_format(&self, json: bool) -> Result<String> {
+        #[derive(serde::Deserialize)]
+        struct Count {
+            nodes: u8,
+        }
+        let text = |name| secmpi_attest::read_text(&self.control.0.join(name));
+        let Count { nodes } = secmpi_attest::versioned_toml(&text(NODES)?, 1)?;
+        let node = Node::parse(&text(DESCRIPTION)?)?;
+        let names =
+            (1..=nodes).flat_map(|number| node.partitions().iter().map(move |vm| format!("node{number}/{}", vm.name)));
+        Ok(if json {
+            format!("{:#}", serde_json::Value::from_iter(names.map(|name| serde_json::json!({ "name": name }))))
+        } else {
+            names.map(|name| format!("{name}: off, until `secmpi vm down` and `secmpi vm up`\n")).collect()
+        })
     }
 
     /// Why VMs have stopped, a line each.

@@ -36,15 +36,3 @@ fn bad_descriptions_and_binaries_are_refused_before_anything_is_made() {
     up("--hafnium flat.bin --kitten flat.bin --description node.toml").fails().says("expected `kitten` or `linux`");
     assert!(!sandbox.path("c").exists());
 }
-
-#[test]
-fn a_cluster_of_the_release_says_how_to_start_it_again_and_is_taken_down() {
-    let sandbox = Sandbox::new();
-    sandbox.write("c/arm/cluster.toml", "version = 1\nnodes = 1\n");
-    sandbox.write("c/arm/node1/console.log", "");
-    for words in ["run --cluster c ./app", "vm list --cluster c"] {
-        sandbox.secmpi(words).run().fails().says("start it again with `secmpi vm up`");
-    }
-    sandbox.secmpi("vm down --cluster c").run().succeeds();
-    assert!(!sandbox.path("c/arm").exists());
-}

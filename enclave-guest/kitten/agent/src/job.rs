@@ -89,7 +89,8 @@ impl Job {
     async fn live(self: Rc<Self>) {
         self.until(Phase::Stopping).await;
         let Status { was_stopped, failure, .. } = self.status.borrow().clone();
-        for link in self.links.borrow().values().cloned() {
+        for link in self.links.borrow().values() {
+            let link = link.clone();
             let request = if was_stopped { PeerRequest::Stop } else { PeerRequest::End(failure.clone()) };
             self.spawn(async move { link.call::<()>(&request).await.map(drop) });
         }

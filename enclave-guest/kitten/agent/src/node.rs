@@ -119,7 +119,8 @@ impl Node {
         if let Some(job) = self.job().filter(|job| job.id != id) {
             bail!("the node is busy with job {:.8}: wait for it, or end it with `secmpi stop`", job.id);
         }
-        Ok(ensure!(self.key.borrow().public() == key, "the node was busy with another job: try again"))
+        ensure!(self.key.borrow().public() == key, "the node was busy with another job: try again");
+        Ok(())
     }
 
     pub fn claim(self: &Rc<Self>, id: JobId, driver: Pipe) -> Result<Rc<Job>> {

@@ -102,7 +102,8 @@ impl Owner {
                     && let Some(input) = &input
                     && input.send(data.0).await.is_ok()
                 {}
-                return Ok(drop(job.input.take()));
+                job.input.take();
+                return Ok(());
             }
             JobRequest::Follow => return Ok(job.output.follow(stream, &self.pipe).await?),
             JobRequest::Files => return staging::serve(&begin(out, job.member()).await?.files, out).await,
