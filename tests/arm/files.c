@@ -12,7 +12,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#define CHECK(condition) ((condition) || fail(#condition))
+#define CHECK(condition) (void)((condition) || fail(#condition))
 enum { BLOCK = 1 << 20 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
