@@ -34,5 +34,6 @@ fn bad_descriptions_and_binaries_are_refused_before_anything_is_made() {
     up("--hafnium flat.bin --kitten flat.bin --description node.toml").fails().says("VM b would overlap the primary");
     sandbox.write("node.toml", "version = 1\nmemory_mib = 512\nprimary = 'plan9'");
     up("--hafnium flat.bin --kitten flat.bin --description node.toml").fails().says("expected `kitten` or `linux`");
+    sandbox.secmpi("vm up --cluster c --cpu max").run().fails().says("need --platform hafnium");
     assert!(!sandbox.path("c").exists());
 }

@@ -204,6 +204,10 @@ fn strangers_a_policy_and_an_altered_frame_are_refused() {
     cluster.add("app", Script::default().write(1, "has run").exits(0));
     cluster.run("./app").env("SECMPI_HOME", cluster.user.path("stranger")).run().fails().says("refused this key");
     cluster.user.secmpi("run --cluster . --policy simulated ./app").run().fails().lacks("admitted").lacks("has run");
+    for option in ["--allow 192.0.2.1:80", "--share .", "--ports 7421-7430"] {
+        cluster.run(&format!("{option} ./app")).run().fails().says("a Kitten VM takes no").lacks("has run");
+    }
+    cluster.run("./absent").run().fails().says("these nodes have no programs").lacks("admitted");
     cluster.run("./app").run().succeeds().prints("has run");
     is_altering.store(true, Relaxed);
     cluster.run("./app").run().fails().says("altered").lacks("has run");
