@@ -36,6 +36,15 @@ impl Error {
     }
 }
 
+impl From<secmpi_config::Error> for Error {
+    fn from(error: secmpi_config::Error) -> Self {
+        match error {
+            secmpi_config::Error::File { path, cause } => Self::File { path, cause },
+            other => Self::Input(other.to_string()),
+        }
+    }
+}
+
 /// Why evidence was not accepted.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("the {check} check failed: found {found}; wanted {wanted}")]

@@ -9,10 +9,8 @@ mod bytes;
 mod collect;
 mod error;
 mod evidence;
-mod files;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
-mod keys;
 mod pcr;
 mod policy;
 #[cfg(feature = "service")]
@@ -25,15 +23,12 @@ pub mod synthetic;
 mod tests;
 mod time;
 mod verify;
-mod versioned;
 mod x509;
 
 pub use collect::attester::{Attester, check_host_data};
 pub use collect::hafnium::{HafniumAttester, HafniumBoot};
 pub use error::{Check, Error, Refusal, Result};
 pub use evidence::{MAX_MESSAGE, Request, Response};
-pub use files::{decode, home, read_text};
-pub use keys::owner_key;
 pub use policy::bulletins::Floor;
 pub use policy::draft::Draft;
 pub use policy::image::{Covers, GUEST_FIRMWARE, Image, TdxImage};
@@ -55,5 +50,4 @@ pub use session::{Session, Start, owners_digest};
 pub use time::Time;
 #[cfg(feature = "service")]
 pub use verify::record::Record;
-pub use versioned::{VersionedError, versioned_toml};
 pub use x509::read_as_pem;

@@ -2,10 +2,10 @@
 
 use crate::bytes::parse_hex;
 use crate::error::{Check, Error, Refusal, require};
-use crate::files;
 use crate::time::Time;
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use pem::{EncodeConfig, LineEnding, Pem};
+use secmpi_config::files;
 use std::path::Path;
 use x509_cert::der::{AnyRef, Decode, Reader, SliceReader, oid::ObjectIdentifier};
 

@@ -9,7 +9,6 @@ mod external;
 mod hosts;
 mod install;
 mod job;
-mod json_file;
 mod manual;
 mod nodes;
 mod policy;

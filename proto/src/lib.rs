@@ -4,6 +4,7 @@ pub mod control;
 pub mod frame;
 pub mod launch;
 pub mod login;
+pub mod mpirun_line;
 pub mod names;
 pub mod plan;
 pub mod rank;

@@ -21,7 +21,7 @@ pub struct Carrier {
 
 /// Why there is no connection, in the user's terms.
 #[derive(Clone, Debug, thiserror::Error)]
-pub enum Miss {
+pub enum ConnectError {
     /// This says nothing about the peer.
     #[error("{0}")]
     Unreachable(String),
@@ -35,7 +35,7 @@ pub enum Miss {
     Altered,
 }
 
-impl From<io::Error> for Miss {
+impl From<io::Error> for ConnectError {
     fn from(error: io::Error) -> Self {
         match error.get_ref().and_then(|inner| inner.downcast_ref()) {
             Some(Error::AlertReceived(AlertDescription::AccessDenied)) => {
@@ -62,12 +62,12 @@ pub async fn connect(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     key: Arc<SigningKey>,
     admit: impl Fn(&PublicKey) -> bool + Send + Sync + 'static,
-) -> Result<Carrier, Miss> {
+) -> Result<Carrier, ConnectError> {
     let connector = TlsConnector::from(tls::client_config(key, ALPN, admit));
     let handshake = Box::pin(connector.connect(tls::server_name(), Buffered::new(stream)));
     // Until the peer has proved its key, nonsense is only a sign that someone else answered.
     let mut stream = handshake.await.map_err(|error| match error.into() {
-        Miss::Altered => Miss::Unreachable("what answered is not an agent".into()),
+        ConnectError::Altered => ConnectError::Unreachable("what answered is not an agent".into()),
         miss => miss,
     })?;
     let (peer, binding) = identify(stream.get_mut().1)?;
@@ -79,7 +79,7 @@ pub async fn accept(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     key: Arc<SigningKey>,
     admit: impl Fn(&PublicKey) -> bool + Send + Sync + 'static,
-) -> Result<Carrier, Miss> {
+) -> Result<Carrier, ConnectError> {
     let acceptor = TlsAcceptor::from(tls::server_config(key, ALPN, admit));
     let mut stream = Box::pin(acceptor.accept(Buffered::new(stream))).await?;
     let (peer, binding) = identify(stream.get_mut().1)?;

@@ -8,7 +8,7 @@ use secmpi_proto::frame;
 use secmpi_proto::session::{Hello, Kind, Welcome};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::carrier::{Carrier, Miss};
+use crate::carrier::{Carrier, ConnectError};
 use crate::pipe::{End, Health, Pipe};
 use crate::records;
 
@@ -19,8 +19,8 @@ const REFUSALS: u32 = 5;
 const WELCOME_LIMIT: Duration = Duration::from_secs(60);
 
 /// One attempt at a connection, which must end by itself, and must admit only the session's peer.
-pub trait Dial: Fn() -> BoxFuture<'static, Result<Carrier, Miss>> + Send + Sync + 'static {}
-impl<T: Fn() -> BoxFuture<'static, Result<Carrier, Miss>> + Send + Sync + 'static> Dial for T {}
+pub trait Dial: Fn() -> BoxFuture<'static, Result<Carrier, ConnectError>> + Send + Sync + 'static {}
+impl<T: Fn() -> BoxFuture<'static, Result<Carrier, ConnectError>> + Send + Sync + 'static> Dial for T {}
 
 /// Begins a session, which takes messages at once. If it is given a `first` connection, that one must work.
 pub fn dial(kind: Kind, patience: u32, first: Option<Carrier>, dial: impl Dial) -> Pipe {
@@ -61,11 +61,11 @@ async fn connections(pipe: Pipe, mut hello: Hello, mut next: Option<Carrier>, di
     }
 }
 
-async fn greet(carrier: &mut Carrier, hello: &Hello) -> Result<Welcome, Miss> {
+async fn greet(carrier: &mut Carrier, hello: &Hello) -> Result<Welcome, ConnectError> {
     // If the server has refused this key, the write may fail, and the alert that says so is still to be read.
     let _ = frame::send(&mut carrier.stream, hello).await;
     let welcome = timeout(WELCOME_LIMIT, frame::receive(&mut carrier.stream)).await;
-    Ok(welcome.map_err(|_| Miss::Unreachable("no answer".into()))??)
+    Ok(welcome.map_err(|_| ConnectError::Unreachable("no answer".into()))??)
 }
 
 async fn replace_when_silent(pipe: &Pipe, dial: &impl Dial) -> Carrier {
@@ -89,10 +89,10 @@ async fn redial(pipe: &Pipe, dial: &impl Dial) -> Option<Carrier> {
             Err(miss) => miss,
         };
         // A refusal after mere silence may be a firewall's.
-        let counts = matches!(miss, Miss::Refused(_)) && *pipe.health().borrow() == Health::Cut;
+        let counts = matches!(miss, ConnectError::Refused(_)) && *pipe.health().borrow() == Health::Cut;
         refusals = if counts { refusals + 1 } else { 0 };
         match miss {
-            Miss::Gone(why) => break why,
+            ConnectError::Gone(why) => break why,
             _ if refusals == REFUSALS => break "its agent has ended".into(),
             miss => pipe.state().last_miss = Some(miss.to_string()),
         }

@@ -13,7 +13,7 @@ mod records;
 mod server;
 mod streams;
 
-pub use carrier::{Carrier, Miss, accept, connect};
+pub use carrier::{Carrier, ConnectError, accept, connect};
 pub use client::{Dial, dial, probe_when_cut};
 pub use output::Log;
 pub use pipe::{End, Health, Pipe, WINDOW};

@@ -9,7 +9,7 @@ use secmpi_proto::frame;
 use secmpi_proto::session::{MAX_MESSAGE, Record};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::carrier::{Carrier, Miss};
+use crate::carrier::{Carrier, ConnectError};
 use crate::pipe::{End, Health, Pipe};
 
 /// The bytes that are encrypted and written at once, which should stay in the cache meanwhile.
@@ -58,7 +58,7 @@ pub(crate) async fn carry(pipe: &Pipe, carrier: Carrier, received: u64) {
         biased;
         never = write => never,
         read = read(pipe, &mut input) => read.unwrap_or_else(|error| match error.into() {
-            Miss::Altered => Health::Ended(End::Broken(Miss::Altered.to_string())),
+            ConnectError::Altered => Health::Ended(End::Broken(ConnectError::Altered.to_string())),
             _ => Health::Cut,
         }),
     };

@@ -8,7 +8,7 @@ use secmpi_proto::session::{Hello, Kind, Welcome};
 use secmpi_wire::PublicKey;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use crate::carrier::{Carrier, Miss};
+use crate::carrier::{Carrier, ConnectError};
 use crate::pipe::Pipe;
 use crate::records;
 
@@ -27,7 +27,7 @@ struct Waiting {
 
 impl Sessions {
     /// Returns the session that a connection begins, or `None` if it resumes one.
-    pub async fn admit(&self, mut carrier: Carrier) -> Result<Option<(Kind, Pipe)>, Miss> {
+    pub async fn admit(&self, mut carrier: Carrier) -> Result<Option<(Kind, Pipe)>, ConnectError> {
         let hello: Hello = frame::receive(&mut carrier.stream).await?;
         let name = (carrier.peer, hello.session);
         if let Some(waiting) = self.lock().get_mut(&name) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use secmpi_proto::frame;
 use secmpi_proto::session::{ALPN, Hello, Kind, MAX_MESSAGE, Record, Welcome};
-use secmpi_session::{Connection, End, Health, Miss, Pipe, Sessions, WINDOW};
+use secmpi_session::{ConnectError, Connection, End, Health, Pipe, Sessions, WINDOW};
 use secmpi_wire::{SigningKey, tls};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 use tokio::sync::{mpsc, watch};
@@ -60,7 +60,7 @@ impl Network {
         tokio::spawn(async move {
             let key = this.server_key.lock().unwrap().clone();
             let admitted = this.sessions.admit(secmpi_session::accept(far, key, |_| true).await?).await?;
-            Ok::<_, Miss>(admitted.map(|(_, pipe)| this.begun.send(pipe).is_ok()))
+            Ok::<_, ConnectError>(admitted.map(|(_, pipe)| this.begun.send(pipe).is_ok()))
         });
         near
     }
@@ -73,8 +73,8 @@ impl Network {
             async move {
                 let weather = *this.weather.borrow();
                 match weather {
-                    Weather::Silent => Err(Miss::Unreachable("no route".into())),
-                    Weather::Refusing | Weather::Rejecting => Err(Miss::Refused("refused".into())),
+                    Weather::Silent => Err(ConnectError::Unreachable("no route".into())),
+                    Weather::Refusing | Weather::Rejecting => Err(ConnectError::Refused("refused".into())),
                     _ => secmpi_session::connect(this.connect(), own, move |peer| *peer == server).await,
                 }
             }

@@ -4,7 +4,6 @@ mod content;
 mod disk;
 mod fetch;
 mod file;
-pub mod line;
 mod nodes;
 mod paths;
 mod program;

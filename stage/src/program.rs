@@ -9,9 +9,9 @@ use rustix::fs::{Access, access};
 
 use crate::disk::cannot;
 use crate::file::File;
-use crate::line;
 use crate::nodes::{Nodes, ask};
 use crate::protocol::{Request, receive_answer};
+use secmpi_proto::mpirun_line;
 
 /// The digest of each program that `arguments` start, as the first node finds it. One that it lacks is left out.
 ///
@@ -41,7 +41,7 @@ pub(crate) fn find(base: &Path, arguments: &[OsString]) -> Result<Vec<File>> {
 fn locate(base: &Path, arguments: &[OsString], may_name_file: bool) -> Vec<(PathBuf, PathBuf)> {
     let is_value = |word: &OsStr| !word.as_encoded_bytes().starts_with(b"-") && executable(base, &[], word).is_none();
     let mut found = Vec::new();
-    for part in line::parse(arguments, &|_, next| Some(next.is_some_and(is_value).into())) {
+    for part in mpirun_line::parse(arguments, &|_, next| Some(next.is_some_and(is_value).into())) {
         let (mut directory, mut search) = (base.to_owned(), Vec::new());
         for flag in &part.flags {
             match flag.name.as_str() {
@@ -49,7 +49,7 @@ fn locate(base: &Path, arguments: &[OsString], may_name_file: bool) -> Vec<(Path
                 "path" => search.extend(env::split_paths(flag.value())),
                 "app" | "configfile" if may_name_file => {
                     let text = std::fs::read_to_string(base.join(flag.value())).unwrap_or_default();
-                    found.extend(line::lines_of(&text).iter().flat_map(|words| locate(base, words, false)));
+                    found.extend(mpirun_line::lines_of(&text).iter().flat_map(|words| locate(base, words, false)));
                 }
                 _ => {}
             }

@@ -31,7 +31,7 @@ impl Roots {
             }
             let path =
                 directory.ok_or_else(|| format!("{key} must hold PEM here, not the path {entry:?}"))?.join(entry);
-            let file = crate::files::read(&path).map_err(|error| format!("{key}: {error}"))?;
+            let file = secmpi_config::files::read(&path).map_err(|error| format!("{key}: {error}"))?;
             self.add(&file).map_err(|cause| format!("{key}: {}: {cause}", path.display()))?;
         }
         Ok(())

@@ -3,15 +3,15 @@
 use crate::bytes::Hex;
 use crate::error::{Error, Result};
 use crate::evidence::Wanted;
-use crate::files;
 use crate::policy::clouds::{AwsRules, AzureRules, GoogleRules, is_default};
 use crate::policy::image::Image;
 use crate::policy::list::{Allowed, listed};
 use crate::policy::sections::{Deny, HafniumRules, SnpRules, TpmRules, check_key_service, resolve_bundle};
 use crate::policy::tdx::TdxRules;
 use crate::session::sha256;
-use crate::versioned::versioned_toml;
 use crate::x509::Certificate;
+use secmpi_config::files;
+use secmpi_config::versioned_toml;
 use secmpi_wire::{Assurance, PublicKey};
 use serde::de::IntoDeserializer;
 use serde::{Deserialize, Deserializer, Serialize};

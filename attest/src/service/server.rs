@@ -12,7 +12,7 @@ use crate::service::metrics::{Counter, Metrics};
 use crate::service::protocol::{Call, Reply};
 use crate::service::vendor::Vendor;
 use crate::session::{Session, Start, sha256};
-use crate::{files, keys};
+use secmpi_config::files;
 use secmpi_wire::{Assurance, JobId, PublicKey, SigningKey};
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
@@ -100,7 +100,7 @@ impl Service {
     /// Reads the files, and makes the key and the audit log on first use. The rate limit is for each owner.
     pub fn open(files: ServiceFiles, calls_per_second: u32) -> Result<Self> {
         let settings = Settings::load(&files)?;
-        let key = Arc::new(keys::load_or_create(&files.state.join("service.key"))?);
+        let key = Arc::new(secmpi_config::load_or_create_key(&files.state.join("service.key"))?);
         let audit = AuditLog::open(&files.state.join("audit.log"), key.clone())?;
         audit.append(&settings.event())?;
         let (settings, metrics, accounts) = (Mutex::new(Arc::new(settings)), Metrics::default(), Mutex::default());

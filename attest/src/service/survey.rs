@@ -17,7 +17,8 @@ use crate::session::{Session, Start};
 use crate::time::Time;
 use crate::verify::facts::Facts;
 use crate::verify::tpm::trust::Kind;
-use crate::{files, x509};
+use crate::x509;
+use secmpi_config::files;
 use secmpi_wire::Assurance;
 use std::path::PathBuf;
 

@@ -23,7 +23,7 @@ pub const VENDORS_VARIABLE: &str = "SECMPI_SYNTHETIC_VENDORS";
 
 /// Writes a guest of any kind for an agent to find, whichever user runs it.
 pub fn save(guest: &impl Serialize, path: &Path) -> std::io::Result<()> {
-    let staged = crate::files::stage(path, &serde_json::to_vec(guest)?)?;
+    let staged = secmpi_config::files::stage(path, &serde_json::to_vec(guest)?)?;
     staged.as_file().set_permissions(PermissionsExt::from_mode(0o644))?;
     staged.persist(path).map(drop).map_err(|failed| failed.error)
 }
@@ -33,7 +33,7 @@ pub(crate) struct Saved(pub PathBuf);
 
 impl Saved {
     fn read<T: DeserializeOwned>(&self) -> Collected<T> {
-        let bytes = crate::files::read(&self.0).map_err(|error| error.to_string())?;
+        let bytes = secmpi_config::files::read(&self.0).map_err(|error| error.to_string())?;
         serde_json::from_slice(&bytes).map_err(|error| error.to_string())
     }
 }

@@ -11,7 +11,7 @@ use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use secmpi_proto::control::AGENT_PORT;
 use secmpi_proto::login::FAILED;
 use secmpi_proto::plan::PortRange;
-use secmpi_session::{Miss, Sessions};
+use secmpi_session::{ConnectError, Sessions};
 use secmpi_wire::PublicKey;
 use socket2::{Domain, Socket, Type};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -160,7 +160,7 @@ impl Door {
         self,
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         from: Option<IpAddr>,
-    ) -> Result<(), Miss> {
+    ) -> Result<(), ConnectError> {
         let (key, owners, job) = (self.agent.key(), self.agent.settings.owners.clone(), self.agent.job());
         let grant = job.as_ref().and_then(|job| job.member().ok().map(|member| member.grant.clone()));
         let is_known = move |peer: &PublicKey| {

@@ -135,7 +135,7 @@ fn read_file(path: &Path) -> Result<Standing> {
 }
 
 fn parse(text: &str) -> Result<Standing> {
-    Ok(secmpi_attest::versioned_toml(text, VERSION)?)
+    Ok(secmpi_config::versioned_toml(text, VERSION)?)
 }
 
 #[cfg(test)]

@@ -12,7 +12,7 @@ use secmpi_proto::plan::{Facts, Placement, Plan, Times, WaysOut};
 use secmpi_proto::rank::{Grant, Report, VERSION};
 use secmpi_proto::session::Kind;
 use secmpi_proto::status::Status;
-use secmpi_session::{Connection, Miss, Sessions};
+use secmpi_session::{ConnectError, Connection, Sessions};
 use secmpi_tests::{Job, Run, Sandbox, is_root, skip};
 use secmpi_wire::{Assurance, JobId, Member, PublicKey, Roster, SigningKey, Suite};
 use tokio::net::{TcpListener, TcpStream, UnixStream};
@@ -62,7 +62,7 @@ impl Agent {
     async fn connect(&self, key: &Arc<SigningKey>) -> (Connection, PublicKey) {
         let stream = TcpStream::connect(&self.address).await.unwrap();
         let carrier = secmpi_session::connect(stream, key.clone(), |_| true).await.unwrap();
-        let (peer, never_again) = (carrier.peer, || async { Err(Miss::Gone("it was cut".into())) }.boxed());
+        let (peer, never_again) = (carrier.peer, || async { Err(ConnectError::Gone("it was cut".into())) }.boxed());
         (Connection::client(secmpi_session::dial(Kind::Streams, 60, Some(carrier), never_again)).0, peer)
     }
 

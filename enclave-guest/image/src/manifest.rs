@@ -58,6 +58,6 @@ impl Manifest {
 
 /// Reads a TOML file whose `version` this program knows.
 pub(crate) fn read_versioned<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let text = secmpi_attest::read_text(path)?;
-    secmpi_attest::versioned_toml(&text, VERSION).with_context(|| format!("cannot use {}", path.display()))
+    let text = secmpi_config::read_text(path)?;
+    secmpi_config::versioned_toml(&text, VERSION).with_context(|| format!("cannot use {}", path.display()))
 }

@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use secmpi_proto::control::PeerRequest;
-use secmpi_session::{Carrier, Connection, Dial, Miss};
+use secmpi_session::{Carrier, ConnectError, Connection, Dial};
 use secmpi_wire::{PublicKey, SigningKey};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
@@ -40,7 +40,7 @@ impl Dialler {
         move || this.clone().race(known.clone()).boxed()
     }
 
-    async fn race(self: Arc<Self>, known: Arc<Mutex<Option<SocketAddr>>>) -> Result<Carrier, Miss> {
+    async fn race(self: Arc<Self>, known: Arc<Mutex<Option<SocketAddr>>>) -> Result<Carrier, ConnectError> {
         let known = || known.lock().expect("nothing panics while it holds the address");
         let mut attempts: FuturesUnordered<BoxFuture<_>> = FuturesUnordered::new();
         for (place, &address) in self.addresses.iter().enumerate() {
@@ -59,30 +59,32 @@ impl Dialler {
                     *known() = address;
                     return Ok(carrier);
                 }
-                (Some(address), Err(miss @ (Miss::Gone(_) | Miss::Refused(_)))) if *known() == Some(address) => {
+                (Some(address), Err(miss @ (ConnectError::Gone(_) | ConnectError::Refused(_))))
+                    if *known() == Some(address) =>
+                {
                     return Err(miss);
                 }
                 (Some(address), Err(miss)) => misses.push(format!("{address}: {miss}")),
                 (None, Err(miss)) => misses.push(format!("through the first node: {miss}")),
             }
         }
-        Err(Miss::Unreachable(misses.join("; ")))
+        Err(ConnectError::Unreachable(misses.join("; ")))
     }
 
-    async fn directly(&self, address: SocketAddr) -> Result<Carrier, Miss> {
+    async fn directly(&self, address: SocketAddr) -> Result<Carrier, ConnectError> {
         let stream = within(CONNECT_LIMIT, async { Ok(TcpStream::connect(address).await?) }).await?;
         stream.set_nodelay(true)?;
         let peer = self.peer;
         within(HANDSHAKE_LIMIT, secmpi_session::connect(stream, self.key.clone(), move |key| *key == peer)).await
     }
 
-    async fn by_detour(&self, link: &Connection, node: usize) -> Result<Carrier, Miss> {
+    async fn by_detour(&self, link: &Connection, node: usize) -> Result<Carrier, ConnectError> {
         let stream = within(CONNECT_LIMIT, async { Ok(link.call::<()>(&PeerRequest::Agent(node)).await?.1) }).await?;
         let peer = self.peer;
         within(HANDSHAKE_LIMIT, secmpi_session::connect(stream, self.key.clone(), move |key| *key == peer)).await
     }
 }
 
-async fn within<T>(limit: Duration, step: impl Future<Output = Result<T, Miss>>) -> Result<T, Miss> {
-    timeout(limit, step).await.unwrap_or_else(|_| Err(Miss::Unreachable("no answer".into())))
+async fn within<T>(limit: Duration, step: impl Future<Output = Result<T, ConnectError>>) -> Result<T, ConnectError> {
+    timeout(limit, step).await.unwrap_or_else(|_| Err(ConnectError::Unreachable("no answer".into())))
 }

@@ -1,8 +1,8 @@
 //! The description of a node, and where in memory its VMs land.
 
-use secmpi_attest::{VersionedError, versioned_toml};
 use secmpi_boot::board::{BUNDLE, BUNDLE_LIMIT, MIB, RAM};
 use secmpi_boot::bundle::MAX_SECONDARIES;
+use secmpi_config::{VersionedError, versioned_toml};
 use serde::Deserialize;
 
 const VERSION: u32 = 1;

@@ -94,8 +94,8 @@ impl Cluster {
         struct Count {
             nodes: u8,
         }
-        let text = |name| secmpi_attest::read_text(&self.control.0.join(name));
-        let Count { nodes } = secmpi_attest::versioned_toml(&text(NODES)?, 1)?;
+        let text = |name| secmpi_config::read_text(&self.control.0.join(name));
+        let Count { nodes } = secmpi_config::versioned_toml(&text(NODES)?, 1)?;
         let node = Node::parse(&text(DESCRIPTION)?)?;
         let names =
             (1..=nodes).flat_map(|number| node.partitions().iter().map(move |vm| format!("node{number}/{}", vm.name)));

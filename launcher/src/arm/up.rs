@@ -34,7 +34,7 @@ pub(crate) struct UpOptions {
 pub(crate) fn up(directory: &Path, options: &UpOptions, nodes: u8, cores: u8, memory_mib: u32) -> Result<()> {
     let hafnium = options.hafnium.as_deref().context("give your Hafnium binary with --hafnium or HAFNIUM_IMAGE")?;
     let kitten = options.kitten.as_deref().context("give your Kitten binary with --kitten or KITTEN_IMAGE")?;
-    let description = options.description.as_deref().map(secmpi_attest::read_text).transpose()?;
+    let description = options.description.as_deref().map(secmpi_config::read_text).transpose()?;
     let description = description.unwrap_or_else(|| Node::with_one_vm(cores, memory_mib));
     let node = Node::parse(&description).context("the node's description is not valid")?;
     let bundle = pack(&node, hafnium, kitten)?;
@@ -66,7 +66,7 @@ fn pack(node: &Node, hafnium_file: &Path, kitten_file: &Path) -> Result<SignedBu
     };
     let images =
         Images { hafnium, primary_kernel, relay, secondary_kernel: kitten, agent: &installed("kitten-agent")? };
-    Ok(secmpi_hafnium::pack(node, images, &secmpi_attest::owner_key()?)?)
+    Ok(secmpi_hafnium::pack(node, images, &secmpi_config::owner_key()?)?)
 }
 
 fn start(cluster: &Cluster, spec: &Spec, bundle: &SignedBundle) -> Result<()> {

@@ -9,7 +9,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use secmpi_attest::{Bundle, Product, Time, owner_key, owners_digest};
+use secmpi_attest::{Bundle, Product, Time, owners_digest};
+use secmpi_config::owner_key;
 use secmpi_wire::PublicKey;
 
 #[derive(clap::Subcommand)]

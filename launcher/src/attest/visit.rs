@@ -1,7 +1,8 @@
 //! Asks nodes for their evidence, outside any job.
 
 use anyhow::{Context, Result, ensure};
-use secmpi_attest::{Request, Response, Session, owner_key};
+use secmpi_attest::{Request, Response, Session};
+use secmpi_config::owner_key;
 use secmpi_wire::JobId;
 
 use crate::nodes::{Links, NodeArgs, Purpose, Route};

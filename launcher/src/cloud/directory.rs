@@ -8,7 +8,8 @@ use anyhow::{Context, Result, ensure};
 use secmpi_proto::control::AGENT_PORT;
 
 use super::provider::{Node, Site};
-use crate::{console, json_file};
+use crate::console;
+use secmpi_config::json_file;
 
 pub(super) const VERSION: u64 = 1;
 const SITE: &str = "cloud.json";

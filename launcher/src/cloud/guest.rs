@@ -6,7 +6,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use hex::FromHex;
-use secmpi_attest::{Covers, Draft, Image, owner_key};
+use secmpi_attest::{Covers, Draft, Image};
+use secmpi_config::owner_key;
 use secmpi_wire::{Assurance, PublicKey};
 use serde::Deserialize;
 

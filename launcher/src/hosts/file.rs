@@ -26,7 +26,7 @@ pub(crate) fn read_text(path: &Path) -> io::Result<String> {
 
 fn lines(bytes: &[u8]) -> String {
     // Joined files have byte order marks in the middle. Malformed bytes do no harm in a comment, and are refused in a name.
-    secmpi_attest::decode(bytes).0.replace('\u{feff}', "").replace("\r\n", "\n").replace('\r', "\n")
+    secmpi_config::decode(bytes).0.replace('\u{feff}', "").replace("\r\n", "\n").replace('\r', "\n")
 }
 
 fn read(path: &Path) -> io::Result<Vec<u8>> {

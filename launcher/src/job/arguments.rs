@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
+use secmpi_proto::mpirun_line::{self, Flag, Part};
 use secmpi_proto::plan::Line;
-use secmpi_stage::line::{self, Flag, Part};
 
 use super::options::Options;
 use super::{mpirun, placement};
@@ -24,7 +24,7 @@ pub(crate) fn reorder(mut words: Vec<OsString>) -> Vec<OsString> {
     };
     let given = words.split_off(2);
     let launcher = launcher_among(&given);
-    let mut parts = line::parse(&given, &|option, _| {
+    let mut parts = mpirun_line::parse(&given, &|option, _| {
         own(option.trim_start_matches('-')).or_else(|| mpirun::count_values(&launcher, option))
     });
     let first = &mut parts[0];
@@ -38,7 +38,7 @@ pub(crate) fn reorder(mut words: Vec<OsString>) -> Vec<OsString> {
         first.rest.remove(0);
     }
     words.push("--".into());
-    words.extend(line::join(&parts));
+    words.extend(mpirun_line::join(&parts));
     words
 }
 
@@ -52,7 +52,7 @@ fn launcher_among(words: &[OsString]) -> PathBuf {
 /// Moves into `options` what mpirun would have done on this machine, and returns what is left for it on the first node.
 pub(super) fn read(words: &[OsString], options: &mut Options) -> Result<(Vec<OsString>, Line)> {
     let launcher = options.mpirun.clone().unwrap_or_else(|| "mpirun".into());
-    let parse = |words: &[OsString]| line::parse(words, &|option, _| mpirun::count_values(&launcher, option));
+    let parse = |words: &[OsString]| mpirun_line::parse(words, &|option, _| mpirun::count_values(&launcher, option));
     let mut parts = parse(words);
     if options.nodes.lack_programs()? {
         stage_programs(&mut parts, &mut options.stage_in)?;
@@ -68,7 +68,7 @@ pub(super) fn read(words: &[OsString], options: &mut Options) -> Result<(Vec<OsS
             bail!("{launcher} on this machine does not know {unknown}: correct it, or name the nodes before it");
         }
     }
-    let arguments = line::join(&parts);
+    let arguments = mpirun_line::join(&parts);
     ensure!(!arguments.is_empty(), "name the program to run");
     Ok((secmpi_stage::staged_arguments(arguments, &options.stage_in), line))
 }

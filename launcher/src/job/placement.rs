@@ -8,9 +8,9 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use secmpi_proto::mpirun_line::{self, Flag, Part};
 use secmpi_proto::names::{for_launchers, host_line};
 use secmpi_proto::plan::Line;
-use secmpi_stage::line::{self, Flag, Part};
 
 use crate::hosts::{self, Host, Hosts};
 use crate::nodes::NodeArgs;
@@ -57,7 +57,7 @@ pub(super) fn place(
     let mut placer = Placer::default();
     let mut apps = Vec::new();
     for flag in parts.iter().flat_map(|part| &part.flags).filter(|flag| flag.name == "app") {
-        apps.push(Vec::from_iter(line::lines_of(&read(flag.value())?).iter().flat_map(|words| parse(words))));
+        apps.push(Vec::from_iter(mpirun_line::lines_of(&read(flag.value())?).iter().flat_map(|words| parse(words))));
     }
     let programs = parts.iter().chain(apps.iter().flatten()).filter(|part| !part.rest.is_empty());
     let needs_pool =

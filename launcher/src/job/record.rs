@@ -11,10 +11,10 @@ use secmpi_wire::{JobId, PublicKey};
 use serde::{Deserialize, Serialize};
 
 use crate::console::note;
-use crate::json_file;
 use crate::nodes::Route;
 use crate::receipt::{Admission, Outcome};
 use crate::volume::Lease;
+use secmpi_config::json_file;
 
 pub(super) const VERSION: u64 = 2;
 
@@ -63,7 +63,7 @@ fn default_times() -> Times {
 }
 
 fn directory() -> Result<PathBuf> {
-    Ok(secmpi_attest::home()?.join("jobs"))
+    Ok(secmpi_config::home()?.join("jobs"))
 }
 
 pub(super) fn path(job: JobId) -> Result<PathBuf> {

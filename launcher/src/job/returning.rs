@@ -9,7 +9,7 @@ use futures_util::future::join_all;
 use secmpi_proto::control::{JobRequest, Request};
 use secmpi_proto::frame::receive;
 use secmpi_proto::status::{Phase, Status, VolumeStatus};
-use secmpi_session::Miss;
+use secmpi_session::ConnectError;
 use secmpi_stage::{Paths, State};
 
 use super::driver::{self, Ending, Manner};
@@ -78,7 +78,7 @@ async fn resume(record: Record, links: &Links, drive: bool) -> (Job, Replies) {
         let link =
             links.open(&node.name, &node.route, Purpose::Resume { key: node.key }).await.map_err(
                 |miss| match miss {
-                    Miss::Gone(why) => Absence::Dead(why),
+                    ConnectError::Gone(why) => Absence::Dead(why),
                     miss => Absence::Away(miss.to_string()),
                 },
             )?;
@@ -100,7 +100,7 @@ async fn resume(record: Record, links: &Links, drive: bool) -> (Job, Replies) {
 /// Runs `command` on a job, and then disconnects without erasing anything.
 fn with_job(record: Record, drive: bool, command: impl AsyncFnOnce(Job, Replies) -> Result<u8>) -> Result<ExitCode> {
     enrol::allow_descriptors_for(record.nodes.len());
-    let mut links = Links::new(secmpi_attest::owner_key()?);
+    let mut links = Links::new(secmpi_config::owner_key()?);
     links.patience = record.times.patience;
     links.allowed = record.admission.allowed.iter().filter_map(|service| service.parse().ok()).collect();
     block_on(async {
@@ -241,7 +241,7 @@ pub(crate) fn status(args: StatusArgs) -> Result<ExitCode> {
         note("there is no job");
     }
     enrol::allow_descriptors_for(records.iter().map(|record| record.nodes.len()).sum());
-    let links = Links::new(secmpi_attest::owner_key()?);
+    let links = Links::new(secmpi_config::owner_key()?);
     block_on(async {
         let jobs = join_all(records.into_iter().map(|record| resume(record, &links, false))).await;
         links.leave().await;

@@ -54,7 +54,7 @@ fn start(options: &Options, mut program: Program, line: Line) -> Result<ExitCode
     let paths = Paths::check(&options.stage_in, &options.stage_out)?;
     options.check_names()?;
     options.receipt.as_deref().map(receipt::check_destination).transpose()?;
-    let owner = secmpi_attest::owner_key()?;
+    let owner = secmpi_config::owner_key()?;
     let nodes = options.nodes.resolve(options.capture.as_deref())?;
     let links = enrol::links(owner, options, &nodes)?;
     let mut is_kept = false;

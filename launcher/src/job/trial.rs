@@ -79,7 +79,7 @@ impl Trials {
     /// could be made of them.
     pub fn run(&self, targets: &[Target], command: &str, directory: Option<&Path>) -> Result<Trial> {
         let nodes = Nodes { targets: targets.to_vec(), policy: self.nodes.policy.clone(), local: None, ..self.nodes };
-        let links = enrol::links(secmpi_attest::owner_key()?, &self.options, &nodes)?;
+        let links = enrol::links(secmpi_config::owner_key()?, &self.options, &nodes)?;
         block_on(async {
             let mut signals = Signals::new()?;
             let trial = tokio::select! {

@@ -44,11 +44,11 @@ pub(super) fn read(directory: &Path) -> Result<Cluster> {
     if let Some(cluster) = crate::arm::Cluster::at(directory).filter(|_| !path.exists()) {
         anyhow::bail!("{}", cluster.troubles().join("\n"));
     }
-    parse(&secmpi_attest::read_text(&path)?).with_context(|| format!("cannot use {}", path.display()))
+    parse(&secmpi_config::read_text(&path)?).with_context(|| format!("cannot use {}", path.display()))
 }
 
 fn parse(text: &str) -> Result<Cluster> {
-    let file: File = secmpi_attest::versioned_toml(text, VERSION)?;
+    let file: File = secmpi_config::versioned_toml(text, VERSION)?;
     ensure!(!file.node.is_empty(), "it has no [[node]]");
     let mut names = std::collections::HashSet::new();
     let target = |node: Node| {

@@ -14,7 +14,7 @@ use secmpi_proto::control::{Bytes, JobRequest, OwnerRequest, Request};
 use secmpi_proto::frame::receive;
 use secmpi_proto::plan::{Service, Times};
 use secmpi_proto::session::Kind;
-use secmpi_session::{Connection, Health, Incoming, Miss, Pipe, Stream, begin};
+use secmpi_session::{ConnectError, Connection, Health, Incoming, Pipe, Stream, begin};
 use secmpi_wire::{JobId, PublicKey, SigningKey};
 use tokio::net::TcpStream;
 use tokio::task::spawn_blocking;
@@ -80,14 +80,14 @@ impl Links {
     }
 
     /// Reaches the agent of the node `name`, and starts it first if the route says so.
-    pub async fn open(&self, name: &str, route: &Route, purpose: Purpose) -> Result<Link, Miss> {
+    pub async fn open(&self, name: &str, route: &Route, purpose: Purpose) -> Result<Link, ConnectError> {
         let (owner, logins, steps) = (self.owner.clone(), self.logins.clone(), self.steps.clone());
         let way = Way { name: name.into(), route: route.clone(), owner, logins, steps, announced: Arc::default() };
         let carrier = way.clone().connect(purpose, self.lifeline.clone()).await?;
         let (key, binding) = (carrier.peer, carrier.binding);
         let again = move || way.clone().connect(Purpose::Resume { key }, None).boxed();
         let pipe = secmpi_session::dial(Kind::Streams, self.patience, Some(carrier), again);
-        pipe.until(|health| *health == Health::Up).await.map_err(|end| Miss::Unreachable(end.to_string()))?;
+        pipe.until(|health| *health == Health::Up).await.map_err(|end| ConnectError::Unreachable(end.to_string()))?;
         tokio::spawn(report_outages(name.to_owned(), pipe.clone(), self.patience));
         let (connection, incoming) = Connection::client(pipe);
         if matches!(route, Route::Local { .. }) {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use rustix::io::{FdFlags, fcntl_setfd};
 use secmpi_proto::login::Announcement;
-use secmpi_session::Miss;
+use secmpi_session::ConnectError;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader, Join};
 use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command};
 use tokio::sync::{Semaphore, oneshot};
@@ -40,10 +40,13 @@ struct Login {
     messages: JoinHandle<()>,
 }
 
-pub(super) fn spawn(command: &mut Command) -> Result<(Child, ChildStdin, BufReader<ChildStdout>, ChildStderr), Miss> {
+pub(super) fn spawn(
+    command: &mut Command,
+) -> Result<(Child, ChildStdin, BufReader<ChildStdout>, ChildStderr), ConnectError> {
     let program = command.as_std().get_program().display().to_string();
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let mut child = command.spawn().map_err(|error| Miss::Unreachable(format!("cannot run {program}: {error}")))?;
+    let mut child =
+        command.spawn().map_err(|error| ConnectError::Unreachable(format!("cannot run {program}: {error}")))?;
     let (Some(input), Some(output), Some(errors)) = (child.stdin.take(), child.stdout.take(), child.stderr.take())
     else {
         unreachable!("all three were asked for");
@@ -77,7 +80,7 @@ impl Logins {
         name: &str,
         mut command: Command,
         lifeline: Option<Arc<OwnedFd>>,
-    ) -> Result<Option<Streams>, Miss> {
+    ) -> Result<Option<Streams>, ConnectError> {
         if let Some(lifeline) = lifeline {
             // SAFETY: this only makes a system call.
             unsafe { command.pre_exec(move || Ok(fcntl_setfd(lifeline.as_fd(), FdFlags::empty())?)) };
@@ -97,26 +100,26 @@ impl Logins {
     }
 
     /// Starts an agent by a login without input.
-    pub async fn announce(&self, name: &str, mut command: Command) -> Result<Announcement, Miss> {
+    pub async fn announce(&self, name: &str, mut command: Command) -> Result<Announcement, ConnectError> {
         let _turn = self.turn().await;
         let (child, input, mut output, errors) = spawn(&mut command)?;
         drop(input);
         self.add(name, child, errors);
         match await_agent(&mut output, None::<&mut ChildStdin>, || {}).await.map_err(|why| no_agent(&command, why))? {
             Greeting::Announced(announcement) => Ok(announcement),
-            _ => Err(Miss::Unreachable("the agent is of another version of secmpi".into())),
+            _ => Err(ConnectError::Unreachable("the agent is of another version of secmpi".into())),
         }
     }
 
     /// Returns to an agent. This is tried again and again during an outage, so what the login says is only returned.
-    pub async fn resume(&self, mut command: Command) -> Result<Streams, Miss> {
+    pub async fn resume(&self, mut command: Command) -> Result<Streams, ConnectError> {
         let mut turn = Some(self.turn().await);
         let (child, mut input, mut output, mut errors) = spawn(command.kill_on_drop(true))?;
         match await_agent(&mut output, Some(&mut input), || turn = None).await {
-            Err(Miss::Unreachable(why)) => {
+            Err(ConnectError::Unreachable(why)) => {
                 let mut said = String::new();
                 let _ = timeout(EXIT_LIMIT, errors.take(MAX_LINE).read_to_string(&mut said)).await;
-                Err(Miss::Unreachable(format!("the login failed: {}", said.lines().last().unwrap_or(&why))))
+                Err(ConnectError::Unreachable(format!("the login failed: {}", said.lines().last().unwrap_or(&why))))
             }
             Err(miss) => Err(miss),
             Ok(Greeting::Banner) => {
@@ -125,9 +128,9 @@ impl Logins {
                 self.keep(Login { child, messages });
                 Ok(tokio::io::join(output, input))
             }
-            Ok(_) => {
-                Err(Miss::Unreachable("a login script reads all of its input, and the agent's port is closed".into()))
-            }
+            Ok(_) => Err(ConnectError::Unreachable(
+                "a login script reads all of its input, and the agent's port is closed".into(),
+            )),
         }
     }
 
@@ -156,9 +159,9 @@ impl Logins {
     }
 }
 
-fn no_agent(command: &Command, why: Miss) -> Miss {
+fn no_agent(command: &Command, why: ConnectError) -> ConnectError {
     let program = command.as_std().get_program().display();
-    Miss::Unreachable(format!("{program} did not start the agent: check that the login works: {why}"))
+    ConnectError::Unreachable(format!("{program} did not start the agent: check that the login works: {why}"))
 }
 
 async fn show_messages(name: String, errors: impl AsyncRead + Unpin) {

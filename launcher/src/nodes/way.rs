@@ -9,7 +9,7 @@ use futures_util::FutureExt;
 use futures_util::future::select_ok;
 use secmpi_proto::control::AGENT_PORT;
 use secmpi_proto::login::Announcement;
-use secmpi_session::{Carrier, Miss};
+use secmpi_session::{Carrier, ConnectError};
 use secmpi_wire::{PublicKey, SigningKey};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, ToSocketAddrs};
@@ -37,9 +37,9 @@ pub(super) struct Way {
 }
 
 impl Way {
-    pub async fn connect(self, purpose: Purpose, lifeline: Option<Arc<OwnedFd>>) -> Result<Carrier, Miss> {
+    pub async fn connect(self, purpose: Purpose, lifeline: Option<Arc<OwnedFd>>) -> Result<Carrier, ConnectError> {
         let (owner, route) = (self.owner.public(), self.route.clone());
-        let unusable = |error: anyhow::Error| Miss::Unreachable(format!("{error:#}"));
+        let unusable = |error: anyhow::Error| ConnectError::Unreachable(format!("{error:#}"));
         let Announcement { key, addresses, .. } = match (&self.route, purpose) {
             (Route::Standing { address }, Purpose::NewJob { .. }) => {
                 return self.greet(dial(address).await?, None).await;
@@ -65,7 +65,7 @@ impl Way {
     }
 
     /// By the agent's port if that may be open, and else by a login, which alone can tell that the agent is gone.
-    async fn resume(&self, key: PublicKey) -> Result<Carrier, Miss> {
+    async fn resume(&self, key: PublicKey) -> Result<Carrier, ConnectError> {
         let mut attempts =
             Vec::from_iter(self.announced.get().into_iter().flatten().map(|at| self.directly(at, key).boxed()));
         if let (Route::Slurm { host, .. }, true) = (&self.route, attempts.is_empty()) {
@@ -77,11 +77,11 @@ impl Way {
             return Ok(carrier);
         }
         let command = self.route.command(self.owner.public(), Purpose::Resume { key });
-        let command = command.map_err(|error| Miss::Unreachable(format!("{error:#}")))?;
+        let command = command.map_err(|error| ConnectError::Unreachable(format!("{error:#}")))?;
         self.greet(self.logins.resume(command.into()).await?, Some(key)).await
     }
 
-    async fn directly(&self, address: impl ToSocketAddrs, key: PublicKey) -> Result<Carrier, Miss> {
+    async fn directly(&self, address: impl ToSocketAddrs, key: PublicKey) -> Result<Carrier, ConnectError> {
         self.greet(open(address, DIRECT_LIMIT).await?, Some(key)).await
     }
 
@@ -90,7 +90,7 @@ impl Way {
         &self,
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         key: Option<PublicKey>,
-    ) -> Result<Carrier, Miss> {
+    ) -> Result<Carrier, ConnectError> {
         let handshake =
             secmpi_session::connect(stream, self.owner.clone(), move |peer| key.is_none_or(|key| key == *peer));
         timeout(ANSWER_LIMIT, handshake).await.unwrap_or_else(|_| Err(no_answer()))
@@ -103,9 +103,13 @@ async fn open(address: impl ToSocketAddrs, limit: Duration) -> std::io::Result<T
     Ok(stream)
 }
 
-async fn dial(address: &str) -> Result<TcpStream, Miss> {
+async fn dial(address: &str) -> Result<TcpStream, ConnectError> {
     open(address, CONNECT_LIMIT).await.map_err(|error| {
         let why = format!("cannot reach an agent at {address}: check that it runs and its port is open: {error}");
-        if matches!(error.into(), Miss::Refused(_)) { Miss::Refused(why) } else { Miss::Unreachable(why) }
+        if matches!(error.into(), ConnectError::Refused(_)) {
+            ConnectError::Refused(why)
+        } else {
+            ConnectError::Unreachable(why)
+        }
     })
 }

@@ -11,7 +11,7 @@ use secmpi_wire::JobId;
 use serde_json::Value;
 
 use crate::console::note;
-use crate::json_file;
+use secmpi_config::json_file;
 
 /// Finds out before the job, not after it, that its receipt cannot be written.
 pub(crate) fn check_destination(path: &Path) -> Result<()> {

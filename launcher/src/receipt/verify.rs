@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::{Admission, Node, PURPOSE, Receipt, VERSION, canonical, digest};
 use crate::console::{counted, note, print};
-use crate::json_file;
+use secmpi_config::json_file;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -32,7 +32,7 @@ pub(crate) enum Command {
 
 pub(crate) fn run(Command::Verify { file, owner, policy, files }: Command) -> Result<ExitCode> {
     let value = json_file::read(&file, VERSION)?;
-    let owner = owner.map_or_else(|| secmpi_attest::owner_key().map(|key| key.public()), Ok)?;
+    let owner = owner.map_or_else(|| secmpi_config::owner_key().map(|key| key.public()), Ok)?;
     let further = policy.as_deref().map(Policy::load).transpose()?;
     let checked =
         open(value, owner).and_then(|receipt| appraise(&receipt.admission, further.as_ref()).map(|()| receipt));

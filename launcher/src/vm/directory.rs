@@ -11,7 +11,8 @@ use serde_json::json;
 
 use super::guests::Guests;
 use super::host::{Host, Login, Place};
-use crate::{console, install, json_file};
+use crate::{console, install};
+use secmpi_config::json_file;
 
 const NODES: &str = "cluster.toml";
 const POLICY: &str = "policy.toml";
@@ -31,7 +32,7 @@ pub(super) fn installed_helper() -> Result<String> {
 
 /// A record holds the commands that log in. A cluster directory may come from someone else, so it is not kept there.
 fn record_of(id: [u8; 8]) -> Result<PathBuf> {
-    Ok(secmpi_attest::home()?.join(format!("vms/{}.json", hex::encode(id))))
+    Ok(secmpi_config::home()?.join(format!("vms/{}.json", hex::encode(id))))
 }
 
 fn remove(path: &Path) -> Result<()> {

@@ -34,7 +34,7 @@ impl Image {
         ensure!(owners.is_empty() || options.owner.is_none(), "the image has its owners built in: leave out --owner");
         let owners = match options.owner {
             Some(owner) => vec![owner],
-            None if owners.is_empty() => vec![secmpi_attest::owner_key()?.public()],
+            None if owners.is_empty() => vec![secmpi_config::owner_key()?.public()],
             None => owners,
         };
         Ok(Self { path, other_firmware: options.firmware.clone(), has_firmware: firmware.is_some(), owners })

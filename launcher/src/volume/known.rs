@@ -10,7 +10,7 @@ use secmpi_store::history::Pin;
 use secmpi_store::{Id, Key, Location};
 use serde::{Deserialize, Serialize};
 
-use crate::json_file;
+use secmpi_config::json_file;
 
 const VERSION: u64 = 1;
 
@@ -29,7 +29,7 @@ pub(super) struct Known {
 }
 
 pub(super) fn directory() -> Result<PathBuf> {
-    let directory = secmpi_attest::home()?.join("volumes");
+    let directory = secmpi_config::home()?.join("volumes");
     let made = DirBuilder::new().recursive(true).mode(0o700).create(&directory);
     made.with_context(|| format!("cannot make {}: set SECMPI_HOME to another place", directory.display()))?;
     Ok(directory)

@@ -3,7 +3,8 @@
 use crate::bytes::Bytes;
 use crate::error::{Error, Result};
 use crate::verify::azure::{self, Inner};
-use crate::{files, x509};
+use crate::x509;
+use secmpi_config::files;
 use std::path::Path;
 
 pub(crate) enum Signed {

@@ -12,7 +12,7 @@ use secmpi_proto::frame::receive;
 use secmpi_proto::plan::Attestation;
 use secmpi_proto::session::Kind;
 use secmpi_proto::status::Phase;
-use secmpi_session::{Connection, Miss, Pipe, reply};
+use secmpi_session::{ConnectError, Connection, Pipe, reply};
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
@@ -57,7 +57,7 @@ async fn attest(job: &Job, attestation: &Attestation, subject: usize, dialler: D
     // A session of its own, so that the evidence is bound to the very connection that it arrives on.
     let carrier = dialler.into_dial()().await?;
     let session = Session { job: job.id, owner: job.owner, node: carrier.peer, exporter: carrier.binding };
-    let never_again = || async { Err(Miss::Gone("the connection was cut".into())) }.boxed();
+    let never_again = || async { Err(ConnectError::Gone("the connection was cut".into())) }.boxed();
     let (link, _) = Connection::client(secmpi_session::dial(Kind::Attestation, PATIENCE, Some(carrier), never_again));
     let (name, start) = (member.name(subject).to_owned(), if *is_standing { Start::AtBoot } else { Start::AfterBoot });
     let (runtime, asked) = (tokio::runtime::Handle::current(), link.clone());

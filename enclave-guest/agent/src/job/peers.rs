@@ -11,7 +11,7 @@ use secmpi_proto::frame::receive;
 use secmpi_proto::routes;
 use secmpi_proto::session::Kind;
 use secmpi_proto::status::Phase;
-use secmpi_session::{Carrier, Connection, End, Health, Incoming, Miss, Pipe, Stream, begin, reply, splice};
+use secmpi_session::{Carrier, ConnectError, Connection, End, Health, Incoming, Pipe, Stream, begin, reply, splice};
 use secmpi_wire::PublicKey;
 use tokio::time::timeout;
 
@@ -56,7 +56,7 @@ pub(super) async fn link_to_first(job: &Rc<Job>) -> Result<()> {
 }
 
 /// Takes a connection from another node of the roster, which came `from` an address or by a detour.
-pub(crate) async fn admit(job: Rc<Job>, carrier: Carrier, from: Option<IpAddr>) -> Result<(), Miss> {
+pub(crate) async fn admit(job: Rc<Job>, carrier: Carrier, from: Option<IpAddr>) -> Result<(), ConnectError> {
     let Ok(member) = job.member() else { return Ok(()) };
     let Some(node) = member.grant.roster.position(&carrier.peer) else { return Ok(()) };
     let binding = carrier.binding;

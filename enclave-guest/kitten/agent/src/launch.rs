@@ -11,8 +11,8 @@ use futures_util::future::try_join_all;
 use secmpi_proto::control::{Bytes, Output, PeerRequest};
 use secmpi_proto::frame::{receive, send};
 use secmpi_proto::launch::{FromRank, Launch, ToRank};
+use secmpi_proto::mpirun_line;
 use secmpi_proto::status::Phase;
-use secmpi_stage::line;
 use tokio::io::{AsyncRead, AsyncWrite, WriteHalf};
 use tokio::sync::mpsc;
 
@@ -28,7 +28,7 @@ type ToVm = Pin<Box<dyn Io>>;
 
 /// The programs of mpirun's arguments. Each one's `size` is its `-np`, or 0.
 pub(crate) fn programs(arguments: &[OsString]) -> Result<Vec<Launch>> {
-    let program = |part: line::Part| {
+    let program = |part: mpirun_line::Part| {
         let mut launch = Launch { size: 0, arguments: part.rest, environment: Vec::new() };
         for flag in &part.flags {
             let value = flag.value();
@@ -48,7 +48,7 @@ pub(crate) fn programs(arguments: &[OsString]) -> Result<Vec<Launch>> {
             _ => Ok(launch),
         }
     };
-    line::parse(arguments, &|_, _| None).into_iter().map(program).collect()
+    mpirun_line::parse(arguments, &|_, _| None).into_iter().map(program).collect()
 }
 
 fn unknown(option: &OsStr) -> anyhow::Error {

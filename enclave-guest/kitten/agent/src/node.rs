@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use secmpi_attest::{Request, Response, Session};
 use secmpi_proto::status::Phase;
-use secmpi_session::{Health, Miss, Pipe, Sessions};
+use secmpi_session::{ConnectError, Health, Pipe, Sessions};
 use secmpi_wire::{JobId, PublicKey, SigningKey};
 use tokio::sync::Notify;
 use tokio::task::{AbortHandle, LocalSet, spawn_local};
@@ -94,7 +94,7 @@ impl Node {
     }
 
     /// Admits the owner and the VMs of the present job.
-    async fn admit(self: Rc<Self>, connection: Connection) -> Result<(), Miss> {
+    async fn admit(self: Rc<Self>, connection: Connection) -> Result<(), ConnectError> {
         let (key, owner, job) = (self.key.borrow().clone(), self.owner, self.job());
         let roster = job.as_ref().and_then(|job| Some(job.member.get()?.roster.clone()));
         let is_known =

@@ -9,7 +9,7 @@ use secmpi_proto::control::PeerRequest;
 use secmpi_proto::frame::receive;
 use secmpi_proto::session::Kind;
 use secmpi_proto::status::Phase;
-use secmpi_session::{Carrier, Connection, Health, Incoming, Miss, Stream, begin, reply};
+use secmpi_session::{Carrier, ConnectError, Connection, Health, Incoming, Stream, begin, reply};
 use tokio::time::timeout;
 
 use crate::host;
@@ -24,8 +24,10 @@ pub(crate) async fn link_to_first(job: &Rc<Job>) -> Result<()> {
         (job.vm.frames.clone(), job.key.clone(), member.addresses[0], member.roster.nodes[0].key);
     let dial = move || {
         let handshake = secmpi_session::connect(frames.connect(address), key.clone(), move |peer| *peer == first);
-        async { timeout(HANDSHAKE_LIMIT, handshake).await.unwrap_or(Err(Miss::Unreachable("no answer".into()))) }
-            .boxed()
+        async {
+            timeout(HANDSHAKE_LIMIT, handshake).await.unwrap_or(Err(ConnectError::Unreachable("no answer".into())))
+        }
+        .boxed()
     };
     let pipe = secmpi_session::dial(Kind::Streams, member.plan.times.patience, None, dial);
     keep(job, 0, Connection::client(pipe.clone()));
@@ -34,7 +36,7 @@ pub(crate) async fn link_to_first(job: &Rc<Job>) -> Result<()> {
 }
 
 /// Takes a connection from another VM of the roster.
-pub(crate) async fn admit(job: Rc<Job>, carrier: Carrier) -> Result<(), Miss> {
+pub(crate) async fn admit(job: Rc<Job>, carrier: Carrier) -> Result<(), ConnectError> {
     let Some(node) = job.member.get().and_then(|member| member.roster.position(&carrier.peer)) else { return Ok(()) };
     if let Some((_, pipe)) = job.sessions.admit(carrier).await? {
         keep(&job, node, Connection::server(pipe));

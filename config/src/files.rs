@@ -11,7 +11,8 @@ use tempfile::NamedTempFile;
 /// Room for a bundle of 30,000 chips' certificates.
 const MAX_FILE: u64 = 64 << 20;
 
-pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
+/// Reads a whole file, unless it is larger than any that secmpi needs.
+pub fn read(path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut bytes));
     match read.map_err(|cause| Error::file(path, cause))? as u64 {
@@ -27,7 +28,7 @@ pub fn decode(bytes: &[u8]) -> (Cow<'_, str>, bool) {
 }
 
 /// The text of a file, if all of it is text.
-pub(crate) fn text(bytes: &[u8]) -> Option<Cow<'_, str>> {
+pub fn text(bytes: &[u8]) -> Option<Cow<'_, str>> {
     let (text, is_malformed) = decode(bytes);
     (!is_malformed).then_some(text)
 }
@@ -38,7 +39,7 @@ pub fn read_text(path: &Path) -> Result<String> {
 }
 
 /// A file of mode 0600 beside `path` that holds `bytes`, ready to be renamed so that `path` is never half written.
-pub(crate) fn stage(path: &Path, bytes: &[u8]) -> io::Result<NamedTempFile> {
+pub fn stage(path: &Path, bytes: &[u8]) -> io::Result<NamedTempFile> {
     let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
     DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
     let mut file = NamedTempFile::new_in(directory)?;
@@ -53,5 +54,5 @@ pub fn home() -> Result<PathBuf> {
     variable("SECMPI_HOME")
         .or_else(|| Some(variable("XDG_CONFIG_HOME")?.join("secmpi")))
         .or_else(|| Some(std::env::home_dir()?.join(".config/secmpi")))
-        .ok_or_else(|| Error::Input("there is no home directory for the owner's key: set SECMPI_HOME".into()))
+        .ok_or(Error::NoHome)
 }

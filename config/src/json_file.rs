@@ -18,7 +18,7 @@ fn directory_of(path: &Path) -> &Path {
 }
 
 /// A file beside `path`, which only its owner can read.
-pub(crate) fn temporary_for(path: &Path) -> Result<NamedTempFile> {
+pub fn temporary_for(path: &Path) -> Result<NamedTempFile> {
     let directory = directory_of(path);
     ensure!(!path.is_dir(), "cannot write {}: it is a directory", path.display());
     ensure!(directory.is_dir(), "cannot write {}: there is no directory {}", path.display(), directory.display());
@@ -26,12 +26,12 @@ pub(crate) fn temporary_for(path: &Path) -> Result<NamedTempFile> {
         .with_context(|| format!("cannot write {}", path.display()))
 }
 
-pub(crate) fn text(value: &impl Serialize) -> Result<String> {
+pub fn text(value: &impl Serialize) -> Result<String> {
     Ok(serde_json::to_string_pretty(value)? + "\n")
 }
 
 /// Replaces whatever is at `path`.
-pub(crate) fn write(path: &Path, value: &impl Serialize) -> Result<()> {
+pub fn write(path: &Path, value: &impl Serialize) -> Result<()> {
     let (text, mut file) = (text(value)?, temporary_for(path)?);
     let written = file.write_all(text.as_bytes()).and_then(|()| file.as_file().sync_data());
     written.and_then(|()| Ok(file.persist(path)?)).with_context(|| format!("cannot write {}", path.display()))?;
@@ -41,7 +41,7 @@ pub(crate) fn write(path: &Path, value: &impl Serialize) -> Result<()> {
 }
 
 /// Reads a file whose `version` is `newest` or an older one.
-pub(crate) fn read(path: &Path, newest: u64) -> Result<Value> {
+pub fn read(path: &Path, newest: u64) -> Result<Value> {
     let parse = || {
         let mut text = Vec::new();
         std::fs::File::open(path)?.take(MAX_SIZE).read_to_end(&mut text)?;

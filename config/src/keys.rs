@@ -13,10 +13,11 @@ const VERSION: &str = "1";
 
 /// The key that owns this user's jobs and nodes, made on first use.
 pub fn owner_key() -> Result<SigningKey> {
-    load_or_create(&files::home()?.join("owner.key"))
+    load_or_create_key(&files::home()?.join("owner.key"))
 }
 
-pub(crate) fn load_or_create(path: &Path) -> Result<SigningKey> {
+/// Reads a secret key, and makes one first if there is none at `path`.
+pub fn load_or_create_key(path: &Path) -> Result<SigningKey> {
     if !path.exists() {
         create(path)?;
     }
@@ -59,7 +60,7 @@ mod tests {
     fn racing_first_uses_make_one_private_key() {
         let home = tempfile::tempdir().unwrap();
         let path = home.path().join("new/owner.key");
-        let load = || load_or_create(&path).unwrap().public();
+        let load = || load_or_create_key(&path).unwrap().public();
         let keys = std::thread::scope(|scope| [(); 4].map(|()| scope.spawn(load)).map(|thread| thread.join().unwrap()));
         assert_eq!(keys, [load(); 4]);
         assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
@@ -69,7 +70,7 @@ mod tests {
     fn a_newer_damaged_or_readable_key_is_refused_and_kept() {
         let home = tempfile::tempdir().unwrap();
         let path = home.path().join("owner.key");
-        load_or_create(&path).unwrap();
+        load_or_create_key(&path).unwrap();
         for (text, mode, cause) in [
             ("secmpi-secret-key 2 00", 0o600, "format version 2"),
             ("secmpi-secret-key 1 00", 0o600, "not a secmpi key"),
@@ -77,7 +78,7 @@ mod tests {
         ] {
             fs::write(&path, text).unwrap();
             fs::set_permissions(&path, fs::Permissions::from_mode(mode)).unwrap();
-            assert!(load_or_create(&path).unwrap_err().to_string().contains(cause));
+            assert!(load_or_create_key(&path).unwrap_err().to_string().contains(cause));
             assert_eq!(fs::read_to_string(&path).unwrap(), text);
         }
     }
