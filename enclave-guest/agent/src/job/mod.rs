@@ -14,6 +14,7 @@ pub(crate) mod peers;
 pub(crate) mod program;
 mod ranks;
 mod running;
+mod setup;
 mod state;
 pub(crate) mod volume;
 mod ways_out;

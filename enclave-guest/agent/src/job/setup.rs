@@ -1,0 +1,131 @@
+//! Builds a job's sandbox on this node, and puts into it what the job's processes need.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use secmpi_mesh::Router;
+use secmpi_proto::control::Output;
+use secmpi_proto::plan::{Line, Plan};
+use secmpi_proto::rank::Grant;
+use secmpi_sandbox::{Isolation, Sandbox, Spec, VOLUME, Volume};
+use secmpi_shim::REAL_SUFFIX;
+
+use super::member::{Member, Started};
+use super::state::Job;
+use super::{names, ways_out};
+use crate::mpi::{AGENT, Mpi, PRELOADS};
+use crate::runtime::prefix;
+use crate::settings::Settings;
+
+pub(super) async fn build(job: &Job, plan: Plan, settings: &Settings) -> Result<(Member, Vec<String>)> {
+    let (roster, node) = plan.check(job.id, job.owner, job.key.public()).map_err(anyhow::Error::msg)?;
+    let mut mpi = Mpi::new(&plan, &roster, node, settings, job.isolation != Isolation::Bare);
+    let mpirun = &mpi.mpirun;
+    ensure!(
+        mpirun.is_relative() || mpirun.exists(),
+        "there is no {}: every node needs MPI at the same path",
+        mpirun.display()
+    );
+
+    let hostnames: Vec<&str> = plan.nodes.iter().map(|node| node.hostname.as_str()).collect();
+    let (mut network, addresses) = names::lay_out(&mpi.names, &hostnames, node);
+    ways_out::lay_out(&plan, &mut network).await?;
+    let spec = Spec {
+        user: settings.user.clone(),
+        isolation: if plan.has_private_network { Isolation::Full } else { job.isolation.min(Isolation::NoNetwork) },
+        directory: plan.private_directory.clone(),
+        backing: settings.runtime_dir.clone(),
+        shares: plan.ways_out.shared.clone(),
+        automounts: likely_paths(&plan, &mpi),
+        network: plan.has_private_network.then_some(network),
+        volume: plan.volume.map(|volume| Volume { is_writable: volume.is_writable }),
+    };
+    let (sandbox, devices) = Sandbox::start(spec).await?;
+    job.volume.device.set(devices.fuse);
+    let prepare = async {
+        let router = devices.tun.map(|device| Router::new(device, addresses)).transpose()?;
+        anyhow::Ok((router, working_directory(&sandbox, &plan).await?))
+    };
+    let (router, (directory, warning)) = match prepare.await {
+        Ok(prepared) => prepared,
+        Err(error) => {
+            sandbox.destroy().await;
+            return Err(error);
+        }
+    };
+    if directory.starts_with(&plan.private_directory) && plan.nodes.len() > 1 {
+        mpi.keep_files_apart();
+    }
+    let grant = Arc::new(Grant {
+        roster,
+        node,
+        suite: plan.suite,
+        addresses: plan.nodes.iter().map(|node| node.addresses.clone()).collect(),
+        ports: plan.ports.or(settings.ports).map(|ports| (ports.first, ports.last)),
+        patience: plan.times.patience,
+        has_private_network: plan.has_private_network,
+    });
+    Ok((Member { plan, grant, user: settings.user.clone(), mpi, sandbox, router, directory }, Vec::from_iter(warning)))
+}
+
+fn likely_paths(plan: &Plan, mpi: &Mpi) -> Vec<PathBuf> {
+    let lists = ["HOME", "PATH", "LD_LIBRARY_PATH", "PYTHONPATH"].map(|name| mpi.environment.get(OsStr::new(name)));
+    lists.into_iter().flatten().flat_map(std::env::split_paths).chain(plan.directory.clone()).collect()
+}
+
+/// Also returns a warning if it is not the one that was wanted.
+async fn working_directory(sandbox: &Sandbox, plan: &Plan) -> Result<(PathBuf, Option<String>)> {
+    if plan.volume.is_some() {
+        return Ok((VOLUME.into(), None));
+    }
+    let private = plan.private_directory.join("work");
+    let Some(wanted) = &plan.directory else { return Ok((private, None)) };
+    let (place, shown) = (sandbox.inspect(wanted).await?, wanted.display());
+    if let Some(kind) = place.network.filter(|_| place.is_enterable && !place.is_shared) {
+        bail!(
+            "the working directory {shown} is on a network file system ({kind}), which would carry what the job writes \
+             in clear: carry the files with --stage-in and --stage-out, start from a local directory, or accept that \
+             with --share {shown}"
+        );
+    }
+    if place.is_enterable {
+        return Ok((wanted.clone(), None));
+    }
+    Ok((private, Some(format!("cannot enter {shown}, so the job runs in a private directory, whose files come back"))))
+}
+
+pub(super) async fn furnish(member: &Member) -> Result<()> {
+    let agent = std::env::current_exe()?;
+    let libraries = prefix()?.join("lib/secmpi");
+    // Copies, since a container may not see the installation, and its path may hold spaces or colons.
+    for (name, shim) in PRELOADS.into_iter().zip([secmpi_shim::GUARD, secmpi_shim::SECTCP]) {
+        let path = libraries.join(name);
+        let missing = || format!("cannot read {}: run `make`, or install secmpi again", path.display());
+        member.sandbox.copy(&format!("{name}{REAL_SUFFIX}"), File::open(&path).with_context(missing)?).await?;
+        member.sandbox.write(name, shim, 0o755).await?;
+    }
+    for (name, contents, mode) in &member.mpi.files {
+        member.sandbox.write(name, contents.as_bytes(), *mode).await?;
+    }
+    for (index, contents) in member.plan.line.files.iter().enumerate() {
+        member.sandbox.write(&Line::file_name(index), contents.as_bytes(), 0o600).await?;
+    }
+    member.sandbox.link("user-namespace", member.sandbox.user_namespace().await?.as_ref()).await?;
+    member.sandbox.link(AGENT, &agent).await
+}
+
+/// A shim passes over a library that it cannot load, and every rank would then be slow, or fail obscurely.
+pub(super) async fn check_preloads(member: &Member) -> Result<()> {
+    let preloads = PRELOADS.map(|name| member.plan.private_directory.join(format!("{name}{REAL_SUFFIX}")).into());
+    let started = member.start_helper(["loaded".into()].into_iter().chain(preloads).collect()).await;
+    let Started { process, mut outputs, .. } = started.context("install secmpi where the job's user can read it")?;
+    let mut complaint = Vec::new();
+    while let Some(Output::Stdout(text) | Output::Stderr(text)) = outputs.next().await {
+        complaint.extend(text.0);
+    }
+    ensure!(process.wait().await == 0, "{}", String::from_utf8_lossy(&complaint).trim());
+    Ok(())
+}
