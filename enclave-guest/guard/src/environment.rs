@@ -60,7 +60,9 @@ unsafe extern "C" fn getenv(name: *const c_char) -> *mut c_char {
     // SAFETY: getenv's argument is a C string.
     let name = unsafe { CStr::from_ptr(name) }.to_bytes();
     let forced = node::get().and_then(|node| forced(node, name));
-    let value = forced.map_or_else(|| find(name), |entry| entry.to_bytes().contains(&b'=').then(|| value_of(entry)));
+    // SAFETY: getenv's caller has the same duties as `find`'s.
+    let unforced = || unsafe { find(name) };
+    let value = forced.map_or_else(unforced, |entry| entry.to_bytes().contains(&b'=').then(|| value_of(entry)));
     let is_lifted = |value: &CStr| {
         let mut lifted = node::get().into_iter().flat_map(|node| &node.only_for_containers);
         lifted.any(|entry| name_of(entry) == name && value_of(entry) == value)

@@ -25,11 +25,15 @@ pub(crate) fn load() {
 }
 
 /// An argument of the program that merely looks like this leaves the job with mpirun's own default.
-fn forbids_oversubscribing() -> bool {
+///
+/// # Safety
+/// No other thread changes the environment.
+unsafe fn forbids_oversubscribing() -> bool {
     let line = std::fs::read("/proc/self/cmdline").unwrap_or_default();
     let line = String::from_utf8_lossy(&line).to_ascii_lowercase();
-    ["-nooversub", ":nooversub", "_no_oversubscribe"].iter().any(|order| line.contains(order))
-        || find(b"OMPI_MCA_rmaps_base_no_oversubscribe").is_some()
+    // SAFETY: by the contract.
+    let by_variable = unsafe { find(b"OMPI_MCA_rmaps_base_no_oversubscribe") }.is_some();
+    by_variable || ["-nooversub", ":nooversub", "_no_oversubscribe"].iter().any(|order| line.contains(order))
 }
 
 /// A daemon holds several descriptors for each rank, and hangs when they run out.

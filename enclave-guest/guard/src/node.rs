@@ -56,7 +56,8 @@ pub(crate) fn without_network() -> Option<&'static Node> {
 }
 
 pub(crate) fn load() {
-    let Some(socket) = variables::find(SOCKET_VARIABLE) else { return };
+    // SAFETY: this runs as the library is loaded, before the program has threads or changes its environment.
+    let Some(socket) = (unsafe { variables::find(SOCKET_VARIABLE) }) else { return };
     let directory = Path::new(OsStr::from_bytes(socket.to_bytes())).parent().unwrap_or(Path::new("/"));
     let program = std::env::current_exe().unwrap_or_default();
     let is_daemon = is_daemon(&program);

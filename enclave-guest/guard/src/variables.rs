@@ -3,7 +3,8 @@
 use std::ffi::{CStr, c_char};
 
 unsafe extern "C" {
-    static environ: *const *const c_char;
+    /// `setenv` and `putenv` change it.
+    static mut environ: *const *const c_char;
 }
 
 /// This process's environment.
@@ -23,8 +24,12 @@ pub(crate) unsafe fn entries<'a>(list: *const *const c_char) -> impl Iterator<It
     })
 }
 
-pub(crate) fn find(name: &[u8]) -> Option<&'static CStr> {
-    // SAFETY: `environ` has that form, and its strings stay as long as those that `getenv` returns.
+/// The value of the variable `name`.
+///
+/// # Safety
+/// As for `getenv`: nothing changes the environment during the call, or that variable during `'a`.
+pub(crate) unsafe fn find<'a>(name: &[u8]) -> Option<&'a CStr> {
+    // SAFETY: `environ` has that form, and by the contract its strings last for `'a`.
     unsafe { entries(current()) }.find(|entry| name_of(entry) == name).map(value_of)
 }
 

@@ -17,7 +17,8 @@ const RTLD_NOW: c_int = 2;
 const RTLD_NOLOAD: c_int = 4;
 
 unsafe extern "C" {
-    static environ: *const *const c_char;
+    /// `setenv` and `putenv` change it.
+    static mut environ: *const *const c_char;
     fn dlopen(path: *const c_char, flags: c_int) -> Address;
     fn dlsym(library: Address, name: *const c_char) -> Address;
     /// The first of the four is the path of the library that holds the address.
