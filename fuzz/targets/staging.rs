@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use arbitrary::Arbitrary;
 use secmpi_proto::frame::encode;
-use secmpi_stage::protocol::{Answer, Entry, Kind, Piece, Time};
+use secmpi_stage::protocol::{Answer, Entry, EntryKind, Piece, Time};
 use secmpi_stage::{Fetch, File, Nodes, State, fetch};
 use tokio::io::{AsyncRead, AsyncWrite};
 
@@ -75,15 +75,15 @@ fn survey(steps: &[Step], base: &Path) -> Vec<u8> {
         // The owner keeps its access, so that the sandbox can be inspected and removed.
         encode(&Some(Entry { path, kind, mode: (mode | 0o700).into(), modified: Time { seconds: 1, nanoseconds: 0 } }))
     };
-    let (mut entries, mut digests) = (entry("tree".into(), Kind::Directory, 0), Vec::new());
+    let (mut entries, mut digests) = (entry("tree".into(), EntryKind::Directory, 0), Vec::new());
     for step in steps.iter().take(MOST_ENTRIES) {
         entries.extend(match step {
-            Step::Directory(name, mode) => entry(name.text(base), Kind::Directory, *mode),
+            Step::Directory(name, mode) => entry(name.text(base), EntryKind::Directory, *mode),
             Step::File(name, mode, which) => {
                 digests.extend(encode(&Answer::Ok(File { path: String::new(), size: 0, sha256: which.to_string() })));
-                entry(name.text(base), Kind::File { size: 0, stored: 0 }, *mode)
+                entry(name.text(base), EntryKind::File { size: 0, stored: 0 }, *mode)
             }
-            Step::Link(name, target) => entry(name.text(base), Kind::Link(target.text(base)), 0),
+            Step::Link(name, target) => entry(name.text(base), EntryKind::Link(target.text(base)), 0),
         });
     }
     [entries, encode(&None::<Entry>), digests].concat()

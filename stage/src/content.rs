@@ -1,124 +1,192 @@
-//! One file's bytes and holes on a stream.
+//! One file's bytes and holes on a stream. Both directions of staging use this sender and this receiver.
 
-use std::fs;
 use std::io;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use rustix::fs::{SeekFrom, seek};
-use rustix::io::Errno;
 use secmpi_proto::frame;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::disk::{self, blocking, cannot};
-use crate::file::{File, Tally};
-use crate::protocol::{Answer, MAX_PIECE, Piece};
+use crate::file::{File, FileDigest};
+use crate::file_system::OpenFile;
+use crate::protocol::{Answer, MAX_HOLE, MAX_PIECE, Piece};
+use crate::text::cannot;
 
-/// Hashing a hole takes time that cannot be cancelled.
-const MAX_HOLE: u64 = 64 << 20;
-
-struct Reader {
-    file: fs::File,
-    /// As it was opened: a log that grows is not chased.
-    size: u64,
-    tally: Tally,
-    buffer: Vec<u8>,
+/// Sees a file's content pass. The owner hashes it, and a node has no need to.
+pub(crate) trait Digest: Send + 'static {
+    fn data(&mut self, bytes: &[u8]);
+    fn hole(&mut self, length: u64);
 }
 
-impl Reader {
-    fn next(&mut self) -> io::Result<Piece> {
-        let at = self.tally.size;
-        if at >= self.size {
-            return Ok(Piece::End);
-        }
-        let data = match seek(&self.file, SeekFrom::Data(at)) {
-            Err(Errno::NXIO) => self.file.metadata()?.len(),
-            data => data?,
-        };
-        if data > at {
-            let length = (data.min(self.size) - at).min(MAX_HOLE);
-            self.tally.add_zeros(length);
-            return Ok(Piece::Hole(length));
-        }
-        let hole = seek(&self.file, SeekFrom::Hole(at)).map_or(self.size, |hole| hole.clamp(at + 1, self.size));
-        self.buffer.resize((hole - at).min(MAX_PIECE as u64) as usize, 0);
-        let length = self.file.read_at(&mut self.buffer, at)?;
-        self.tally.add(&self.buffer[..length]);
-        Ok(if length == 0 { Piece::End } else { Piece::Data(length as u32) })
+impl Digest for FileDigest {
+    fn data(&mut self, bytes: &[u8]) {
+        self.add(bytes);
+    }
+
+    fn hole(&mut self, length: u64) {
+        self.add_zeros(length);
     }
 }
 
-/// Sends the file at `source`. If it cannot be read, the other end is told, and the stream stays in step.
-pub(crate) async fn send(
-    output: &mut (impl AsyncWrite + Unpin),
-    source: PathBuf,
-    name: &Path,
-    progress: impl Fn(u64),
-) -> Result<io::Result<File>> {
-    let step = |mut reader: Reader| reader.next().map(|piece| (piece, reader));
-    let open = move || {
-        let (file, size) = disk::open(&source)?;
-        step(Reader { file, size, tally: Tally::default(), buffer: Vec::new() })
-    };
-    let mut next = blocking(open).await;
-    loop {
-        let (piece, reader) = match next {
-            Ok(next) => next,
-            Err(error) => {
-                frame::send(output, &Piece::Failed(error.to_string())).await?;
-                return Ok(Err(error));
+pub(crate) struct NoDigest;
+
+impl Digest for NoDigest {
+    fn data(&mut self, _: &[u8]) {}
+
+    fn hole(&mut self, _: u64) {}
+}
+
+/// How far a file has been read or written. It goes along to the thread that does the work.
+struct Cursor<D> {
+    offset: u64,
+    /// The bytes of the latest [`Piece::Data`].
+    buffer: Vec<u8>,
+    digest: D,
+}
+
+impl<D: Digest> Cursor<D> {
+    fn new(digest: D) -> Self {
+        Self { offset: 0, buffer: Vec::new(), digest }
+    }
+
+    /// Reads the next piece before `end`.
+    fn read<F: OpenFile>(&mut self, file: &F, end: u64, longest_hole: u64) -> io::Result<Piece> {
+        let data = match file.next_data(self.offset)? {
+            Some(data) => data,
+            None => {
+                let size = file.size()?;
+                size..size
             }
+        };
+        if data.start > self.offset {
+            let length = (data.start.min(end) - self.offset).min(longest_hole);
+            self.digest.hole(length);
+            self.offset += length;
+            return Ok(Piece::Hole(length));
+        }
+        let wanted = data.end.min(end).saturating_sub(self.offset).min(F::STEP as u64);
+        self.buffer.resize(wanted as usize, 0);
+        let length = file.read_at(&mut self.buffer, self.offset)?;
+        self.buffer.truncate(length);
+        self.digest.data(&self.buffer);
+        self.offset += length as u64;
+        // A job that still runs may have shortened the file.
+        Ok(if length == 0 { Piece::End } else { Piece::Data(length as u32) })
+    }
+
+    fn write_data(&mut self, file: &impl OpenFile) -> io::Result<()> {
+        file.write_all_at(&self.buffer, self.offset)?;
+        self.digest.data(&self.buffer);
+        self.offset += self.buffer.len() as u64;
+        Ok(())
+    }
+
+    fn write_hole(&mut self, file: &impl OpenFile, length: u64) -> io::Result<()> {
+        file.set_size(self.offset + length)?;
+        self.digest.hole(length);
+        self.offset += length;
+        Ok(())
+    }
+}
+
+/// Cuts a file into pieces.
+struct Reader<F, D> {
+    file: F,
+    cursor: Cursor<D>,
+    /// The file's size when it was opened. A log that grows is not chased.
+    end: u64,
+    longest_hole: u64,
+}
+
+impl<F: OpenFile, D: Digest> Reader<F, D> {
+    fn new(file: F, digest: D, longest_hole: u64) -> io::Result<Self> {
+        Ok(Self { end: file.size()?, file, cursor: Cursor::new(digest), longest_hole })
+    }
+
+    async fn next(self) -> io::Result<(Self, Piece)> {
+        if self.cursor.offset >= self.end {
+            return Ok((self, Piece::End));
+        }
+        let Self { file, mut cursor, end, longest_hole } = self;
+        let (file, (piece, cursor)) = file.run(move |file| (cursor.read(file, end, longest_hole), cursor)).await;
+        Ok((Self { file, cursor, end, longest_hole }, piece?))
+    }
+}
+
+/// The size and the digest of `file`, under the name `name`.
+pub(crate) async fn measure<F: OpenFile>(file: F, name: &Path) -> io::Result<File> {
+    let mut reader = Reader::new(file, FileDigest::default(), F::STEP as u64)?;
+    loop {
+        let piece;
+        (reader, piece) = reader.next().await?;
+        if matches!(piece, Piece::End) {
+            return Ok(reader.cursor.digest.named(name));
+        }
+    }
+}
+
+/// Sends a file, and gives `digest` back. The inner error is why the file could not be opened or read: the other end
+/// has been told, and the stream is still in step.
+pub(crate) async fn send<D: Digest>(
+    output: &mut (impl AsyncWrite + Unpin),
+    opened: io::Result<impl OpenFile>,
+    digest: D,
+    progress: impl Fn(u64),
+) -> Result<io::Result<D>> {
+    let mut reader = match opened.and_then(|file| Reader::new(file, digest, MAX_HOLE)) {
+        Ok(reader) => reader,
+        Err(error) => return send_failure(output, error).await,
+    };
+    loop {
+        let piece;
+        (reader, piece) = match reader.next().await {
+            Ok(next) => next,
+            Err(error) => return send_failure(output, error).await,
         };
         frame::send(output, &piece).await?;
         match piece {
             Piece::Data(length) => {
-                output.write_all(&reader.buffer[..length as usize]).await?;
+                output.write_all(&reader.cursor.buffer).await?;
                 progress(length.into());
             }
-            Piece::End => return Ok(Ok(reader.tally.named(name))),
-            _ => {}
+            Piece::End => return Ok(Ok(reader.cursor.digest)),
+            Piece::Hole(_) | Piece::Failed(_) => {}
         }
-        next = if reader.tally.size < reader.size { blocking(move || step(reader)).await } else { step(reader) };
     }
 }
 
-/// Receives a file into the new file `path`, and gives it unsynced. The inner error is why the sender could not read it.
-pub(crate) async fn receive(
+async fn send_failure<D>(output: &mut (impl AsyncWrite + Unpin), error: io::Error) -> Result<io::Result<D>> {
+    frame::send(output, &Piece::Failed(error.to_string())).await?;
+    Ok(Err(error))
+}
+
+/// Receives into the empty `file`, and gives it back unsynced, with `digest`. The inner error is why the sender could
+/// not read the file. `name` is for messages.
+pub(crate) async fn receive<F: OpenFile, D: Digest>(
     input: &mut (impl AsyncRead + Unpin),
-    path: PathBuf,
+    mut file: F,
     name: &Path,
+    digest: D,
     progress: impl Fn(u64),
-) -> Result<Answer<(File, fs::File)>> {
-    let create = move || fs::OpenOptions::new().write(true).create_new(true).mode(0o600).open(path);
-    let mut file = blocking(create).await.with_context(|| cannot("write", name))?;
-    let (mut tally, mut buffer) = (Tally::default(), Vec::new());
+) -> Result<Answer<(F, D)>> {
+    let mut cursor = Cursor::new(digest);
     loop {
-        let hole = match frame::receive(input).await.context("the transfer broke off")? {
+        let written;
+        (file, (written, cursor)) = match frame::receive(input).await.context("the transfer broke off")? {
             Piece::Data(length) => {
                 ensure!(length as usize <= MAX_PIECE, "a piece of {length} bytes is too long");
-                buffer.resize(length as usize, 0);
-                input.read_exact(&mut buffer).await.context("the transfer broke off")?;
+                cursor.buffer.resize(length as usize, 0);
+                input.read_exact(&mut cursor.buffer).await.context("the transfer broke off")?;
                 progress(length.into());
-                None
+                file.run(move |file| (cursor.write_data(file), cursor)).await
             }
             Piece::Hole(length) => {
                 ensure!(length <= MAX_HOLE, "a hole of {length} bytes is too long");
-                Some(length)
+                file.run(move |file| (cursor.write_hole(file, length), cursor)).await
             }
-            Piece::End => return Ok(Ok((tally.named(name), file))),
+            Piece::End => return Ok(Ok((file, cursor.digest))),
             Piece::Failed(why) => return Ok(Err(why)),
         };
-        let write = move || {
-            if let Some(length) = hole {
-                tally.add_zeros(length);
-                file.set_len(tally.size)?;
-            } else {
-                file.write_all_at(&buffer, tally.size)?;
-                tally.add(&buffer);
-            }
-            io::Result::Ok((file, tally, buffer))
-        };
-        (file, tally, buffer) = blocking(write).await.with_context(|| cannot("write", name))?;
+        written.with_context(|| cannot("write", name))?;
     }
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use aws_lc_rs::digest::{self, SHA256};
+use aws_lc_rs::digest::{Context as Hasher, SHA256};
 use serde::{Deserialize, Serialize};
 
 use crate::disk;
@@ -19,20 +19,20 @@ pub struct File {
 }
 
 /// The size and digest of a file's bytes so far.
-pub struct Tally {
-    digest: digest::Context,
-    pub size: u64,
+pub(crate) struct FileDigest {
+    hasher: Hasher,
+    size: u64,
 }
 
-impl Default for Tally {
+impl Default for FileDigest {
     fn default() -> Self {
-        Self { digest: digest::Context::new(&SHA256), size: 0 }
+        Self { hasher: Hasher::new(&SHA256), size: 0 }
     }
 }
 
-impl Tally {
+impl FileDigest {
     pub fn add(&mut self, bytes: &[u8]) {
-        self.digest.update(bytes);
+        self.hasher.update(bytes);
         self.size += bytes.len() as u64;
     }
 
@@ -44,11 +44,11 @@ impl Tally {
     }
 
     pub fn named(self, name: &Path) -> File {
-        File { path: name.to_string_lossy().into_owned(), size: self.size, sha256: hex::encode(self.digest.finish()) }
+        File { path: name.to_string_lossy().into_owned(), size: self.size, sha256: hex::encode(self.hasher.finish()) }
     }
 }
 
-impl io::Write for Tally {
+impl io::Write for FileDigest {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.add(bytes);
         Ok(bytes.len())
@@ -62,10 +62,11 @@ impl io::Write for Tally {
 impl File {
     /// Reads the file at `path`, and calls it `name`.
     pub fn measure(path: &Path, name: &Path) -> io::Result<Self> {
-        let (file, size) = disk::open(path)?;
-        let mut tally = Tally::default();
-        io::copy(&mut io::BufReader::with_capacity(1 << 16, io::Read::take(file, size)), &mut tally)?;
-        Ok(tally.named(name))
+        let file = disk::open_regular(path)?;
+        let size = file.metadata()?.len();
+        let mut digest = FileDigest::default();
+        io::copy(&mut io::BufReader::with_capacity(1 << 16, io::Read::take(file, size)), &mut digest)?;
+        Ok(digest.named(name))
     }
 
     /// Whether `path` is a file with these bytes, and no link.

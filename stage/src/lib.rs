@@ -1,23 +1,28 @@
 //! Files between a job's owner and its nodes: [`stage_in`] and [`fetch`] at the owner's end, [`serve`] at a node's.
+//! A node without a disk implements [`FileSystem`], and calls [`serve_from`].
 
 mod content;
 mod disk;
 mod fetch;
 mod file;
+mod file_system;
 mod nodes;
 mod paths;
 mod program;
+mod program_search;
 mod progress;
 pub mod protocol;
 mod send;
 mod serve;
 mod store;
+mod text;
 mod walk;
 
 pub use fetch::{Fetch, Results, State, fetch};
-pub use file::{File, Tally};
+pub use file::File;
+pub use file_system::{FileSystem, Metadata, OpenFile, Program};
 pub use nodes::Nodes;
-pub use paths::{Paths, admit, staged_arguments, suffixed};
+pub use paths::{Paths, staged_arguments, suffixed};
 pub use program::programs;
 pub use send::stage_in;
-pub use serve::serve;
+pub use serve::{serve, serve_from};

@@ -5,7 +5,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use secmpi_proto::frame::send;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::protocol::Request;
+use crate::protocol::StagingRequest;
 
 /// Each exchange holds an open file and a buffer.
 const AT_ONCE: usize = 32;
@@ -23,7 +23,7 @@ pub trait Nodes {
 pub(crate) async fn ask(
     nodes: &impl Nodes,
     node: usize,
-    request: Request,
+    request: StagingRequest,
 ) -> Result<impl AsyncRead + AsyncWrite + Unpin> {
     let mut stream = nodes.open(node).await?;
     send(&mut stream, &request).await?;

@@ -61,7 +61,7 @@ pub(crate) fn confined(path: &Path) -> Option<PathBuf> {
 }
 
 /// The name that the other end sent, which must be below the working directory.
-pub fn admit(path: &OsStr) -> Result<PathBuf> {
+pub(crate) fn admit(path: &OsStr) -> Result<PathBuf> {
     let name = confined(path.as_ref()).filter(|name| name.file_name().is_some());
     name.with_context(|| format!("refused {path:?}: it leads outside the staged paths"))
 }

@@ -12,12 +12,14 @@ use tokio::io::{AsyncRead, AsyncWrite};
 pub const MAX_ENTRIES: usize = 1 << 24;
 /// The most bytes in one [`Piece::Data`].
 pub const MAX_PIECE: usize = 1 << 20;
+/// The most bytes in one [`Piece::Hole`]. Hashing a hole takes time, and cannot be cancelled.
+pub const MAX_HOLE: u64 = 64 << 20;
 
 /// A failure is carried as its message.
 pub type Answer<T> = Result<T, String>;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Request {
+pub enum StagingRequest {
     /// The node answers whether it has room. Then it gets a list of entries, each file followed by its pieces, and
     /// answers again.
     Store { bytes: u64 },
@@ -33,13 +35,13 @@ pub enum Request {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Entry {
     pub path: OsString,
-    pub kind: Kind,
+    pub kind: EntryKind,
     pub mode: u32,
     pub modified: Time,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Kind {
+pub enum EntryKind {
     Directory,
     /// `stored` leaves out its holes.
     File {

@@ -7,12 +7,14 @@ use anyhow::{Context, Result, ensure};
 use secmpi_proto::frame::send;
 
 use crate::content;
-use crate::disk::{self, PARTIAL, REPLACED, blocking, cannot};
-use crate::file::File;
+use crate::disk::{self, Disk, PARTIAL, REPLACED, blocking};
+use crate::file::{File, FileDigest};
+use crate::file_system::FileSystem;
 use crate::nodes::{Nodes, ask, with_each};
-use crate::progress::{Progress, counted, shortened, summary};
-use crate::protocol::{Entry, Kind, Request, receive_answer};
-use crate::walk::{Found, walk};
+use crate::progress::{Progress, summary};
+use crate::protocol::{Entry, EntryKind, StagingRequest, receive_answer};
+use crate::text::{cannot, counted, shortened};
+use crate::walk::{WalkedEntry, walk};
 
 /// Copies each `(source, name)` tree to every node. A source that is a link is followed; links within it are not.
 pub async fn stage_in(nodes: &impl Nodes, inputs: &[(PathBuf, PathBuf)]) -> Result<Vec<File>> {
@@ -35,10 +37,10 @@ pub async fn stage_in(nodes: &impl Nodes, inputs: &[(PathBuf, PathBuf)]) -> Resu
 }
 
 /// What is sent, and what is left out with why. Where trees overlap, a name is sent once.
-fn list(inputs: &[(PathBuf, PathBuf)]) -> Result<(Vec<Found>, Vec<String>)> {
-    let (mut all, mut places, mut skipped) = (Vec::<Found>::new(), BTreeMap::new(), BTreeMap::new());
+fn list(inputs: &[(PathBuf, PathBuf)]) -> Result<(Vec<WalkedEntry>, Vec<String>)> {
+    let (mut all, mut places, mut skipped) = (Vec::<WalkedEntry>::new(), BTreeMap::new(), BTreeMap::new());
     for (source, root) in inputs {
-        for found in walk(source, root, &[]).with_context(|| cannot("read", source))? {
+        for found in walk(&Disk, source, root, &[]).with_context(|| cannot("read", source))? {
             let name = PathBuf::from(&found.entry.path);
             let is_ours = |path: &&Path| {
                 let last = path.file_name().unwrap_or_default().to_string_lossy();
@@ -48,12 +50,12 @@ fn list(inputs: &[(PathBuf, PathBuf)]) -> Result<(Vec<Found>, Vec<String>)> {
                 skipped.insert(ours.to_owned(), "was put aside by an earlier job".to_owned());
             } else if let Some(error) = found.error {
                 return Err(error).context(cannot("read", &found.source));
-            } else if let Kind::Unfit(why) = found.entry.kind {
+            } else if let EntryKind::Unfit(why) = found.entry.kind {
                 skipped.insert(name, why);
-            } else if found.entry.kind == Kind::Special {
+            } else if found.entry.kind == EntryKind::Special {
                 skipped.insert(name, "is not a file, a directory or a link".to_owned());
             } else if let Some(&place) = places.get(&name) {
-                if !matches!(found.entry.kind, Kind::Link(_)) {
+                if !matches!(found.entry.kind, EntryKind::Link(_)) {
                     all[place] = found;
                 }
             } else {
@@ -69,20 +71,22 @@ fn list(inputs: &[(PathBuf, PathBuf)]) -> Result<(Vec<Found>, Vec<String>)> {
 async fn copy_to(
     nodes: &impl Nodes,
     node: usize,
-    found: &[Found],
+    found: &[WalkedEntry],
     room: u64,
     progress: &Progress<'_>,
 ) -> Result<Vec<File>> {
-    let mut stream = ask(nodes, node, Request::Store { bytes: room }).await?;
+    let mut stream = ask(nodes, node, StagingRequest::Store { bytes: room }).await?;
     receive_answer::<()>(&mut stream).await?;
     let (mut input, mut output) = tokio::io::split(stream);
     let copy = async {
         let mut files = Vec::new();
-        for Found { source, entry, .. } in found {
+        for WalkedEntry { source, entry, .. } in found {
             send(&mut output, &Some(entry)).await?;
-            if let Kind::File { size, .. } = entry.kind {
-                let sent = content::send(&mut output, source.clone(), entry.path.as_ref(), |bytes| progress.add(bytes));
-                let file = sent.await?.with_context(|| cannot("read", source))?;
+            if let EntryKind::File { size, .. } = entry.kind {
+                let opened = Disk.open(source).await;
+                let sent =
+                    content::send(&mut output, opened, FileDigest::default(), |bytes| progress.add(bytes)).await?;
+                let file = sent.with_context(|| cannot("read", source))?.named(entry.path.as_ref());
                 ensure!(file.size == size, "{} changed while it was being sent", source.display());
                 files.push(file);
             }

@@ -1,17 +1,17 @@
 //! Listing a tree of files.
 
-use std::fs;
+use std::ffi::OsString;
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use crate::file_system::{FileSystem, Metadata, is_link};
 use crate::paths::{link_end, link_to};
-use crate::protocol::{Entry, Kind, Time};
+use crate::protocol::{Entry, EntryKind, Time};
 
-pub(crate) struct Found {
+pub(crate) struct WalkedEntry {
     pub source: PathBuf,
     pub entry: Entry,
-    /// Set if it is [`Kind::Unfit`] because it cannot be read.
+    /// Set if it is [`EntryKind::Unfit`] because it cannot be read.
     pub error: Option<io::Error>,
 }
 
@@ -24,17 +24,22 @@ struct Root {
 
 /// All that is at `source`, under the name `name`, with each directory before its contents. Only `source` itself and
 /// the links on the way to `named` are followed.
-pub(crate) fn walk(source: &Path, name: &Path, named: &[PathBuf]) -> io::Result<Vec<Found>> {
-    let root = Root { name: name.to_owned(), real: source.canonicalize()? };
+pub(crate) fn walk(
+    files: &impl FileSystem,
+    source: &Path,
+    name: &Path,
+    named: &[PathBuf],
+) -> io::Result<Vec<WalkedEntry>> {
+    let root = Root { name: name.to_owned(), real: files.canonicalize(source)? };
     let (mut found, mut pending) = (Vec::new(), vec![(root.real.clone(), name.to_owned(), root)]);
     while let Some((mut source, name, mut root)) = pending.pop() {
         if named.iter().any(|path| path.starts_with(&name))
-            && source.is_symlink()
-            && let Ok(real) = source.canonicalize()
+            && is_link(files, &source)
+            && let Ok(real) = files.canonicalize(&source)
         {
             (source, root) = (real.clone(), Root { name: name.clone(), real });
         }
-        let (entry, error) = match describe(&source, &name, &root) {
+        let (entry, error) = match describe(files, &source, &name, &root) {
             Ok((entry, children)) => {
                 pending.extend(children.iter().rev().map(|child| (source.join(child), name.join(child), root.clone())));
                 (entry, None)
@@ -43,43 +48,40 @@ pub(crate) fn walk(source: &Path, name: &Path, named: &[PathBuf]) -> io::Result<
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
             Err(error) if name.as_os_str().is_empty() => return Err(error),
             Err(error) => {
-                let kind = Kind::Unfit(format!("cannot be read: {error}"));
+                let kind = EntryKind::Unfit(format!("cannot be read: {error}"));
                 (Entry { path: name.into(), kind, mode: 0, modified: Time { seconds: 1, nanoseconds: 0 } }, Some(error))
             }
         };
         if !entry.path.is_empty() {
-            found.push(Found { source, entry, error });
+            found.push(WalkedEntry { source, entry, error });
         }
     }
     Ok(found)
 }
 
-/// An entry, and the names in it.
-fn describe(source: &Path, name: &Path, root: &Root) -> io::Result<(Entry, Vec<PathBuf>)> {
-    let (metadata, mut children) = (source.symlink_metadata()?, Vec::new());
-    let kind = if metadata.is_file() {
-        Kind::File { size: metadata.len(), stored: metadata.len().min(metadata.blocks().saturating_mul(512)) }
-    } else if metadata.is_dir() {
-        children = fs::read_dir(source)?.map(|child| Ok(child?.file_name().into())).collect::<io::Result<_>>()?;
-        children.sort();
-        Kind::Directory
-    } else if metadata.is_symlink() {
-        link(source, name, root)?
-    } else {
-        Kind::Special
-    };
-    let modified = Time { seconds: metadata.mtime(), nanoseconds: metadata.mtime_nsec() as u32 };
-    Ok((Entry { path: name.into(), kind, mode: metadata.mode(), modified }, children))
+/// An entry, and if it is a directory the names in it, sorted.
+fn describe(files: &impl FileSystem, source: &Path, name: &Path, root: &Root) -> io::Result<(Entry, Vec<OsString>)> {
+    let Metadata { mut kind, mode, modified } = files.metadata(source)?;
+    let mut children = Vec::new();
+    match &kind {
+        EntryKind::Directory => {
+            children = files.read_directory(source)?;
+            children.sort();
+        }
+        EntryKind::Link(target) => kind = portable_link(files, source, name, target.as_ref(), root),
+        _ => {}
+    }
+    Ok((Entry { path: name.into(), kind, mode, modified }, children))
 }
 
 /// A link that reaches its own tree by an absolute path, or by a detour, is given the direct way there.
-fn link(source: &Path, name: &Path, root: &Root) -> io::Result<Kind> {
-    let target = fs::read_link(source)?;
-    if link_end(&root.name, name, &target).is_some() {
-        return Ok(Kind::Link(target.into()));
+fn portable_link(files: &impl FileSystem, source: &Path, name: &Path, target: &Path, root: &Root) -> EntryKind {
+    if link_end(&root.name, name, target).is_some() {
+        return EntryKind::Link(target.into());
     }
-    Ok(match source.canonicalize().ok().as_deref().and_then(|real| real.strip_prefix(&root.real).ok()) {
-        Some(below) => Kind::Link(link_to(name, &root.name.join(below)).into()),
-        None => Kind::Unfit(format!("is a link to {}, outside the staged path", target.display())),
-    })
+    let real_target = files.canonicalize(source).ok();
+    match real_target.as_deref().and_then(|real| real.strip_prefix(&root.real).ok()) {
+        Some(below) => EntryKind::Link(link_to(name, &root.name.join(below)).into()),
+        None => EntryKind::Unfit(format!("is a link to {}, outside the staged path", target.display())),
+    }
 }

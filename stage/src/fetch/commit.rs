@@ -8,14 +8,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::landing::Landing;
 use super::merge::{Content, Item};
+use super::partial_files::PartialFiles;
 use super::plan::Plan;
-use super::select::Scene;
-use crate::disk::{self, REPLACED, cannot};
+use super::select::FetchContext;
+use crate::disk::{Disk, REPLACED};
 use crate::file::File;
+use crate::file_system::{FileSystem, set_attributes};
 use crate::paths::parent;
-use crate::protocol::Kind;
+use crate::protocol::EntryKind;
+use crate::text::cannot;
 
 enum Step {
     Made(PathBuf),
@@ -23,7 +25,7 @@ enum Step {
 }
 
 struct Commit<'a> {
-    scene: &'a Scene,
+    context: &'a FetchContext,
     steps: Vec<Step>,
     /// The read-only directories that were opened for writing, and how they were.
     opened: Vec<(PathBuf, Permissions)>,
@@ -35,14 +37,14 @@ struct Commit<'a> {
 
 /// Returns how many of the owner's files went to which directory.
 pub(super) fn commit(
-    scene: &Scene,
+    context: &FetchContext,
     plan: &Plan,
-    landing: &Landing,
+    partial_files: &PartialFiles,
     supersedes_inputs: bool,
 ) -> Result<BTreeMap<PathBuf, usize>> {
     let mut commit =
-        Commit { scene, steps: Vec::new(), opened: Vec::new(), shelters: BTreeMap::new(), replaced: Vec::new() };
-    let placed = commit.place(plan, landing).and_then(|()| commit.sync(plan));
+        Commit { context, steps: Vec::new(), opened: Vec::new(), shelters: BTreeMap::new(), replaced: Vec::new() };
+    let placed = commit.place(plan, partial_files).and_then(|()| commit.sync(plan));
     let result = placed.inspect_err(|_| commit.undo()).map(|()| commit.finish(plan, supersedes_inputs));
     for (path, permissions) in commit.opened.into_iter().rev() {
         let _ = fs::set_permissions(path, permissions);
@@ -51,19 +53,20 @@ pub(super) fn commit(
 }
 
 impl Commit<'_> {
-    fn place(&mut self, plan: &Plan, landing: &Landing) -> Result<()> {
-        if let Some(beside) = plan.beside.as_ref().map(|name| self.scene.into.join(name)).filter(|path| !path.exists())
+    fn place(&mut self, plan: &Plan, partial_files: &PartialFiles) -> Result<()> {
+        if let Some(beside) =
+            plan.beside.as_ref().map(|name| self.context.into.join(name)).filter(|path| !path.exists())
         {
             self.make(&beside).with_context(|| cannot("write", &beside))?;
         }
         for (name, item) in &plan.items {
-            self.put(name, item, landing).with_context(|| cannot("write", &self.scene.into.join(name)))?;
+            self.put(name, item, partial_files).with_context(|| cannot("write", &self.context.into.join(name)))?;
         }
         Ok(())
     }
 
-    fn put(&mut self, name: &Path, item: &Item, landing: &Landing) -> io::Result<()> {
-        let path = self.scene.into.join(name);
+    fn put(&mut self, name: &Path, item: &Item, partial_files: &PartialFiles) -> io::Result<()> {
+        let path = self.context.into.join(name);
         if item.content == Content::Directory && path.is_dir() {
             let before = path.metadata()?.permissions();
             if before.mode() & 0o700 != 0o700 {
@@ -72,14 +75,14 @@ impl Commit<'_> {
             }
             return Ok(());
         }
-        let spot = landing.spots.get(name);
+        let spot = partial_files.files.get(name);
         if path.symlink_metadata().is_ok() {
             self.shelter(name, spot.map_or(parent(&path), |spot| &spot.anchor))?;
         }
         let Some(spot) = spot else { return self.make(&path) };
-        if let Kind::Link(target) = &item.entry.kind {
+        if let EntryKind::Link(target) = &item.entry.kind {
             symlink(target, &spot.waiting)?;
-            disk::set_time(&spot.waiting, item.entry.modified)?;
+            Disk.set_time(&spot.waiting, item.entry.modified)?;
         }
         self.rename(&spot.waiting, &path)
     }
@@ -99,14 +102,14 @@ impl Commit<'_> {
 
     fn shelter(&mut self, name: &Path, anchor: &Path) -> io::Result<()> {
         if !self.shelters.contains_key(anchor) {
-            let first = format!("{REPLACED}{}", self.scene.label);
+            let first = format!("{REPLACED}{}", self.context.label);
             let names = [first.clone()].into_iter().chain((2u64..).map(|number| format!("{first}.{number}")));
             let shelter = names.map(|name| anchor.join(name)).find(|path| path.symlink_metadata().is_err());
             let shelter = shelter.expect("names abound");
             self.make(&shelter)?;
             self.shelters.insert(anchor.to_owned(), shelter);
         }
-        let (path, shelter) = (self.scene.into.join(name), self.shelters[anchor].clone());
+        let (path, shelter) = (self.context.into.join(name), self.shelters[anchor].clone());
         let mut to = shelter.clone();
         for part in path.strip_prefix(anchor).expect("an anchor is above its names") {
             if to.symlink_metadata().is_err() {
@@ -122,7 +125,7 @@ impl Commit<'_> {
     /// The nodes erase their copies once these are reported as written.
     fn sync(&self, plan: &Plan) -> Result<()> {
         let changed = self.steps.iter().map(|(Step::Made(path) | Step::Moved { to: path, .. })| path.clone());
-        let paths = changed.chain(plan.present.keys().map(|name| self.scene.into.join(name)));
+        let paths = changed.chain(plan.present.keys().map(|name| self.context.into.join(name)));
         for directory in paths.map(|path| parent(&path).to_owned()).collect::<BTreeSet<_>>() {
             match fs::File::open(&directory).and_then(|opened| opened.sync_all()) {
                 // Some file systems cannot sync a directory, and need not.
@@ -145,13 +148,13 @@ impl Commit<'_> {
     /// Nothing that fails here costs any data.
     fn finish(&self, plan: &Plan, supersedes_inputs: bool) -> BTreeMap<PathBuf, usize> {
         let mut kept = BTreeMap::new();
-        let staged: HashSet<&str> = self.scene.known.inputs.iter().map(|file| file.path.as_str()).collect();
+        let staged: HashSet<&str> = self.context.known.inputs.iter().map(|file| file.path.as_str()).collect();
         for (name, shelter, path) in &self.replaced {
             // The job was given this very file, and has changed it as it would have here.
             let is_superseded = supersedes_inputs
                 && staged.contains(&*name.to_string_lossy())
                 && !path.is_symlink()
-                && File::measure(path, name).is_ok_and(|file| self.scene.known.inputs.contains(&file));
+                && File::measure(path, name).is_ok_and(|file| self.context.known.inputs.contains(&file));
             if is_superseded && fs::remove_file(path).is_ok() {
                 let mut above = parent(path).ancestors().take_while(|directory| directory.starts_with(shelter));
                 let _ = above.try_for_each(fs::remove_dir);
@@ -161,15 +164,15 @@ impl Commit<'_> {
         }
         for step in self.steps.iter().rev() {
             if let Step::Made(path) = step
-                && let Some(item) = path.strip_prefix(&self.scene.into).ok().and_then(|name| plan.items.get(name))
+                && let Some(item) = path.strip_prefix(&self.context.into).ok().and_then(|name| plan.items.get(name))
             {
-                let _ = disk::stamp(path, &item.entry);
+                let _ = set_attributes(&Disk, path, &item.entry);
             }
         }
         // A result that came out the same as last time is new all the same, to `make` for one.
-        for (name, item) in plan.present.iter().filter(|_| self.scene.is_whole) {
+        for (name, item) in plan.present.iter().filter(|_| self.context.is_whole) {
             if matches!(item.content, Content::File(_)) {
-                let _ = disk::stamp(&self.scene.into.join(name), &item.entry);
+                let _ = set_attributes(&Disk, &self.context.into.join(name), &item.entry);
             }
         }
         kept

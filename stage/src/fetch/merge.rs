@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::iter::once;
 use std::path::{Path, PathBuf};
 
-use super::select::Scene;
+use super::select::FetchContext;
 use super::survey::Survey;
 use crate::file::File;
 use crate::paths::{link_to, parent, suffixed};
-use crate::protocol::{Entry, Kind};
+use crate::protocol::{Entry, EntryKind};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum Content {
@@ -34,7 +34,7 @@ pub(super) struct Merged {
 }
 
 struct Merger<'a> {
-    scene: &'a Scene,
+    context: &'a FetchContext,
     base: &'a Path,
     merged: Merged,
     /// The name that each node's result got.
@@ -44,14 +44,16 @@ struct Merger<'a> {
 }
 
 /// Names the `results` of each node for the directory `base`. The earliest node's copy keeps a contested name.
-pub(super) fn merge<'a>(scene: &'a Scene, results: &[BTreeSet<&'a Path>], base: &'a Path) -> Merged {
-    let mut merger = Merger { scene, base, merged: Merged::default(), names: HashMap::new(), given: HashMap::new() };
+pub(super) fn merge<'a>(context: &'a FetchContext, results: &[BTreeSet<&'a Path>], base: &'a Path) -> Merged {
+    let mut merger = Merger { context, base, merged: Merged::default(), names: HashMap::new(), given: HashMap::new() };
     let mut links = Vec::new();
-    for (survey, names) in scene.surveys.iter().zip(results) {
+    for (survey, names) in context.surveys.iter().zip(results) {
         for &name in names {
             match &survey.tree[name].file {
                 Some(file) => merger.add(survey, name, Content::File(file.clone())),
-                None if survey.tree[name].entry.kind == Kind::Directory => merger.add(survey, name, Content::Directory),
+                None if survey.tree[name].entry.kind == EntryKind::Directory => {
+                    merger.add(survey, name, Content::Directory)
+                }
                 None => links.push((survey, name)),
             }
         }
@@ -72,7 +74,7 @@ pub(super) fn merge<'a>(scene: &'a Scene, results: &[BTreeSet<&'a Path>], base: 
         let here = merger.name_here(survey, name);
         let item = merger.merged.items.get_mut(&here).expect("it was added");
         if let (Content::Link(end), false) = (&item.content, is_as_there) {
-            item.entry.kind = Kind::Link(link_to(&here, end).into());
+            item.entry.kind = EntryKind::Link(link_to(&here, end).into());
         }
     }
     merger.merged
@@ -91,7 +93,7 @@ impl<'a> Merger<'a> {
         let key = (wanted.clone(), content.clone());
         if !self.given.contains_key(&key) {
             let is_free = |here: &PathBuf| {
-                let is_a_nodes = || self.scene.surveys.iter().any(|survey| survey.tree.contains_key(here));
+                let is_a_nodes = || self.context.surveys.iter().any(|survey| survey.tree.contains_key(here));
                 !self.merged.items.contains_key(here)
                     && (*here == wanted || !is_a_nodes())
                     && !self.is_held(here, &content)
@@ -113,7 +115,7 @@ impl<'a> Merger<'a> {
     fn is_held(&self, name: &Path, content: &Content) -> bool {
         let path = self.base.join(name);
         match content {
-            Content::Directory => path.is_symlink() && !(self.scene.patterns.is_named(name) && path.is_dir()),
+            Content::Directory => path.is_symlink() && !(self.context.patterns.is_named(name) && path.is_dir()),
             _ => path.symlink_metadata().is_ok_and(|found| found.is_dir()),
         }
     }
@@ -122,7 +124,7 @@ impl<'a> Merger<'a> {
     fn way(&self, survey: &Survey, name: &Path) -> Result<Vec<PathBuf>, String> {
         let way = survey.follow(name).ok_or("that leads outside the staged path, or in a circle")?;
         let end = &way[way.len() - 1];
-        let is_dangling = !survey.tree.contains_key(end) && self.scene.patterns.root(end).is_some();
+        let is_dangling = !survey.tree.contains_key(end) && self.context.patterns.root(end).is_some();
         // From behind a link of the owner's, `..` leads elsewhere.
         let here = self.name_here(survey, name);
         let mut above = parent(&here).ancestors().filter(|part| part.file_name().is_some());
@@ -138,17 +140,17 @@ impl<'a> Merger<'a> {
     fn stands(&self, survey: &Survey, name: &Path) -> bool {
         let Some(listed) = survey.tree.get(name) else {
             let is_in_link =
-                |part: &&Path| survey.tree.get(*part).is_some_and(|it| matches!(it.entry.kind, Kind::Link(_)));
+                |part: &&Path| survey.tree.get(*part).is_some_and(|it| matches!(it.entry.kind, EntryKind::Link(_)));
             return match name.ancestors().find(is_in_link) {
                 Some(link) => self.stands(survey, link),
-                None => name.file_name().is_none() && self.scene.patterns.root(name).is_some(),
+                None => name.file_name().is_none() && self.context.patterns.root(name).is_some(),
             };
         };
         if self.names.contains_key(&(survey.node, name)) {
             return true;
         }
         let is_unchanged =
-            once(listed).chain(survey.below(name)).all(|it| it.is_input || it.entry.kind == Kind::Directory);
+            once(listed).chain(survey.below(name)).all(|it| it.is_input || it.entry.kind == EntryKind::Directory);
         let is_replaced = self.merged.items.get(name).is_some_and(|item| item.content != Content::Directory);
         is_unchanged && !is_replaced && self.base.join(self.name_here(survey, name)).exists()
     }

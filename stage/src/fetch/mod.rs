@@ -2,8 +2,8 @@
 //! only then does anything of the owner's move.
 
 mod commit;
-mod landing;
 mod merge;
+mod partial_files;
 mod pattern;
 mod plan;
 mod select;
@@ -15,18 +15,20 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use tokio::io::BufReader;
 
-use self::landing::Landing;
 use self::merge::{Content, Item};
+use self::partial_files::PartialFiles;
 use self::pattern::Patterns;
 use self::plan::Plan;
-use self::select::Scene;
+use self::select::FetchContext;
 use self::survey::{Known, Survey};
 use crate::content;
-use crate::disk::{self, blocking, cannot};
-use crate::file::File;
+use crate::disk::{self, Disk, blocking};
+use crate::file::{File, FileDigest};
+use crate::file_system::{FileSystem, set_attributes};
 use crate::nodes::{Nodes, ask, with_each};
-use crate::progress::{Progress, counted, shortened, summary};
-use crate::protocol::{Answer, Request, send_list};
+use crate::progress::{Progress, summary};
+use crate::protocol::{Answer, StagingRequest, send_list};
+use crate::text::{cannot, counted, shortened};
 
 const FAILED: &str = "cannot stage out from";
 
@@ -75,13 +77,14 @@ pub async fn fetch(nodes: &impl Nodes, fetch: Fetch<'_>) -> Result<Results> {
     let (is_settled, has_succeeded) = (fetch.state != State::Unsettled, fetch.state == State::Succeeded);
     let has_all = (0..nodes.count()).all(|node| fetch.from.contains(&node));
     let (into, label) = (std::path::absolute(Path::new(".").join(fetch.into))?, fetch.label.to_owned());
-    let scene = Scene { surveys, patterns, known, into, label, is_whole: has_all && is_settled };
+    let context = FetchContext { surveys, patterns, known, into, label, is_whole: has_all && is_settled };
 
     let prepare = move || {
-        let plan = plan::plan(&scene);
-        Landing::prepare(&scene.into, &scene.label, &plan.items).map(|landing| (scene, plan, landing))
+        let plan = plan::plan(&context);
+        PartialFiles::prepare(&context.into, &context.label, &plan.items)
+            .map(|partial_files| (context, plan, partial_files))
     };
-    let (scene, mut plan, landing) = blocking(prepare).await?;
+    let (context, mut plan, partial_files) = blocking(prepare).await?;
 
     let note = |line: &str| nodes.note(line);
     let progress = Progress::new(&note, "staging out", disk::sizes(plan.items.values().map(|item| &item.entry)).0);
@@ -89,13 +92,14 @@ pub async fn fetch(nodes: &impl Nodes, fetch: Fetch<'_>) -> Result<Results> {
     for (name, item) in plan.items.iter().filter(|(_, item)| matches!(item.content, Content::File(_))) {
         shares.entry(item.node).or_default().push((name.as_path(), item));
     }
-    let copy = |node| copy_from(nodes, node, &shares[&node], &landing, &progress);
+    let copy = |node| copy_from(nodes, node, &shares[&node], &partial_files, &progress);
     for (name, copied) in with_each(nodes, shares.keys().copied(), FAILED, copy).await?.into_iter().flatten() {
         accept(nodes, &mut plan, name, copied, is_settled)?;
     }
 
     let earlier = fetch.earlier.to_vec();
-    let (results, notes) = blocking(move || conclude(&scene, plan, &landing, earlier, has_all, has_succeeded)).await?;
+    let (results, notes) =
+        blocking(move || conclude(&context, plan, &partial_files, earlier, has_all, has_succeeded)).await?;
     notes.iter().for_each(|line| nodes.note(line));
     Ok(results)
 }
@@ -104,19 +108,22 @@ async fn copy_from(
     nodes: &impl Nodes,
     node: usize,
     share: &[(&Path, &Item)],
-    landing: &Landing,
+    partial_files: &PartialFiles,
     progress: &Progress<'_>,
 ) -> Result<Vec<(PathBuf, Answer<File>)>> {
-    let stream = &mut BufReader::new(ask(nodes, node, Request::Read).await?);
+    let stream = &mut BufReader::new(ask(nodes, node, StagingRequest::Read).await?);
     send_list(stream, share.iter().map(|(_, item)| &item.entry.path)).await?;
     let mut copies = Vec::new();
     for &(name, item) in share {
-        let (path, entry) = (landing.spots[name].waiting.clone(), item.entry.clone());
-        let copied = match content::receive(stream, path.clone(), name, |bytes| progress.add(bytes)).await? {
-            Ok((file, written)) => {
-                let settle = move || disk::stamp(&path, &entry).and_then(|()| written.sync_all());
+        let (path, entry) = (partial_files.files[name].waiting.clone(), item.entry.clone());
+        let empty = Disk.create(&path).await.with_context(|| cannot("write", name))?;
+        let received =
+            content::receive(stream, empty, name, FileDigest::default(), |bytes| progress.add(bytes)).await?;
+        let copied = match received {
+            Ok((written, digest)) => {
+                let settle = move || set_attributes(&Disk, &path, &entry).and_then(|()| written.sync_all());
                 blocking(settle).await.with_context(|| cannot("write", name))?;
-                Ok(file)
+                Ok(digest.named(name))
             }
             Err(why) => Err(why),
         };
@@ -143,16 +150,16 @@ fn accept(nodes: &impl Nodes, plan: &mut Plan, name: PathBuf, copied: Answer<Fil
 
 /// Gives the results their names. Returns them with the lines for the owner.
 fn conclude(
-    scene: &Scene,
+    context: &FetchContext,
     plan: Plan,
-    landing: &Landing,
+    partial_files: &PartialFiles,
     mut earlier: Vec<File>,
     has_all: bool,
     has_succeeded: bool,
 ) -> Result<(Results, Vec<String>)> {
-    let (unmatched, omitted) = (scene.unmatched(), shortened([&scene.unfit()[..], &plan.omitted].concat()));
+    let (unmatched, omitted) = (context.unmatched(), shortened([&context.unfit()[..], &plan.omitted].concat()));
     let supersedes_inputs = has_succeeded && has_all && unmatched.is_empty() && omitted.is_empty();
-    let replaced = commit::commit(scene, &plan, landing, supersedes_inputs)?;
+    let replaced = commit::commit(context, &plan, partial_files, supersedes_inputs)?;
     let file = |(name, item): (&PathBuf, &Item)| match &item.content {
         Content::File(file) => Some(File { path: name.to_string_lossy().into(), ..file.clone() }),
         _ => None,
@@ -161,7 +168,7 @@ fn conclude(
 
     let mut notes: Vec<String> = shortened(plan.warnings).iter().map(|line| format!("warning: {line}")).collect();
     for (shelter, count) in replaced {
-        let shelter = shelter.strip_prefix(&scene.into).unwrap_or(&shelter).display();
+        let shelter = shelter.strip_prefix(&context.into).unwrap_or(&shelter).display();
         notes.push(format!(
             "moved {} of yours to {shelter}/, since results have the same names",
             counted(count, "file")
@@ -175,12 +182,12 @@ fn conclude(
     }
 
     let names: HashSet<&str> = files.iter().map(|file| file.path.as_str()).collect();
-    earlier.retain(|file| !names.contains(file.path.as_str()) && file.check(&scene.into).is_ok());
+    earlier.retain(|file| !names.contains(file.path.as_str()) && file.check(&context.into).is_ok());
     // What came from a node that is now out of reach still answers a pattern.
-    let had = |number| earlier.iter().any(|file| scene.patterns.matched(number, file.path.as_ref()).is_some());
+    let had = |number| earlier.iter().any(|file| context.patterns.matched(number, file.path.as_ref()).is_some());
     let unmatched = unmatched.into_iter().filter(|&number| has_all || !had(number));
-    let unmatched = unmatched.map(|number| scene.patterns.names[number].clone()).collect();
+    let unmatched = unmatched.map(|number| context.patterns.names[number].clone()).collect();
     files.append(&mut earlier);
     files.sort_by(|one, other| one.path.cmp(&other.path));
-    Ok((Results { files, unmatched, omitted, left_behind: scene.left_behind() }, notes))
+    Ok((Results { files, unmatched, omitted, left_behind: context.left_behind() }, notes))
 }

@@ -6,8 +6,9 @@ use std::iter::once;
 use std::path::{Path, PathBuf};
 
 use super::merge::{Content, Item, Merged, merge};
-use super::select::Scene;
-use crate::protocol::Kind;
+use super::select::FetchContext;
+use crate::disk::Disk;
+use crate::protocol::EntryKind;
 use crate::walk::walk;
 
 /// Leads the name of a directory for a set that may be torn, or lacks a node.
@@ -24,21 +25,21 @@ pub(super) struct Plan {
     pub omitted: Vec<String>,
 }
 
-pub(super) fn plan(scene: &Scene) -> Plan {
-    let results = scene.results();
+pub(super) fn plan(context: &FetchContext) -> Plan {
+    let results = context.results();
     let others = (1u64..).map(|number| match number {
-        1 => format!("{INCOMPLETE}{}", scene.label),
-        _ => format!("{INCOMPLETE}{}.{number}", scene.label),
+        1 => format!("{INCOMPLETE}{}", context.label),
+        _ => format!("{INCOMPLETE}{}.{number}", context.label),
     });
     let try_place = |beside: Option<PathBuf>| {
         let prefix = beside.clone().unwrap_or_default();
-        let base = scene.into.join(&prefix);
+        let base = context.into.join(&prefix);
         if beside.is_some() && base.symlink_metadata().is_ok_and(|found| !found.is_dir()) {
             return None;
         }
-        let Merged { items, warnings, omitted } = merge(scene, &results, &base);
+        let Merged { items, warnings, omitted } = merge(context, &results, &base);
         let (present, items) = items.into_iter().partition(|(name, item)| is_at(item, &base.join(name)));
-        if !scene.is_whole && !stands_alone(scene, &base, &items, &present) {
+        if !context.is_whole && !stands_alone(context, &base, &items, &present) {
             return None;
         }
         let moved =
@@ -51,7 +52,7 @@ pub(super) fn plan(scene: &Scene) -> Plan {
 fn is_at(item: &Item, path: &Path) -> bool {
     match (&item.content, &item.entry.kind) {
         (Content::File(file), _) => file.is_at(path),
-        (_, Kind::Link(target)) => fs::read_link(path).is_ok_and(|found| found == *target),
+        (_, EntryKind::Link(target)) => fs::read_link(path).is_ok_and(|found| found == *target),
         _ => false,
     }
 }
@@ -59,7 +60,7 @@ fn is_at(item: &Item, path: &Path) -> bool {
 /// Whether the new `items` replace nothing in `base`, and join no tree that holds anything but this same set. Even a
 /// new name can spoil a checkpoint, if its program takes the latest step that it finds.
 fn stands_alone(
-    scene: &Scene,
+    context: &FetchContext,
     base: &Path,
     items: &BTreeMap<PathBuf, Item>,
     present: &BTreeMap<PathBuf, Item>,
@@ -70,9 +71,9 @@ fn stands_alone(
         if path.symlink_metadata().is_ok() && !(is_directory && path.is_dir()) {
             return false;
         }
-        roots.extend(scene.patterns.root(item.entry.path.as_ref()).filter(|_| !is_directory));
+        roots.extend(context.patterns.root(item.entry.path.as_ref()).filter(|_| !is_directory));
     }
-    let held = roots.into_iter().flat_map(|root| walk(&base.join(root), root, &[]).unwrap_or_default());
+    let held = roots.into_iter().flat_map(|root| walk(&Disk, &base.join(root), root, &[]).unwrap_or_default());
     held.into_iter()
-        .all(|found| found.entry.kind == Kind::Directory || present.contains_key(Path::new(&found.entry.path)))
+        .all(|found| found.entry.kind == EntryKind::Directory || present.contains_key(Path::new(&found.entry.path)))
 }

@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 
 use super::pattern::Patterns;
 use super::survey::{Known, Listed, Survey};
-use crate::progress::{counted, shortened};
-use crate::protocol::Kind;
+use crate::protocol::EntryKind;
+use crate::text::{counted, shortened};
 
 /// What a fetch is about, before any name is given out.
-pub(super) struct Scene {
+pub(super) struct FetchContext {
     pub surveys: Vec<Survey>,
     pub patterns: Patterns,
     pub known: Known,
@@ -19,7 +19,7 @@ pub(super) struct Scene {
     pub is_whole: bool,
 }
 
-impl Scene {
+impl FetchContext {
     /// For each node, its results and the directories above them.
     pub fn results(&self) -> Vec<BTreeSet<&Path>> {
         let all = self.surveys.iter().flat_map(|survey| &survey.tree);
@@ -35,9 +35,9 @@ impl Scene {
         for survey in &self.surveys {
             let is_result = |(name, listed): &(&PathBuf, &Listed)| {
                 let is_carried = match listed.entry.kind {
-                    Kind::Directory => survey.below(name).next().is_none(),
-                    Kind::File { .. } | Kind::Link(_) => true,
-                    Kind::Special | Kind::Unfit(_) => false,
+                    EntryKind::Directory => survey.below(name).next().is_none(),
+                    EntryKind::File { .. } | EntryKind::Link(_) => true,
+                    EntryKind::Special | EntryKind::Unfit(_) => false,
                 };
                 is_carried && self.patterns.root(name).is_some() && (!listed.is_input || is_missed(name))
             };
@@ -53,9 +53,9 @@ impl Scene {
         for survey in &self.surveys {
             for (name, listed) in &survey.tree {
                 let why = match &listed.entry.kind {
-                    Kind::Unfit(why) if self.patterns.root(name).is_some() || self.patterns.is_named(name) => why,
+                    EntryKind::Unfit(why) if self.patterns.root(name).is_some() || self.patterns.is_named(name) => why,
                     // It holds no data, so it counts only where it was asked for.
-                    Kind::Special if !self.patterns.names.is_empty() && self.patterns.root(name).is_some() => {
+                    EntryKind::Special if !self.patterns.names.is_empty() && self.patterns.root(name).is_some() => {
                         "is not a file, a directory or a link"
                     }
                     _ => continue,
@@ -81,7 +81,7 @@ impl Scene {
         let mut tops = BTreeMap::<_, BTreeSet<&Path>>::new();
         for (name, listed) in self.surveys.iter().flat_map(|survey| &survey.tree) {
             let is_had = listed.is_input || listed.file.as_ref().is_some_and(|file| self.known.earlier.contains(file));
-            let holds_data = !matches!(listed.entry.kind, Kind::Directory | Kind::Special);
+            let holds_data = !matches!(listed.entry.kind, EntryKind::Directory | EntryKind::Special);
             if holds_data && !is_had && self.patterns.root(name).is_none() {
                 tops.entry(name.iter().next()).or_default().insert(name);
             }

@@ -13,7 +13,7 @@ use super::pattern::Patterns;
 use crate::file::File;
 use crate::nodes::{Nodes, ask};
 use crate::paths::{admit, link_end, parent};
-use crate::protocol::{Answer, Entry, Kind, Request, Time, receive_list, send_list};
+use crate::protocol::{Answer, Entry, EntryKind, StagingRequest, Time, receive_list, send_list};
 
 /// As many links in a row as Linux follows.
 const MAX_LINKS: usize = 40;
@@ -50,19 +50,20 @@ impl Known {
 impl Survey {
     pub async fn take(nodes: &impl Nodes, node: usize, patterns: &Patterns, known: &Known) -> Result<Self> {
         let named = patterns.names.iter().map(Into::into).collect();
-        let stream = &mut BufReader::new(ask(nodes, node, Request::Survey { named }).await?);
+        let stream = &mut BufReader::new(ask(nodes, node, StagingRequest::Survey { named }).await?);
         let (mut tree, mut measured) = (BTreeMap::<PathBuf, Listed>::new(), Vec::new());
         for entry in receive_list::<Entry>(stream).await.context("the listing broke off")? {
             let name = admit(&entry.path)?;
             let above = tree.get(parent(&name)).map(|above| &above.entry.kind);
-            let is_rooted = above == Some(&Kind::Directory) || parent(&name).file_name().is_none();
+            let is_rooted = above == Some(&EntryKind::Directory) || parent(&name).file_name().is_none();
             ensure!(is_rooted && !tree.contains_key(&name), "refused {name:?}: it leads outside the staged paths");
-            if let Kind::File { size, .. } = entry.kind
+            if let EntryKind::File { size, .. } = entry.kind
                 && (patterns.root(&name).is_some() || known.sizes.contains(&(name.to_string_lossy().into(), size)))
             {
                 measured.push(name.clone());
             }
-            let is_input = matches!(entry.kind, Kind::Link(_) | Kind::Directory) && entry.modified == Time::STAGED;
+            let is_input =
+                matches!(entry.kind, EntryKind::Link(_) | EntryKind::Directory) && entry.modified == Time::STAGED;
             tree.insert(name, Listed { entry, file: None, is_input });
             consume_budget().await;
         }
@@ -74,7 +75,7 @@ impl Survey {
                     let file = File { path: name.to_string_lossy().into(), ..file };
                     (listed.is_input, listed.file) = (known.inputs.contains(&file), Some(file));
                 }
-                Err(why) => listed.entry.kind = Kind::Unfit(format!("cannot be read: {why}")),
+                Err(why) => listed.entry.kind = EntryKind::Unfit(format!("cannot be read: {why}")),
             }
             consume_budget().await;
         }
@@ -92,7 +93,7 @@ impl Survey {
         while way.len() <= MAX_LINKS {
             let path = way.last()?;
             let link = path.ancestors().find_map(|part| match &self.tree.get(part)?.entry.kind {
-                Kind::Link(target) => Some((part, target)),
+                EntryKind::Link(target) => Some((part, target)),
                 _ => None,
             });
             let Some((link, target)) = link else { return Some(way) };

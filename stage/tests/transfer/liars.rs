@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use secmpi_proto::frame::encode;
-use secmpi_stage::protocol::{Answer, Entry, Kind, Piece, Request, Time};
+use secmpi_stage::protocol::{Answer, Entry, EntryKind, Piece, StagingRequest, Time};
 use secmpi_stage::{Fetch, File, Nodes, Results, State, fetch, serve};
 use tokio::io::{AsyncRead, AsyncWrite};
 
@@ -31,21 +31,21 @@ impl Nodes for Liar {
     fn note(&self, _: &str) {}
 }
 
-fn entry(path: &str, kind: Kind) -> Vec<u8> {
+fn entry(path: &str, kind: EntryKind) -> Vec<u8> {
     encode(&Some(Entry { path: path.into(), kind, mode: 0o755, modified: Time { seconds: 9, nanoseconds: 0 } }))
 }
 
 fn file(path: &str) -> Vec<u8> {
-    entry(path, Kind::File { size: 0, stored: 0 })
+    entry(path, EntryKind::File { size: 0, stored: 0 })
 }
 
 fn link(path: &str, target: &str) -> Vec<u8> {
-    entry(path, Kind::Link(target.into()))
+    entry(path, EntryKind::Link(target.into()))
 }
 
 async fn fetch_out(into: &Path, entries: &[Vec<u8>], content: Piece) -> Result<Results> {
     let digest = encode(&Answer::Ok(File { path: String::new(), size: 0, sha256: String::new() }));
-    let survey = [entry("out", Kind::Directory), entries.concat(), encode(&None::<Entry>), digest].concat();
+    let survey = [entry("out", EntryKind::Directory), entries.concat(), encode(&None::<Entry>), digest].concat();
     let (liar, patterns) = (Liar(RefCell::new(vec![survey, encode(&content)])), &["out".into()]);
     fetch(&liar, Fetch { from: &[0], patterns, inputs: &[], earlier: &[], into, label: "J", state: State::Succeeded })
         .await
@@ -61,7 +61,7 @@ async fn a_node_cannot_write_or_link_outside_what_was_asked_for() {
         vec![file(absolute.to_str().unwrap())],
         vec![link("out", ".")],
         vec![link("out/a", "."), file("out/a/x")],
-        vec![link("out/a", "."), entry("out/a", Kind::Directory)],
+        vec![link("out/a", "."), entry("out/a", EntryKind::Directory)],
     ] {
         let error = fetch_out(&here, &attempt, Piece::End).await.unwrap_err();
         assert!(format!("{error:#}").contains("leads outside"), "{error:#}");
@@ -87,7 +87,7 @@ async fn bytes_that_are_not_those_surveyed_are_refused() {
 }
 
 async fn store(site: &Site, bytes: u64, entries: &[Vec<u8>]) -> String {
-    let (request, mut answers) = ([encode(&Request::Store { bytes }), entries.concat()].concat(), Vec::new());
+    let (request, mut answers) = ([encode(&StagingRequest::Store { bytes }), entries.concat()].concat(), Vec::new());
     serve(&site.path("n0"), tokio::io::join(&request[..], &mut answers)).await.unwrap();
     String::from_utf8_lossy(&answers).into_owned()
 }
@@ -106,7 +106,7 @@ async fn nothing_is_staged_in_outside_the_working_directory() {
 async fn room_is_checked_before_anything_is_copied() {
     let site = Site::new(1);
     assert!(store(&site, 1 << 60, &[]).await.contains("no space for the files: they need 1.0 EiB"));
-    let huge = entry("out/x", Kind::File { size: 1 << 60, stored: 1 << 60 });
+    let huge = entry("out/x", EntryKind::File { size: 1 << 60, stored: 1 << 60 });
     let error = fetch_out(&site.path("here"), &[huge], Piece::End).await.unwrap_err();
     assert!(error.to_string().starts_with("no space for the files: they need 1.0 EiB"), "{error:#}");
 }

@@ -1,8 +1,9 @@
-//! A job's files, in memory. Every error is an `errno`.
+//! A job's files, in memory. An error is an `errno`, unless its type says otherwise.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
+use std::io;
 use std::ops::Bound::{Excluded, Unbounded};
 use std::path::{Component, Path, PathBuf};
 use std::rc::Rc;
@@ -21,7 +22,7 @@ const MAX_NAME: usize = 255;
 const MAX_LINKS: usize = 40;
 
 pub(crate) type Outcome<T> = Result<T, i32>;
-pub(crate) type Shared = Rc<RefCell<Inode>>;
+pub(crate) type InodeRef = Rc<RefCell<Inode>>;
 
 pub(crate) struct Inode {
     pub body: Body,
@@ -46,7 +47,7 @@ pub(crate) struct Content {
 
 pub(crate) struct Files {
     /// By their real paths, so that each directory comes just before all that is below it.
-    names: BTreeMap<PathBuf, Shared>,
+    names: BTreeMap<PathBuf, InodeRef>,
     pub pool: &'static Pool,
     /// The owner's time, and when that was.
     clock: (Duration, Instant),
@@ -141,13 +142,21 @@ impl Files {
         Ok(real)
     }
 
+    /// The regular file at `name`, which may be relative to [`WORK`].
+    pub fn open_regular(&self, name: &Path) -> io::Result<InodeRef> {
+        let path = self.resolve(&Path::new(WORK).join(name), true).map_err(io::Error::from_raw_os_error)?;
+        let file = self.get(&path).map_err(io::Error::from_raw_os_error)?;
+        let is_regular = matches!(file.borrow().body, Body::File(_));
+        if is_regular { Ok(file) } else { Err(io::Error::other("it is not a file")) }
+    }
+
     /// This and all that follow take real paths.
-    pub fn get(&self, path: &Path) -> Outcome<Shared> {
+    pub fn get(&self, path: &Path) -> Outcome<InodeRef> {
         self.names.get(path).cloned().ok_or(ENOENT)
     }
 
     /// All that is below a directory, at any depth.
-    pub fn below<'a>(&'a self, top: &'a Path) -> impl Iterator<Item = (&'a PathBuf, &'a Shared)> {
+    pub fn below<'a>(&'a self, top: &'a Path) -> impl Iterator<Item = (&'a PathBuf, &'a InodeRef)> {
         self.names.range::<Path, _>((Excluded(top), Unbounded)).take_while(move |(path, _)| path.starts_with(top))
     }
 
@@ -158,7 +167,7 @@ impl Files {
         Ok(())
     }
 
-    pub fn make(&mut self, path: &Path, body: Body, mode: u32) -> Outcome<Shared> {
+    pub fn make(&mut self, path: &Path, body: Body, mode: u32) -> Outcome<InodeRef> {
         require(!self.names.contains_key(path), EEXIST)?;
         require(self.names.len() < MAX_NAMES, ENOSPC)?;
         self.change_directory_of(path)?;

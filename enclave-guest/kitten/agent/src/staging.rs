@@ -1,173 +1,203 @@
-//! A node's end of staging, for files that are in memory.
+//! A job's files in memory, as a file system for staging. The exchange itself is `secmpi_stage`'s.
 
 use std::cell::RefCell;
 use std::ffi::OsString;
 use std::io;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use secmpi_proto::frame::{receive, send};
-use secmpi_stage::protocol::{Entry, Kind, MAX_PIECE, Piece, Request, Time, answer, receive_list, send_list};
-use secmpi_stage::{File, Tally, admit};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use anyhow::{Result, ensure};
+use secmpi_stage::protocol::{EntryKind, Time};
+use secmpi_stage::{FileSystem, Metadata, OpenFile, Program};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::task::consume_budget;
 
-use crate::files::{Body, Content, Files, Inode, Outcome, Shared, WORK};
+use crate::files::{Body, Content, Files, InodeRef, Outcome, WORK, require};
 use crate::launch;
-use crate::pool::PAGE;
+use crate::pool::{PAGE, Pool};
 
-/// Between two of these, the agent's sessions get a turn.
-const STEP: usize = 64 << 10;
-
+/// Serves one exchange with the owner.
 pub(crate) async fn serve(files: &RefCell<Files>, stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) -> Result<()> {
-    match receive(stream).await? {
-        Request::Store { bytes } => {
-            let free = files.borrow().pool.free_bytes();
-            let (needed, has) = (bytes.div_ceil(1 << 20), free >> 20);
-            let lack = || format!("staging needs {needed} MiB, and the VM has {has} free: give it more memory");
-            send(stream, &(bytes <= free).then_some(()).ok_or_else(lack)).await?;
-            if bytes <= free {
-                let stored = answer(store(files, stream).await);
-                send(stream, &stored).await?;
-                if stored.is_err() {
-                    // The owner is still writing, and must see the cause before it sees a broken stream.
-                    tokio::io::copy(stream, &mut tokio::io::sink()).await?;
-                }
-            }
-        }
-        Request::Survey { .. } => {
-            let all =
-                Vec::from_iter(files.borrow().below(WORK.as_ref()).map(|(path, inode)| entry(path, &inode.borrow())));
-            send_list(stream, all).await?;
-            for name in receive_list::<OsString>(stream).await? {
-                send(stream, &answer(measure(files, &admit(&name)?).await)).await?;
-            }
-        }
-        Request::Read => {
-            for name in receive_list::<OsString>(stream).await? {
-                match open(files, &admit(&name)?) {
-                    Ok(file) => send_pieces(&file, stream).await?,
-                    Err(error) => send(stream, &Piece::Failed(format!("{error:#}"))).await?,
-                }
-            }
-        }
-        Request::Programs { arguments, .. } => {
-            let mut found = Vec::new();
-            for program in launch::programs(&arguments).iter().flatten() {
-                found.extend(
-                    measure(files, program.arguments[0].as_ref()).await.ok().filter(|new| !found.contains(new)),
-                );
-            }
-            send(stream, &answer(Ok(found))).await?;
-        }
+    secmpi_stage::serve_from(&MemoryFileSystem(files), WORK.as_ref(), stream).await
+}
+
+/// The regular file at `name`, which may be relative to the working directory.
+pub(crate) fn open(files: &RefCell<Files>, name: &Path) -> io::Result<InodeRef> {
+    files.borrow().open_regular(name)
+}
+
+struct MemoryFileSystem<'a>(&'a RefCell<Files>);
+
+struct MemoryFile {
+    inode: InodeRef,
+    pool: &'static Pool,
+}
+
+fn to_io<T>(outcome: Outcome<T>) -> io::Result<T> {
+    outcome.map_err(io::Error::from_raw_os_error)
+}
+
+impl MemoryFileSystem<'_> {
+    /// Follows the links on the way to `path`, but not `path` itself.
+    fn locate(&self, path: &Path) -> io::Result<PathBuf> {
+        to_io(self.0.borrow().resolve(path, false))
     }
-    Ok(stream.shutdown().await?)
-}
 
-fn entry(path: &Path, inode: &Inode) -> Entry {
-    let kind = match &inode.body {
-        Body::File(content) => {
-            Kind::File { size: content.size, stored: content.size.min((content.pages.len() * PAGE) as u64) }
-        }
-        Body::Directory => Kind::Directory,
-        Body::Link(target) => Kind::Link(target.into()),
-        Body::Null => Kind::Special,
-    };
-    let modified = Time { seconds: inode.modified.as_secs() as i64, nanoseconds: inode.modified.subsec_nanos() };
-    Entry { path: path.strip_prefix(WORK).unwrap_or(path).into(), kind, mode: inode.mode, modified }
-}
-
-fn explained<T>(outcome: Outcome<T>) -> Result<T> {
-    Ok(outcome.map_err(io::Error::from_raw_os_error)?)
-}
-
-pub(crate) fn open(files: &RefCell<Files>, name: &Path) -> Result<Shared> {
-    let files = files.borrow();
-    let file = explained(files.resolve(&Path::new(WORK).join(name), true).and_then(|path| files.get(&path)))?;
-    ensure!(matches!(file.borrow().body, Body::File(_)), "it is not a file");
-    Ok(file)
-}
-
-fn with<T>(file: &Shared, action: impl FnOnce(&mut Content) -> T) -> T {
-    let Body::File(content) = &mut file.borrow_mut().body else { unreachable!("a file stays a file") };
-    action(content)
-}
-
-async fn measure(files: &RefCell<Files>, name: &Path) -> Result<File> {
-    let (file, mut tally) = (open(files, name)?, Tally::default());
-    while let data @ [_, ..] = &with(&file, |content| content.read(tally.size, STEP))[..] {
-        tally.add(data);
-        tokio::task::consume_budget().await;
+    fn inode(&self, path: &Path) -> io::Result<InodeRef> {
+        to_io(self.0.borrow().get(&self.locate(path)?))
     }
-    Ok(tally.named(name))
-}
 
-async fn send_pieces(file: &Shared, output: &mut (impl AsyncWrite + Unpin)) -> Result<()> {
-    let (mut offset, size) = (0, with(file, |content| content.size));
-    while offset < size {
-        let next = with(file, |content| content.pages.range(offset..).next().map_or(size, |(&at, _)| at.min(size)));
-        if next > offset {
-            send(output, &Piece::Hole(next - std::mem::replace(&mut offset, next))).await?;
-            continue;
-        }
-        let mut data = with(file, |content| content.read(offset, STEP));
-        // A rank that still runs may have shortened it.
-        data.resize((size - offset).min(STEP as u64) as usize, 0);
-        send(output, &Piece::Data(data.len() as u32)).await?;
-        output.write_all(&data).await?;
-        offset += data.len() as u64;
+    fn make(&self, path: &Path, body: Body, mode: u32) -> io::Result<InodeRef> {
+        let path = self.locate(path)?;
+        to_io(self.0.borrow_mut().make(&path, body, mode))
     }
-    Ok(send(output, &Piece::End).await?)
 }
 
-async fn store(files: &RefCell<Files>, input: &mut (impl AsyncRead + Unpin)) -> Result<()> {
-    let mut times = Vec::new();
-    while let Some(Entry { path, kind, mode, modified }) = receive(input).await? {
-        let name = admit(&path)?;
-        let failed = || format!("cannot write {name:?}");
-        let (body, modified) = match kind {
-            Kind::File { .. } => (Body::File(receive_pieces(files, input).await.with_context(failed)?), modified),
-            Kind::Directory => (Body::Directory, Time::STAGED),
-            Kind::Link(target) => (Body::Link(target.into()), Time::STAGED),
-            Kind::Special | Kind::Unfit(_) => continue,
+impl FileSystem for MemoryFileSystem<'_> {
+    type File = MemoryFile;
+
+    /// Kitten has no threads, so the agent's sessions get their turn before the work instead of during it.
+    async fn run<T: Send + 'static>(&self, work: impl FnOnce(&Self) -> T + Send + 'static) -> T {
+        consume_budget().await;
+        work(self)
+    }
+
+    fn check_room(&self, _directory: &Path, bytes: u64) -> Result<()> {
+        let free = self.0.borrow().pool.free_bytes();
+        let needed_mib = bytes.div_ceil(1 << 20);
+        let free_mib = free >> 20;
+        ensure!(bytes <= free, "staging needs {needed_mib} MiB, and the VM has {free_mib} free: give it more memory");
+        Ok(())
+    }
+
+    fn canonicalize(&self, path: &Path) -> io::Result<PathBuf> {
+        let files = self.0.borrow();
+        let real = to_io(files.resolve(path, true))?;
+        to_io(files.get(&real))?;
+        Ok(real)
+    }
+
+    fn metadata(&self, path: &Path) -> io::Result<Metadata> {
+        let inode = self.inode(path)?;
+        let inode = inode.borrow();
+        let kind = match &inode.body {
+            Body::File(content) => {
+                let in_pages = (content.pages.len() * PAGE) as u64;
+                EntryKind::File { size: content.size, stored: content.size.min(in_pages) }
+            }
+            Body::Directory => EntryKind::Directory,
+            Body::Link(target) => EntryKind::Link(target.into()),
+            Body::Null => EntryKind::Special,
         };
-        let made = explained(place(&mut files.borrow_mut(), &name, body, mode)).with_context(failed)?;
-        times.push((made, Duration::new(modified.seconds.max(0) as u64, modified.nanoseconds % 1_000_000_000)));
+        let modified = Time { seconds: inode.modified.as_secs() as i64, nanoseconds: inode.modified.subsec_nanos() };
+        Ok(Metadata { kind, mode: inode.mode, modified })
     }
-    times.into_iter().for_each(|(inode, time)| inode.borrow_mut().modified = time);
-    Ok(())
-}
 
-/// Makes the directories above it too, and follows no link.
-fn place(files: &mut Files, name: &Path, body: Body, mode: u32) -> Outcome<Shared> {
-    let mut path = PathBuf::from(WORK);
-    for step in name.parent().into_iter().flatten() {
-        path.push(step);
-        let above = files.get(&path).or_else(|_| files.make(&path, Body::Directory, 0o700))?;
-        crate::files::require(above.borrow().is_directory(), libc::ENOTDIR)?;
+    fn read_directory(&self, path: &Path) -> io::Result<Vec<OsString>> {
+        let directory = self.canonicalize(path)?;
+        let files = self.0.borrow();
+        let children = files.below(&directory).filter(|(below, _)| below.parent() == Some(&directory));
+        Ok(children.filter_map(|(child, _)| child.file_name()).map(OsString::from).collect())
     }
-    let path = Path::new(WORK).join(name);
-    match files.get(&path) {
-        Ok(old) if old.borrow().is_directory() && matches!(body, Body::Directory) => Ok(old),
-        Ok(_) => files.remove(&path, false).and_then(|()| files.make(&path, body, mode)),
-        Err(_) => files.make(&path, body, mode),
-    }
-}
 
-async fn receive_pieces(files: &RefCell<Files>, input: &mut (impl AsyncRead + Unpin)) -> Result<Content> {
-    let (mut content, pool) = (Content::default(), files.borrow().pool);
-    loop {
-        match receive(input).await? {
-            Piece::Data(length) => {
-                ensure!(length as usize <= MAX_PIECE, "a piece of {length} bytes");
-                let mut data = vec![0; length as usize];
-                input.read_exact(&mut data).await?;
-                let written = content.write(pool, content.size, &data).ok().filter(|&written| written == data.len());
-                written.ok_or_else(|| anyhow!("the VM's memory is full: give it more"))?;
-            }
-            Piece::Hole(length) => explained(content.resize(content.size.saturating_add(length)))?,
-            Piece::End => return Ok(content),
-            Piece::Failed(why) => bail!(why),
+    async fn open(&self, path: &Path) -> io::Result<MemoryFile> {
+        Ok(MemoryFile { inode: open(self.0, path)?, pool: self.0.borrow().pool })
+    }
+
+    async fn create(&self, path: &Path) -> io::Result<MemoryFile> {
+        let inode = self.make(path, Body::File(Content::default()), 0o600)?;
+        Ok(MemoryFile { inode, pool: self.0.borrow().pool })
+    }
+
+    fn create_directories(&self, path: &Path) -> io::Result<()> {
+        let mut directory = PathBuf::new();
+        for part in path {
+            directory.push(part);
+            let inode = self.inode(&directory).or_else(|_| self.make(&directory, Body::Directory, 0o700))?;
+            to_io(require(inode.borrow().is_directory(), libc::ENOTDIR))?;
         }
+        Ok(())
+    }
+
+    fn create_link(&self, path: &Path, target: &Path) -> io::Result<()> {
+        self.make(path, Body::Link(target.into()), 0o777).map(drop)
+    }
+
+    fn remove_file(&self, path: &Path) -> io::Result<()> {
+        let path = self.locate(path)?;
+        to_io(self.0.borrow_mut().remove(&path, false))
+    }
+
+    fn set_mode(&self, path: &Path, mode: u32) -> io::Result<()> {
+        self.inode(path)?.borrow_mut().mode = mode;
+        Ok(())
+    }
+
+    fn set_time(&self, path: &Path, time: Time) -> io::Result<()> {
+        let since_1970 = Duration::new(time.seconds.max(0) as u64, time.nanoseconds.min(999_999_999));
+        self.inode(path)?.borrow_mut().modified = since_1970;
+        Ok(())
+    }
+
+    /// A rank always starts in the working directory. A wrong command line is refused when it is launched.
+    fn find_programs(&self, base: &Path, _directory: Option<&Path>, arguments: &[OsString]) -> Vec<Program> {
+        let launches = launch::programs(arguments).unwrap_or_default();
+        let names = launches.iter().map(|launch| PathBuf::from(&launch.arguments[0]));
+        let present = names.filter(|name| open(self.0, name).is_ok());
+        present.map(|name| Program { path: base.join(&name), name }).collect()
+    }
+}
+
+impl MemoryFile {
+    fn with_content<T>(&self, action: impl FnOnce(&mut Content) -> T) -> T {
+        let Body::File(content) = &mut self.inode.borrow_mut().body else { unreachable!("a file stays a file") };
+        action(content)
+    }
+}
+
+impl OpenFile for MemoryFile {
+    /// Small, since the agent's sessions get a turn only between two steps.
+    const STEP: usize = 64 << 10;
+
+    async fn run<T: Send + 'static>(self, work: impl FnOnce(&Self) -> T + Send + 'static) -> (Self, T) {
+        consume_budget().await;
+        let result = work(&self);
+        (self, result)
+    }
+
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.with_content(|content| content.size))
+    }
+
+    fn next_data(&self, offset: u64) -> io::Result<Option<Range<u64>>> {
+        let page_of_offset = offset - offset % PAGE as u64;
+        Ok(self.with_content(|content| {
+            let mut pages = content.pages.range(page_of_offset..).map(|(&page, _)| page);
+            let first = pages.next()?;
+            let mut end = first + PAGE as u64;
+            while end - first < Self::STEP as u64 && pages.next() == Some(end) {
+                end += PAGE as u64;
+            }
+            Some(first.max(offset)..end)
+        }))
+    }
+
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        let data = self.with_content(|content| content.read(offset, buffer.len()));
+        buffer[..data.len()].copy_from_slice(&data);
+        Ok(data.len())
+    }
+
+    fn write_all_at(&self, data: &[u8], offset: u64) -> io::Result<()> {
+        match self.with_content(|content| content.write(self.pool, offset, data)) {
+            Ok(written) if written == data.len() => Ok(()),
+            Ok(_) | Err(libc::ENOSPC) => Err(io::Error::other("the VM's memory is full: give it more")),
+            Err(errno) => Err(io::Error::from_raw_os_error(errno)),
+        }
+    }
+
+    fn set_size(&self, size: u64) -> io::Result<()> {
+        to_io(self.with_content(|content| content.resize(size)))
     }
 }

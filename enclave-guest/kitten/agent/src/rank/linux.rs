@@ -4,7 +4,9 @@ use libc::{AT_EMPTY_PATH, AT_REMOVEDIR, AT_SYMLINK_NOFOLLOW, EINVAL};
 
 use super::load::STACK;
 use super::memory::whole_pages;
-use super::{Answer, End, Halt, Rank};
+use super::numbers as sys;
+use super::outcome::{CallError, CallResult, End};
+use super::process::Rank;
 use crate::files::require;
 use crate::pool::PAGE;
 
@@ -14,97 +16,105 @@ const USER: u64 = 1000;
 const TMPFS: u64 = 0x0102_1994;
 
 impl Rank {
-    pub(super) fn call(&mut self, number: u64, arguments: [u64; 6]) -> Answer {
+    pub(super) fn call(&mut self, number: u64, arguments: [u64; 6]) -> CallResult {
         let [a, b, c, d, ..] = arguments;
         let has = |flags: u64, flag: i32| flags as i32 & flag != 0;
         let done = |outcome: Result<(), i32>| Ok(outcome.map(|()| 0)?);
         match number {
-            17 => self.getcwd(a, b),
-            23 => self.descriptors.duplicate(a, 0),
-            24 => self.descriptors.replace(a, b),
-            25 => self.fcntl(a, b as i32, c),
-            29 => self.ioctl(a, b, c),
-            // flock, fsync and fdatasync: nobody else has these files, and there is no disk.
-            32 | 82 | 83 => done(self.descriptors.get(a).map(drop)),
-            34 => done(self.mkdir(a, b, c as u32)),
-            35 => done(self.unlink(a, b, has(c, AT_REMOVEDIR))),
-            36 => done(self.symlink(a, b, c)),
-            // linkat: as on a file system without hard links.
-            37 => Err(libc::EPERM.into()),
-            38 => done(self.rename([a, b], [c, d])),
-            43 | 44 => done(self.statfs(b)),
-            45 => done(self.find(libc::AT_FDCWD as u64, a, true).and_then(|file| self.resize(&file, b))),
-            46 => done(self.ftruncate(a, b)),
-            48 => done(self.access(a, b, c as u32)),
-            49 => done(self.chdir(a)),
-            52 => done(self.descriptors.inode(a).map(|file| file.borrow_mut().mode = b as u32 & 0o777)),
-            53 => done(self.find(a, b, true).map(|file| file.borrow_mut().mode = c as u32 & 0o777)),
-            56 => self.open(a, b, c as i32, d as u32),
-            57 => done(self.descriptors.close(a)),
-            61 => self.list(a, b, c as usize),
-            62 => self.seek(a, b as i64, c as i32),
-            63 => self.read(a, b, c, None),
-            64 => self.write(a, b, c, None),
-            65 => self.vectored(b, c, |rank, address, length| rank.read(a, address, length, None)),
-            66 => self.vectored(b, c, |rank, address, length| rank.write(a, address, length, None)),
-            67 => self.read(a, b, c, Some(d)),
-            68 => self.write(a, b, c, Some(d)),
-            // pselect6, as a way to sleep.
-            72 if a == 0 && arguments[4] != 0 => self.sleep(arguments[4], None),
-            73 => self.poll(a, b, c),
-            78 => self.readlink(a, b, c, d as usize),
-            79 if has(d, AT_EMPTY_PATH) && self.memory.read_string(b)?.is_empty() => done(self.fstat(a, c)),
-            79 => done(self.find(a, b, !has(d, AT_SYMLINK_NOFOLLOW)).and_then(|file| self.stat(Some(&file), c))),
-            80 => done(self.fstat(a, b)),
+            sys::GETCWD => self.getcwd(a, b),
+            sys::DUP => self.descriptors.duplicate(a, 0),
+            sys::DUP3 => self.descriptors.replace(a, b),
+            sys::FCNTL => self.fcntl(a, b as i32, c),
+            sys::IOCTL => self.ioctl(a, b, c),
+            // Nobody else has these files, and there is no disk.
+            sys::FLOCK | sys::FSYNC | sys::FDATASYNC => done(self.descriptors.get(a).map(drop)),
+            sys::MKDIRAT => done(self.mkdir(a, b, c as u32)),
+            sys::UNLINKAT => done(self.unlink(a, b, has(c, AT_REMOVEDIR))),
+            sys::SYMLINKAT => done(self.symlink(a, b, c)),
+            // As on a file system without hard links.
+            sys::LINKAT => Err(libc::EPERM.into()),
+            sys::RENAMEAT => done(self.rename([a, b], [c, d])),
+            sys::STATFS | sys::FSTATFS => done(self.statfs(b)),
+            sys::TRUNCATE => done(self.find(libc::AT_FDCWD as u64, a, true).and_then(|file| self.resize(&file, b))),
+            sys::FTRUNCATE => done(self.ftruncate(a, b)),
+            sys::FACCESSAT => done(self.access(a, b, c as u32)),
+            sys::CHDIR => done(self.chdir(a)),
+            sys::FCHMOD => done(self.descriptors.inode(a).map(|file| file.borrow_mut().mode = b as u32 & 0o777)),
+            sys::FCHMODAT => done(self.find(a, b, true).map(|file| file.borrow_mut().mode = c as u32 & 0o777)),
+            sys::OPENAT => self.open(a, b, c as i32, d as u32),
+            sys::CLOSE => done(self.descriptors.close(a)),
+            sys::GETDENTS64 => self.list(a, b, c as usize),
+            sys::LSEEK => self.seek(a, b as i64, c as i32),
+            sys::READ => self.read(a, b, c, None),
+            sys::WRITE => self.write(a, b, c, None),
+            sys::READV => self.vectored(b, c, |rank, address, length| rank.read(a, address, length, None)),
+            sys::WRITEV => self.vectored(b, c, |rank, address, length| rank.write(a, address, length, None)),
+            sys::PREAD64 => self.read(a, b, c, Some(d)),
+            sys::PWRITE64 => self.write(a, b, c, Some(d)),
+            // Only as a way to sleep.
+            sys::PSELECT6 if a == 0 && arguments[4] != 0 => self.sleep(arguments[4], None),
+            sys::PPOLL => self.poll(a, b, c),
+            sys::READLINKAT => self.readlink(a, b, c, d as usize),
+            sys::NEWFSTATAT if has(d, AT_EMPTY_PATH) && self.memory.read_string(b)?.is_empty() => {
+                done(self.fstat(a, c))
+            }
+            sys::NEWFSTATAT => {
+                done(self.find(a, b, !has(d, AT_SYMLINK_NOFOLLOW)).and_then(|file| self.stat(Some(&file), c)))
+            }
+            sys::FSTAT => done(self.fstat(a, b)),
 
-            93 => Err(self.end_thread(a as u8)),
-            94 => Err(Halt::Ended(End::Exit(a as u8))),
-            96 => {
+            sys::EXIT => Err(self.end_thread(a as u8)),
+            sys::EXIT_GROUP => Err(CallError::Ended(End::Exit(a as u8))),
+            sys::SET_TID_ADDRESS => {
                 self.threads[0].id_address = a;
                 Ok(self.threads[0].id.into())
             }
-            98 => self.futex(a, b as i32, c as u32, d),
-            101 => self.sleep(a, None),
-            113 => done(self.time(a as i32).and_then(|now| self.give(b, &[now.as_secs(), now.subsec_nanos().into()]))),
-            114 => done(self.time(a as i32).and_then(|_| self.give(b, &[0, 1]))),
-            115 => self.sleep(c, has(b, libc::TIMER_ABSTIME).then_some(a as i32)),
-            // set_robust_list, sched_setaffinity and sigaltstack.
-            99 | 122 | 132 => Ok(0),
-            // sched_getaffinity and getcpu.
-            123 => Ok(self.give(c, &[1]).map(|()| 8)?),
-            168 => done([a, b].into_iter().filter(|&at| at != 0).try_for_each(|at| self.memory.write(at, &[0; 4]))),
-            124 => self.give_way(),
-            // kill, tkill and tgkill.
-            129 | 130 => self.signal(b as i32).map_or(Ok(0), |end| Err(Halt::Ended(end))),
-            131 => self.signal(c as i32).map_or(Ok(0), |end| Err(Halt::Ended(end))),
-            134 => done(self.sigaction(a, b, c)),
-            135 => done(self.give(c, &[0])),
-            153 => done(self.give(a, &[self.ticks(), 0, 0, 0])).map(|_| self.ticks()),
-            160 => done(self.uname(a)),
-            165 => done(self.usage(b)),
-            166 => Ok(std::mem::replace(&mut self.umask, a as u32 & 0o777).into()),
-            169 => done(self.time(0).and_then(|now| self.give(a, &[now.as_secs(), now.subsec_micros().into()]))),
-            172 | 173 => Ok(PROCESS),
-            174..=177 => Ok(USER),
-            178 => Ok(self.threads[0].id.into()),
-            179 => done(self.system(a)),
-            // socket and socketpair.
-            198 | 199 => Err(libc::EAFNOSUPPORT.into()),
-            220 => self.clone_thread(arguments),
-            261 => done(self.limits(b, d)),
-            278 => {
+            sys::FUTEX => self.futex(a, b as i32, c as u32, d),
+            sys::NANOSLEEP => self.sleep(a, None),
+            sys::CLOCK_GETTIME => {
+                done(self.time(a as i32).and_then(|now| self.give(b, &[now.as_secs(), now.subsec_nanos().into()])))
+            }
+            sys::CLOCK_GETRES => done(self.time(a as i32).and_then(|_| self.give(b, &[0, 1]))),
+            sys::CLOCK_NANOSLEEP => self.sleep(c, has(b, libc::TIMER_ABSTIME).then_some(a as i32)),
+            // There is one process on one core, and no signal handler ever runs.
+            sys::SET_ROBUST_LIST | sys::SCHED_SETAFFINITY | sys::SIGALTSTACK => Ok(0),
+            // The only core has the number 0.
+            sys::SCHED_GETAFFINITY => Ok(self.give(c, &[1]).map(|()| 8)?),
+            sys::GETCPU => {
+                done([a, b].into_iter().filter(|&at| at != 0).try_for_each(|at| self.memory.write(at, &[0; 4])))
+            }
+            sys::SCHED_YIELD => self.give_way(),
+            sys::KILL | sys::TKILL => self.signal(b as i32).map_or(Ok(0), |end| Err(CallError::Ended(end))),
+            sys::TGKILL => self.signal(c as i32).map_or(Ok(0), |end| Err(CallError::Ended(end))),
+            sys::RT_SIGACTION => done(self.sigaction(a, b, c)),
+            sys::RT_SIGPROCMASK => done(self.give(c, &[0])),
+            sys::TIMES => done(self.give(a, &[self.ticks(), 0, 0, 0])).map(|_| self.ticks()),
+            sys::UNAME => done(self.uname(a)),
+            sys::GETRUSAGE => done(self.usage(b)),
+            sys::UMASK => Ok(std::mem::replace(&mut self.umask, a as u32 & 0o777).into()),
+            sys::GETTIMEOFDAY => {
+                done(self.time(0).and_then(|now| self.give(a, &[now.as_secs(), now.subsec_micros().into()])))
+            }
+            sys::GETPID | sys::GETPPID => Ok(PROCESS),
+            sys::GETUID | sys::GETEUID | sys::GETGID | sys::GETEGID => Ok(USER),
+            sys::GETTID => Ok(self.threads[0].id.into()),
+            sys::SYSINFO => done(self.system(a)),
+            sys::SOCKET | sys::SOCKETPAIR => Err(libc::EAFNOSUPPORT.into()),
+            sys::CLONE => self.clone_thread(arguments),
+            sys::PRLIMIT64 => done(self.limits(b, d)),
+            sys::GETRANDOM => {
                 Ok(self.memory.write(a, &secmpi_wire::random::<256>()[..b.min(256) as usize]).map(|()| b.min(256))?)
             }
 
-            214 => Ok(self.move_break(a)),
-            215 => done(whole_pages(a, b).and_then(|range| self.memory.unmap(range))),
-            222 => self.mmap(arguments),
-            226 => done(whole_pages(a, b).and_then(|range| self.memory.protect(range, c as i32 & 7))),
-            233 if c as i32 == libc::MADV_DONTNEED => {
+            sys::BRK => Ok(self.move_break(a)),
+            sys::MUNMAP => done(whole_pages(a, b).and_then(|range| self.memory.unmap(range))),
+            sys::MMAP => self.mmap(arguments),
+            sys::MPROTECT => done(whole_pages(a, b).and_then(|range| self.memory.protect(range, c as i32 & 7))),
+            sys::MADVISE if c as i32 == libc::MADV_DONTNEED => {
                 done(whole_pages(a, b).and_then(|range| self.memory.clear(range)))
             }
-            // mlock, munlock and madvise: there is no swap, no dump and no fork.
-            228 | 229 | 233 => Ok(0),
+            // There is no swap, no dump and no fork.
+            sys::MLOCK | sys::MUNLOCK | sys::MADVISE => Ok(0),
             _ => self.network_call(number, a, b),
         }
     }
@@ -177,7 +187,7 @@ impl Rank {
     }
 
     /// A file's mapping is a copy, so one through which the file would change is refused.
-    fn mmap(&mut self, [address, length, protection, flags, descriptor, offset]: [u64; 6]) -> Answer {
+    fn mmap(&mut self, [address, length, protection, flags, descriptor, offset]: [u64; 6]) -> CallResult {
         let (has, protection) = (|flag: i32| flags as i32 & flag != 0, protection as i32 & 7);
         let range = if has(libc::MAP_FIXED) { whole_pages(address, length) } else { self.memory.find_room(length) }?;
         if has(libc::MAP_ANONYMOUS) {

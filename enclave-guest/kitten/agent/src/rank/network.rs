@@ -1,8 +1,4 @@
-//! The calls by which a rank reaches its job's other ranks, and what of the VM outlasts a job.
-
-use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
-use std::io;
+//! The calls by which a rank reaches its job's other ranks.
 
 use libc::{EAGAIN, EINVAL, EIO, EMSGSIZE};
 use secmpi_proto::control::Bytes;
@@ -14,49 +10,15 @@ use secmpi_stream::frame::{MAILBOX_SIZE, from_mailbox, to_mailbox};
 use secmpi_stream::{AGENT_PORT, port_of};
 use zeroize::Zeroizing;
 
-use super::{Answer, Event, Halt, Rank};
+use super::outcome::{CallError, CallResult};
+use super::process::{Event, Rank};
 use crate::files::require;
-use crate::frames::Frames;
-use crate::hardware::{Core, Hardware};
-use crate::pool::{Pool, Run};
+use crate::pool::Run;
 
 const MAX_ENTRY: u64 = 64 << 10;
 
-pub(crate) struct Vm {
-    pub(super) core: Box<dyn Core>,
-    pub frames: Frames,
-    pub pool: &'static Pool,
-    pub(super) memory_type: u64,
-    pub(super) capabilities: u64,
-    pub owns_core: bool,
-    /// How often the VM has slept.
-    pub naps: Cell<u64>,
-    /// For each neighbour that owns a core, the ring that it writes, and its handle.
-    inboxes: Vec<(u16, Run, u64)>,
-    /// By neighbour and handle. Hafnium gives each only once.
-    outboxes: RefCell<BTreeMap<(u16, u64), u64>>,
-}
-
-impl Vm {
-    pub fn new(Hardware { core, mailbox, pool, memory_type, capabilities, neighbours }: Hardware) -> io::Result<Self> {
-        let inbox = |&vm: &u16| {
-            let run = pool.take_run(RING_PAGES).ok_or(io::ErrorKind::OutOfMemory)?;
-            Ok((vm, run, core.offer(vm, run.physical, RING_PAGES)?))
-        };
-        let inboxes = neighbours.iter().flatten().map(inbox).collect::<io::Result<_>>()?;
-        let (frames, owns_core, (naps, outboxes)) = (Frames::new(mailbox), neighbours.is_some(), Default::default());
-        Ok(Self { core, frames, pool, memory_type, capabilities, owns_core, naps, inboxes, outboxes })
-    }
-
-    /// Drops the frames that an earlier job has left.
-    pub fn clear_frames(&self) {
-        self.frames.drop_ranks();
-        self.inboxes.iter().for_each(|(_, run, _)| run.wipe());
-    }
-}
-
 impl Rank {
-    pub(super) fn network_call(&mut self, number: u64, buffer: u64, length: u64) -> Answer {
+    pub(super) fn network_call(&mut self, number: u64, buffer: u64, length: u64) -> CallResult {
         let vm = self.vm.clone();
         match number {
             calls::GRANT => {
@@ -64,7 +26,9 @@ impl Rank {
                     Ok(Inbox { vm, handle, address: self.memory.map_shared(run.physical, RING_PAGES)? })
                 };
                 let inboxes = frame::encode(&vm.inboxes.iter().map(inbox).collect::<Result<Vec<_>, i32>>()?);
-                let all = Zeroizing::new([&self.outside.grant.0[..], &inboxes, &self.outside.grant.1[..]].concat());
+                let counter = frame::encode(&self.map_traffic_counter()?);
+                let (grant, seed) = &self.outside.grant;
+                let all = Zeroizing::new([&grant[..], &inboxes, &counter, &seed[..]].concat());
                 self.hand_over(&all, buffer, length)
             }
             calls::REPORT => {
@@ -90,7 +54,7 @@ impl Rank {
                 if self.threads.len() > 1 {
                     self.give_way()
                 } else {
-                    (has_slept || has_work).then_some(0).ok_or(Halt::Blocked)
+                    (has_slept || has_work).then_some(0).ok_or(CallError::Blocked)
                 }
             }
             calls::OFFER => {
@@ -116,7 +80,7 @@ impl Rank {
         }
     }
 
-    fn hand_over(&mut self, data: &[u8], buffer: u64, capacity: u64) -> Answer {
+    fn hand_over(&mut self, data: &[u8], buffer: u64, capacity: u64) -> CallResult {
         if data.len() as u64 <= capacity {
             self.memory.write(buffer, data)?;
         }

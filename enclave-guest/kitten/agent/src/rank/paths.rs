@@ -8,9 +8,10 @@ use std::rc::Rc;
 
 use libc::{EACCES, ENOENT, ENOTDIR, O_ACCMODE, O_CREAT, O_EXCL, O_RDONLY, O_TRUNC, O_WRONLY};
 
-use super::descriptors::{Open, Target};
-use super::{Answer, Rank};
-use crate::files::{Body, Content, Outcome, Shared, require};
+use super::descriptors::{OpenFile, Target};
+use super::outcome::CallResult;
+use super::process::Rank;
+use crate::files::{Body, Content, InodeRef, Outcome, require};
 
 // These differ between processors.
 const O_DIRECTORY: i32 = 0o40000;
@@ -32,12 +33,12 @@ impl Rank {
         self.files.borrow().resolve(&start.join(path), follows)
     }
 
-    pub(super) fn find(&mut self, directory: u64, address: u64, follows: bool) -> Outcome<Shared> {
+    pub(super) fn find(&mut self, directory: u64, address: u64, follows: bool) -> Outcome<InodeRef> {
         let path = self.path(directory, address, follows)?;
         self.files.borrow().get(&path)
     }
 
-    pub(super) fn open(&mut self, directory: u64, address: u64, flags: i32, mode: u32) -> Answer {
+    pub(super) fn open(&mut self, directory: u64, address: u64, flags: i32, mode: u32) -> CallResult {
         let (has, access) = (|wanted| flags & wanted == wanted, flags & O_ACCMODE);
         require(!has(O_TMPFILE), libc::EOPNOTSUPP)?;
         let path = self.path(directory, address, !has(O_NOFOLLOW) && !has(O_CREAT | O_EXCL))?;
@@ -60,11 +61,11 @@ impl Rank {
             _ if has(O_CREAT) => self.make(&path, Body::File(Content::default()), mode)?,
             _ => return Err(ENOENT.into()),
         };
-        let open = Open { target: Target::Inode(file, path, OsString::new()), flags, offset: 0 };
+        let open = OpenFile { target: Target::Inode(file, path, OsString::new()), flags, offset: 0 };
         self.descriptors.add(Rc::new(RefCell::new(open)), 0)
     }
 
-    fn make(&self, path: &std::path::Path, body: Body, mode: u32) -> Outcome<Shared> {
+    fn make(&self, path: &std::path::Path, body: Body, mode: u32) -> Outcome<InodeRef> {
         self.files.borrow_mut().make(path, body, mode & !self.umask)
     }
 
@@ -93,7 +94,7 @@ impl Rank {
         require(self.find(directory, address, true)?.borrow().mode >> 6 & wanted == wanted, EACCES)
     }
 
-    pub(super) fn readlink(&mut self, directory: u64, address: u64, buffer: u64, capacity: usize) -> Answer {
+    pub(super) fn readlink(&mut self, directory: u64, address: u64, buffer: u64, capacity: usize) -> CallResult {
         let link = self.find(directory, address, false)?;
         let Body::Link(target) = &link.borrow().body else { return Err(libc::EINVAL.into()) };
         let text = &target.as_os_str().as_bytes()[..capacity.min(target.as_os_str().len())];
@@ -107,7 +108,7 @@ impl Rank {
         Ok(())
     }
 
-    pub(super) fn getcwd(&mut self, buffer: u64, capacity: u64) -> Answer {
+    pub(super) fn getcwd(&mut self, buffer: u64, capacity: u64) -> CallResult {
         let text = [self.directory.as_os_str().as_bytes(), b"\0"].concat();
         require(text.len() as u64 <= capacity, libc::ERANGE)?;
         Ok(self.memory.write(buffer, &text).map(|()| text.len() as u64)?)

@@ -1,36 +1,13 @@
-//! A rank's threads, and how they wait.
+//! The system calls that start and end threads, and those in which threads wait.
 
 use std::time::{Duration, Instant};
 
-use super::{Answer, End, Halt, Rank};
+use super::outcome::{CallError, CallResult, End};
+use super::process::Rank;
+use super::thread_state::Thread;
 use crate::files::{Outcome, require};
-use crate::hardware::Context;
 
 const MAX_THREADS: usize = 256;
-
-pub(super) struct Thread {
-    pub id: u32,
-    pub context: Context,
-    /// Its registers hold a system call that has no result yet.
-    pub is_in_call: bool,
-    /// When that call's time is up.
-    pub until: Option<Instant>,
-    /// How often the VM had slept when that call began to wait.
-    pub naps: Option<u64>,
-    futex: Option<u64>,
-    /// Cleared and woken when the thread ends.
-    pub id_address: u64,
-}
-
-impl Thread {
-    pub fn new(id: u32, context: Context) -> Self {
-        Self { id, context, is_in_call: false, until: None, naps: None, futex: None, id_address: 0 }
-    }
-
-    pub fn finish_call(&mut self, result: u64) {
-        (self.context.x[0], self.is_in_call, self.until, self.naps, self.futex) = (result, false, None, None, None);
-    }
-}
 
 impl Rank {
     pub(super) fn time(&self, clock: i32) -> Outcome<Duration> {
@@ -54,18 +31,18 @@ impl Rank {
         Ok(self.threads[0].until <= Some(Instant::now()))
     }
 
-    pub(super) fn sleep(&mut self, time: u64, clock: Option<i32>) -> Answer {
-        if self.is_up(time, clock)? { Ok(0) } else { Err(Halt::Blocked) }
+    pub(super) fn sleep(&mut self, time: u64, clock: Option<i32>) -> CallResult {
+        if self.is_up(time, clock)? { Ok(0) } else { Err(CallError::Blocked) }
     }
 
-    pub(super) fn give_way(&mut self) -> Answer {
+    pub(super) fn give_way(&mut self) -> CallResult {
         if self.threads[0].until.replace(Instant::now()).is_none() && self.threads.len() > 1 {
-            return Err(Halt::Blocked);
+            return Err(CallError::Blocked);
         }
         Ok(0)
     }
 
-    pub(super) fn futex(&mut self, address: u64, operation: i32, value: u32, time: u64) -> Answer {
+    pub(super) fn futex(&mut self, address: u64, operation: i32, value: u32, time: u64) -> CallResult {
         let clock =
             if operation & libc::FUTEX_CLOCK_REALTIME == 0 { libc::CLOCK_MONOTONIC } else { libc::CLOCK_REALTIME };
         let clock = match operation & libc::FUTEX_CMD_MASK {
@@ -77,7 +54,7 @@ impl Rank {
         if self.threads[0].futex.replace(address).is_none() {
             require(self.memory.read(address, 4)? == value.to_le_bytes(), libc::EAGAIN)?;
         }
-        Err(if time != 0 && self.is_up(time, clock)? { libc::ETIMEDOUT.into() } else { Halt::Blocked })
+        Err(if time != 0 && self.is_up(time, clock)? { libc::ETIMEDOUT.into() } else { CallError::Blocked })
     }
 
     fn wake(&mut self, address: u64, most: usize) -> u64 {
@@ -86,7 +63,7 @@ impl Rank {
     }
 
     /// Only threads can be made, and no process.
-    pub(super) fn clone_thread(&mut self, [flags, stack, parents_id, storage, own_id, _]: [u64; 6]) -> Answer {
+    pub(super) fn clone_thread(&mut self, [flags, stack, parents_id, storage, own_id, _]: [u64; 6]) -> CallResult {
         let has = |flag: i32| flags & flag as u64 != 0;
         require(has(libc::CLONE_THREAD), libc::ENOSYS)?;
         require(self.threads.len() < MAX_THREADS, libc::EAGAIN)?;
@@ -102,14 +79,14 @@ impl Rank {
         Ok(self.last_thread.into())
     }
 
-    pub(super) fn end_thread(&mut self, status: u8) -> Halt {
+    pub(super) fn end_thread(&mut self, status: u8) -> CallError {
         if self.threads.len() == 1 {
-            return Halt::Ended(End::Exit(status));
+            return CallError::Ended(End::Exit(status));
         }
         let address = self.threads[0].id_address;
         if self.memory.write(address, &[0; 4]).is_ok() {
             self.wake(address, 1);
         }
-        Halt::ThreadEnded
+        CallError::ThreadEnded
     }
 }

@@ -1,16 +1,20 @@
 //! Whole jobs of `secmpi run` on real agents and relays, over a stand-in mailbox and a stand-in processor.
 
+#[path = "../../src/rank/numbers.rs"]
+#[allow(dead_code, reason = "the tests make only some of the calls")]
+mod numbers;
 mod script;
 #[path = "../../../relay/tests/stand_in/mod.rs"]
 mod stand_in;
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use libc::{O_CREAT, O_RDONLY, O_RDWR, O_WRONLY};
+use numbers as sys;
 use script::{ANY, COMPUTE, HERE, Processor, STORE, Script};
 use secmpi_attest::{Attester, Start};
 use secmpi_kitten::{Hardware, Pool};
@@ -136,19 +140,35 @@ fn what_a_rank_cannot_do_fails_with_the_right_errno() {
     let [directory, file, link, big] = ["d", "d/f", "loop", "big"].map(|name| script.text(name));
     let fails = |errno: i32| -i64::from(errno);
     script.open("absent", O_RDONLY, fails(libc::ENOENT)).open("/etc", O_WRONLY | O_CREAT, fails(libc::EROFS));
-    script.call(34, &[HERE, directory, 0o700], 0).call(34, &[HERE, directory, 0o700], fails(libc::EEXIST));
+    script.call(sys::MKDIRAT, &[HERE, directory, 0o700], 0).call(
+        sys::MKDIRAT,
+        &[HERE, directory, 0o700],
+        fails(libc::EEXIST),
+    );
     script.open("d/f", O_RDWR | O_CREAT, 3).open("d/f/g", O_RDONLY, fails(libc::ENOTDIR));
-    script.open("d", O_WRONLY, fails(libc::EISDIR)).call(35, &[HERE, directory, 0x200], fails(libc::ENOTEMPTY));
-    script.call(36, &[link, HERE, link], 0).open("loop", O_RDONLY, fails(libc::ELOOP)).call(35, &[HERE, link, 0], 0);
-    script.call(38, &[HERE, directory, HERE, file], fails(libc::EINVAL)).call(64, &[9, file, 1], fails(libc::EBADF));
-    script.call(64, &[3, 8, 1], fails(libc::EFAULT)).call(198, &[2, 1], fails(libc::EAFNOSUPPORT));
-    script.call(220, &[17], fails(libc::ENOSYS)).call(222, &[0, 1 << 30, 3, 0x22], fails(libc::ENOMEM));
+    script.open("d", O_WRONLY, fails(libc::EISDIR)).call(
+        sys::UNLINKAT,
+        &[HERE, directory, 0x200],
+        fails(libc::ENOTEMPTY),
+    );
+    script.call(sys::SYMLINKAT, &[link, HERE, link], 0).open("loop", O_RDONLY, fails(libc::ELOOP)).call(
+        sys::UNLINKAT,
+        &[HERE, link, 0],
+        0,
+    );
+    script.call(sys::RENAMEAT, &[HERE, directory, HERE, file], fails(libc::EINVAL)).call(
+        sys::WRITE,
+        &[9, file, 1],
+        fails(libc::EBADF),
+    );
+    script.call(sys::WRITE, &[3, 8, 1], fails(libc::EFAULT)).call(sys::SOCKET, &[2, 1], fails(libc::EAFNOSUPPORT));
+    script.call(sys::CLONE, &[17], fails(libc::ENOSYS)).call(sys::MMAP, &[0, 1 << 30, 3, 0x22], fails(libc::ENOMEM));
     // A frame for port 0 would pass for one of the agent's.
     let frame = script.text("\0\x01\0\0\0\0");
     script.call(calls::SEND, &[frame, 6], fails(libc::EPERM));
-    script.call(222, &[1 << 30, 1 << 20, 3, 0x32], 1 << 30).open("big", O_WRONLY | O_CREAT, 4);
-    (0..3).for_each(|_| _ = script.call(64, &[4, 1 << 30, 1 << 20], ANY));
-    script.call(64, &[4, 1 << 30, 1], fails(libc::ENOSPC)).call(35, &[HERE, big, 0], 0);
+    script.call(sys::MMAP, &[1 << 30, 1 << 20, 3, 0x32], 1 << 30).open("big", O_WRONLY | O_CREAT, 4);
+    (0..3).for_each(|_| _ = script.call(sys::WRITE, &[4, 1 << 30, 1 << 20], ANY));
+    script.call(sys::WRITE, &[4, 1 << 30, 1], fails(libc::ENOSPC)).call(sys::UNLINKAT, &[HERE, big, 0], 0);
     cluster.add("app", script.exits(0));
     cluster.run("-np 1 ./app").run().succeeds();
 }
@@ -211,4 +231,83 @@ fn strangers_a_policy_and_an_altered_frame_are_refused() {
     cluster.run("./app").run().succeeds().prints("has run");
     is_altering.store(true, Relaxed);
     cluster.run("./app").run().fails().says("altered").lacks("has run");
+}
+
+/// Longer than one piece of the staging protocol may be, and than a VM's memory.
+const HOLE: u64 = 100 << 20;
+
+/// Writes "head", a hole and "tail" on this machine's file system, and returns the file's bytes.
+fn write_sparse(cluster: &Cluster, name: &str) -> Vec<u8> {
+    let path = cluster.user.write(name, "head");
+    fs::File::options().write(true).open(&path).unwrap().write_all_at(b"tail", HOLE).unwrap();
+    fs::read(path).unwrap()
+}
+
+#[test]
+fn a_result_with_a_long_hole_is_fetched_and_stays_sparse() {
+    let (cluster, mut script) = (Cluster::plain(), Script::default());
+    let tail = script.text("tail");
+    script.open("sparse", O_WRONLY | O_CREAT, 3).write(3, "head").call(sys::PWRITE64, &[3, tail, 4, HOLE], 4);
+    cluster.add("app", script.exits(0));
+    cluster.run("--receipt receipt -np 1 ./app").run().succeeds();
+
+    let result = cluster.user.path("sparse");
+    assert!(fs::read(&result).unwrap() == write_sparse(&cluster, "expected"));
+    assert!(result.metadata().unwrap().blocks() * 512 < 1 << 20);
+}
+
+#[test]
+fn staging_in_more_than_a_vm_holds_is_refused_but_a_hole_takes_no_room() {
+    let (cluster, mut script) = (Cluster::plain(), Script::default());
+    script.open("input", O_RDONLY, 3).call(sys::LSEEK, &[3, HOLE, 0], HOLE as i64).copy(3, 1, 4);
+    cluster.add("app", script.exits(0));
+    let run = || cluster.run("--stage-in input -np 1 ./app").run();
+
+    let input = cluster.user.write("input", "MARKER".repeat(POOL / 4));
+    run().fails().says("staging needs 7 MiB, and the VM has 3 free: give it more memory");
+    assert!(!cluster.pools_hold("MARKER"));
+
+    fs::remove_file(input).unwrap();
+    write_sparse(&cluster, "input");
+    run().succeeds().prints("tail");
+}
+
+#[test]
+fn links_among_results_are_treated_as_on_linux() {
+    let (cluster, mut script) = (Cluster::plain(), Script::default());
+    let [inside, link] = ["/work/data", "link"].map(|text| script.text(text));
+    script.open("data", O_WRONLY | O_CREAT, 3).write(3, "result").call(sys::SYMLINKAT, &[inside, HERE, link], 0);
+    cluster.add("app", script.exits(0));
+    cluster.run("-np 1 ./app").run().succeeds();
+    assert_eq!(fs::read_link(cluster.user.path("link")).unwrap().as_os_str(), "data");
+
+    let mut script = Script::default();
+    let [outside, link] = ["/tmp", "escape"].map(|text| script.text(text));
+    cluster.add("app", script.call(sys::SYMLINKAT, &[outside, HERE, link], 0).exits(0));
+    cluster.run("-np 1 ./app").run().fails().says("is a link to /tmp, outside the staged path");
+    assert!(!cluster.user.path("escape").is_symlink());
+}
+
+/// A rank that counts `bytes` as sectcp would. Its counter is the first thing that the agent maps for it.
+fn counting(script: &mut Script, bytes: u64) -> &mut Script {
+    const FIRST_MAPPING: u64 = 1 << 38;
+    let number = script.bytes(&bytes.to_le_bytes());
+    script.call(calls::GRANT, &[0, 0], ANY).open("/tmp/count", O_RDWR | O_CREAT, 3);
+    script.call(sys::WRITE, &[3, number, 8], 8).call(sys::PREAD64, &[3, FIRST_MAPPING, 8, 0], 8);
+    script.call(sys::CLOSE, &[3], 0)
+}
+
+#[test]
+fn the_bytes_of_a_rank_that_crashes_or_is_killed_are_counted() {
+    let (cluster, mut script) = (Cluster::plain(), Script::default());
+    counting(&mut script, 1000).call(sys::SCHED_YIELD, &[], 0).write(1, "sending\n");
+    cluster.add("crashes", counting(&mut script, 1234).call(STORE, &[8], ANY).exits(0));
+    cluster.run("-np 1 ./crashes").run().exits(139).says(" 1234 bytes encrypted by sectcp");
+
+    let mut script = Script::default();
+    cluster.add("computes", counting(&mut script, 1000).write(1, "counted\n").call(COMPUTE, &[], ANY).exits(0));
+    let mut job = cluster.run("-np 1 ./computes").start();
+    job.await_line("counted");
+    job.interrupt();
+    job.finish().fails().says(" 1000 bytes encrypted by sectcp");
 }

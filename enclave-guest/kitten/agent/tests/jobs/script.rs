@@ -4,6 +4,8 @@ use std::io;
 
 use secmpi_kitten::{Context, Core};
 
+use crate::numbers as sys;
+
 const BASE: u64 = 0x40_0000;
 const DATA: u64 = BASE + 0x4000;
 /// In place of a call's number.
@@ -22,8 +24,12 @@ pub struct Script {
 impl Script {
     /// The address of a copy, which a NUL follows.
     pub fn text(&mut self, text: &str) -> u64 {
+        self.bytes(text.as_bytes())
+    }
+
+    pub fn bytes(&mut self, bytes: &[u8]) -> u64 {
         let address = DATA + self.data.len() as u64;
-        self.data.extend(text.bytes().chain([0]));
+        self.data.extend(bytes.iter().chain(&[0]));
         address
     }
 
@@ -35,23 +41,27 @@ impl Script {
 
     pub fn write(&mut self, descriptor: u64, text: &str) -> &mut Self {
         let address = self.text(text);
-        self.call(64, &[descriptor, address, text.len() as u64], text.len() as i64)
+        self.call(sys::WRITE, &[descriptor, address, text.len() as u64], text.len() as i64)
     }
 
     pub fn open(&mut self, path: &str, flags: i32, result: i64) -> &mut Self {
         let path = self.text(path);
-        self.call(56, &[HERE, path, flags as u64, 0o644], result)
+        self.call(sys::OPENAT, &[HERE, path, flags as u64, 0o644], result)
     }
 
     /// Copies `length` bytes from one descriptor to another.
     pub fn copy(&mut self, from: u64, to: u64, length: usize) -> &mut Self {
         let (buffer, length) = (self.text(&" ".repeat(length)), length as u64);
-        self.call(63, &[from, buffer, length], length as i64).call(64, &[to, buffer, length], length as i64)
+        self.call(sys::READ, &[from, buffer, length], length as i64).call(
+            sys::WRITE,
+            &[to, buffer, length],
+            length as i64,
+        )
     }
 
     /// A static arm64 executable with one segment, which ends with this status.
     pub fn exits(&mut self, status: u64) -> Vec<u8> {
-        self.call(94, &[status], ANY);
+        self.call(sys::EXIT_GROUP, &[status], ANY);
         let mut file = vec![0; 4096];
         file.extend(self.steps.iter().flat_map(|word| word.to_le_bytes()));
         file.resize((DATA - BASE) as usize, 0);
@@ -69,7 +79,9 @@ impl Script {
 /// Its physical addresses are this process's.
 pub struct Processor;
 
-fn translate(table: u64, address: u64) -> Option<*mut u64> {
+/// # Safety
+/// `table` is the top page table of a rank that still exists.
+unsafe fn translate(table: u64, address: u64) -> Option<*mut u64> {
     let step = |table: u64, shift: u32| {
         // SAFETY: a valid entry leads to a page of the pool.
         let entry = unsafe { *(table as *const u64).add((address >> shift) as usize % 512) };
@@ -80,17 +92,19 @@ fn translate(table: u64, address: u64) -> Option<*mut u64> {
 
 impl Core for Processor {
     fn enter(&self, context: &mut Context) -> io::Result<bool> {
-        // SAFETY: a step lies within one page.
+        // SAFETY: the agent enters a rank with its own page table, and a step lies within one page.
         let step = unsafe { *translate(context.table, context.pc).unwrap().cast::<[u64; 8]>() };
+        // SAFETY: as above.
+        let would_fault = step[1] == STORE && unsafe { translate(context.table, step[2]) }.is_none();
         let (count, expected) = (context.x[20], context.x[21]);
         context.syndrome = 0x15 << 26;
         if count > 0 && expected != ANY as u64 && context.x[0] != expected {
             eprintln!("step {count} gave {}", context.x[0] as i64);
-            (context.x[8], context.x[0]) = (94, count);
+            (context.x[8], context.x[0]) = (sys::EXIT_GROUP, count);
         } else if step[1] == COMPUTE {
             std::thread::sleep(std::time::Duration::from_millis(5));
             return Ok(true);
-        } else if step[1] == STORE && translate(context.table, step[2]).is_none() {
+        } else if would_fault {
             (context.syndrome, context.fault_address) = (0x24 << 26, step[2]);
         } else {
             context.x[..6].copy_from_slice(&step[2..]);

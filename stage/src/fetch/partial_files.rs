@@ -9,22 +9,24 @@ use rustix::fs::{Access, AtFlags, CWD, StatxFlags, access, statx};
 use tempfile::TempDir;
 
 use super::merge::{Content, Item};
-use crate::disk::{self, PARTIAL, cannot};
+use crate::disk::{self, Disk, PARTIAL};
+use crate::file_system::FileSystem;
 use crate::paths::parent;
+use crate::text::cannot;
 
-pub(super) struct Landing {
-    pub spots: BTreeMap<PathBuf, Spot>,
+pub(super) struct PartialFiles {
+    pub files: BTreeMap<PathBuf, PartialFile>,
     /// Each is locked for as long as it is in use, and removed with this.
     _directories: Vec<(TempDir, fs::File)>,
 }
 
-pub(super) struct Spot {
+pub(super) struct PartialFile {
     /// The topmost directory from which the result's name can be reached by renaming.
     pub anchor: PathBuf,
     pub waiting: PathBuf,
 }
 
-impl Landing {
+impl PartialFiles {
     /// Checks that there is room for `items` below `into`, and gives each a place to wait.
     pub fn prepare(into: &Path, label: &str, items: &BTreeMap<PathBuf, Item>) -> Result<Self> {
         fs::create_dir_all(into).with_context(|| cannot("write in", into))?;
@@ -36,20 +38,20 @@ impl Landing {
         let prefix = format!("{PARTIAL}{label}-");
         groups.keys().map(PathBuf::as_path).chain([into]).for_each(|anchor| sweep(anchor, &prefix));
 
-        let (mut spots, mut directories) = (BTreeMap::new(), Vec::new());
+        let (mut files, mut directories) = (BTreeMap::new(), Vec::new());
         for (anchor, group) in groups {
-            disk::check_room(&anchor, disk::sizes(group.iter().map(|(_, entry)| *entry)).1)?;
+            Disk.check_room(&anchor, disk::sizes(group.iter().map(|(_, entry)| *entry)).1)?;
             let made = TempDir::with_prefix_in(&prefix, &anchor).and_then(|made| Ok((fs::File::open(&made)?, made)));
             let (lock, directory) = made.with_context(|| cannot("write in", &anchor))?;
             // Some network file systems have no locks. There, of two fetches at once one may fail.
             let _ = lock.try_lock();
             for (number, (name, _)) in group.into_iter().enumerate() {
                 let waiting = directory.path().join(number.to_string());
-                spots.insert(name.clone(), Spot { anchor: anchor.clone(), waiting });
+                files.insert(name.clone(), PartialFile { anchor: anchor.clone(), waiting });
             }
             directories.push((directory, lock));
         }
-        Ok(Self { spots, _directories: directories })
+        Ok(Self { files, _directories: directories })
     }
 }
 
