@@ -12,9 +12,9 @@ use pipe::{OneStream, Pipe, WINDOW, Window};
 use secmpi_fuzz::{feed, nodes};
 use secmpi_link::{Failure, Handler, Link, PeerId, Settings, Span, Started};
 use secmpi_wire::handshake::{Handshake, Session};
-use secmpi_wire::record::{Body, HEAD, Kind, MAX_BODY, MAX_INLINE, MAX_INLINE_WITH_BODY};
+use secmpi_wire::record::{Body, HEAD, RecordKind, MAX_BODY, MAX_INLINE, MAX_INLINE_WITH_BODY};
 
-const KINDS: [Kind; 7] = [Kind::Message, Kind::Put, Kind::Get, Kind::GetData, Kind::Flush, Kind::Flushed, Kind::Close];
+const KINDS: [RecordKind; 7] = [RecordKind::Message, RecordKind::Put, RecordKind::Get, RecordKind::GetData, RecordKind::Flush, RecordKind::Flushed, RecordKind::Close];
 /// Keeps a run short.
 const MOST_BYTES: usize = 4 * MAX_BODY;
 
@@ -134,7 +134,7 @@ impl Rig {
         Self { link, peer, session, pipe, expected, sent: 0, tampered: false }
     }
 
-    fn send(&mut self, kind: Kind, id: u8, inline: &Inline, length: usize, flip: Option<u32>) {
+    fn send(&mut self, kind: RecordKind, id: u8, inline: &Inline, length: usize, flip: Option<u32>) {
         let mut inline = match inline {
             Inline::Address(address) => u64::from(*address).to_le_bytes().to_vec(),
             Inline::Range(address, length) => [u64::from(*address), length.get() as u64].map(u64::to_le_bytes).concat(),
@@ -147,7 +147,7 @@ impl Rig {
             record[bit as usize / 8 % (HEAD + length)] ^= 1 << (bit % 8);
             self.tampered = true;
         }
-        if kind == Kind::Message && !self.tampered {
+        if kind == RecordKind::Message && !self.tampered {
             self.expected.messages.push_back((id, [inline, body].concat()));
         }
         self.sent += record.len();

@@ -91,6 +91,38 @@ fn tcp_serves_only_ranks_that_lack_sectcp() {
     }
 }
 
+/// No rank closes its interface here, so none has a chance to report.
+#[test]
+fn the_bytes_of_ranks_that_are_killed_are_counted() {
+    const MESSAGE: usize = 3_000_000;
+    let sandbox = Sandbox::new();
+    let source = format!(
+        "#include <mpi.h>
+         #include <signal.h>
+         static char message[{MESSAGE}];
+         int main(void) {{
+             int rank;
+             MPI_Init(0, 0);
+             MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+             if (rank == 0) {{
+                 MPI_Send(message, sizeof message, MPI_BYTE, 1, 0, MPI_COMM_WORLD);
+                 MPI_Recv(0, 0, MPI_BYTE, 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+                 raise(SIGKILL);
+             }}
+             MPI_Recv(message, sizeof message, MPI_BYTE, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+             MPI_Send(0, 0, MPI_BYTE, 0, 0, MPI_COMM_WORLD);
+             MPI_Recv(0, 0, MPI_BYTE, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+         }}"
+    );
+    sandbox.write("killed.c", source);
+    sandbox.command(Mpi::system().tool("mpicc")).words("-o killed killed.c").run().succeeds();
+
+    let outcome = sandbox.secmpi("run --local 2 -np 2 ./killed").run();
+    let counted = outcome.fails().bytes_by_sectcp();
+    // The records' headers and UCX's own messages add far less than one percent.
+    outcome.check((MESSAGE..MESSAGE + MESSAGE / 100).contains(&counted), "the message's bytes, counted once");
+}
+
 #[test]
 fn a_lack_of_locked_memory_is_named() {
     let sandbox = Sandbox::unprivileged().with_program("alltoall.c");

@@ -1,12 +1,13 @@
 //! Making connections: our calls to peers, and strangers' calls to us.
 
 use crate::channel::Channel;
+use crate::context::Event;
 use crate::dial::Dial;
 use crate::settings::{
     HANDSHAKE_TIME, HANDSHAKE_TIME_IN_A_CROWD, MAX_STRANGERS, SILENCE_TIME, SILENCE_TIME_IN_A_CROWD,
 };
 use crate::setup::{Setup, SetupError, is_out_of_files, is_transient};
-use crate::state::{Event, Phase, State, Stranger, Watched};
+use crate::state::{Phase, State, Stranger, Watched};
 use crate::{Cause, Memory, Network, PeerId};
 use secmpi_wire::handshake::{Handshake, HandshakeError, Interface, Session};
 use std::io;
@@ -35,7 +36,7 @@ impl<N: Network, M: Memory, T> State<N, M, T> {
     fn check_dial(&mut self, id: PeerId) -> bool {
         let (peer, clock) = (&mut self.peers[id.0], &self.clock);
         let Phase::Dialling(dial) = &mut peer.phase else { return false };
-        if let Some(cause) = dial.verdict(&peer.addresses, clock, self.shared.settings.timeout) {
+        if let Some(cause) = dial.verdict(&peer.addresses, clock, self.context.settings.timeout) {
             self.fail(id, cause);
             return false;
         }
@@ -68,7 +69,7 @@ impl<N: Network, M: Memory, T> State<N, M, T> {
                 self.bring_up(peer, setup, session);
             }
             Err(error) => {
-                self.shared.events.extend(exhaustion(&error));
+                self.context.events.extend(exhaustion(&error));
                 dial.failed(error, &self.clock);
             }
         }
@@ -130,7 +131,7 @@ impl<N: Network, M: Memory, T> State<N, M, T> {
         // A stranger's failure is nobody's concern: an honest caller tries again, or reports it from its side.
         let session = match outcome {
             Ok(session) => session,
-            Err(error) => return self.shared.events.extend(exhaustion(&error)),
+            Err(error) => return self.context.events.extend(exhaustion(&error)),
         };
         // Both ends of a connection to ourselves are here, and only the dialling end is the way to send.
         let peer = if session.peer == self.own { self.add(session.peer) } else { self.find_or_add(session.peer) };
@@ -142,10 +143,10 @@ impl<N: Network, M: Memory, T> State<N, M, T> {
         if let Err(error) = self.network.watch(&setup.stream, Watched::Peer(peer).into(), false) {
             return self.fail(peer, Cause::Unreachable(error.to_string()));
         }
-        let channel = Channel::new(peer, setup.stream, &setup.unsent, session, waiting, &mut self.shared);
+        let channel = Channel::new(peer, setup.stream, &setup.unsent, session, waiting, &mut self.context);
         self.peers[peer.0].phase = Phase::Up(Box::new(channel));
         if let Err(error) = self.keep_spare() {
-            self.shared.events.push_back(Event::Exhausted(error));
+            self.context.events.push_back(Event::Exhausted(error));
         }
     }
 

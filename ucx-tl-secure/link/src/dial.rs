@@ -3,9 +3,9 @@
 //! A peer that computes leaves a connection unanswered, or sheds it from a full backlog. Neither is ever a failure.
 
 use crate::Cause;
+use crate::clock::Clock;
 use crate::settings::HANDSHAKE_TIME_IN_A_CROWD;
 use crate::setup::{Setup, SetupError, is_hang_up, is_out_of_files};
-use crate::state::Clock;
 use secmpi_wire::handshake::HandshakeError;
 use std::fmt::Display;
 use std::io::{self, ErrorKind};

@@ -4,14 +4,18 @@
 //! operations, and calls [`Link::progress`] with a [`Handler`].
 #![deny(unsafe_code)]
 
+mod backoff;
 mod buffer;
 mod channel;
+mod clock;
 mod connect;
+mod context;
 mod dial;
 mod failure;
 mod host;
 mod link;
-mod lull;
+mod outcome;
+mod peer_id;
 mod progress;
 mod settings;
 mod setup;
@@ -20,8 +24,11 @@ mod state;
 #[allow(unsafe_code)]
 pub mod tcp;
 
+pub use context::Stats;
 pub use failure::{Cause, Failure};
 pub use host::{Handler, Memory, Network, NoMemory, Span, Stream, Token};
-pub use link::{Link, PeerId, Refusal, Started, Stats};
+pub use link::Link;
+pub use outcome::{Refusal, Started};
+pub use peer_id::PeerId;
 pub use secmpi_wire as wire;
 pub use settings::Settings;

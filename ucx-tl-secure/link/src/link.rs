@@ -1,48 +1,17 @@
 //! The link as its owner sees it.
 
 use crate::channel::Channel;
-use crate::progress::{SWEEP, TICK};
-use crate::state::{Clock, Event, Phase, Shared, State};
-use crate::{Memory, Network, Settings, Span, Stream, Token};
+use crate::clock::Clock;
+use crate::context::{ChannelContext, Event};
+use crate::settings::{SWEEP, TICK};
+use crate::state::{Phase, State};
+use crate::{Memory, Network, PeerId, Refusal, Settings, Span, Started, Stats, Stream, Token};
 use secmpi_wire::handshake::{Credentials, Interface};
 use secmpi_wire::record::MAX_BODY;
 use std::cell::RefCell;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
-
-/// One other interface. IDs count up from zero and are never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct PeerId(pub(crate) usize);
-
-impl PeerId {
-    pub fn index(self) -> usize {
-        self.0
-    }
-}
-
-/// Why an operation did not start. Nothing of it was sent or kept.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
-    /// Try again after [`crate::Handler::writable`].
-    Busy,
-    /// [`crate::Handler::failed`] has been called for the peer, or is about to be.
-    Down,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Started {
-    /// Complete, and no ticket was taken.
-    Done,
-    /// The operation's memory is in use until its ticket comes back.
-    Pending,
-}
-
-/// Bytes of records.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Stats {
-    pub sealed: u64,
-    pub opened: u64,
-}
 
 /// One interface and its connections. `T` is the ticket by which the owner knows an operation.
 ///
@@ -63,7 +32,7 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
         let helpers = rayon_core::ThreadPoolBuilder::new()
             .num_threads(settings.sealing_threads)
             .thread_name(|_| "sectcp-seal".into());
-        let shared = Shared {
+        let context = ChannelContext {
             // Without its helpers a link is only slower.
             helpers: (settings.sealing_threads > 0).then(|| helpers.build().ok()).flatten(),
             memory,
@@ -74,6 +43,7 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
             polls: 0,
             corked: false,
             stats: Stats::default(),
+            sealed_counter: None,
         };
         let clock = Clock { last_poll: network.now(), ..Clock::default() };
         let state = State {
@@ -86,7 +56,7 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
             strangers: Default::default(),
             next_stranger: 0,
             clock,
-            shared,
+            context,
         };
         Self { state: RefCell::new(state), scratch: RefCell::default() }
     }
@@ -104,7 +74,7 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
     /// Sends `header` and `payload` as one active message. Both are free again on return.
     #[inline]
     pub fn message(&self, peer: PeerId, id: u8, header: &[u8], payload: &[u8]) -> Result<(), Refusal> {
-        self.start(peer, |channel, shared| channel.message(shared, id, header, payload))
+        self.start(peer, |channel, context| channel.message(context, id, header, payload))
     }
 
     /// Sends the active message, of at most `room` bytes, that `pack` writes. `pack` must not call the link.
@@ -116,7 +86,7 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
         room: usize,
         pack: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<usize, Refusal> {
-        self.start(peer, |channel, shared| channel.packed(shared, id, None, room, pack))
+        self.start(peer, |channel, context| channel.packed(context, id, None, room, pack))
     }
 
     /// Puts what `pack` writes at the peer's address `to`.
@@ -127,24 +97,24 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
         room: usize,
         pack: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<usize, Refusal> {
-        self.start(peer, |channel, shared| channel.packed(shared, 0, Some(to), room, pack))
+        self.start(peer, |channel, context| channel.packed(context, 0, Some(to), room, pack))
     }
 
     /// Copies `from` to the peer's address `to`, and completes when it is there.
     pub fn put(&self, peer: PeerId, from: Span, to: u64, ticket: impl FnOnce() -> T) -> Result<Started, Refusal> {
-        self.start(peer, |channel, shared| channel.put(shared, from, to, ticket))
+        self.start(peer, |channel, context| channel.put(context, from, to, ticket))
     }
 
     /// Fills `into` from the peer's address `from`. Until it has succeeded, `into` may hold bytes that are not genuine.
     pub fn get(&self, peer: PeerId, into: Span, from: u64, ticket: impl FnOnce() -> T) -> Result<Started, Refusal> {
-        self.start(peer, |channel, shared| channel.get(shared, into, from, ticket))
+        self.start(peer, |channel, context| channel.get(context, into, from, ticket))
     }
 
     /// Completes when all earlier operations have. Without a ticket, ask again until it is [`Started::Done`].
     pub fn flush(&self, peer: PeerId, ticket: Option<impl FnOnce() -> T>) -> Result<Started, Refusal> {
         let state = &mut *self.state.borrow_mut();
         match &mut state.peers[peer.0].phase {
-            Phase::Up(channel) => channel.flush(&mut state.shared, ticket),
+            Phase::Up(channel) => channel.flush(&mut state.context, ticket),
             Phase::Idle | Phase::Dialling(_) => Ok(Started::Done),
             Phase::Down => Err(Refusal::Down),
         }
@@ -152,11 +122,11 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
 
     /// Starts a flush of every peer, and returns whether all are complete.
     pub fn flush_all(&self) -> bool {
-        let State { peers, shared, .. } = &mut *self.state.borrow_mut();
-        let mut complete = !shared.events.iter().any(|event| matches!(event, Event::Completed(..)));
+        let State { peers, context, .. } = &mut *self.state.borrow_mut();
+        let mut complete = !context.events.iter().any(|event| matches!(event, Event::Completed(..)));
         for peer in peers {
             if let Phase::Up(channel) = &mut peer.phase {
-                complete &= channel.flush(shared, None::<fn() -> T>) == Ok(Started::Done);
+                complete &= channel.flush(context, None::<fn() -> T>) == Ok(Started::Done);
             }
         }
         complete
@@ -175,8 +145,8 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
 
     /// Asks for a call of [`crate::Handler::writable`], as a busy operation would.
     pub fn want(&self, peer: PeerId) -> Result<(), Refusal> {
-        match self.start(peer, |channel, shared| {
-            channel.want(shared);
+        match self.start(peer, |channel, context| {
+            channel.want(context);
             Ok(())
         }) {
             Err(Refusal::Busy) => Ok(()),
@@ -186,23 +156,28 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
 
     /// Takes back the tickets that `matches` picks among those for `peer`. Their memory is not touched again.
     pub fn cancel(&self, peer: PeerId, mut matches: impl FnMut(&T) -> bool) -> Vec<T> {
-        let State { peers, shared, .. } = &mut *self.state.borrow_mut();
+        let State { peers, context, .. } = &mut *self.state.borrow_mut();
         let mut tickets = Vec::new();
-        for event in std::mem::take(&mut shared.events) {
+        for event in std::mem::take(&mut context.events) {
             match event {
                 Event::Completed(ticket, _) if matches(&ticket) => tickets.push(ticket),
-                other => shared.events.push_back(other),
+                other => context.events.push_back(other),
             }
         }
         if let Phase::Up(channel) = &mut peers[peer.0].phase {
             tickets.extend(channel.cancel(matches));
-            channel.wake(shared);
+            channel.wake(context);
         }
         tickets
     }
 
     pub fn stats(&self) -> Stats {
-        self.state.borrow().shared.stats
+        self.state.borrow().context.stats
+    }
+
+    /// From now on adds the length of each record to `counter` as soon as the record is sealed.
+    pub fn count_sealed_bytes_in(&self, counter: &'static AtomicU64) {
+        self.state.borrow_mut().context.sealed_counter = Some(counter);
     }
 
     /// How long the owner may sleep if the network reports nothing.
@@ -220,7 +195,7 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
     }
 
     pub fn with_memory<R>(&self, action: impl FnOnce(&mut M) -> R) -> R {
-        action(&mut self.state.borrow_mut().shared.memory)
+        action(&mut self.state.borrow_mut().context.memory)
     }
 
     /// Tells every peer that this interface is done. Unfinished operations are dropped without a completion.
@@ -239,8 +214,8 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
             }
         }
         loop {
-            closing.retain_mut(|(channel, said)| !channel.close(&mut self.state.borrow_mut().shared, said));
-            let timeout = self.state.borrow().shared.settings.timeout;
+            closing.retain_mut(|(channel, said)| !channel.close(&mut self.state.borrow_mut().context, said));
+            let timeout = self.state.borrow().context.settings.timeout;
             let is_cut_off = |stream: &N::Stream| stream.is_unanswered() && !stream.is_silent_for(timeout);
             if closing.is_empty() || !wait(closing.iter().any(|(channel, _)| is_cut_off(&channel.stream))) {
                 return;
@@ -252,11 +227,11 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
     fn start<R>(
         &self,
         peer: PeerId,
-        operation: impl FnOnce(&mut Channel<N::Stream, T>, &mut Shared<M, T>) -> Result<R, Refusal>,
+        operation: impl FnOnce(&mut Channel<N::Stream, T>, &mut ChannelContext<M, T>) -> Result<R, Refusal>,
     ) -> Result<R, Refusal> {
         let state = &mut *self.state.borrow_mut();
         match &mut state.peers[peer.0].phase {
-            Phase::Up(channel) => operation(channel, &mut state.shared),
+            Phase::Up(channel) => operation(channel, &mut state.context),
             Phase::Idle => {
                 state.start_dialling(peer);
                 Err(Refusal::Busy)

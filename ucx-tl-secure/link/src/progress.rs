@@ -1,15 +1,13 @@
 //! One poll. The state is borrowed only between calls of the handler, which may call the link again.
 
 use crate::channel::Received;
-use crate::settings::{LONGEST_GAP, TURN};
-use crate::state::{Event, Phase, State, Watched};
+use crate::context::Event;
+use crate::settings::{LONGEST_GAP, SWEEP, TICK, TURN};
+use crate::state::{Phase, State, Watched};
 use crate::{Cause, Handler, Link, Memory, Network, PeerId, Stats, Stream};
 use std::mem::take;
 use std::time::Duration;
 
-/// How often the time limits of handshakes are looked at, and how often those of connections.
-pub(crate) const TICK: Duration = Duration::from_millis(10);
-pub(crate) const SWEEP: Duration = Duration::from_secs(2);
 /// Rounds of sending and handler calls in one poll: a handler's sends go out in the round after its call.
 const ROUNDS: usize = 3;
 
@@ -21,8 +19,8 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
         {
             let state = &mut *self.state.borrow_mut();
             state.begin_poll();
-            let Stats { sealed, opened } = state.shared.stats;
-            if state.clock.lull.should_ask(state.clock.last_poll, sealed + opened) {
+            let Stats { sealed, opened } = state.context.stats;
+            if state.clock.backoff.should_ask(state.clock.last_poll, sealed + opened) {
                 state.network.ready(tokens);
             }
         }
@@ -39,16 +37,16 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
             if !state.has_work() {
                 break;
             }
-            let before = state.shared.stats.sealed;
-            std::mem::swap(&mut state.shared.active, peers);
+            let before = state.context.stats.sealed;
+            std::mem::swap(&mut state.context.active, peers);
             peers.drain(..).for_each(|peer| state.pump(peer));
-            count += usize::from(state.shared.stats.sealed > before);
+            count += usize::from(state.context.stats.sealed > before);
             // No later round would send what the last one's handlers seal.
-            state.shared.corked = round < ROUNDS;
+            state.context.corked = round < ROUNDS;
             drop(state);
             count += self.report(handler);
         }
-        self.state.borrow_mut().shared.corked = false;
+        self.state.borrow_mut().context.corked = false;
         count
     }
 
@@ -60,13 +58,13 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
             return 0;
         };
         let mut inbox = take(&mut channel.inbox);
-        state.shared.pool.lend(&mut inbox);
+        state.context.pool.lend(&mut inbox);
         let (mut count, mut read, mut more) = (0, 0, true);
         loop {
             let state = &mut *guard;
             // A handler may have closed the link.
             let Phase::Up(channel) = &mut state.peers[peer.0].phase else { return count };
-            let step = match channel.next(&mut state.shared, &mut inbox) {
+            let step = match channel.next(&mut state.context, &mut inbox) {
                 Ok(Received::Nothing) if more && read < TURN => channel.fill(&mut inbox).map(|fill| {
                     (read, more) = (read + fill.count, fill.more);
                     count += usize::from(fill.count > 0);
@@ -76,12 +74,12 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
             };
             match step {
                 Ok(Received::Nothing) => {
-                    state.shared.pool.reclaim(&mut inbox);
+                    state.context.pool.reclaim(&mut inbox);
                     channel.inbox = inbox;
-                    channel.wake(&mut state.shared);
+                    channel.wake(&mut state.context);
                     return count;
                 }
-                Ok(Received::Handled) if state.shared.events.is_empty() => continue,
+                Ok(Received::Handled) if state.context.events.is_empty() => continue,
                 Ok(Received::Handled) => {
                     drop(guard);
                     count += self.report(handler);
@@ -101,7 +99,7 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
 
     fn report(&self, handler: &mut impl Handler<T>) -> usize {
         let mut count = 0;
-        while let Some(event) = { self.state.borrow_mut().shared.events.pop_front() } {
+        while let Some(event) = { self.state.borrow_mut().context.events.pop_front() } {
             match event {
                 Event::Completed(ticket, succeeded) => handler.completed(ticket, succeeded),
                 Event::Writable(peer) => handler.writable(peer),
@@ -118,13 +116,13 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
 impl<N: Network, M: Memory, T> State<N, M, T> {
     #[inline]
     pub(crate) fn has_work(&self) -> bool {
-        !self.shared.active.is_empty() || !self.shared.events.is_empty()
+        !self.context.active.is_empty() || !self.context.events.is_empty()
     }
 
     #[inline]
     fn begin_poll(&mut self) {
-        self.shared.polls += 1;
-        self.shared.corked = true;
+        self.context.polls += 1;
+        self.context.corked = true;
         let (now, clock) = (self.network.now(), &mut self.clock);
         clock.polled += now.saturating_sub(clock.last_poll).min(LONGEST_GAP);
         clock.last_poll = now;
@@ -133,7 +131,7 @@ impl<N: Network, M: Memory, T> State<N, M, T> {
             self.check_setups();
             if now >= self.clock.next_sweep {
                 self.clock.next_sweep = now + SWEEP;
-                self.shared.pool.trim();
+                self.context.pool.trim();
                 self.sweep();
             }
         }
@@ -151,12 +149,12 @@ impl<N: Network, M: Memory, T> State<N, M, T> {
             };
             let is_silent_for = |time| stream.is_some_and(|stream| stream.is_silent_for(time));
             let is_silent = is_failing || is_silent_for(Duration::ZERO);
-            if is_silent && is_silent_for(self.shared.settings.timeout) {
+            if is_silent && is_silent_for(self.context.settings.timeout) {
                 self.fail(PeerId(index), Cause::Silent);
             } else if is_silent != std::mem::replace(&mut peer.is_silent, is_silent) {
-                self.shared.events.push_back(Event::Silence(peer.interface, is_silent));
+                self.context.events.push_back(Event::Silence(peer.interface, is_silent));
                 if let (Phase::Up(channel), false) = (&mut peer.phase, is_silent) {
-                    channel.nudge(&mut self.shared);
+                    channel.nudge(&mut self.context);
                 }
             }
         }
@@ -164,7 +162,7 @@ impl<N: Network, M: Memory, T> State<N, M, T> {
 
     fn pump(&mut self, peer: PeerId) {
         let Phase::Up(channel) = &mut self.peers[peer.0].phase else { return };
-        let outcome = channel.pump(&mut self.shared).and_then(|write| {
+        let outcome = channel.pump(&mut self.context).and_then(|write| {
             if write == std::mem::replace(&mut channel.watches_write, write) {
                 return Ok(());
             }

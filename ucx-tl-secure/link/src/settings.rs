@@ -17,6 +17,9 @@ pub(crate) const HANDSHAKE_TIME_IN_A_CROWD: Duration = Duration::from_secs(1);
 pub(crate) const LONGEST_GAP: Duration = Duration::from_millis(100);
 /// Bytes that one connection may move each way in one poll, before the others have their turn.
 pub(crate) const TURN: usize = 1 << 20;
+/// How often the time limits of handshakes are looked at, and how often those of connections.
+pub(crate) const TICK: Duration = Duration::from_millis(10);
+pub(crate) const SWEEP: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {

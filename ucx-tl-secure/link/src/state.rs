@@ -1,15 +1,14 @@
 //! What a link holds.
 
-use crate::buffer::Pool;
 use crate::channel::Channel;
+use crate::clock::Clock;
+use crate::context::{ChannelContext, Event};
 use crate::dial::Dial;
-use crate::lull::Lull;
 use crate::setup::Setup;
-use crate::{Cause, Failure, Network, PeerId, Settings, Stats, Token};
+use crate::{Cause, Failure, Network, PeerId, Token};
 use secmpi_wire::handshake::{Credentials, Interface};
 use secmpi_wire::{InterfaceId, PublicKey};
 use std::collections::{HashMap, VecDeque};
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,7 +24,7 @@ pub(crate) struct State<N: Network, M, T> {
     pub(crate) strangers: VecDeque<Stranger<N::Stream>>,
     pub(crate) next_stranger: u64,
     pub(crate) clock: Clock,
-    pub(crate) shared: Shared<M, T>,
+    pub(crate) context: ChannelContext<M, T>,
 }
 
 pub(crate) struct Peer<N: Network, T> {
@@ -52,42 +51,6 @@ pub(crate) struct Stranger<S> {
     pub(crate) number: u64,
     pub(crate) since: Duration,
     pub(crate) setup: Setup<S>,
-}
-
-#[derive(Default)]
-pub(crate) struct Clock {
-    /// The network's time at the last poll.
-    pub(crate) last_poll: Duration,
-    /// Time spent polling, which all time limits count in.
-    pub(crate) polled: Duration,
-    pub(crate) lull: Lull,
-    pub(crate) next_tick: Duration,
-    pub(crate) next_sweep: Duration,
-}
-
-/// The part that every channel works with.
-pub(crate) struct Shared<M, T> {
-    pub(crate) memory: M,
-    pub(crate) settings: Settings,
-    pub(crate) pool: Pool,
-    pub(crate) helpers: Option<rayon_core::ThreadPool>,
-    pub(crate) events: VecDeque<Event<T>>,
-    /// Channels that have work which no readiness will announce.
-    pub(crate) active: Vec<PeerId>,
-    /// Counts polls, so that a channel can tell a burst.
-    pub(crate) polls: u64,
-    /// True during a poll: short records then wait for its end, and share a system call.
-    pub(crate) corked: bool,
-    pub(crate) stats: Stats,
-}
-
-/// A call of the handler that is due.
-pub(crate) enum Event<T> {
-    Completed(T, bool),
-    Writable(PeerId),
-    Failed(PeerId, Failure),
-    Silence(Interface, bool),
-    Exhausted(io::Error),
 }
 
 /// What a token stands for.
@@ -137,9 +100,9 @@ impl<N: Network, M, T> State<N, M, T> {
         let Peer { interface, phase, .. } = &mut self.peers[peer.0];
         let failure =
             Failure { cause, own: self.credentials.describe(&self.own), peer: self.credentials.describe(interface) };
-        self.shared.events.push_back(Event::Failed(peer, failure));
+        self.context.events.push_back(Event::Failed(peer, failure));
         if let Phase::Up(mut channel) = std::mem::replace(phase, Phase::Down) {
-            self.shared
+            self.context
                 .events
                 .extend(channel.cancel(|_| true).into_iter().map(|ticket| Event::Completed(ticket, false)));
         }

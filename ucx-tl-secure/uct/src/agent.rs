@@ -2,12 +2,13 @@
 
 use secmpi_link::wire::SigningKey;
 use secmpi_proto::frame;
-use secmpi_proto::rank::{self, Grant, Report};
+use secmpi_proto::rank::{self, Grant, Report, SharedCounter};
 use std::error::Error;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 use zeroize::Zeroizing;
@@ -18,6 +19,7 @@ const REPORT_TIME: Duration = Duration::from_secs(2);
 pub(crate) struct Agent {
     reports: Mutex<UnixStream>,
     sockets: Mutex<UnixStream>,
+    sealed_bytes: SharedCounter,
 }
 
 impl Agent {
@@ -37,12 +39,17 @@ impl Agent {
         agent.write_all(&frame::encode(hello))?;
         let (grant, mut seed) = (frame::read(&mut agent, rank::MAX_GRANT)?, Zeroizing::new([0; 32]));
         agent.read_exact(&mut seed[..])?;
+        let sealed_bytes = SharedCounter::receive(agent.as_fd())?;
         let sockets = UnixStream::connect(path.with_file_name(rank::SOCKETS))?.into();
-        Ok((Self { reports: agent.into(), sockets }, grant, SigningKey::from_seed(&seed)?))
+        Ok((Self { reports: agent.into(), sockets, sealed_bytes }, grant, SigningKey::from_seed(&seed)?))
     }
 
     pub(crate) fn report(&self, report: &Report) -> bool {
         self.reports.lock().unwrap_or_else(PoisonError::into_inner).write_all(&frame::encode(report)).is_ok()
+    }
+
+    pub(crate) fn sealed_bytes(&self) -> &AtomicU64 {
+        self.sealed_bytes.value()
     }
 
     pub(crate) fn blank_socket(&self, family: u8) -> io::Result<OwnedFd> {

@@ -1,12 +1,13 @@
 //! All that the plug-in exports. When it is preloaded, these stand in front of UCX's functions of the same names,
 //! and leave UCX no way between nodes but sectcp and the job's private network.
 
+use crate::complain::complain;
 use crate::job::Job;
 use crate::ucx::Library;
 use crate::ucx::abi::{
     COMPONENT_ATTR_FLAGS, COMPONENT_ATTR_NAME, COMPONENT_FLAG_CM, ComponentAttr, ERR_UNSUPPORTED, Handle, OK, Status,
 };
-use crate::{complain, devices, register};
+use crate::{devices, register};
 use secmpi_proto::rank::{ALL_TRANSPORTS, SOCKET_VARIABLE};
 use std::ffi::{CStr, c_uint};
 
@@ -56,13 +57,17 @@ unsafe fn is_allowed(component: Handle) -> bool {
     attr.field_mask = COMPONENT_ATTR_NAME;
     // SAFETY: UCX has just listed the component.
     let named = unsafe { uct_component_query(component, &mut attr) } == OK;
-    named && CStr::from_bytes_until_nul(&attr.name).is_ok_and(admit)
+    // SAFETY: UCX lists its components as it starts, which is when a program must leave the environment alone.
+    named && CStr::from_bytes_until_nul(&attr.name).is_ok_and(|name| unsafe { admit(name) })
 }
 
 /// From UCX 1.18 on, `cuda_ipc` can cross machines, over multi-node NVLink. UCX reads the setting after this listing.
-fn admit(name: &CStr) -> bool {
+///
+/// # Safety
+/// No other thread uses the environment.
+unsafe fn admit(name: &CStr) -> bool {
     const CROSS_MACHINES: &CStr = c"UCX_CUDA_IPC_ENABLE_MNNVL";
-    // SAFETY: the strings are terminated. The environment is changed at most once, while UCX starts.
+    // SAFETY: the strings are terminated. By the contract, the environment may be changed.
     let confine = || unsafe {
         let value = libc::getenv(CROSS_MACHINES.as_ptr());
         !value.is_null() && CStr::from_ptr(value) == c"n"
@@ -120,15 +125,18 @@ unsafe fn real<T: Copy>(name: &CStr) -> Option<T> {
 
 #[used]
 #[unsafe(link_section = ".init_array")]
-static AT_LOAD: extern "C" fn() = choose_transports;
+static AT_LOAD: unsafe extern "C" fn() = choose_transports;
 
 /// In a job all transports that remain are safe, and `UCX_TLS=sectcp` should not cost a node its shared memory.
 /// A list that only denies some is kept, for those who must avoid `cma`, say.
-extern "C" fn choose_transports() {
+///
+/// # Safety
+/// The process has no other thread, as when the loader sets up a preloaded library.
+unsafe extern "C" fn choose_transports() {
     if std::env::var_os(SOCKET_VARIABLE).is_none() {
         return;
     }
-    // SAFETY: a preloaded library is set up before the program has threads.
+    // SAFETY: by this function's contract.
     unsafe { devices::take_setting() };
     let Ok(wanted) = std::env::var("UCX_TLS") else { return };
     let kept = wanted.starts_with('^') && !wanted.contains("sectcp");
@@ -144,7 +152,9 @@ mod tests {
 
     #[test]
     fn network_components_are_refused_and_cuda_ipc_stays_within_its_machine() {
-        assert_eq!([c"ib", c"rdmacm", c"ugni", c"posix", c"cuda_ipc"].map(admit), [false, false, false, true, true]);
+        // SAFETY: no other test of this crate uses the environment.
+        let admitted = [c"ib", c"rdmacm", c"ugni", c"posix", c"cuda_ipc"].map(|name| unsafe { admit(name) });
+        assert_eq!(admitted, [false, false, false, true, true]);
         assert_eq!(std::env::var("UCX_CUDA_IPC_ENABLE_MNNVL").unwrap(), "n");
     }
 }

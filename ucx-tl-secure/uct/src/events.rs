@@ -1,11 +1,8 @@
 //! Progress: what the link finds, turned into UCX's callbacks.
 
-use crate::ep::{Ep, Peer};
-use crate::iface::{Iface, Live};
+use crate::objects::{Iface, Live, Peer, Ticket};
 use crate::pending;
-use crate::ucx::abi::{
-    AmHandler, Completion, ERR_CONNECTION_RESET, ERR_ENDPOINT_TIMEOUT, ERR_UNREACHABLE, Handle, OK, Status, Unpack,
-};
+use crate::ucx::abi::{AmHandler, ERR_CONNECTION_RESET, ERR_ENDPOINT_TIMEOUT, ERR_UNREACHABLE, OK};
 use secmpi_link::wire::handshake::Interface;
 use secmpi_link::{Cause, Failure, Handler, PeerId};
 use std::ffi::c_uint;
@@ -14,47 +11,6 @@ use std::time::Duration;
 /// When a rank crashes or aborts, its peers see what looks like a truncation. mpirun gets this long to end them and
 /// to tell the true cause.
 const GRACE: Duration = Duration::from_secs(3);
-
-/// An operation under way. Destroying its endpoint cancels it.
-pub(crate) struct Ticket {
-    pub(crate) ep: *const Ep,
-    completion: *mut Completion,
-    bounce: Option<Box<Bounce>>,
-}
-
-/// Where a buffered get collects its data, and who gets it.
-pub(crate) struct Bounce {
-    pub(crate) data: Vec<u8>,
-    pub(crate) unpack: Unpack,
-    pub(crate) arg: Handle,
-}
-
-impl Ticket {
-    pub(crate) fn new(ep: &Ep, completion: *mut Completion) -> Self {
-        Self { ep, completion, bounce: None }
-    }
-
-    pub(crate) fn with(self, bounce: Bounce) -> Self {
-        Self { bounce: Some(Box::new(bounce)), ..self }
-    }
-
-    pub(crate) fn finish(self, status: Status) {
-        // SAFETY: UCT's caller keeps the completion and the callback's argument valid until this call.
-        unsafe {
-            if let Some(bounce) = self.bounce.filter(|_| status == OK) {
-                (bounce.unpack)(bounce.arg, bounce.data.as_ptr().cast(), bounce.data.len());
-            }
-            let Some(completion) = self.completion.as_mut() else { return };
-            if completion.status == OK {
-                completion.status = status;
-            }
-            completion.count -= 1;
-            if completion.count == 0 {
-                (completion.func)(self.completion);
-            }
-        }
-    }
-}
 
 pub(crate) extern "C" fn progress(iface: &Iface) -> c_uint {
     let Some(live) = &iface.live else { return 0 };
@@ -81,11 +37,6 @@ impl Events<'_> {
             unsafe { (self.iface.ucx.handle_ep_err)(self.iface.base.get(), ep.cast_mut().cast(), status) };
         }
     }
-
-    fn end_job(&self, message: String) -> ! {
-        self.live.job.count(self.live.link.stats());
-        self.live.job.end(message)
-    }
 }
 
 impl Handler<Ticket> for Events<'_> {
@@ -102,12 +53,7 @@ impl Handler<Ticket> for Events<'_> {
     }
 
     fn completed(&mut self, ticket: Ticket, succeeded: bool) {
-        if succeeded {
-            return ticket.finish(OK);
-        }
-        // SAFETY: destroying an endpoint takes its tickets back.
-        let status = unsafe { &*ticket.ep }.refused();
-        ticket.finish(status);
+        if succeeded { ticket.finish(OK) } else { ticket.fail() }
     }
 
     fn writable(&mut self, peer: PeerId) {
@@ -116,7 +62,7 @@ impl Handler<Ticket> for Events<'_> {
 
     fn failed(&mut self, peer: PeerId, failure: &Failure) {
         let status = match failure.cause {
-            Cause::Record(_) | Cause::Refused(_) => self.end_job(failure.to_string()),
+            Cause::Record(_) | Cause::Refused(_) => self.live.job.end(failure.to_string()),
             Cause::Closed | Cause::Truncated => ERR_CONNECTION_RESET,
             Cause::Silent => ERR_ENDPOINT_TIMEOUT,
             Cause::Unreachable(_) => ERR_UNREACHABLE,
@@ -124,7 +70,7 @@ impl Handler<Ticket> for Events<'_> {
         let closed = failure.cause == Cause::Closed;
         if !closed && self.iface.config.ends_job() {
             std::thread::sleep(GRACE);
-            self.end_job(failure.to_string());
+            self.live.job.end(failure.to_string());
         }
         let peer = self.live.peer(peer);
         peer.gone.set(Some((status, closed)));
@@ -142,7 +88,7 @@ impl Handler<Ticket> for Events<'_> {
 
     fn exhausted(&mut self, error: &std::io::Error) {
         let who = self.live.job.credentials.describe(&self.live.address.interface);
-        self.end_job(match error.raw_os_error() {
+        self.live.job.end(match error.raw_os_error() {
             Some(_) => format!(
                 "{who} has no file descriptor left for its peers: {error}; raise `ulimit -n` above the number of ranks"
             ),

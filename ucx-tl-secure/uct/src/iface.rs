@@ -1,30 +1,29 @@
 //! The UCT interface: one listening socket and all connections of one worker.
 
 use crate::address::IfaceAddress;
+use crate::complain::complain;
 use crate::config::Config;
-use crate::ep::{self, Peer};
-use crate::events::{self, Ticket};
 use crate::job::Job;
 #[cfg(feature = "linked")]
 use crate::linked::network::Tcp;
+use crate::memory::ProcessMemory;
+use crate::objects::{Iface, Live};
 use crate::ucx::abi::{
-    BaseIface, ERR_BUSY, ERR_IO_ERROR, ERR_NO_DEVICE, ERR_UNSUPPORTED, Function, Handle, IfaceOps, IfaceParams, OK,
-    Status,
+    ERR_BUSY, ERR_IO_ERROR, ERR_NO_DEVICE, ERR_UNSUPPORTED, Function, Handle, IfaceOps, IfaceParams, OK, Status,
 };
 use crate::ucx::{InternalOps, Ucx, unsupported};
 #[cfg(feature = "linked")]
 use crate::ucx::{unsupported as event_arm, unsupported as event_fd};
-use crate::{complain, devices, operations, pending, query};
+use crate::{devices, ep, events, operations, pending, query};
+use secmpi_link::Link;
 use secmpi_link::tcp::SocketOptions;
 #[cfg(not(feature = "linked"))]
 use secmpi_link::tcp::Tcp;
-use secmpi_link::{Link, Memory, Span};
 use std::cell::{RefCell, UnsafeCell};
 use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Once, OnceLock};
 use std::time::{Duration, Instant};
@@ -33,40 +32,6 @@ use std::time::{Duration, Instant};
 const LINGER: Duration = Duration::from_secs(5);
 const PROGRESS_SEND_AND_RECV: c_uint = 0b11;
 const CALLBACK_IS_SYNC: u32 = 0;
-
-#[repr(C)]
-pub(crate) struct Iface {
-    pub(crate) base: UnsafeCell<BaseIface>,
-    pub(crate) ucx: &'static Ucx,
-    pub(crate) config: Config,
-    /// `None` outside a job, where the interface can be queried but has no address.
-    pub(crate) live: Option<Live>,
-}
-
-pub(crate) struct Live {
-    pub(crate) job: &'static Job,
-    pub(crate) address: IfaceAddress,
-    pub(crate) link: Link<Tcp, AnyMemory, Ticket>,
-    /// By the link's peer IDs, for those that ever had an endpoint or failed.
-    pub(crate) peers: RefCell<Vec<Option<Rc<Peer>>>>,
-    /// Peers that are gone, and have endpoints that must be told in the next progress call.
-    pub(crate) to_notify: RefCell<Vec<Rc<Peer>>>,
-}
-
-/// The ranks of one job trust each other, so an authenticated address is a valid one, as with UCX's own transports.
-pub(crate) struct AnyMemory;
-
-impl Memory for AnyMemory {
-    fn source(&self, span: Span) -> Option<&[u8]> {
-        // SAFETY: UCT's caller keeps the memory of a put or get valid until it has completed.
-        (span.address != 0).then(|| unsafe { std::slice::from_raw_parts(span.address as *const u8, span.len) })
-    }
-
-    fn target(&mut self, span: Span) -> Option<&mut [u8]> {
-        // SAFETY: as above.
-        (span.address != 0).then(|| unsafe { std::slice::from_raw_parts_mut(span.address as *mut u8, span.len) })
-    }
-}
 
 pub(crate) struct Tables {
     ops: IfaceOps,
@@ -200,9 +165,14 @@ impl Live {
             }
         })?;
         let address = IfaceAddress { interface, port: tcp.port(), addresses: device.addresses, is_inside };
+        // SAFETY: the link asks for two kinds of spans. Ours come from the unsafe functions in `operations`, whose callers
+        // keep them valid until the operation completes. A peer's come from authenticated records, and the ranks of one
+        // job trust each other's addresses, as with UCX's own transports.
+        let memory = unsafe { ProcessMemory::new() };
         let link = secmpi_link::tcp::without_signals(|| {
-            Link::new(tcp, AnyMemory, job.credentials.clone(), interface, config.settings(job))
+            Link::new(tcp, memory, job.credentials.clone(), interface, config.settings(job))
         });
+        link.count_sealed_bytes_in(job.sealed_bytes());
         Ok(Self { job, address, link, peers: RefCell::default(), to_notify: RefCell::default() })
     }
 }
@@ -246,7 +216,6 @@ unsafe extern "C" fn close(iface: *mut Iface) {
         }
         started.elapsed() < LINGER
     });
-    live.job.count(live.link.stats());
 }
 
 #[cfg(not(feature = "linked"))]
@@ -264,13 +233,4 @@ extern "C" fn event_arm(iface: &Iface, _events: c_uint) -> Status {
         return ERR_BUSY;
     }
     live.link.with_network(|tcp| tcp.wake_after(idle)).map_or(ERR_IO_ERROR, |()| OK)
-}
-
-impl Iface {
-    pub(crate) fn live_or_complain(&self) -> Option<&Live> {
-        if let Err(why) = Job::get() {
-            complain(why);
-        }
-        self.live.as_ref()
-    }
 }

@@ -1,8 +1,7 @@
 //! This rank's place in its job, as its node's agent tells it.
 
 use crate::agent::Agent;
-use crate::complain;
-use secmpi_link::Stats;
+use crate::complain::complain;
 use secmpi_link::tcp::SocketOptions;
 use secmpi_link::wire::handshake::Credentials;
 use secmpi_link::wire::{JobId, PublicKey};
@@ -12,6 +11,7 @@ use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
@@ -88,10 +88,9 @@ impl Job {
         self.credentials.node_of(node).map(|index| self.addresses[index].as_slice())
     }
 
-    pub(crate) fn count(&self, Stats { sealed, opened }: Stats) {
-        if sealed > 0 || opened > 0 {
-            self.agent.report(&Report::Stats { sealed, opened });
-        }
+    /// The bytes that all of this rank's interfaces have encrypted. The agent reads it, even after the rank is killed.
+    pub(crate) fn sealed_bytes(&self) -> &AtomicU64 {
+        self.agent.sealed_bytes()
     }
 
     /// Tells the agent when the first peer on `node` falls silent, and when the last is heard again.

@@ -7,6 +7,7 @@
 mod address;
 #[cfg(not(feature = "linked"))]
 mod agent;
+mod complain;
 mod config;
 mod devices;
 #[cfg(not(feature = "linked"))]
@@ -18,6 +19,8 @@ mod job;
 mod limits;
 #[cfg(feature = "linked")]
 pub mod linked;
+mod memory;
+mod objects;
 mod operations;
 mod pending;
 mod plain_tcp;
@@ -26,10 +29,4 @@ mod register;
 mod ucx;
 
 #[cfg(feature = "linked")]
-use linked::agent;
-
-/// Tells the user why sectcp cannot go on. UCX's own log may be silenced, and would lose the cause.
-fn complain(message: impl std::fmt::Display) {
-    use std::io::Write;
-    let _ = std::io::stderr().write_all(format!("sectcp: {message}\n").as_bytes());
-}
+pub(crate) use linked::agent;

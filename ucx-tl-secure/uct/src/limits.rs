@@ -1,6 +1,7 @@
 //! The limits that sectcp advertises for single operations, and the refusal of one that exceeds them.
 
-use crate::ep::Ep;
+use crate::complain::complain;
+use crate::objects::Ep;
 use crate::ucx::abi::AM_ID_MAX;
 use std::ffi::{CString, c_char, c_int, c_uint};
 
@@ -44,7 +45,7 @@ fn refuse(ep: &Ep, what: &str, found: usize, most: usize) -> bool {
                     LogComponent { level: ERROR, name: *b"sectcp\0\0\0\0\0\0\0\0\0\0", file_filter: c"*".as_ptr() };
                 dispatch(c"sectcp".as_ptr(), 0, c"".as_ptr(), ERROR, &component, c"%s".as_ptr(), text.as_ptr());
             }
-            _ => crate::complain(message),
+            _ => complain(message),
         }
     }
     false

@@ -1,11 +1,12 @@
-//! Active messages, put, get, flush and fence. Every pointer here is valid as UCT's documentation requires.
+//! Active messages, put, get, flush and fence.
+//!
+//! Each function that follows a pointer, now or when its operation completes, is unsafe. Its caller keeps the memory,
+//! the callback's argument and the completion valid for as long as UCT's documentation requires.
 //!
 //! Messages are sealed before these functions return, so even zero-copy ones complete at once.
 
-use crate::ep::Ep;
-use crate::events::{Bounce, Ticket};
-use crate::iface::Iface;
 use crate::limits::{MAX_HEADER, MAX_SHORT_PUT, fits, fits_message};
+use crate::objects::{BounceBuffer, Ep, Iface, Ticket};
 use crate::pending;
 use crate::ucx::abi::{
     Completion, ERR_INVALID_PARAM, ERR_UNSUPPORTED, FLUSH_FLAG_CANCEL, Handle, INPROGRESS, Iov, OK, Pack, Status,
@@ -69,7 +70,7 @@ pub(crate) unsafe extern "C" fn am_bcopy(ep: &Ep, id: u8, pack: Pack, arg: Handl
     packed_length(ep.start(|peer| ep.live.link.packed_message(peer, id, ep.iface.config.seg_size, pack)))
 }
 
-pub(crate) extern "C" fn put_short(ep: &Ep, buffer: *const u8, length: c_uint, to: u64) -> Status {
+pub(crate) unsafe extern "C" fn put_short(ep: &Ep, buffer: *const u8, length: c_uint, to: u64) -> Status {
     if !fits(ep, length as usize, MAX_SHORT_PUT) {
         return ERR_INVALID_PARAM;
     }
@@ -97,7 +98,9 @@ pub(crate) unsafe extern "C" fn put_zcopy(
 ) -> Status {
     // SAFETY: see the module's note.
     let Some(from) = (unsafe { one_span(iov, count) }) else { return ERR_INVALID_PARAM };
-    transfer(ep, |peer| ep.live.link.put(peer, from, to, || Ticket::new(ep, done)))
+    // SAFETY: see the module's note.
+    let ticket = || unsafe { Ticket::new(ep, done, None) };
+    transfer(ep, |peer| ep.live.link.put(peer, from, to, ticket))
 }
 
 pub(crate) unsafe extern "C" fn get_zcopy(
@@ -110,10 +113,12 @@ pub(crate) unsafe extern "C" fn get_zcopy(
 ) -> Status {
     // SAFETY: see the module's note.
     let Some(into) = (unsafe { one_span(iov, count) }) else { return ERR_INVALID_PARAM };
-    transfer(ep, |peer| ep.live.link.get(peer, into, from, || Ticket::new(ep, done)))
+    // SAFETY: see the module's note.
+    let ticket = || unsafe { Ticket::new(ep, done, None) };
+    transfer(ep, |peer| ep.live.link.get(peer, into, from, ticket))
 }
 
-pub(crate) extern "C" fn get_bcopy(
+pub(crate) unsafe extern "C" fn get_bcopy(
     ep: &Ep,
     unpack: Unpack,
     arg: Handle,
@@ -128,11 +133,13 @@ pub(crate) extern "C" fn get_bcopy(
     transfer(ep, |peer| {
         let mut data = vec![0; len];
         let into = Span { address: data.as_mut_ptr() as u64, len };
-        ep.live.link.get(peer, into, from, || Ticket::new(ep, done).with(Bounce { data, unpack, arg }))
+        // SAFETY: see the module's note. The ticket owns `data`, so `into` is valid until the get has completed.
+        let ticket = || unsafe { Ticket::new(ep, done, Some(BounceBuffer { data, unpack, arg })) };
+        ep.live.link.get(peer, into, from, ticket)
     })
 }
 
-pub(crate) extern "C" fn ep_flush(ep: &Ep, flags: c_uint, done: *mut Completion) -> Status {
+pub(crate) unsafe extern "C" fn ep_flush(ep: &Ep, flags: c_uint, done: *mut Completion) -> Status {
     if flags & FLUSH_FLAG_CANCEL != 0 {
         ep.cancel();
         return OK;
@@ -141,7 +148,9 @@ pub(crate) extern "C" fn ep_flush(ep: &Ep, flags: c_uint, done: *mut Completion)
     if matches!(ep.peer.gone.get(), Some((_, true))) {
         return OK;
     }
-    transfer(ep, |peer| ep.live.link.flush(peer, (!done.is_null()).then_some(|| Ticket::new(ep, done))))
+    // SAFETY: see the module's note.
+    let ticket = || unsafe { Ticket::new(ep, done, None) };
+    transfer(ep, |peer| ep.live.link.flush(peer, (!done.is_null()).then_some(ticket)))
 }
 
 pub(crate) extern "C" fn iface_flush(iface: &Iface, _flags: c_uint, done: *mut Completion) -> Status {

@@ -1,10 +1,11 @@
 //! Requests that wait for a connection, or for room on one.
 
-use crate::ep::{Ep, Peer};
-use crate::iface::Live;
+use crate::objects::{Ep, Live, Peer};
 use crate::ucx::abi::{ERR_BUSY, Handle, INPROGRESS, OK, PendingRequest, Purge, Status};
 
-pub(crate) extern "C" fn add(ep: &Ep, request: *mut PendingRequest) -> Status {
+/// # Safety
+/// `request` stays valid until its function has returned `OK`, or it is purged.
+pub(crate) unsafe extern "C" fn add(ep: &Ep, request: *mut PendingRequest) -> Status {
     if ep.peer.gone.get().is_some() && ep.peer.pending.borrow().is_empty() {
         // Trying again gives the caller the error.
         return ERR_BUSY;
@@ -38,7 +39,7 @@ pub(crate) fn dispatch(live: &Live, peer: &Peer) {
     peer.dispatching.set(true);
     while let Some((ep, request)) = { peer.pending.borrow_mut().pop_front() } {
         peer.was_busy.set(false);
-        // SAFETY: a request stays valid until its function returns OK, or it is purged.
+        // SAFETY: by the contract of `add`, a request in the queue is valid.
         let status = unsafe { ((*request).func)(request) };
         if status == OK {
             continue;

@@ -3,6 +3,7 @@
 //! A rank with sectcp sets a spare bit in its tcp address, which UCX ignores, and finds no address with that bit
 //! reachable. So UCP gives tcp no lane between two such ranks.
 
+use crate::complain::complain;
 use crate::job::Job;
 use crate::ucx::abi::{
     BaseIface, Device, ERR_NO_DEVICE, ERR_UNSUPPORTED, Function, Handle, IfaceParams, OK, ReachableParams, Status, Tl,
@@ -91,7 +92,7 @@ unsafe extern "C" fn open(
         let original = INTERFACE.get_or_init(|| Original::of(ucx, iface));
         if !original.is_on_private_network(iface) {
             transmute::<Function, unsafe extern "C" fn(*mut BaseIface)>((*iface).ops.iface_close)(iface);
-            crate::complain("this process has left its job's sandbox, so tcp would be in clear");
+            complain("this process has left its job's sandbox, so tcp would be in clear");
             return ERR_NO_DEVICE;
         }
         if Job::get().is_ok_and(devices::is_declined) {

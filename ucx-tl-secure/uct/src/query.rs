@@ -1,8 +1,8 @@
 //! What an interface tells UCX about itself.
 
 use crate::address::{DEVICE_LEN, IfaceAddress};
-use crate::iface::Iface;
 use crate::limits::{MAX_HEADER, MAX_SHORT_PUT};
+use crate::objects::{Iface, Live};
 use crate::ucx::abi::{
     ERR_NO_DEVICE, IfaceAttr, Limits, OK, PEER_PARAM_DEVICE_ADDR, PEER_PARAM_IFACE_ADDR, PeerParams,
     REACHABLE_PARAM_SCOPE, ReachableParams, SCOPE_DEVICE, Status, flag,
@@ -82,7 +82,7 @@ pub(crate) unsafe extern "C" fn is_reachable_v2(iface: &Iface, params: *const Re
         if (*params).peer.field_mask & REACHABLE_PARAM_SCOPE == 0 || (*params).scope != SCOPE_DEVICE {
             return is_reachable(iface, device, address);
         }
-        let on_this_node = |live: &crate::iface::Live| {
+        let on_this_node = |live: &Live| {
             IfaceAddress::read(live.job, device, address).is_some_and(|peer| peer.interface.node == live.job.node_key())
         };
         iface.live.as_ref().is_some_and(on_this_node).into()

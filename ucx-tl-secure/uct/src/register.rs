@@ -2,12 +2,13 @@
 //!
 //! Borrowing that component's memory domain avoids the structures that change in most releases of UCX.
 
+use crate::complain::complain;
 use crate::config::{self, Config};
 use crate::ucx::Ucx;
 use crate::ucx::abi::{
     self, DEVICE_TYPE_NET, ERR_NO_DEVICE, ERR_NO_MEMORY, Function, Handle, OK, SYS_DEVICE_UNKNOWN, Status, Tl,
 };
-use crate::{complain, devices, iface, plain_tcp};
+use crate::{devices, iface, plain_tcp};
 use std::ffi::c_uint;
 use std::sync::OnceLock;
 

@@ -16,6 +16,7 @@ mod ranks;
 mod running;
 mod setup;
 mod state;
+mod traffic;
 pub(crate) mod volume;
 mod ways_out;
 

@@ -41,9 +41,9 @@ async fn converse(job: &Rc<Job>, stream: &mut UnixStream, silent: &mut HashSet<u
     job.ledger.borrow_mut().rank_has_sectcp();
     send(stream, &**grant).await?;
     stream.write_all(job.key.seed()).await?;
+    let _counted = job.sectcp.hand_out_counter(stream).await?;
     loop {
         match receive(stream).await? {
-            Report::Stats { sealed, .. } => job.sealed.set(job.sealed.get().saturating_add(sealed)),
             Report::Silence { node, is_silent } if node < grant.roster.nodes.len() => {
                 if if is_silent { silent.insert(node) } else { silent.remove(&node) } {
                     job.set_silent(node, is_silent);

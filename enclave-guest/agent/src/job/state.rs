@@ -20,6 +20,7 @@ use super::ledger::Ledger;
 use super::member::Member;
 use super::mounted::Mounted;
 use super::running::Running;
+use super::traffic::SectcpTraffic;
 
 const MAX_BLOCKED: usize = 8;
 
@@ -37,7 +38,7 @@ pub(crate) struct Job {
     /// Held while the sandbox is made or destroyed.
     pub(super) building: Mutex<()>,
     pub(super) ledger: RefCell<Ledger>,
-    pub(super) sealed: Cell<u64>,
+    pub(super) sectcp: SectcpTraffic,
     pub(super) connected_ranks: watch::Sender<usize>,
     /// When a launcher last had `SIGTERM`.
     pub(super) terminated: Cell<Option<Instant>>,
@@ -75,7 +76,7 @@ impl Job {
             member: OnceCell::new(),
             building: Mutex::default(),
             ledger: RefCell::default(),
-            sealed: Cell::new(0),
+            sectcp: SectcpTraffic::default(),
             connected_ranks: watch::Sender::new(0),
             terminated: Cell::new(None),
             links: RefCell::default(),
@@ -125,7 +126,10 @@ impl Job {
     pub fn snapshot(&self) -> Status {
         let router = self.member.get().and_then(|member| member.router.as_ref());
         Status {
-            traffic: Traffic { sectcp: self.sealed.get(), ..router.map(|router| router.traffic()).unwrap_or_default() },
+            traffic: Traffic {
+                sectcp: self.sectcp.bytes(),
+                ..router.map(|router| router.traffic()).unwrap_or_default()
+            },
             has_lost_files: self.member.get().is_some_and(|member| member.sandbox.lost().now_or_never().is_some()),
             waits_for_reader: self.program.output.is_full(),
             has_open_input: self.program.input().is_ok_and(|input| input.is_open()),

@@ -4,9 +4,9 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use secmpi_stream::frame::{MAILBOX_SIZE, from_mailbox, to_mailbox};
-use secmpi_stream::{Address, Carrier, calls::RECEIVE, calls::SEND, calls::WAIT};
+use secmpi_stream::{Address, Carrier};
 
-use crate::calls;
+use crate::calls::{self, Give, Take};
 use crate::ring::Ring;
 
 /// While rings are polled, the agent is asked this often, since that leaves the rings unwatched for a while.
@@ -39,7 +39,7 @@ impl Carrier for Frames {
             return Ok(());
         }
         self.next_call.get_or_insert_with(Instant::now);
-        calls::give(SEND, &to_mailbox(to, payload))
+        calls::give(Give::Send, &to_mailbox(to, payload))
     }
 
     fn receive(&mut self) -> io::Result<Option<(Address, &[u8])>> {
@@ -49,7 +49,7 @@ impl Carrier for Frames {
         } else if self.next_call.is_none_or(|time| Instant::now() < time) {
             return Ok(None);
         }
-        let length = calls::take(RECEIVE, &mut self.frame)?;
+        let length = calls::take(Take::Receive, &mut self.frame)?;
         if length.is_none() && !self.neighbours.is_empty() {
             self.next_call = Some(Instant::now() + BETWEEN_CALLS);
         }
@@ -58,6 +58,6 @@ impl Carrier for Frames {
 
     /// Nothing would wake a rank for a frame in a ring, and its core is its own.
     fn wait(&mut self) -> io::Result<()> {
-        if self.neighbours.is_empty() { calls::give(WAIT, &[]) } else { Ok(()) }
+        if self.neighbours.is_empty() { calls::give(Give::Wait, &[]) } else { Ok(()) }
     }
 }

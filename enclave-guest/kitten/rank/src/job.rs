@@ -3,17 +3,18 @@
 use std::error::Error;
 use std::io;
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicU64;
 
 use secmpi_proto::control::Bytes;
 use secmpi_proto::frame;
 use secmpi_proto::rank::{Grant, MAX_GRANT, Report};
-use secmpi_stream::calls::{COLLECT, GRANT, Inbox, OFFER, REPORT, WAIT};
+use secmpi_stream::calls::Inbox;
 use secmpi_stream::{Address, Stack};
 use secmpi_wire::SigningKey;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::calls;
+use crate::calls::{self, Give, Take};
 use crate::frames::{Frames, Neighbour};
 use crate::ring::Ring;
 
@@ -21,6 +22,8 @@ pub struct Job {
     pub(crate) grant: Grant,
     pub(crate) key: SigningKey,
     pub(crate) stack: Stack,
+    /// The bytes that this rank has encrypted. The agent reads them from here.
+    pub(crate) sealed_bytes: &'static AtomicU64,
     size: usize,
 }
 
@@ -37,13 +40,18 @@ impl Job {
     }
 
     fn join() -> Result<Self, Box<dyn Error>> {
-        let given = calls::take_all(GRANT)?.ok_or("it has no grant")?;
+        let given = calls::take_all(Take::Grant)?.ok_or("it has no grant")?;
         let rest = &mut &given[..];
-        let (grant, inboxes): (Grant, Vec<Inbox>) = (frame::read(rest, MAX_GRANT)?, frame::read(rest, MAX_GRANT)?);
+        let grant: Grant = frame::read(rest, MAX_GRANT)?;
+        let inboxes: Vec<Inbox> = frame::read(rest, MAX_GRANT)?;
+        let counter_address: usize = frame::read(rest, MAX_GRANT)?;
         let key = SigningKey::from_seed((*rest).try_into()?)?;
+        // SAFETY: the agent has mapped a page there for the counter alone, and it stays until the rank ends.
+        let sealed_bytes = unsafe { AtomicU64::from_ptr(counter_address as *mut u64) };
 
         let vm = |rank: usize| Address::from_ip(grant.addresses.get(rank)?.first()?.ip);
-        let (own, all) = (vm(grant.node).ok_or("it has no address")?, exchange(&inboxes, || calls::give(WAIT, &[]))?);
+        let (own, all) =
+            (vm(grant.node).ok_or("it has no address")?, exchange(&inboxes, || calls::give(Give::Wait, &[]))?);
         let mut neighbours = Vec::new();
         for (address, theirs) in all.iter().enumerate().filter_map(|(rank, theirs)| Some((vm(rank)?, theirs))) {
             let pair =
@@ -56,7 +64,7 @@ impl Job {
             }
         }
         let stack = Stack::new(Frames::new(neighbours, all.len()), u32::from_ne_bytes(secmpi_wire::random()));
-        Ok(Self { grant, key, stack, size: all.len() })
+        Ok(Self { grant, key, stack, sealed_bytes, size: all.len() })
     }
 
     pub fn rank(&self) -> usize {
@@ -73,14 +81,14 @@ impl Job {
     }
 
     pub(crate) fn report(&self, report: &Report) -> bool {
-        calls::give_message(REPORT, report).is_ok()
+        calls::give_message(Give::Report, report).is_ok()
     }
 }
 
 fn exchange<T: Serialize + DeserializeOwned>(entry: &T, wait: impl Fn() -> io::Result<()>) -> io::Result<Vec<T>> {
-    calls::give_message(OFFER, entry)?;
+    calls::give_message(Give::Offer, entry)?;
     loop {
-        if let Some(all) = calls::take_all(COLLECT)? {
+        if let Some(all) = calls::take_all(Take::Collect)? {
             let entries: Vec<Bytes> = frame::read(&mut &all[..], all.len())?;
             return entries.iter().map(|entry| frame::read(&mut &entry.0[..], entry.0.len())).collect();
         }

@@ -5,7 +5,7 @@ use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
-use secmpi_link::{Cause, Failure, Handler, Link, NoMemory, PeerId, Refusal, Settings, Stats};
+use secmpi_link::{Cause, Failure, Handler, Link, NoMemory, PeerId, Refusal, Settings};
 use secmpi_proto::rank::Report;
 use secmpi_wire::handshake::{Credentials, Interface};
 use secmpi_wire::{InterfaceId, SigningKey};
@@ -36,6 +36,7 @@ impl Ranks {
         let (own, network) = (interface(job.rank(), InterfaceId::random()), Streams::listen(job)?);
         let all = job.exchange(&(own.id.0, u16::from(network.port)))?;
         let link = Link::new(network, NoMemory, Arc::new(credentials), own, Settings::default());
+        link.count_sealed_bytes_in(job.sealed_bytes);
         let peer = |(rank, (id, port)): (usize, _)| {
             link.peer(interface(rank, InterfaceId(id)), vec![(grant.addresses[rank][0].ip, port).into()])
         };
@@ -45,8 +46,6 @@ impl Ranks {
 
     /// Every rank must call this too: a rank's streams end with it.
     pub fn finish(self) -> std::io::Result<()> {
-        let Stats { sealed, opened } = self.link.stats();
-        Job::get().report(&Report::Stats { sealed, opened });
         Job::get().exchange(&()).map(drop)
     }
 

@@ -8,7 +8,7 @@ mod send;
 pub(crate) use receive::Received;
 
 use crate::buffer::Buffer;
-use crate::state::Shared;
+use crate::context::ChannelContext;
 use crate::{Cause, PeerId, Span, Stream};
 use secmpi_wire::handshake::Session;
 use secmpi_wire::record::{HEAD, Opener, Sealer};
@@ -92,21 +92,21 @@ impl<S: Stream, T> Channel<S, T> {
         unsent: &[u8],
         session: Session,
         wanted: bool,
-        shared: &mut Shared<M, T>,
+        context: &mut ChannelContext<M, T>,
     ) -> Self {
         let Session { mut sealer, opener, .. } = session;
-        sealer.ratchet_every(shared.settings.ratchet_bytes);
+        sealer.ratchet_every(context.settings.ratchet_bytes);
         let segment = stream.segment();
         let mut outbox = Buffer::default();
-        shared.pool.lend(&mut outbox);
+        context.pool.lend(&mut outbox);
         outbox.bytes()[..unsent.len()].copy_from_slice(unsent);
         outbox.end = unsent.len();
-        shared.pool.reclaim(&mut outbox);
-        shared.active.push(peer);
+        context.pool.reclaim(&mut outbox);
+        context.active.push(peer);
         Self {
             peer,
             segment,
-            record_size: record_size(shared.settings.record_size, segment),
+            record_size: record_size(context.settings.record_size, segment),
             stream,
             sealer,
             opener,
@@ -131,9 +131,9 @@ impl<S: Stream, T> Channel<S, T> {
 
     /// Has the next poll, or the rest of this one, look at the channel.
     #[inline]
-    fn activate<M>(&mut self, shared: &mut Shared<M, T>) {
+    fn activate<M>(&mut self, context: &mut ChannelContext<M, T>) {
         if !std::mem::replace(&mut self.listed, true) {
-            shared.active.push(self.peer);
+            context.active.push(self.peer);
         }
     }
 

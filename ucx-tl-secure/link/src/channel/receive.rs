@@ -2,11 +2,11 @@
 
 use super::{Answer, Awaited, Channel};
 use crate::buffer::Buffer;
+use crate::context::{ChannelContext, Event};
 use crate::settings::MAX_UNANSWERED;
 use crate::setup::{is_hang_up, is_transient};
-use crate::state::{Event, Shared};
 use crate::{Cause, Memory, Span, Stream};
-use secmpi_wire::record::{HEAD, Head, Kind, RecordError};
+use secmpi_wire::record::{HEAD, Head, RecordError, RecordKind};
 use std::ops::Range;
 
 /// How much to read when the next records are short or unknown.
@@ -54,7 +54,11 @@ impl<S: Stream, T> Channel<S, T> {
 
     /// Opens and acts on the next record, if all of it is there.
     #[inline]
-    pub(crate) fn next<M: Memory>(&mut self, shared: &mut Shared<M, T>, inbox: &mut Buffer) -> Result<Received, Cause> {
+    pub(crate) fn next<M: Memory>(
+        &mut self,
+        context: &mut ChannelContext<M, T>,
+        inbox: &mut Buffer,
+    ) -> Result<Received, Cause> {
         let head = match self.opener.awaited() {
             Some(head) => head,
             None if inbox.len() < HEAD => return Ok(Received::Nothing),
@@ -69,9 +73,9 @@ impl<S: Stream, T> Channel<S, T> {
         }
         let body = inbox.start..inbox.start + head.body_len();
         inbox.start = body.end;
-        shared.stats.opened += (HEAD + body.len()) as u64;
-        if head.kind() != Kind::Message {
-            return self.act(shared, &head, &mut inbox.bytes()[body]).map(|()| Received::Handled);
+        context.stats.opened += (HEAD + body.len()) as u64;
+        if head.kind() != RecordKind::Message {
+            return self.act(context, &head, &mut inbox.bytes()[body]).map(|()| Received::Handled);
         }
         self.open_in_place(&mut inbox.bytes()[body.clone()])?;
         let start = body.start - head.inline().len();
@@ -84,57 +88,62 @@ impl<S: Stream, T> Channel<S, T> {
         if body.is_empty() { Ok(()) } else { self.opener.open_body(None, body) }
     }
 
-    fn act<M: Memory>(&mut self, shared: &mut Shared<M, T>, head: &Head, body: &mut [u8]) -> Result<(), Cause> {
+    fn act<M: Memory>(
+        &mut self,
+        context: &mut ChannelContext<M, T>,
+        head: &Head,
+        body: &mut [u8],
+    ) -> Result<(), Cause> {
         let word = |index: usize| u64::from_le_bytes(head.inline().as_chunks().0[index]);
         let may_ask = self.answers.len() < MAX_UNANSWERED;
         match (head.kind(), head.inline().len(), body.len()) {
-            (Kind::Put, 8, 0) => {}
-            (Kind::Put, 8, len) => {
+            (RecordKind::Put, 8, 0) => {}
+            (RecordKind::Put, 8, len) => {
                 // The program may be reading the window, so nothing reaches it before the tag is checked.
                 self.open_in_place(body)?;
-                shared
+                context
                     .memory
                     .target(Span { address: word(0), len })
                     .ok_or(RecordError::Malformed)?
                     .copy_from_slice(body);
             }
-            (Kind::Get, 16, 0) if may_ask && word(1) > 0 => {
+            (RecordKind::Get, 16, 0) if may_ask && word(1) > 0 => {
                 self.answers.push_back(Answer::Data(Span { address: word(0), len: word(1) as usize }));
                 // Read now if there is room: the next message may release a lock that guards this memory.
                 if self.answers.len() == 1 {
-                    self.stream_out(shared);
-                    self.activate(shared);
+                    self.stream_out(context);
+                    self.activate(context);
                 }
             }
-            (Kind::GetData, 0, 1..) => self.get_data(shared, body)?,
-            (Kind::Flush, 0, 0) if may_ask => self.answers.push_back(Answer::Flushed),
-            (Kind::Flushed, 0, 0) if self.awaited.front().is_some_and(|awaited| awaited.data.is_none()) => {
-                self.answered(shared)
+            (RecordKind::GetData, 0, 1..) => self.get_data(context, body)?,
+            (RecordKind::Flush, 0, 0) if may_ask => self.answers.push_back(Answer::Flushed),
+            (RecordKind::Flushed, 0, 0) if self.awaited.front().is_some_and(|awaited| awaited.data.is_none()) => {
+                self.answered(context)
             }
-            (Kind::Close, 0, 0) => return Err(Cause::Closed),
+            (RecordKind::Close, 0, 0) => return Err(Cause::Closed),
             _ => return Err(RecordError::Malformed.into()),
         }
         Ok(())
     }
 
-    fn get_data<M: Memory>(&mut self, shared: &mut Shared<M, T>, body: &mut [u8]) -> Result<(), RecordError> {
+    fn get_data<M: Memory>(&mut self, context: &mut ChannelContext<M, T>, body: &mut [u8]) -> Result<(), RecordError> {
         let Some(Awaited { data: Some(span), ticket }) = self.awaited.front_mut() else {
             return Err(RecordError::Malformed);
         };
         let part = Some(span.take(body.len())).filter(|part| part.len == body.len()).ok_or(RecordError::Malformed)?;
         match ticket {
-            Some(_) => self.opener.open_body(Some(body), shared.memory.target(part).ok_or(RecordError::Malformed)?)?,
+            Some(_) => self.opener.open_body(Some(body), context.memory.target(part).ok_or(RecordError::Malformed)?)?,
             None => self.opener.open_body(None, body)?,
         }
         if span.len == 0 {
-            self.answered(shared);
+            self.answered(context);
         }
         Ok(())
     }
 
-    fn answered<M>(&mut self, shared: &mut Shared<M, T>) {
+    fn answered<M>(&mut self, context: &mut ChannelContext<M, T>) {
         let ticket = self.awaited.pop_front().and_then(|awaited| awaited.ticket);
-        shared.events.extend(ticket.map(|ticket| Event::Completed(ticket, true)));
+        context.events.extend(ticket.map(|ticket| Event::Completed(ticket, true)));
         if self.awaited.is_empty() {
             (self.fenced, self.reading) = (false, None);
         }

@@ -2,10 +2,10 @@
 
 use super::{Awaited, Channel, Put};
 use crate::buffer::CAPACITY;
+use crate::context::ChannelContext;
 use crate::settings::MAX_UNANSWERED;
-use crate::state::Shared;
 use crate::{Memory, Refusal, Span, Started, Stream};
-use secmpi_wire::record::{Body, HEAD, Kind, MAX_BODY, MAX_INLINE, MAX_INLINE_WITH_BODY};
+use secmpi_wire::record::{Body, HEAD, MAX_BODY, MAX_INLINE, MAX_INLINE_WITH_BODY, RecordKind};
 
 /// Up to this length a record costs less than its system call.
 const SHORT: usize = 5 << 10;
@@ -14,7 +14,7 @@ impl<S: Stream, T> Channel<S, T> {
     #[inline]
     pub(crate) fn message<M>(
         &mut self,
-        shared: &mut Shared<M, T>,
+        context: &mut ChannelContext<M, T>,
         id: u8,
         header: &[u8],
         payload: &[u8],
@@ -26,17 +26,17 @@ impl<S: Stream, T> Channel<S, T> {
                 out[header.len()..length].copy_from_slice(payload);
                 length
             };
-            return self.packed(shared, id, None, length, gather).map(drop);
+            return self.packed(context, id, None, length, gather).map(drop);
         }
         self.admit(payload.len())?;
-        self.send(shared, Kind::Message, id, header, Body::From(payload))
+        self.send(context, RecordKind::Message, id, header, Body::From(payload))
     }
 
     /// A message, or with an `address` a put, of at most `room` bytes that `pack` writes where they are sealed.
     #[inline]
     pub(crate) fn packed<M>(
         &mut self,
-        shared: &mut Shared<M, T>,
+        context: &mut ChannelContext<M, T>,
         id: u8,
         address: Option<u64>,
         room: usize,
@@ -46,7 +46,7 @@ impl<S: Stream, T> Channel<S, T> {
             self.wait_for_gets_of(address, room);
         }
         self.admit(room)?;
-        shared.pool.lend(&mut self.outbox);
+        context.pool.lend(&mut self.outbox);
         let at = self.outbox.end + HEAD;
         let out = &mut self.outbox.bytes()[at..at + room];
         let length = pack(out);
@@ -54,20 +54,20 @@ impl<S: Stream, T> Channel<S, T> {
         let (kind, inline, body) = match address {
             Some(address) => {
                 self.unflushed = true;
-                (Kind::Put, &address.to_le_bytes()[..], length)
+                (RecordKind::Put, &address.to_le_bytes()[..], length)
             }
             None if length <= MAX_INLINE => {
                 inline[..length].copy_from_slice(&out[..length]);
-                (Kind::Message, &inline[..length], 0)
+                (RecordKind::Message, &inline[..length], 0)
             }
-            None => (Kind::Message, &[][..], length),
+            None => (RecordKind::Message, &[][..], length),
         };
-        self.send(shared, kind, id, inline, Body::InPlace(body)).map(|()| length)
+        self.send(context, kind, id, inline, Body::InPlace(body)).map(|()| length)
     }
 
     pub(crate) fn put<M: Memory>(
         &mut self,
-        shared: &mut Shared<M, T>,
+        context: &mut ChannelContext<M, T>,
         from: Span,
         to: u64,
         ticket: impl FnOnce() -> T,
@@ -77,14 +77,14 @@ impl<S: Stream, T> Channel<S, T> {
         self.admit(from.len.min(self.record_size))?;
         self.put = Some(Put { from, to, ticket: ticket() });
         self.unflushed = true;
-        self.stream_out(shared);
-        self.dispatch(shared, from.len <= SHORT);
+        self.stream_out(context);
+        self.dispatch(context, from.len <= SHORT);
         Ok(Started::Pending)
     }
 
     pub(crate) fn get<M>(
         &mut self,
-        shared: &mut Shared<M, T>,
+        context: &mut ChannelContext<M, T>,
         into: Span,
         from: u64,
         ticket: impl FnOnce() -> T,
@@ -93,7 +93,7 @@ impl<S: Stream, T> Channel<S, T> {
             return Ok(Started::Done);
         }
         let request = u128::from(from) | (into.len as u128) << 64;
-        self.ask(shared, Kind::Get, &request.to_le_bytes())?;
+        self.ask(context, RecordKind::Get, &request.to_le_bytes())?;
         let end = from.saturating_add(into.len as u64);
         self.reading = Some(self.reading.take().map_or(from..end, |hull| hull.start.min(from)..hull.end.max(end)));
         self.awaited.push_back(Awaited { data: Some(into), ticket: Some(ticket()) });
@@ -103,17 +103,17 @@ impl<S: Stream, T> Channel<S, T> {
     /// Done once messages are with the stream, puts are in the peer's memory, and gets are in ours.
     pub(crate) fn flush<M>(
         &mut self,
-        shared: &mut Shared<M, T>,
+        context: &mut ChannelContext<M, T>,
         ticket: Option<impl FnOnce() -> T>,
     ) -> Result<Started, Refusal> {
         let remote = self.unflushed || !self.awaited.is_empty();
         if !remote {
-            self.write(shared);
+            self.write(context);
             // Messages need no answer, which a peer that computes would not give.
             return if self.outbox.is_empty() { Ok(Started::Done) } else { Err(self.busy()) };
         }
         if self.unflushed || ticket.is_some() {
-            self.ask(shared, Kind::Flush, &[])?;
+            self.ask(context, RecordKind::Flush, &[])?;
             self.unflushed = false;
             self.awaited.push_back(Awaited { data: None, ticket: ticket.map(|ticket| ticket()) });
         }
@@ -133,25 +133,25 @@ impl<S: Stream, T> Channel<S, T> {
 
     /// Sends an empty put, whose segment tells the peer's TCP our window. An update that an outage has swallowed would
     /// leave it waiting for up to two minutes.
-    pub(crate) fn nudge<M>(&mut self, shared: &mut Shared<M, T>) {
+    pub(crate) fn nudge<M>(&mut self, context: &mut ChannelContext<M, T>) {
         if self.outbox.is_empty() && !self.unwritable {
-            let _ = self.send(shared, Kind::Put, 0, &[0; 8], Body::NONE);
+            let _ = self.send(context, RecordKind::Put, 0, &[0; 8], Body::NONE);
         }
     }
 
-    pub(crate) fn want<M>(&mut self, shared: &mut Shared<M, T>) {
+    pub(crate) fn want<M>(&mut self, context: &mut ChannelContext<M, T>) {
         self.wanted = true;
-        self.activate(shared);
+        self.activate(context);
     }
 
     fn may_ask(&mut self) -> Result<(), Refusal> {
         if self.awaited.len() < MAX_UNANSWERED { Ok(()) } else { Err(self.busy()) }
     }
 
-    fn ask<M>(&mut self, shared: &mut Shared<M, T>, kind: Kind, inline: &[u8]) -> Result<(), Refusal> {
+    fn ask<M>(&mut self, context: &mut ChannelContext<M, T>, kind: RecordKind, inline: &[u8]) -> Result<(), Refusal> {
         self.may_ask()?;
         self.admit(0)?;
-        self.send(shared, kind, 0, inline, Body::NONE)
+        self.send(context, kind, 0, inline, Body::NONE)
     }
 
     /// Whether a record with at most this `body` may be sealed now.
@@ -171,38 +171,38 @@ impl<S: Stream, T> Channel<S, T> {
     #[inline]
     fn send<M>(
         &mut self,
-        shared: &mut Shared<M, T>,
-        kind: Kind,
+        context: &mut ChannelContext<M, T>,
+        kind: RecordKind,
         id: u8,
         inline: &[u8],
         body: Body<'_>,
     ) -> Result<(), Refusal> {
-        let length = self.seal(shared, kind, id, inline, body).ok_or(Refusal::Down)?;
-        self.dispatch(shared, length <= HEAD + SHORT);
+        let length = self.seal(context, kind, id, inline, body).ok_or(Refusal::Down)?;
+        self.dispatch(context, length <= HEAD + SHORT);
         Ok(())
     }
 
     /// Writes what was just sealed, or leaves it to the end of the current poll or burst.
     #[inline]
-    fn dispatch<M>(&mut self, shared: &mut Shared<M, T>, short: bool) {
-        if !shared.corked {
-            let earlier = if self.burst.0 == shared.polls { self.burst.1 } else { 0 };
-            self.burst = (shared.polls, if short { earlier.saturating_add(1) } else { 0 });
+    fn dispatch<M>(&mut self, context: &mut ChannelContext<M, T>, short: bool) {
+        if !context.corked {
+            let earlier = if self.burst.0 == context.polls { self.burst.1 } else { 0 };
+            self.burst = (context.polls, if short { earlier.saturating_add(1) } else { 0 });
         }
         match self.blocked {
-            None if shared.corked => self.write_batch(shared),
-            None if self.burst.1 > shared.settings.burst => self.defer(shared),
-            None => self.write(shared),
+            None if context.corked => self.write_batch(context),
+            None if self.burst.1 > context.settings.burst => self.defer(context),
+            None => self.write(context),
             Some(_) => {}
         }
-        if short && !shared.corked && self.blocked.is_some() && !self.unwritable {
-            self.defer_backlog(shared);
+        if short && !context.corked && self.blocked.is_some() && !self.unwritable {
+            self.defer_backlog(context);
         }
-        shared.pool.reclaim(&mut self.outbox);
+        context.pool.reclaim(&mut self.outbox);
         // A full stream that is being watched will announce itself.
         let announced = self.blocked.is_some() && self.watches_write;
         if !announced && (!self.outbox.is_empty() || self.put.is_some()) {
-            self.activate(shared);
+            self.activate(context);
         }
     }
 }

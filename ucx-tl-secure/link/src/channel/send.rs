@@ -2,11 +2,12 @@
 
 use super::{CACHE_LINE, Channel};
 use crate::buffer::CAPACITY;
+use crate::context::{ChannelContext, Event};
 use crate::settings::MAX_UNANSWERED;
 use crate::setup::{is_hang_up, is_transient};
-use crate::state::{Event, Shared};
 use crate::{Cause, Memory, Stream};
-use secmpi_wire::record::{Body, HEAD, Kind, RecordError};
+use secmpi_wire::record::{Body, HEAD, RecordError, RecordKind};
+use std::sync::atomic::Ordering::Relaxed;
 
 /// Sealed bytes that are worth a system call of their own.
 const BATCH: usize = 32 << 10;
@@ -18,34 +19,37 @@ impl<S: Stream, T> Channel<S, T> {
     #[inline]
     pub(super) fn seal<M>(
         &mut self,
-        shared: &mut Shared<M, T>,
-        kind: Kind,
+        context: &mut ChannelContext<M, T>,
+        kind: RecordKind,
         id: u8,
         inline: &[u8],
         body: Body<'_>,
     ) -> Option<usize> {
-        shared.pool.lend(&mut self.outbox);
+        context.pool.lend(&mut self.outbox);
         let at = self.outbox.end;
         let sealed = self.sealer.seal(kind, id, inline, body, &mut self.outbox.bytes()[at..]);
-        self.account(shared, sealed)
+        self.account(context, sealed)
     }
 
     /// Counts what was just sealed at the end of the outbox as part of it.
     #[inline]
     pub(super) fn account<M>(
         &mut self,
-        shared: &mut Shared<M, T>,
+        context: &mut ChannelContext<M, T>,
         sealed: Result<usize, RecordError>,
     ) -> Option<usize> {
         match sealed {
             Ok(length) => {
                 self.outbox.end += length;
                 self.blocked = self.blocked.map(|joined| joined + length);
-                shared.stats.sealed += length as u64;
+                context.stats.sealed += length as u64;
+                if let Some(counter) = context.sealed_counter {
+                    counter.fetch_add(length as u64, Relaxed);
+                }
             }
             Err(error) => {
                 (self.fault, self.unwritable) = (Some(error.into()), true);
-                self.activate(shared);
+                self.activate(context);
             }
         }
         sealed.ok()
@@ -53,29 +57,29 @@ impl<S: Stream, T> Channel<S, T> {
 
     /// Writes if that is worth a system call although more records may follow in this poll. A short tail beyond the
     /// last whole segment waits for them, so the caller must see to a [`Self::write`] before the poll ends.
-    pub(super) fn write_batch<M>(&mut self, shared: &mut Shared<M, T>) {
+    pub(super) fn write_batch<M>(&mut self, context: &mut ChannelContext<M, T>) {
         if self.outbox.len() >= BATCH {
             self.recall();
             let tail = self.outbox.len() % self.segment;
-            self.write_but(shared, if tail <= MAX_TAIL { tail } else { 0 });
+            self.write_but(context, if tail <= MAX_TAIL { tail } else { 0 });
         }
     }
 
     /// Lets a burst's records share a system call. The owner may compute next, so the stream must not wait for a poll.
-    pub(super) fn defer<M>(&mut self, shared: &mut Shared<M, T>) {
+    pub(super) fn defer<M>(&mut self, context: &mut ChannelContext<M, T>) {
         if self.outbox.is_empty() || self.outbox.len() >= BATCH {
-            return self.write(shared);
+            return self.write(context);
         }
         if !self.hand_over() {
             self.burst.1 = 0;
-            self.write(shared);
+            self.write(context);
         }
     }
 
     /// Leaves a small backlog to a stream that is full. A new socket is so for a moment, until its buffer has grown.
-    pub(super) fn defer_backlog<M>(&mut self, shared: &mut Shared<M, T>) {
+    pub(super) fn defer_backlog<M>(&mut self, context: &mut ChannelContext<M, T>) {
         if self.outbox.len() <= 2 * BATCH && !self.hand_over() {
-            self.write(shared);
+            self.write(context);
             self.hand_over();
         }
     }
@@ -91,9 +95,9 @@ impl<S: Stream, T> Channel<S, T> {
 
     /// Gives the stream as much of the outbox as it takes.
     #[inline]
-    pub(super) fn write<M>(&mut self, shared: &mut Shared<M, T>) {
+    pub(super) fn write<M>(&mut self, context: &mut ChannelContext<M, T>) {
         self.recall();
-        self.write_but(shared, 0);
+        self.write_but(context, 0);
     }
 
     #[inline]
@@ -104,7 +108,7 @@ impl<S: Stream, T> Channel<S, T> {
     }
 
     #[inline]
-    fn write_but<M>(&mut self, shared: &mut Shared<M, T>, tail: usize) {
+    fn write_but<M>(&mut self, context: &mut ChannelContext<M, T>, tail: usize) {
         if self.outbox.len() > tail && !self.unwritable {
             let waiting = self.outbox.start..self.outbox.end - tail;
             match self.stream.write(&self.outbox.bytes()[waiting]) {
@@ -115,7 +119,7 @@ impl<S: Stream, T> Channel<S, T> {
                 // The write has taken the stream's error, so a read would see a mere truncation.
                 Err(_) => {
                     (self.fault, self.unwritable) = (Some(Cause::Silent), true);
-                    self.activate(shared);
+                    self.activate(context);
                 }
             }
         }
@@ -123,45 +127,45 @@ impl<S: Stream, T> Channel<S, T> {
         if tail > 0 && self.blocked.is_none() {
             self.outbox.move_to(self.outbox.start % CACHE_LINE);
         }
-        shared.pool.reclaim(&mut self.outbox);
+        context.pool.reclaim(&mut self.outbox);
     }
 
     /// Does all the sending that a poll can do. Returns whether to wait for the stream to become writable.
-    pub(crate) fn pump<M: Memory>(&mut self, shared: &mut Shared<M, T>) -> Result<bool, Cause> {
+    pub(crate) fn pump<M: Memory>(&mut self, context: &mut ChannelContext<M, T>) -> Result<bool, Cause> {
         self.listed = false;
         if self.blocked.is_some() {
-            self.write(shared);
+            self.write(context);
         }
-        self.stream_out(shared);
+        self.stream_out(context);
         if self.blocked.is_none() {
-            self.write(shared);
+            self.write(context);
         }
         let has_room = self.blocked.is_none_or(|joined| joined == 0) && !self.unwritable;
         if self.wanted && has_room && self.put.is_none() && !self.fenced && self.awaited.len() < MAX_UNANSWERED {
             self.wanted = false;
-            shared.events.push_back(Event::Writable(self.peer));
+            context.events.push_back(Event::Writable(self.peer));
         }
         self.fault.take().map_or(Ok(self.blocked.is_some() && !self.unwritable), Err)
     }
 
     /// Has the poll call [`Self::pump`], if there is anything that it could do.
     #[inline]
-    pub(crate) fn wake<M>(&mut self, shared: &mut Shared<M, T>) {
+    pub(crate) fn wake<M>(&mut self, context: &mut ChannelContext<M, T>) {
         if self.blocked.is_some() || self.watches_write || self.wanted || !self.answers.is_empty() {
-            self.activate(shared);
+            self.activate(context);
         }
     }
 
     /// One step of closing, which abandons unfinished puts and answers. `said` remembers whether Close is sealed.
     /// Returns whether the stream can be dropped without loss.
-    pub(crate) fn close<M>(&mut self, shared: &mut Shared<M, T>, said: &mut bool) -> bool {
+    pub(crate) fn close<M>(&mut self, context: &mut ChannelContext<M, T>, said: &mut bool) -> bool {
         if !*said && self.outbox.end + HEAD <= CAPACITY {
-            *said = self.seal(shared, Kind::Close, 0, &[], Body::NONE).is_some();
+            *said = self.seal(context, RecordKind::Close, 0, &[], Body::NONE).is_some();
         }
         if self.unwritable {
             return true;
         }
-        self.write(shared);
+        self.write(context);
         // Dropping a socket with unread bytes resets it, and the peer's sends must not wait for us either.
         let ended = self.stream.read(&mut [0; 16 << 10]).map_or_else(|error| !is_transient(&error), |count| count == 0);
         ended || *said && self.outbox.is_empty() && self.stream.is_drained()

@@ -1,6 +1,6 @@
 //! The listening socket, and the thread that looks after it and the connections while the rank is away.
 
-use super::outage::Ward;
+use super::outage::OutageMonitor;
 use super::socket::{SocketOptions, new_socket, tcp_info};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use socket2::Socket;
@@ -14,18 +14,22 @@ use std::time::{Duration, Instant};
 const STALL: Duration = Duration::from_millis(500);
 
 pub(super) struct Listener {
-    shared: Arc<Shared>,
+    listening: Arc<ListeningSocket>,
     port: u16,
 }
 
-struct Shared {
+struct ListeningSocket {
     socket: Socket,
     /// How often the owner has tried to accept.
     accepts: AtomicU64,
 }
 
 impl Listener {
-    pub(super) fn bind(ports: RangeInclusive<u16>, options: SocketOptions, ward: Arc<Ward>) -> io::Result<Self> {
+    pub(super) fn bind(
+        ports: RangeInclusive<u16>,
+        options: SocketOptions,
+        monitor: Arc<OutageMonitor>,
+    ) -> io::Result<Self> {
         let mut outcome = Err(ErrorKind::AddrInUse.into());
         for port in ports {
             outcome = listen(Ipv6Addr::UNSPECIFIED.into(), port, options).or_else(|error| match error.kind() {
@@ -38,14 +42,14 @@ impl Listener {
         }
         let socket = outcome?;
         let port = socket.local_addr()?.as_socket().map_or(0, |address| address.port());
-        let shared = Arc::new(Shared { socket, accepts: AtomicU64::new(0) });
-        let (listener, thread) = (Arc::downgrade(&shared), std::thread::Builder::new().name("sectcp-watch".into()));
-        without_signals(|| thread.stack_size(128 << 10).spawn(move || watch(&listener, &ward)))?;
-        Ok(Self { shared, port })
+        let listening = Arc::new(ListeningSocket { socket, accepts: AtomicU64::new(0) });
+        let (listener, thread) = (Arc::downgrade(&listening), std::thread::Builder::new().name("sectcp-watch".into()));
+        without_signals(|| thread.stack_size(128 << 10).spawn(move || watch(&listener, &monitor)))?;
+        Ok(Self { listening, port })
     }
 
     pub(super) fn socket(&self) -> &Socket {
-        &self.shared.socket
+        &self.listening.socket
     }
 
     pub(super) fn port(&self) -> u16 {
@@ -53,8 +57,8 @@ impl Listener {
     }
 
     pub(super) fn accept(&self) -> io::Result<Socket> {
-        self.shared.accepts.fetch_add(1, Relaxed);
-        Ok(self.shared.socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?.0)
+        self.listening.accepts.fetch_add(1, Relaxed);
+        Ok(self.listening.socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?.0)
     }
 }
 
@@ -83,33 +87,33 @@ pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
     }
 }
 
-/// Makes the rounds of `ward`, and hangs up on callers while the backlog is full, because the owner computes or
+/// Runs the checks of `monitor`, and hangs up on callers while the backlog is full, because the owner computes or
 /// strangers flood it.
 ///
 /// The kernel would drop their SYNs, which they could not tell from a cut link. A hang-up tells them to keep trying.
-fn watch(listener: &Weak<Shared>, ward: &Ward) {
+fn watch(listener: &Weak<ListeningSocket>, monitor: &OutageMonitor) {
     let patience = Timespec::try_from(4 * STALL).expect("a short time");
     let (mut seen, mut last_round) = (u64::MAX, Instant::now());
-    while let Some(shared) = listener.upgrade() {
-        let full = shared.backlog_exceeds(1);
+    while let Some(listening) = listener.upgrade() {
+        let full = listening.backlog_exceeds(1);
         // An owner that still accepts is left half of the backlog.
         while full
-            && (shared.accepts.load(Relaxed) == seen || shared.backlog_exceeds(2))
-            && rustix::event::poll(&mut [PollFd::new(&shared.socket, PollFlags::IN)], Some(&patience)) == Ok(1)
-            && Arc::strong_count(&shared) > 1
-            && shared.socket.accept().is_ok()
+            && (listening.accepts.load(Relaxed) == seen || listening.backlog_exceeds(2))
+            && rustix::event::poll(&mut [PollFd::new(&listening.socket, PollFlags::IN)], Some(&patience)) == Ok(1)
+            && Arc::strong_count(&listening) > 1
+            && listening.socket.accept().is_ok()
         {}
-        seen = shared.accepts.load(Relaxed);
-        drop(shared);
+        seen = listening.accepts.load(Relaxed);
+        drop(listening);
         if last_round.elapsed() >= 2 * STALL {
             last_round = Instant::now();
-            ward.make_round();
+            monitor.check_connections();
         }
         std::thread::sleep(if full { STALL / 20 } else { STALL });
     }
 }
 
-impl Shared {
+impl ListeningSocket {
     /// Whether more callers wait than the limit divided by `divisor`.
     fn backlog_exceeds(&self, divisor: u32) -> bool {
         // For a listener, these fields are the backlog's length and its limit.

@@ -1,6 +1,6 @@
 //! The [`Network`] of Linux: TCP sockets under one epoll descriptor.
 
-mod courier;
+mod deferred;
 mod listener;
 mod outage;
 mod socket;
@@ -12,7 +12,7 @@ pub use stream::TcpStream;
 
 use crate::{Network, Token};
 use listener::Listener;
-use outage::Ward;
+use outage::OutageMonitor;
 use rustix::event::{Timespec, epoll};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime};
 use std::fs::File;
@@ -33,7 +33,7 @@ const NO_TIME: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 
 pub struct Tcp {
     listener: Listener,
-    ward: Arc<Ward>,
+    monitor: Arc<OutageMonitor>,
     epoll: OwnedFd,
     /// Wakes an owner that sleeps on the epoll descriptor.
     timer: OwnedFd,
@@ -50,15 +50,15 @@ pub struct Tcp {
 impl Tcp {
     /// Listens on a free one of `ports`, on all addresses. Port 0 leaves the choice to the kernel.
     pub fn listen(ports: RangeInclusive<u16>, options: SocketOptions) -> io::Result<Self> {
-        let ward = Arc::new(Ward::new(options.patience));
-        let listener = Listener::bind(ports, options, ward.clone())?;
+        let monitor = Arc::new(OutageMonitor::new(options.patience));
+        let listener = Listener::bind(ports, options, monitor.clone())?;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?;
         epoll::add(&epoll, listener.socket(), epoll::EventData::new_u64(Token::LISTENER.0), epoll::EventFlags::IN)?;
         epoll::add(&epoll, &timer, epoll::EventData::new_u64(TIMER), epoll::EventFlags::IN)?;
         let mut tcp = Self {
             listener,
-            ward,
+            monitor,
             epoll,
             timer,
             spare: None,
@@ -104,7 +104,7 @@ impl Network for Tcp {
     type Address = SocketAddr;
 
     fn dial(&mut self, address: &SocketAddr) -> io::Result<TcpStream> {
-        TcpStream::dial(*address, self.options, &self.ward)
+        TcpStream::dial(*address, self.options, &self.monitor)
     }
 
     fn accept(&mut self) -> io::Result<TcpStream> {
@@ -114,7 +114,7 @@ impl Network for Tcp {
             }
             accepted => accepted,
         }
-        .and_then(|socket| TcpStream::new(socket, &self.ward))
+        .and_then(|socket| TcpStream::new(socket, &self.monitor))
     }
 
     fn watch(&mut self, stream: &TcpStream, token: Token, write: bool) -> io::Result<()> {

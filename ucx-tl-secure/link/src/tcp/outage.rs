@@ -53,56 +53,73 @@ impl Drop for Connection {
     }
 }
 
-/// The connections of one interface.
-pub(super) struct Ward {
+/// Watches the connections of one interface for outages.
+pub(super) struct OutageMonitor {
     patience: Duration,
-    patients: Mutex<Vec<Patient>>,
+    connections: Mutex<Vec<Monitored>>,
 }
 
-struct Patient {
+struct Monitored {
     connection: Weak<Connection>,
-    /// The count of segments that have arrived, and when it last changed.
-    heard: (u32, u32),
-    /// Whether the kernel is told to keep trying, and to try often.
-    treatment: (bool, bool),
+    segments_received: u32,
+    /// When that count last changed, by [`seconds`].
+    last_heard: u32,
+    retries: RetryMode,
 }
 
-impl Ward {
+/// How the kernel is told to retry on a connection. The default leaves it its usual behaviour.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct RetryMode {
+    /// It keeps trying for as long as the job's patience lasts.
+    is_persistent: bool,
+    /// It retransmits every two seconds, so that the end of the outage is noticed soon.
+    is_frequent: bool,
+}
+
+impl OutageMonitor {
     pub(super) fn new(patience: Duration) -> Self {
-        Self { patience, patients: Mutex::default() }
+        Self { patience, connections: Mutex::default() }
     }
 
-    pub(super) fn admit(&self, socket: Socket) -> io::Result<Arc<Connection>> {
+    pub(super) fn add(&self, socket: Socket) -> io::Result<Arc<Connection>> {
         socket.set_tcp_keepalive(&KEEPALIVE)?;
         let connection = Arc::new(Connection { socket: Arc::new(socket), silence: AtomicU32::new(0) });
-        let patient =
-            Patient { connection: Arc::downgrade(&connection), heard: (0, seconds()), treatment: (false, false) };
-        self.patients.lock().unwrap_or_else(PoisonError::into_inner).push(patient);
+        let monitored = Monitored {
+            connection: Arc::downgrade(&connection),
+            segments_received: 0,
+            last_heard: seconds(),
+            retries: RetryMode::default(),
+        };
+        self.connections.lock().unwrap_or_else(PoisonError::into_inner).push(monitored);
         Ok(connection)
     }
 
-    pub(super) fn make_round(&self) {
-        let mut patients = self.patients.lock().unwrap_or_else(PoisonError::into_inner);
-        patients.retain_mut(|patient| patient.treat(self.patience).is_some());
+    pub(super) fn check_connections(&self) {
+        let mut connections = self.connections.lock().unwrap_or_else(PoisonError::into_inner);
+        connections.retain_mut(|monitored| monitored.check(self.patience).is_some());
     }
 }
 
-impl Patient {
+impl Monitored {
     /// `None` once the connection is closed. An option that the kernel refuses leaves its usual behaviour.
-    fn treat(&mut self, patience: Duration) -> Option<()> {
+    fn check(&mut self, patience: Duration) -> Option<()> {
         let connection = self.connection.upgrade()?;
         let (socket, now, info) = (&connection.socket, seconds(), tcp_info(&connection.socket));
-        if info.segs_in != self.heard.0 {
-            self.heard = (info.segs_in, now);
+        if info.segs_in != self.segments_received {
+            self.segments_received = info.segs_in;
+            self.last_heard = now;
         }
-        connection.silence.store(now - self.heard.1, Relaxed);
+        connection.silence.store(now - self.last_heard, Relaxed);
 
-        let resends = info.retransmits > 1;
-        let persists = resends || info.probes > 1 && info.notsent_bytes == 0;
-        if (persists, resends) != std::mem::replace(&mut self.treatment, (persists, resends)) {
+        let is_retransmitting = info.retransmits > 1;
+        let misses_keepalives = info.probes > 1 && info.notsent_bytes == 0;
+        let wanted =
+            RetryMode { is_persistent: is_retransmitting || misses_keepalives, is_frequent: is_retransmitting };
+        if wanted != self.retries {
+            self.retries = wanted;
             let limit = (patience + 3 * USUAL_PAUSE).min(Duration::from_millis(i32::MAX as u64));
-            let _ = socket.set_tcp_user_timeout(persists.then_some(limit));
-            limit_pause(socket, if resends { SHORT_PAUSE } else { USUAL_PAUSE });
+            let _ = socket.set_tcp_user_timeout(wanted.is_persistent.then_some(limit));
+            limit_pause(socket, if wanted.is_frequent { SHORT_PAUSE } else { USUAL_PAUSE });
         }
         if info.probes > 0 && info.notsent_bytes > 0 {
             // Setting this again sends what had no route, and costs no probe.

@@ -1,7 +1,7 @@
 //! One TCP connection.
 
-use super::courier::Parcel;
-use super::outage::{Connection, Ward, seconds};
+use super::deferred::DeferredSend;
+use super::outage::{Connection, OutageMonitor, seconds};
 use super::socket::{SocketOptions, new_socket, tcp_info};
 use crate::Stream;
 use rustix::net::{RecvFlags, SendFlags};
@@ -21,22 +21,22 @@ pub struct TcpStream {
     connection: Arc<Connection>,
     /// The second in which the connection was last found fit to write to.
     checked: u32,
-    parcel: Arc<Parcel>,
+    deferred: Arc<DeferredSend>,
 }
 
 impl TcpStream {
-    pub(super) fn dial(address: SocketAddr, options: SocketOptions, ward: &Ward) -> io::Result<Self> {
+    pub(super) fn dial(address: SocketAddr, options: SocketOptions, monitor: &OutageMonitor) -> io::Result<Self> {
         let socket = new_socket(address, options)?;
         match socket.connect(&address.into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-            _ => Self::new(socket, ward),
+            _ => Self::new(socket, monitor),
         }
     }
 
-    pub(super) fn new(socket: Socket, ward: &Ward) -> io::Result<Self> {
+    pub(super) fn new(socket: Socket, monitor: &OutageMonitor) -> io::Result<Self> {
         socket.set_tcp_nodelay(true)?;
-        let connection = ward.admit(socket)?;
-        Ok(Self { parcel: Parcel::new(connection.socket.clone()), connection, checked: seconds() })
+        let connection = monitor.add(socket)?;
+        Ok(Self { deferred: DeferredSend::new(connection.socket.clone()), connection, checked: seconds() })
     }
 
     #[inline]
@@ -79,11 +79,11 @@ impl Stream for TcpStream {
     }
 
     fn defer(&mut self, bytes: &[u8]) -> bool {
-        seconds() == self.checked && self.parcel.add(bytes)
+        seconds() == self.checked && self.deferred.add(bytes)
     }
 
     fn recall(&mut self) -> usize {
-        self.parcel.recall()
+        self.deferred.recall()
     }
 
     fn is_drained(&self) -> bool {

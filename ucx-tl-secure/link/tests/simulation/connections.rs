@@ -1,8 +1,8 @@
 //! Dialling, strangers, closing, and the rules for single operations.
 
-use crate::node::{Node, Op, WRITABLE, node, pattern};
+use crate::node::{Op, SimulatedRank, WRITABLE, node, pattern};
 use crate::run;
-use crate::world::{BLACK_HOLE, Harm, Port, REFUSING, Shared, world};
+use crate::world::{BLACK_HOLE, Harm, Port, REFUSING, SharedWorld, world};
 use secmpi_link::wire::Suite;
 use secmpi_link::wire::handshake::Interface;
 use secmpi_link::{Cause, Network, Refusal, Settings, Span};
@@ -13,21 +13,21 @@ const STEP: Duration = Duration::from_millis(1);
 const SECOND: Duration = Duration::from_secs(1);
 const PING: Op = Op::Message { len: 8, packed: false };
 
-fn pair() -> (Shared, Node, Node) {
+fn pair() -> (SharedWorld, SimulatedRank, SimulatedRank) {
     let world = world(1);
     world.borrow_mut().capacity = 10_000;
     let [a, b] = [0, 1].map(|number| node(&world, number, Suite::default(), Settings::default()));
     (world, a, b)
 }
 
-fn connected_pair() -> (Shared, Node, Node) {
+fn connected_pair() -> (SharedWorld, SimulatedRank, SimulatedRank) {
     let (world, a, b) = pair();
     a.submit(a.peer(&b), PING);
     assert!(run(&world, &[&a, &b], STEP, SECOND, || b.heard.borrow().len() == 1));
     (world, a, b)
 }
 
-fn only_failure(world: &Shared, nodes: &[&Node], limit: Duration) -> (Cause, String) {
+fn only_failure(world: &SharedWorld, nodes: &[&SimulatedRank], limit: Duration) -> (Cause, String) {
     assert!(run(world, nodes, STEP, limit, || !nodes[0].failures.borrow().is_empty()));
     let [failure] = &nodes[0].failures.take()[..] else { panic!("more than one failure") };
     (failure.cause.clone(), failure.to_string())

@@ -6,12 +6,18 @@ mod protocol;
 mod traffic;
 mod world;
 
-use node::Node;
+use node::SimulatedRank;
 use std::time::Duration;
-use world::Shared;
+use world::SharedWorld;
 
 /// Polls `nodes` in random order, each poll taking `step`, until `done`. Returns whether that came within `limit`.
-fn run(world: &Shared, nodes: &[&Node], step: Duration, limit: Duration, mut done: impl FnMut() -> bool) -> bool {
+fn run(
+    world: &SharedWorld,
+    nodes: &[&SimulatedRank],
+    step: Duration,
+    limit: Duration,
+    mut done: impl FnMut() -> bool,
+) -> bool {
     let end = world.borrow().now + limit;
     while !done() {
         if world.borrow().now >= end {

@@ -1,6 +1,6 @@
 //! A link with an owner that behaves as UCP does: it queues what is busy, and starts operations from callbacks.
 
-use crate::world::{Port, Shared};
+use crate::world::{Port, SharedWorld};
 use secmpi_link::wire::handshake::{Credentials, Interface};
 use secmpi_link::wire::{Assurance, InterfaceId, JobId, Member, Roster, SigningKey, Suite};
 use secmpi_link::{Failure, Handler, Link, Memory, PeerId, Refusal, Settings, Span, Started};
@@ -65,7 +65,7 @@ pub enum Op {
     Fence,
 }
 
-pub struct Node {
+pub struct SimulatedRank {
     pub number: u8,
     pub interface: Interface,
     pub link: Link<Port, Pages, usize>,
@@ -90,13 +90,13 @@ pub fn credentials(number: u8, suite: Suite) -> Arc<Credentials> {
     Arc::new(Credentials::new(key(number), roster, suite).unwrap())
 }
 
-pub fn node(world: &Shared, number: u8, suite: Suite, settings: Settings) -> Node {
+pub fn node(world: &SharedWorld, number: u8, suite: Suite, settings: Settings) -> SimulatedRank {
     let credentials = credentials(number, suite);
     let mut interface = credentials.new_interface(Some(number.into()));
     world.borrow_mut().random.fill(&mut interface.id.0);
     let written = Written::default();
     let pages = Pages { latest: None, written: written.clone() };
-    Node {
+    SimulatedRank {
         number,
         interface,
         link: Link::new(Port::new(world, number.into()), pages, credentials, interface, settings),
@@ -111,8 +111,8 @@ pub fn node(world: &Shared, number: u8, suite: Suite, settings: Settings) -> Nod
     }
 }
 
-impl Node {
-    pub fn peer(&self, other: &Node) -> PeerId {
+impl SimulatedRank {
+    pub fn peer(&self, other: &SimulatedRank) -> PeerId {
         self.link.peer(other.interface, vec![other.number.into()])
     }
 
@@ -196,7 +196,7 @@ impl Node {
     }
 }
 
-impl Handler<usize> for &Node {
+impl Handler<usize> for &SimulatedRank {
     fn message(&mut self, sender: u8, data: &mut [u8]) {
         self.call_back();
         let (number, payload) = data.split_first_chunk().unwrap();

@@ -1,16 +1,16 @@
 //! A member of the job that has the keys, and breaks the protocol.
 
-use crate::node::{Node, Op, WRITABLE, credentials, node};
+use crate::node::{Op, SimulatedRank, WRITABLE, credentials, node};
 use crate::run;
-use crate::world::{End, Port, Shared, world};
+use crate::world::{End, Port, SharedWorld, world};
 use secmpi_link::wire::Suite;
 use secmpi_link::wire::handshake::{Handshake, Interface, Session};
-use secmpi_link::wire::record::{Body, HEAD, Kind, RecordError};
+use secmpi_link::wire::record::{Body, HEAD, RecordError, RecordKind};
 use secmpi_link::{Cause, Network, Settings, Span};
 use std::io::{Read, Write};
 use std::time::Duration;
 
-type Record<'a> = (Kind, &'a [u8], &'a [u8]);
+type Record<'a> = (RecordKind, &'a [u8], &'a [u8]);
 
 fn write_all(stream: &mut End, mut bytes: &[u8]) {
     while !bytes.is_empty() {
@@ -18,7 +18,7 @@ fn write_all(stream: &mut End, mut bytes: &[u8]) {
     }
 }
 
-fn shake_hands(world: &Shared, victim: &Node) -> (Interface, End, Session) {
+fn shake_hands(world: &SharedWorld, victim: &SimulatedRank) -> (Interface, End, Session) {
     let credentials = credentials(3, Suite::default());
     let own = credentials.new_interface(Some(3));
     let mut handshake = Handshake::initiate(credentials, own, victim.interface).unwrap();
@@ -57,16 +57,16 @@ fn failure_after(asked: Option<Op>, records: &[Record]) -> Option<Cause> {
 #[test]
 fn a_record_that_was_not_asked_for_or_has_the_wrong_shape_ends_the_connection() {
     let get = Some(Op::Get { into: Span { address: WRITABLE, len: 4 }, from: 0 });
-    assert_eq!(failure_after(get, &[(Kind::GetData, b"", b"four")]), None);
+    assert_eq!(failure_after(get, &[(RecordKind::GetData, b"", b"four")]), None);
     let cases: [(Option<Op>, Record); _] = [
-        (None, (Kind::GetData, b"", b"four")),
-        (None, (Kind::Flushed, b"", b"")),
-        (get, (Kind::GetData, b"", b"five!")),
-        (get, (Kind::Flushed, b"", b"")),
-        (None, (Kind::Put, b"short", b"data")),
-        (None, (Kind::Get, &[0; 16], b"")),
-        (None, (Kind::Flush, b"x", b"")),
-        (None, (Kind::Close, b"", b"x")),
+        (None, (RecordKind::GetData, b"", b"four")),
+        (None, (RecordKind::Flushed, b"", b"")),
+        (get, (RecordKind::GetData, b"", b"five!")),
+        (get, (RecordKind::Flushed, b"", b"")),
+        (None, (RecordKind::Put, b"short", b"data")),
+        (None, (RecordKind::Get, &[0; 16], b"")),
+        (None, (RecordKind::Flush, b"x", b"")),
+        (None, (RecordKind::Close, b"", b"x")),
     ];
     for (asked, record) in cases {
         assert_eq!(failure_after(asked, &[record]), Some(Cause::Record(RecordError::Malformed)), "{record:?}");
@@ -76,7 +76,7 @@ fn a_record_that_was_not_asked_for_or_has_the_wrong_shape_ends_the_connection() 
 #[test]
 fn a_peer_may_leave_only_so_many_requests_unanswered() {
     let long = [0, WRITABLE].map(u64::to_le_bytes).concat();
-    let gets = |count| failure_after(None, &vec![(Kind::Get, &long[..], &[][..]); count]);
+    let gets = |count| failure_after(None, &vec![(RecordKind::Get, &long[..], &[][..]); count]);
     assert_eq!([gets(256), gets(257)], [None, Some(Cause::Record(RecordError::Malformed))]);
 }
 

@@ -1,7 +1,7 @@
 //! Random operations between three nodes, each to itself too.
 
-use crate::node::{Node, Op, WRITABLE, node, pattern};
-use crate::world::{Harm, Shared, world};
+use crate::node::{Op, SimulatedRank, WRITABLE, node, pattern};
+use crate::world::{Harm, SharedWorld, world};
 use crate::{run, seeds};
 use fastrand::Rng;
 use secmpi_link::wire::Suite;
@@ -23,7 +23,7 @@ fn random_op(random: &mut Rng, slot: u64) -> Op {
     }
 }
 
-fn random_nodes(world: &Shared, random: &mut Rng) -> [Node; 3] {
+fn random_nodes(world: &SharedWorld, random: &mut Rng) -> [SimulatedRank; 3] {
     let suite = Suite::ALL[random.usize(..Suite::ALL.len())];
     [0, 1, 2].map(|number| {
         let (record_size, ratchet_bytes) = ([700, 30_000, 1 << 18][random.usize(..3)], random.u64(1..50_000));
@@ -43,8 +43,8 @@ fn random_nodes(world: &Shared, random: &mut Rng) -> [Node; 3] {
 }
 
 /// Runs 150 operations, and then a flush of every connection. Each must end, and the nodes check that it does so once.
-fn exchange(world: &Shared, nodes: &[Node; 3], random: &mut Rng) {
-    let all: Vec<&Node> = nodes.iter().collect();
+fn exchange(world: &SharedWorld, nodes: &[SimulatedRank; 3], random: &mut Rng) {
+    let all: Vec<&SimulatedRank> = nodes.iter().collect();
     for slot in 0..150 {
         let (from, to) = (&nodes[random.usize(..3)], &nodes[random.usize(..3)]);
         let (peer, op) = (from.peer(to), random_op(random, slot));
@@ -62,11 +62,11 @@ fn exchange(world: &Shared, nodes: &[Node; 3], random: &mut Rng) {
             from.submit(from.peer(to), Op::Flush);
         }
     }
-    assert!(run(world, &all, STEP, LIMIT, || nodes.iter().all(Node::is_done)), "an operation never ended");
+    assert!(run(world, &all, STEP, LIMIT, || nodes.iter().all(SimulatedRank::is_done)), "an operation never ended");
 }
 
 /// What arrived is what was sent, in order. If `whole`, nothing is missing.
-fn check(nodes: &[Node; 3], whole: bool) {
+fn check(nodes: &[SimulatedRank; 3], whole: bool) {
     for (from, to) in nodes.iter().flat_map(|from| nodes.iter().map(move |to| (from, to))) {
         let (peer, mut sent) = (from.peer(to), Vec::new());
         for (number, &(_, op, outcome)) in from.ops.borrow().iter().enumerate().filter(|(_, op)| op.0 == peer) {

@@ -35,9 +35,9 @@ pub struct World {
     pub capture: Option<Vec<u8>>,
 }
 
-pub type Shared = Rc<RefCell<World>>;
+pub type SharedWorld = Rc<RefCell<World>>;
 
-pub fn world(seed: u64) -> Shared {
+pub fn world(seed: u64) -> SharedWorld {
     let mut random = Rng::with_seed(seed);
     let capacity = [200, 5000, 400_000][random.usize(..3)];
     let backlogs = (0..4).map(|_| VecDeque::new()).collect();
@@ -155,13 +155,13 @@ impl Stream for End {
 
 /// One node's view of the world. It reports exactly what epoll would, so a missed wake-up stalls the test.
 pub struct Port {
-    world: Shared,
+    world: SharedWorld,
     own: usize,
     watched: Vec<(Rc<RefCell<Pipe>>, usize, Token, bool)>,
 }
 
 impl Port {
-    pub fn new(world: &Shared, own: usize) -> Self {
+    pub fn new(world: &SharedWorld, own: usize) -> Self {
         Self { world: world.clone(), own, watched: Vec::new() }
     }
 }

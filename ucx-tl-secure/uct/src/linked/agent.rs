@@ -1,10 +1,11 @@
 //! The host behind the face of an agent.
 
-use super::host;
+use super::host::host;
 use secmpi_link::wire::SigningKey;
 use secmpi_proto::rank::{Grant, Report};
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicU64;
 
 pub(crate) struct Agent;
 
@@ -16,6 +17,10 @@ impl Agent {
 
     pub(crate) fn report(&self, report: &Report) -> bool {
         host().report(report)
+    }
+
+    pub(crate) fn sealed_bytes(&self) -> &AtomicU64 {
+        host().sealed_bytes()
     }
 
     pub(crate) fn blank_socket(&self, _family: u8) -> io::Result<OwnedFd> {

@@ -4,7 +4,6 @@ use secmpi_link::{Network, Stream, Token};
 use std::any::Any;
 use std::io::{self, Read, Write};
 use std::net::SocketAddr;
-use std::ops::RangeInclusive;
 use std::time::Duration;
 
 trait AnyStream: Stream + Any {}
@@ -24,10 +23,6 @@ pub struct Tcp {
 impl Tcp {
     pub fn new(port: u16, network: impl Network<Address = SocketAddr, Stream: 'static> + 'static) -> Self {
         Self { port, network: Box::new(Boxing(network)) }
-    }
-
-    pub(crate) fn listen<SocketOptions>(_ports: RangeInclusive<u16>, _: SocketOptions) -> io::Result<Self> {
-        super::host().listen()
     }
 
     pub(crate) fn port(&self) -> u16 {

@@ -6,12 +6,13 @@ use std::ffi::{CStr, c_uint};
 macro_rules! symbols {
     ($($name:ident)*) => {
         unsafe extern "C" {
-            $(static $name: u8;)*
+            // Mutable, since UCX and sectcp both write to some of them.
+            $(static mut $name: u8;)*
         }
 
         pub(crate) fn find(name: &CStr) -> Option<Handle> {
             match name.to_str().ok()? {
-                $(stringify!($name) => Some((&raw const $name).cast_mut().cast()),)*
+                $(stringify!($name) => Some((&raw mut $name).cast()),)*
                 _ => None,
             }
         }

@@ -3,14 +3,10 @@
 use super::gcm::Gcm;
 #[cfg(has_ring)]
 use super::gcm_avx2::{Avx2Gcm, in_place};
-use super::{KeyMemoryError, Locked, libaegis, sodium};
+use super::{KeyMemoryError, Locked, NONCE, TAG, libaegis, sodium};
 use crate::Suite;
 use std::ptr::{null, null_mut};
 use std::sync::Once;
-
-pub(crate) const TAG: usize = 16;
-/// AEGIS uses all of these bytes, the other ciphers the first twelve.
-pub(crate) const NONCE: usize = 16;
 
 /// A keyed cipher. In a forked child it neither seals nor opens.
 pub(crate) enum Aead {

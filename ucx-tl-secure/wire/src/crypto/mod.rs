@@ -8,12 +8,14 @@ mod gcm_avx2;
 mod known_answers;
 mod libaegis;
 mod locked;
+mod sizes;
 pub(crate) mod sodium;
 
-pub(crate) use aead::{Aead, NONCE, TAG};
+pub(crate) use aead::Aead;
 pub(crate) use known_answers::self_test;
 pub use locked::KeyMemoryError;
 pub(crate) use locked::Locked;
+pub(crate) use sizes::{NONCE, TAG};
 pub use sodium::random;
 
 /// The SHA-256 digest of `data`.

@@ -11,16 +11,18 @@
 //! Hello and Verdict are TLS application data. [`Handshake::input`] asks for no byte beyond the current TLS record,
 //! so rustls never sees one of our records.
 
+mod error;
 mod messages;
 #[cfg(test)]
 mod tests;
 
+pub use error::HandshakeError;
 pub use messages::Interface;
 
 use crate::crypto::self_test;
 use crate::keys::{Keys, SECRET};
 use crate::record::{Opener, Sealer};
-use crate::{InterfaceId, KeyMemoryError, PublicKey, Roster, SigningKey, Suite, tls};
+use crate::{InterfaceId, PublicKey, Roster, SigningKey, Suite, tls};
 use messages::{Hello, Verdict};
 use rustls::{ClientConnection, Connection, ServerConfig, ServerConnection};
 use std::collections::HashMap;
@@ -32,34 +34,6 @@ const VERSION: u8 = 1;
 const TLS_HEADER: usize = 5;
 /// A whole handshake is about 1.8 KB each way; this bounds what a stranger can make us hold or parse.
 const MAX_INPUT: usize = 8 << 10;
-
-#[derive(Debug, thiserror::Error)]
-pub enum HandshakeError {
-    #[error("the other end does not speak sectcp")]
-    NotSectcp,
-    #[error("the other end did not prove the key that the job's roster lists")]
-    WrongKey,
-    #[error("the TLS handshake failed: {0}")]
-    Tls(rustls::Error),
-    #[error("the other end belongs to another job")]
-    OtherJob,
-    #[error("the connection was steered to another rank than the one meant")]
-    OtherInterface,
-    #[error("the two ranks already have a connection")]
-    Duplicate,
-    #[error("this node's key is not in the job's roster")]
-    NotInRoster,
-    #[error("this processor computes {0} wrongly; under QEMU 7 use `-cpu max,-vaes`, or choose another suite")]
-    SelfTest(Suite),
-    #[error(transparent)]
-    KeyMemory(#[from] KeyMemoryError),
-}
-
-impl From<rustls::Error> for HandshakeError {
-    fn from(error: rustls::Error) -> Self {
-        if matches!(error, rustls::Error::InvalidCertificate(_)) { Self::WrongKey } else { Self::Tls(error) }
-    }
-}
 
 /// What a rank needs to shake hands: its node's key, the roster and the job's suite.
 pub struct Credentials {

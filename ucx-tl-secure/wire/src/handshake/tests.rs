@@ -1,5 +1,5 @@
 use super::*;
-use crate::record::{Body, HEAD, Kind, RecordError};
+use crate::record::{Body, HEAD, RecordError, RecordKind};
 use crate::{Assurance, JobId, Member};
 
 /// The credentials of the node with seed `own`, in a job of the nodes with the seeds `members`.
@@ -66,7 +66,7 @@ fn two_members_agree_on_a_key_for_each_direction_however_the_stream_is_split() {
             run(sides(a.clone(), b, |meant| meant), piece, true, |_, _| {}).map(|s| s.unwrap().unwrap());
         assert_eq!([a.describe(&one.peer), a.describe(&two.peer)], ["rank 7 on n2", "rank 4 on n1"]);
         let mut record = [0; HEAD];
-        one.sealer.seal(Kind::Message, 1, b"ping", Body::NONE, &mut record).unwrap();
+        one.sealer.seal(RecordKind::Message, 1, b"ping", Body::NONE, &mut record).unwrap();
         assert_eq!(two.opener.open_head(&record).unwrap().inline(), b"ping");
         assert_eq!(one.opener.open_head(&record).unwrap_err(), RecordError::BadTag, "a reflected record");
     }

@@ -36,7 +36,7 @@ const FLAG_RATCHET: u8 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
-pub enum Kind {
+pub enum RecordKind {
     /// An active message for handler `id`: the inline bytes, then the body.
     Message = 1,
     /// Write the body at the inline address.
@@ -52,7 +52,7 @@ pub enum Kind {
     Close = 7,
 }
 
-impl Kind {
+impl RecordKind {
     const ALL: [Self; 7] =
         [Self::Message, Self::Put, Self::Get, Self::GetData, Self::Flush, Self::Flushed, Self::Close];
 }

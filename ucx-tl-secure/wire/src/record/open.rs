@@ -6,17 +6,17 @@ use crate::keys::{Keys, Part};
 /// An authenticated head whose lengths are within the limits.
 #[derive(Clone, Copy, Debug)]
 pub struct Head {
-    kind: Kind,
+    kind: RecordKind,
     plain: [u8; PLAIN_HEAD],
 }
 
 impl Head {
     fn parse(plain: [u8; PLAIN_HEAD]) -> Option<Self> {
-        let head = Self { kind: *Kind::ALL.get(usize::from(plain[0]).checked_sub(1)?)?, plain };
+        let head = Self { kind: *RecordKind::ALL.get(usize::from(plain[0]).checked_sub(1)?)?, plain };
         (fits(plain[2].into(), head.body_len()) && plain[3] & !FLAG_RATCHET == 0).then_some(head)
     }
 
-    pub fn kind(&self) -> Kind {
+    pub fn kind(&self) -> RecordKind {
         self.kind
     }
 

@@ -41,7 +41,7 @@ impl Sealer {
     #[inline]
     pub fn seal(
         &mut self,
-        kind: Kind,
+        kind: RecordKind,
         id: u8,
         inline: &[u8],
         body: Body<'_>,
@@ -87,7 +87,7 @@ pub struct Reserved<'a> {
 }
 
 impl Reserved<'_> {
-    pub fn seal(self, kind: Kind, inline: &[u8], body: &[u8], out: &mut [u8]) -> Result<(), RecordError> {
+    pub fn seal(self, kind: RecordKind, inline: &[u8], body: &[u8], out: &mut [u8]) -> Result<(), RecordError> {
         seal_record(self.keys, self.number, [kind as u8, 0, 0, 0], inline, Some(body), &mut out[..HEAD + self.body])
     }
 }

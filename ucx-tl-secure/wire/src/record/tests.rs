@@ -18,7 +18,7 @@ fn stream(suite: Suite, random: &mut Rng) -> (Vec<Vec<u8>>, Vec<Vec<u8>>) {
         random.fill(&mut message);
         let mut record = [&[0; HEAD], &message[inline..]].concat();
         let source = if random.bool() { Body::From(&message[inline..]) } else { Body::InPlace(body) };
-        assert_eq!(sealer.seal(Kind::Message, 3, &message[..inline], source, &mut record), Ok(HEAD + body));
+        assert_eq!(sealer.seal(RecordKind::Message, 3, &message[..inline], source, &mut record), Ok(HEAD + body));
         (message, record)
     };
     (0..12).map(&mut one).unzip()
@@ -87,8 +87,8 @@ fn a_bad_body_is_wiped_and_nothing_opens_afterwards() {
     for suite in Suite::ALL {
         let (mut sealer, mut opener) = (Sealer::new(keys(suite)), Opener::new(keys(suite)));
         let (mut record, mut next, mut out) = ([0; HEAD + 100], [0; HEAD], [1; 100]);
-        sealer.seal(Kind::GetData, 0, &[], Body::From(&[7; 100]), &mut record).unwrap();
-        sealer.seal(Kind::Close, 0, &[], Body::NONE, &mut next).unwrap();
+        sealer.seal(RecordKind::GetData, 0, &[], Body::From(&[7; 100]), &mut record).unwrap();
+        sealer.seal(RecordKind::Close, 0, &[], Body::NONE, &mut next).unwrap();
         record[HEAD + 99] ^= 1;
         opener.open_head(record.first_chunk().unwrap()).unwrap();
         assert_eq!(opener.open_body(Some(&record[HEAD..]), &mut out), Err(RecordError::BadTag));
@@ -116,7 +116,7 @@ fn a_genuine_head_beyond_the_limits_is_refused() {
 fn a_forked_child_cannot_seal() {
     for suite in Suite::ALL {
         let mut sealer = Sealer::new(keys(suite));
-        let mut seal = || sealer.seal(Kind::Message, 0, b"x", Body::NONE, &mut [0; HEAD]);
+        let mut seal = || sealer.seal(RecordKind::Message, 0, b"x", Body::NONE, &mut [0; HEAD]);
         let mut status = -1;
         // SAFETY: the child allocates nothing, takes no lock, and exits.
         unsafe {
@@ -135,8 +135,8 @@ fn the_specifications_vectors_hold() {
     for suite in Suite::ALL {
         let (mut sealer, mut out) = (Sealer::new(keys(suite)), [0; 2 * HEAD + 6]);
         sealer.ratchet_every(1);
-        let first = sealer.seal(Kind::Message, 5, b"hello", Body::From(b" world"), &mut out).unwrap();
-        sealer.seal(Kind::Close, 0, &[], Body::NONE, &mut out[first..]).unwrap();
+        let first = sealer.seal(RecordKind::Message, 5, b"hello", Body::From(b" world"), &mut out).unwrap();
+        sealer.seal(RecordKind::Close, 0, &[], Body::NONE, &mut out[first..]).unwrap();
         assert!(
             specification.contains(&format!("{}:{}", suite.name(), hex::encode(out))),
             "{suite}: {}",

@@ -4,6 +4,7 @@ mod files;
 mod pmi;
 
 use std::io;
+use std::sync::atomic::AtomicU64;
 
 use secmpi_proto::rank::{Grant, Report};
 use secmpi_wire::SigningKey;
@@ -19,6 +20,10 @@ impl Host for Job {
 
     fn report(&self, report: &Report) -> bool {
         self.report(report)
+    }
+
+    fn sealed_bytes(&self) -> &AtomicU64 {
+        self.sealed_bytes
     }
 
     fn listen(&'static self) -> io::Result<Listener> {
