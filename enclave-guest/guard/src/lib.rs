@@ -3,18 +3,20 @@
 //!
 //! * In every process, Open MPI reads the agent's settings whatever flags and files say (`environment`,
 //!   `overrides`), and the settings and preloads survive `exec` (`exec`).
-//! * Launchers and their daemons start well prepared (`launcher`), know the node by the job's name for it (`identity`),
+//! * Launchers and their daemons start well prepared (`launcher`), know the node by the job's name for it (`hostname`),
 //!   tell the agent of each rank's start and end (`ranks`), and leave ranks their grace period (`grace`).
 //! * MPI-IO across nodes is refused in a directory that they do not share (`shared_files`).
-//! * Where a job has no private network, Unix sockets stand in for Open MPI's own TCP (`sockets`).
+//! * Launchers' packets are marked (`sockets`).
+//! * Where a job has no private network, Unix sockets stand in for Open MPI's own TCP (`fallback`).
 //!
 //! Outside a job every function is the C library's.
 
 mod agent;
 mod environment;
 mod exec;
+mod fallback;
 mod grace;
-mod identity;
+mod hostname;
 mod launcher;
 mod next;
 mod node;

@@ -12,7 +12,7 @@ use crate::message::{self, RawPath, Reply};
 use crate::plan::Plan;
 use crate::serve::Server;
 use crate::spec::Isolation;
-use crate::{bare, capabilities, directory, fuse, network, processes, seccomp, spawn, view};
+use crate::{capabilities, directory, fallback, fuse, network, processes, seccomp, spawn, view};
 
 /// The status with which init asks to be started again, without a PID namespace.
 pub(crate) const NO_FRESH_PROC: i32 = 3;
@@ -46,7 +46,7 @@ fn serve(plan: &Plan, keeper: &OwnedFd) -> Result<std::convert::Infallible> {
     let shares: Vec<PathBuf> = plan.shares.iter().map(real).collect::<Result<_>>()?;
     capabilities::allow_filters()?;
     let closed = match plan.isolation {
-        Isolation::Bare => Some(bare::close_ways_out(&shares)?),
+        Isolation::Bare => Some(fallback::close_ways_out(&shares)?),
         _ => view::build(plan, &shares).map(|()| None)?,
     };
     let fuse = plan.volume.map(|volume| fuse::mount_volume(volume, &plan.user)).transpose()?;

@@ -5,14 +5,14 @@
 //! When one of the three processes dies, the others end the job.
 
 mod automounts;
-mod bare;
 mod bind;
 mod capabilities;
+mod connection_attempts;
 mod directory;
+mod fallback;
 mod fuse;
 mod init;
 mod keeper;
-mod knocks;
 mod message;
 mod mounts;
 mod names;
@@ -30,10 +30,10 @@ mod spec;
 mod user;
 mod view;
 
+pub use connection_attempts::ConnectionAttempts;
 pub use directory::bare_parent;
 pub use fuse::VOLUME;
 pub use keeper::init;
-pub use knocks::Knocks;
 pub use plan::raise_file_limit;
 pub use probe::{Ability, probe};
 pub use sandbox::{INIT_VERB, Process, Sandbox};

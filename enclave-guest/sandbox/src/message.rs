@@ -64,7 +64,7 @@ pub(crate) enum Call {
         name: String,
     },
     ListenTcp(SocketAddr),
-    WatchKnocks,
+    WatchConnectionAttempts,
     /// Answered with its name.
     UserNamespace,
     /// Answered with [`Found`].

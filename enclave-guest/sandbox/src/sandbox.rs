@@ -16,7 +16,7 @@ use tokio::net::{TcpListener, UdpSocket, UnixListener, UnixStream};
 use tokio::process::Child;
 use tokio::sync::{Mutex, OnceCell};
 
-use crate::knocks::Knocks;
+use crate::connection_attempts::ConnectionAttempts;
 use crate::message::{self, Call, Found, Program, RawPath, Reply};
 use crate::plan::{Plan, SHM};
 use crate::spec::{Command, Devices, Isolation, Place, Spec};
@@ -150,8 +150,8 @@ impl Sandbox {
     }
 
     /// Watches for the TCP connections that this node is asked for inside the job's network.
-    pub async fn knocks(&self) -> Result<Knocks> {
-        Ok(Knocks(UdpSocket::from_std(self.call_for_socket(Call::WatchKnocks).await?)?))
+    pub async fn connection_attempts(&self) -> Result<ConnectionAttempts> {
+        Ok(ConnectionAttempts(UdpSocket::from_std(self.call_for_socket(Call::WatchConnectionAttempts).await?)?))
     }
 
     /// What `/proc/self/ns/user` leads to for the job's processes, unless they start a container.

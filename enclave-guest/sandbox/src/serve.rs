@@ -15,7 +15,7 @@ use rustix::process::Signal;
 use crate::message::{self, Call, Found, RawPath, Reply};
 use crate::mounts::{Mounts, is_below};
 use crate::plan::Plan;
-use crate::{knocks, processes, spawn};
+use crate::{connection_attempts, processes, spawn};
 
 pub(crate) struct Server<'a> {
     pub plan: &'a Plan,
@@ -54,7 +54,9 @@ impl Server<'_> {
                 rustix::net::listen(&listener, libc::SOMAXCONN)?;
                 made = Some(listener.into());
             }
-            Call::WatchKnocks => made = Some(knocks::open().context("cannot watch the job's connections")?),
+            Call::WatchConnectionAttempts => {
+                made = Some(connection_attempts::open().context("cannot watch the job's connections")?)
+            }
             Call::UserNamespace => {
                 // A kernel without user namespaces has no such link.
                 let name = std::fs::read_link("/proc/self/ns/user").unwrap_or_default().display().to_string();

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result, ensure};
 use secmpi_proto::control::OwnerRequest;
 use secmpi_proto::plan::{MAX_ALLOWED, Plan, Service};
-use secmpi_sandbox::{Knocks, Network};
+use secmpi_sandbox::{ConnectionAttempts, Network};
 use tokio::io::copy_bidirectional;
 use tokio::net::{TcpListener, TcpStream, lookup_host};
 
@@ -63,16 +63,16 @@ pub(super) async fn open(job: &Rc<Job>) -> Result<()> {
         job.spawn(accept(job.clone(), listener.with_context(|| format!("cannot open --allow {service}"))?, index));
     }
     if !allowed.is_empty() {
-        job.spawn(note_other_ports(job.clone(), member.sandbox.knocks().await?));
+        job.spawn(note_other_ports(job.clone(), member.sandbox.connection_attempts().await?));
     }
     Ok(())
 }
 
 /// A licence server, for one, sends its client on to a second port.
-async fn note_other_ports(job: Rc<Job>, knocks: Knocks) -> Result<()> {
+async fn note_other_ports(job: Rc<Job>, attempts: ConnectionAttempts) -> Result<()> {
     let allowed = &job.member()?.plan.ways_out.allowed;
     loop {
-        let to = knocks.next().await?;
+        let to = attempts.next().await?;
         let mut there = allowed.iter().filter(|service| inside(allowed, service) == *to.ip() && !to.ip().is_loopback());
         if let Some(Service { host, .. }) = there.clone().next().filter(|_| !there.any(|one| one.port == to.port())) {
             job.note_blocked(format!("{host}:{}", to.port()));

@@ -1,5 +1,4 @@
-//! The node as MPI sees it. Launchers get the job's name for it. Without a private network they get no name service,
-//! and every process gets one made-up interface beside loopback.
+//! Every process sees one made-up interface beside loopback, and launchers get no name service.
 //!
 //! The host's own names and interfaces then cannot merge two nodes, or leave a daemon without an address.
 
@@ -8,27 +7,13 @@ use std::net::Ipv4Addr;
 
 use libc::{addrinfo, ifconf, ifreq};
 
+use super::sockets::socket_address;
 use crate::next::{fail, next};
 use crate::node;
-use crate::sockets::socket_address;
 
 const INTERFACE: &CStr = c"secmpi0";
 const INTERFACE_INDEX: c_int = 2;
 const NETMASK: Ipv4Addr = Ipv4Addr::new(255, 255, 0, 0);
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn gethostname(buffer: *mut c_char, length: usize) -> c_int {
-    match node::daemon().map(|node| node.name.as_bytes_with_nul()) {
-        Some(name) if name.len() > length => fail(libc::ENAMETOOLONG),
-        Some(name) => {
-            // SAFETY: the caller's buffer has `length` bytes.
-            unsafe { buffer.copy_from_nonoverlapping(name.as_ptr().cast(), name.len()) };
-            0
-        }
-        // SAFETY: the arguments and the type are gethostname's.
-        None => unsafe { next!(gethostname: fn(*mut c_char, usize) -> c_int)(buffer, length) },
-    }
-}
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn getaddrinfo(

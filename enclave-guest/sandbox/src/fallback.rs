@@ -1,6 +1,9 @@
-//! Without a mount namespace, Landlock closes network file systems and RDMA devices.
+//! The fallback for nodes that forbid namespaces: Landlock closes network file systems and RDMA devices.
 //!
-//! Its rules only allow, and cover all below a directory. So a path is closed by allowing everything beside the way
+//! There the filter in `seccomp` refuses every Internet socket, and the guard's `fallback` module, which must live in
+//! a preload, gives Open MPI stand-ins for them.
+//!
+//! Landlock's rules only allow, and cover all below a directory. So a path is closed by allowing everything beside the way
 //! to it, and nothing new can be made in the directories on that way.
 
 use std::fs::{self, File};

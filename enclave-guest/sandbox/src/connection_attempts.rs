@@ -29,9 +29,9 @@ pub(crate) fn open() -> io::Result<OwnedFd> {
     Ok(socket.into())
 }
 
-pub struct Knocks(pub(crate) UdpSocket);
+pub struct ConnectionAttempts(pub(crate) UdpSocket);
 
-impl Knocks {
+impl ConnectionAttempts {
     /// Where the next attempt goes.
     pub async fn next(&self) -> io::Result<SocketAddrV4> {
         let mut packet = [0; ENOUGH];
