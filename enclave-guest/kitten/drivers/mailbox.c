@@ -7,7 +7,6 @@
 #include <arch/unistd.h>
 #include <arch/vsyscall.h>
 
-static bool use_rings;
 /* A message that Hafnium has handed over, and that no read has taken yet. */
 static bool holding;
 static size_t held_length;
@@ -28,7 +27,7 @@ static ssize_t mailbox_read(struct file *file, char __user *buffer, size_t capac
 {
 	ssize_t result;
 
-	if (!holding && use_rings)
+	if (!holding && secmpi_uses_rings)
 		return secmpi_ring_read(buffer, capacity);
 	if (!holding)
 		hold(hvc(FFA_MSG_POLL, 0, 0, 0));
@@ -44,7 +43,7 @@ static ssize_t mailbox_read(struct file *file, char __user *buffer, size_t capac
 
 static ssize_t mailbox_write(struct file *file, const char __user *frame, size_t length, loff_t *offset)
 {
-	return use_rings ? secmpi_ring_write(frame, length) : secmpi_send(PRIMARY_VM, frame, length);
+	return secmpi_uses_rings ? secmpi_ring_write(frame, length) : secmpi_send(PRIMARY_VM, frame, length);
 }
 
 static long mailbox_request(struct file *file, unsigned int request, unsigned long argument)
@@ -52,25 +51,13 @@ static long mailbox_request(struct file *file, unsigned int request, unsigned lo
 	switch (request) {
 	case SECMPI_WAIT:
 		if (!holding)
-			hold(use_rings ? secmpi_ring_wait() : hvc(FFA_MSG_WAIT, 0, 0, 0));
+			hold(secmpi_uses_rings ? secmpi_ring_wait() : hvc(FFA_MSG_WAIT, 0, 0, 0));
 		return 0;
 	case SECMPI_SEAL:
 		secmpi_seal_log();
 		return 0;
 	}
 	return -ENOTTY;
-}
-
-/* Tells the relay that this VM is gone, so that its peers need not wait for it. */
-void secmpi_halt(void)
-{
-	local_irq_disable();
-	/* The primary first takes what is left in the ring. */
-	if (use_rings)
-		hvc(FFA_YIELD, 0, 0, 0);
-	hvc(FFA_MSG_SEND, (u32)own_vm() << 16 | PRIMARY_VM, 0, 0);
-	for (;;)
-		asm volatile("wfi");
 }
 
 static const struct kfs_fops mailbox_operations = {
@@ -85,8 +72,7 @@ static int mailbox_init(void)
 		return 0;
 	if (secmpi_map_mailbox())
 		return -EIO;
-	use_rings = of_find_compatible_node(NULL, NULL, "secmpi,rings");
-	if (use_rings && secmpi_start_rings())
+	if (of_find_compatible_node(NULL, NULL, "secmpi,rings") && secmpi_start_rings())
 		panic(SECMPI_INTERFACE ": Hafnium refused to share the rings with the primary");
 	/* A secondary ends with its agent. */
 	syscall_register(__NR_exit_group, (syscall_ptr_t)secmpi_halt);

@@ -8,6 +8,8 @@
 #include <lwk/interrupt.h>
 #include <arch/irqchip.h>
 
+bool secmpi_uses_rings;
+
 static struct rings shared;
 static struct ring_end outgoing = { &shared.to_primary }, incoming = { &shared.to_secondary };
 
@@ -60,6 +62,7 @@ int secmpi_start_rings(void)
 {
 	u64 handle;
 
+	secmpi_uses_rings = true;
 	irq_request(RING_DOORBELL, doorbell, 0, "secmpi-ring", NULL);
 	irqchip_enable_irq(RING_DOORBELL, IRQ_EDGE_TRIGGERED);
 	if (secmpi_offer_pages(PRIMARY_VM, __pa(&shared), RING_PAGES, &handle))

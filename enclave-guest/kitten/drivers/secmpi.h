@@ -116,13 +116,19 @@ int secmpi_offer_pages(u16 vm, u64 address, u32 count, u64 *handle);
 int secmpi_accept_pages(u16 vm, u64 handle, u32 count, u64 *address);
 
 /* ring.c: a secondary's end of its rings. */
+extern bool secmpi_uses_rings;
 int secmpi_start_rings(void);
 ssize_t secmpi_ring_read(char __user *buffer, size_t capacity);
 ssize_t secmpi_ring_write(const char __user *frame, size_t length);
 struct hvc_result secmpi_ring_wait(void);
 
+/* vms.c */
 long secmpi_vms_request(struct file *file, unsigned int request, unsigned long argument);
+
+/* secmpi_log.c */
 void secmpi_seal_log(void);
+
+/* halt.c */
 void secmpi_halt(void) __attribute__((noreturn));
 
 #endif

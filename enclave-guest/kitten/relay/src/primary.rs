@@ -1,6 +1,6 @@
 //! What the relay does as the only program of a primary VM, whichever kernel that has.
 
-use crate::{Board, Relay};
+use crate::relay::{Board, Relay};
 use secmpi_stream::device::{Outcome, Vms};
 use secmpi_stream::frame::{self, MAILBOX_SIZE};
 use std::io;

@@ -1,7 +1,7 @@
 //! The devices of secmpi's Kitten drivers. `../drivers/secmpi.h` holds the same numbers.
 
-use crate::frame::{self, MAILBOX_SIZE};
-use crate::{Address, Carrier};
+use crate::frame::{self, Address, MAILBOX_SIZE};
+use crate::stack::Carrier;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::AsRawFd;

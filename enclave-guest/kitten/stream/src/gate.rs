@@ -3,7 +3,9 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 
-use crate::{AGENT_PORT, Address, Stack, Stream};
+use crate::frame::Address;
+use crate::segment::AGENT_PORT;
+use crate::stack::{Stack, Stream};
 
 /// Beyond this many connections the oldest is dropped. An owner's session then makes another.
 const MAX_CONNECTIONS: usize = 64;
@@ -12,10 +14,10 @@ const BUFFER: usize = 64 << 10;
 pub struct Gate {
     listener: TcpListener,
     vm: Address,
-    connections: Vec<Connection>,
+    connections: Vec<OwnerConnection>,
 }
 
-struct Connection {
+struct OwnerConnection {
     owner: TcpStream,
     agent: Stream,
     /// What was read from each and not yet written to the other.
@@ -37,7 +39,7 @@ impl Gate {
         while let Ok((owner, _)) = self.listener.accept() {
             if owner.set_nonblocking(true).and_then(|()| owner.set_nodelay(true)).is_ok() {
                 self.connections.drain(..self.connections.len() / MAX_CONNECTIONS);
-                self.connections.push(Connection {
+                self.connections.push(OwnerConnection {
                     owner,
                     agent: stack.connect(self.vm, AGENT_PORT),
                     held: Default::default(),
@@ -45,7 +47,7 @@ impl Gate {
             }
         }
         let mut is_up = true;
-        self.connections.retain_mut(|Connection { owner, agent, held: [inward, outward] }| {
+        self.connections.retain_mut(|OwnerConnection { owner, agent, held: [inward, outward] }| {
             let moved = pass(agent, outward, owner).and(pass(owner, inward, agent));
             is_up &= !moved.as_ref().is_err_and(|error| error.kind() == ErrorKind::HostUnreachable);
             moved.is_ok()

@@ -1,7 +1,7 @@
 //! All the streams of one VM, over whatever carries its packets.
 
-use crate::Address;
 use crate::connection::Connection;
+use crate::frame::Address;
 use crate::segment::{FROM_OPENER, OPEN, RESET, Segment};
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind};
