@@ -134,37 +134,76 @@ fn check_entropy() -> io::Result<()> {
     (length == 16 && bytes != [0; 16]).then_some(()).ok_or_else(missing)
 }
 
+/// Fills every SIMD register with 0xa5, runs the instructions, and gives the registers' 512 bytes.
+#[cfg(target_arch = "aarch64")]
+macro_rules! vector_registers_after {
+    ([$($instruction:literal),*], $($operands:tt)*) => {{
+        let mut registers = [0u8; 512];
+        std::arch::asm!(
+            ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31",
+            "movi v\\n\\().16b, #0xa5",
+            ".endr",
+            $($instruction,)*
+            ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31",
+            "str q\\n, [x9], #16",
+            ".endr",
+            in("x9") registers.as_mut_ptr(),
+            $($operands)*,
+            clobber_abi("C"),
+        );
+        registers
+    }};
+}
+
 /// Kitten does not save a program's SIMD registers when it enters the kernel, so a kernel that uses them corrupts
-/// keys and results. This holds values in them across a few system calls and ticks.
+/// keys and results. This holds values in them across two system calls and a tick.
 #[cfg(target_arch = "aarch64")]
 fn check_vector_registers() -> io::Result<()> {
-    let (pause, mut scratch) = (libc::timespec { tv_sec: 0, tv_nsec: 20_000_000 }, [0u8; 512]);
-    let calls = [
-        (libc::SYS_nanosleep, (&raw const pause) as usize, 0),
-        (libc::SYS_clock_gettime, 0, scratch.as_mut_ptr() as usize),
-        (libc::SYS_openat, libc::AT_FDCWD as usize, c"/absent".as_ptr() as usize),
-    ];
-    for (call, first, second) in calls {
-        let mut after = [0u8; 512];
-        // SAFETY: the calls get valid pointers, the stores fill `after` exactly, and the clobbers are declared.
-        unsafe {
-            std::arch::asm!(
-                ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31",
-                "movi v\\n\\().16b, #0xa5",
-                ".endr",
-                "svc #0",
-                ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31",
-                "str q\\n, [x9], #16",
-                ".endr",
-                in("x8") call, in("x0") first, in("x1") second, in("x2") 0, in("x9") after.as_mut_ptr(),
-                clobber_abi("C"),
-            );
-        }
-        if after != [0xa5; 512] {
-            return Err(io::Error::other("the kernel overwrites SIMD registers; it must keep to the general ones"));
-        }
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: both calls get valid pointers, and the time that one writes fits in `time`.
+    let seen = unsafe {
+        [
+            vector_registers_after_call(libc::SYS_clock_gettime, 0, (&raw mut time) as usize),
+            vector_registers_after_call(libc::SYS_openat, libc::AT_FDCWD as usize, c"/absent".as_ptr() as usize),
+            vector_registers_after_tick(),
+        ]
+    };
+    if seen.iter().any(|registers| *registers != [0xa5; 512]) {
+        return Err(io::Error::other("the kernel overwrites SIMD registers; it must keep to the general ones"));
     }
     Ok(())
+}
+
+/// # Safety
+///
+/// The system call must be sound with these two arguments, and a third of 0.
+#[cfg(target_arch = "aarch64")]
+unsafe fn vector_registers_after_call(call: libc::c_long, first: usize, second: usize) -> [u8; 512] {
+    // SAFETY: the caller vouches for the call, the stores fill the macro's array exactly, and the clobbers are declared.
+    unsafe { vector_registers_after!(["svc #0"], in("x8") call, in("x0") first, in("x1") second, in("x2") 0) }
+}
+
+/// Spins on the virtual counter for 1/16 s, which is longer than the slowest tick. It must not sleep instead: now and
+/// then, Kitten never wakes a program from `nanosleep`.
+#[cfg(target_arch = "aarch64")]
+fn vector_registers_after_tick() -> [u8; 512] {
+    // SAFETY: our drivers let programs read the counter, the stores fill the macro's array exactly, and the clobbers
+    // are declared.
+    unsafe {
+        vector_registers_after!(
+            [
+                "mrs x0, cntfrq_el0",
+                "mrs x1, cntvct_el0",
+                "add x1, x1, x0, lsr #4",
+                "2:",
+                "mrs x0, cntvct_el0",
+                "cmp x0, x1",
+                "b.lo 2b"
+            ],
+            out("x0") _,
+            out("x1") _
+        )
+    }
 }
 
 fn take_handover() -> io::Result<(PublicKey, HafniumAttester)> {
