@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, RwLock};
 use std::thread;
 use std::time::SystemTime;
 
-use crate::Pcap;
+use crate::capture::Pcap;
 
 /// QEMU's own limit.
 const MAX_FRAME: u32 = 69_632;

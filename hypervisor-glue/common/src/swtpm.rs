@@ -10,7 +10,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use crate::Child;
+use crate::child::Child;
 
 /// A TPM that is off until QEMU drives it through the socket.
 pub fn for_qemu(log: &Path, state: &str) -> io::Result<(Child, UnixStream)> {

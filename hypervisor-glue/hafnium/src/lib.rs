@@ -1,21 +1,21 @@
-//! Arm nodes. A [`Node`] describes the VMs, [`pack`] makes the signed bundle that holds Hafnium and their images,
+//! Arm nodes. A [`NodeLayout`] describes the VMs, [`pack`] makes the signed bundle that holds Hafnium and their images,
 //! and a [`Machine`] boots it through the measuring loader, under QEMU. A supervisor keeps a cluster's machines
-//! running, and [`Control`] is the hold on it.
+//! running, as its [`ClusterSpec`] says.
 
 mod bundle;
-mod control;
 mod cpio;
 mod images;
+mod layout;
 mod machine;
-mod node;
 mod pack;
+mod spec;
 mod supervisor;
 mod trees;
 
 pub use bundle::SignedBundle;
-pub use control::{Control, Spec, VmState};
 pub use images::{ImageError, Images, check_hafnium, check_kitten};
+pub use layout::{LayoutError, NodeLayout, Partition, Primary};
 pub use machine::{Board, Machine, MachineError};
-pub use node::{Node, NodeError, Partition, Primary};
 pub use pack::pack;
+pub use spec::{ClusterSpec, board_directory};
 pub use supervisor::supervise;

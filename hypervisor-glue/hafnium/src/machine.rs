@@ -1,11 +1,12 @@
 //! One emulated board: QEMU and its software TPM, with their files in a directory.
 
-use crate::{Node, SignedBundle};
+use crate::bundle::SignedBundle;
+use crate::layout::NodeLayout;
 use secmpi_boot::board::{BUNDLE, LOADER, MIB, OWNER_OFFSET};
 use secmpi_boot::tpm::{Tpm, TpmError};
-use secmpi_glue::{Child, swtpm};
+use secmpi_glue::{Child, connect_in, swtpm};
 use serde::{Deserialize, Serialize};
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
@@ -49,7 +50,7 @@ pub struct Board {
 
 impl Board {
     /// A `model` with properties is taken as it is.
-    pub fn new(node: &Node, model: Option<&str>) -> Result<Self, MachineError> {
+    pub fn new(node: &NodeLayout, model: Option<&str>) -> Result<Self, MachineError> {
         let known = Command::new(QEMU).args(["-cpu", "help"]).output().map_err(MachineError::Qemu)?.stdout;
         let has_usual = String::from_utf8_lossy(&known).split_whitespace().any(|name| name == USUAL_CPU);
         // Hafnium saves no SVE state, and takes LPA2 for a lack of 4 KiB pages.
@@ -99,11 +100,16 @@ impl Machine {
         Ok(Self { directory: directory.to_owned(), qemu, _swtpm })
     }
 
+    /// The process ID of its QEMU.
+    pub fn pid(&self) -> u32 {
+        self.qemu.0.id()
+    }
+
     /// Plugs into the board's network card. Each Ethernet frame follows its length, in four big-endian bytes.
     pub fn network(&mut self) -> Result<UnixStream, MachineError> {
         let start = Instant::now();
         loop {
-            match connect(&self.directory, NETWORK_SOCKET) {
+            match connect_in(&self.directory, NETWORK_SOCKET) {
                 Err(_) if start.elapsed() < PATIENCE => self.check()?,
                 outcome => return outcome.map_err(files(&self.directory.join(NETWORK_SOCKET))),
             }
@@ -113,7 +119,7 @@ impl Machine {
 
     /// The serial line of the board that runs in `directory`.
     pub fn open_console(directory: &Path) -> io::Result<UnixStream> {
-        connect(directory, CONSOLE_SOCKET)
+        connect_in(directory, CONSOLE_SOCKET)
     }
 
     /// Fails, with its last words, if the board is off, or Hafnium, the primary or a VM that is still booting has failed.
@@ -139,12 +145,6 @@ impl Machine {
     fn text(&self, name: &str) -> String {
         String::from_utf8_lossy(&fs::read(self.directory.join(name)).unwrap_or_default()).into_owned()
     }
-}
-
-/// Through the directory's descriptor, since a socket's path holds only 107 bytes.
-fn connect(directory: &Path, name: &str) -> io::Result<UnixStream> {
-    let directory = File::open(directory)?;
-    UnixStream::connect(format!("/proc/self/fd/{}/{name}", directory.as_raw_fd()))
 }
 
 fn files(path: &Path) -> impl Fn(io::Error) -> MachineError {

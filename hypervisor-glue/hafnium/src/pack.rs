@@ -2,7 +2,7 @@
 
 use crate::bundle::{Contents, SignedBundle};
 use crate::images::{ImageError, Images, check_room, loaded_size};
-use crate::node::{Node, Partition, Primary};
+use crate::layout::{NodeLayout, Partition, Primary};
 use crate::{cpio, trees};
 use secmpi_boot::board::{BUNDLE, BUNDLE_LIMIT, MIB, RAM};
 use secmpi_wire::SigningKey;
@@ -23,7 +23,7 @@ const MIN_POOL: u64 = 8 * MIB;
 const SLACK: u64 = 4 * MIB;
 
 /// Packs and signs what every node of a cluster boots. Equal inputs give equal bytes.
-pub fn pack(node: &Node, images: Images, owner: &SigningKey) -> Result<SignedBundle, ImageError> {
+pub fn pack(node: &NodeLayout, images: Images, owner: &SigningKey) -> Result<SignedBundle, ImageError> {
     check_room("Hafnium", images.hafnium, HAFNIUM_LIMIT)?;
     check_room("Kitten", images.secondary_kernel, KERNEL_LIMIT)?;
     // Linux is too large for Hafnium's initrd, so the loader puts it in its place.
@@ -54,7 +54,7 @@ pub fn pack(node: &Node, images: Images, owner: &SigningKey) -> Result<SignedBun
 }
 
 /// Kitten fixes a program's heap at start, so it gets all that the rest leaves.
-fn vm_tree(node: &Node, vm: &Partition, agent: &[u8]) -> Result<Vec<u8>, ImageError> {
+fn vm_tree(node: &NodeLayout, vm: &Partition, agent: &[u8]) -> Result<Vec<u8>, ImageError> {
     let file_size = agent.len() as u64;
     let kernel_memory = (vm.size / 128).next_power_of_two().max(Partition::KERNEL_ROOM);
     let taken = (kernel_memory + file_size + loaded_size(agent)? + trees::STACK_SIZE + SLACK).next_multiple_of(2 * MIB);

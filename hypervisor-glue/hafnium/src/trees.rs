@@ -1,6 +1,6 @@
 //! The device trees: Hafnium's manifest, the board's, and each secondary's.
 
-use crate::node::{Channel, Node, PRIMARY_MIB, Partition, Primary};
+use crate::layout::{Channel, NodeLayout, PRIMARY_MIB, Partition, Primary};
 use secmpi_boot::board::{MIB, RAM, UART};
 use secmpi_boot::handover;
 use std::ops::Range;
@@ -26,7 +26,7 @@ pub(crate) struct Memory {
 
 type Outcome = Result<(), Error>;
 
-pub(crate) fn manifest(node: &Node, primary_address: u64, primary_in_initrd: bool) -> Vec<u8> {
+pub(crate) fn manifest(node: &NodeLayout, primary_address: u64, primary_in_initrd: bool) -> Vec<u8> {
     tree(&[], |root| {
         child(root, "hypervisor", |hypervisor| {
             hypervisor.property_string("compatible", "hafnium,hafnium")?;
@@ -52,7 +52,7 @@ pub(crate) fn manifest(node: &Node, primary_address: u64, primary_in_initrd: boo
 
 /// For Hafnium and then the primary. The host's own tree is never used: its word on the size of memory would move
 /// the secondaries away from their keys.
-pub(crate) fn board(node: &Node, initrd: Range<u64>) -> Vec<u8> {
+pub(crate) fn board(node: &NodeLayout, initrd: Range<u64>) -> Vec<u8> {
     let describe = |vm: &Partition| format!("{}:{}:{}", vm.name, vm.cores, vm.own_core);
     let vms = Vec::from_iter(node.partitions().iter().map(describe)).join(",");
     let arguments = match node.primary {
@@ -90,7 +90,7 @@ pub(crate) fn board(node: &Node, initrd: Range<u64>) -> Vec<u8> {
 }
 
 pub(crate) fn secondary(
-    node: &Node,
+    node: &NodeLayout,
     vm: &Partition,
     agent_size: u64,
     Memory { kernel, heap, pool }: Memory,

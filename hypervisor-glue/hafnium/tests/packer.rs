@@ -4,7 +4,7 @@ mod common;
 
 use common::{images, node, node_with, program};
 use secmpi_boot::bundle::{self, Bundle};
-use secmpi_hafnium::{ImageError, Images, Node, pack};
+use secmpi_hafnium::{ImageError, Images, NodeLayout, pack};
 use secmpi_wire::SigningKey;
 use std::io::{Seek, Write};
 use std::process::Command;
@@ -28,7 +28,7 @@ fn segments() -> Vec<(u64, Vec<u8>)> {
     segments_of(&node(), images(&program(4096)))
 }
 
-fn segments_of(node: &Node, images: Images) -> Vec<(u64, Vec<u8>)> {
+fn segments_of(node: &NodeLayout, images: Images) -> Vec<(u64, Vec<u8>)> {
     let packed = pack(node, images, &SigningKey::generate().unwrap()).unwrap();
     let bundle = Bundle::parse(bundle::split(&packed.bytes).unwrap().0).unwrap();
     bundle.segments().map(|(address, data)| (address, data.to_vec())).collect()
@@ -88,7 +88,7 @@ fn linux_lies_clear_of_the_tree_and_the_initrd() {
 fn a_vm_that_owns_a_core_has_rings_and_knows_its_like() {
     let vm = |name, owns| format!("[[vm]]\nname = '{name}'\nmemory_mib = 64\nown_core = {owns}\n");
     let text = format!("version = 1\nmemory_mib = 512\n{}{}{}", vm("a", true), vm("b", false), vm("c", true));
-    let segments = segments_of(&Node::parse(&text).unwrap(), images(&program(1)));
+    let segments = segments_of(&NodeLayout::parse(&text).unwrap(), images(&program(1)));
     let [board, a, b, c] = [1, 3, 5, 7].map(|index| source(&segments[index].1));
     assert!(board.contains("cpu@2") && board.contains("init_argv=a:1:1,b:1:0,c:1:2"), "{board}");
     assert_eq!([&a, &b, &c].map(|tree| tree.contains("secmpi,rings")), [true, false, true]);

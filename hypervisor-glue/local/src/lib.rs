@@ -2,33 +2,36 @@
 //!
 //! Each node has its own network, host name, process IDs, System V IPC, `/dev/shm` and software TPM, and shares the
 //! caller's user and files. A bridge joins the nodes; neither the caller nor the outside world is on it. Namespaces
-//! cannot be entered from a process with threads, so the helper program `secmpi-local` does that work. It ends
-//! everything when it gets a byte on its standard input, or that closes, as it does when the caller is killed.
+//! cannot be entered from a process with threads, so the helper program `secmpi-local` does that work. It is the nodes'
+//! supervisor, and ends them when it is asked to, or when the caller is killed.
 
 mod plan;
 
 use std::ffi::OsStr;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io;
 use std::net::Ipv4Addr;
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::process::CommandExt;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::process::{Command, Stdio};
 
-use plan::Report;
-pub use plan::{Captured, MAX_NODES, TCTI};
+use secmpi_glue::supervisor::{CaptureSummary, NodeState, NodeStatus, StartedSupervisor, SupervisorError};
+
+pub use plan::{MAX_NODES, TCTI};
 
 /// Why local nodes could not be started or stopped.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("the number of local nodes must be from 1 to {MAX_NODES}, not {0}")]
     Count(usize),
-    #[error("cannot run {}: {cause}; build or install secmpi again", .path.display())]
-    Helper { path: PathBuf, cause: io::Error },
     #[error("local nodes: {0}")]
-    Failed(String),
-    #[error("local nodes: the helper program ended unexpectedly")]
-    Vanished,
+    Supervisor(SupervisorError),
+}
+
+// Not `#[from]`, which would have the cause printed twice: in the message, and as its source.
+impl From<SupervisorError> for Error {
+    fn from(error: SupervisorError) -> Self {
+        Self::Supervisor(error)
+    }
 }
 
 /// What to start.
@@ -45,15 +48,14 @@ pub struct Options {
 #[derive(Debug)]
 pub struct Cluster {
     helper: PathBuf,
-    hub: Child,
-    reports: BufReader<ChildStdout>,
-    nodes: Vec<Node>,
+    supervisor: StartedSupervisor,
+    nodes: Vec<LocalNode>,
     ek_ca: Option<Vec<u8>>,
 }
 
 /// One node of a [`Cluster`].
 #[derive(Clone, Debug)]
-pub struct Node {
+pub struct LocalNode {
     helper: PathBuf,
     init: u32,
     name: String,
@@ -66,32 +68,19 @@ impl Cluster {
         if !(1..=MAX_NODES).contains(&options.nodes) {
             return Err(Error::Count(options.nodes));
         }
-        let mut hub = Command::new(helper)
-            .args(["hub", &options.nodes.to_string(), if options.tpm { "tpm" } else { "no-tpm" }])
-            .args(&options.capture)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            // It reports its failures on standard output, and must not hold a pipe of the caller's open after `leave`.
-            .stderr(Stdio::null())
-            // Ctrl-C is the caller's to handle: it may need the nodes while it winds the job down.
-            .process_group(0)
-            .spawn()
-            .map_err(|cause| Error::Helper { path: helper.into(), cause })?;
-        let reports = BufReader::new(hub.stdout.take().ok_or(Error::Vanished)?);
-        let mut cluster = Self { helper: helper.into(), hub, reports, nodes: Vec::new(), ek_ca: None };
-        let Report::Ready { inits, ek_ca } = cluster.next_report()? else { return Err(Error::Vanished) };
-        let node = |(index, init)| Node {
-            helper: helper.into(),
-            init,
-            name: plan::name(index),
-            address: plan::address(index),
-        };
-        cluster.nodes = inits.into_iter().enumerate().map(node).collect();
-        cluster.ek_ca = ek_ca;
-        Ok(cluster)
+        let mut command = Command::new(helper);
+        command.args(["hub", &options.nodes.to_string(), if options.tpm { "tpm" } else { "no-tpm" }]);
+        command.args(&options.capture);
+        // Its replies carry its failures, and it must not hold a pipe of the caller's open after `leave`.
+        command.stderr(Stdio::null());
+        let (mut supervisor, statuses) = StartedSupervisor::spawn(command)?;
+        let ek_ca = supervisor.client().tpm_authority()?;
+        let nodes =
+            statuses.into_iter().map(|status| LocalNode::from_status(helper, status)).collect::<Result<_, _>>()?;
+        Ok(Self { helper: helper.into(), supervisor, nodes, ek_ca })
     }
 
-    pub fn nodes(&self) -> &[Node] {
+    pub fn nodes(&self) -> &[LocalNode] {
         &self.nodes
     }
 
@@ -102,52 +91,31 @@ impl Cluster {
 
     /// A command that runs beside the bridge `br0` with the right to change it. Each port bears its node's name.
     pub fn switch_command(&self, program: impl AsRef<OsStr>) -> Command {
-        enter(&self.helper, self.hub.id(), "admin", program.as_ref())
+        enter(&self.helper, self.supervisor.pid(), "admin", program.as_ref())
     }
 
     /// Ends every process in the nodes, and completes the capture if there is one.
-    pub fn stop(mut self) -> Result<Option<Captured>, Error> {
-        self.ask_to_stop();
-        match self.next_report()? {
-            Report::Stopped(captured) => Ok(captured),
-            _ => Err(Error::Vanished),
-        }
+    pub fn stop(self) -> Result<Option<CaptureSummary>, Error> {
+        Ok(self.supervisor.stop()?)
     }
 
     /// A descriptor that keeps the nodes running, even after [`Cluster::leave`] or the death of this process.
     pub fn lifeline(&self) -> io::Result<OwnedFd> {
-        self.hub.stdin.as_ref().ok_or(io::ErrorKind::BrokenPipe)?.as_fd().try_clone_to_owned()
+        self.supervisor.lifeline()
     }
 
     /// Lets the nodes run until every lifeline is closed.
-    pub fn leave(mut self) {
-        self.hub.stdin = None;
-    }
-
-    fn ask_to_stop(&mut self) {
-        let _ = self.hub.stdin.as_mut().map(|input| input.write_all(&[0]));
-    }
-
-    fn next_report(&mut self) -> Result<Report, Error> {
-        let mut line = String::new();
-        self.reports.read_line(&mut line).map_err(|_| Error::Vanished)?;
-        match serde_json::from_str(&line).map_err(|_| Error::Vanished)? {
-            Report::Failed(cause) => Err(Error::Failed(cause)),
-            report => Ok(report),
-        }
+    pub fn leave(self) {
+        self.supervisor.leave();
     }
 }
 
-impl Drop for Cluster {
-    fn drop(&mut self) {
-        if self.hub.stdin.is_some() {
-            self.ask_to_stop();
-            let _ = self.hub.wait();
-        }
+impl LocalNode {
+    fn from_status(helper: &Path, status: NodeStatus) -> Result<Self, SupervisorError> {
+        let NodeState::Ready { pid, .. } = status.state else { return Err(SupervisorError::UnexpectedReply) };
+        Ok(Self { helper: helper.into(), init: pid, name: status.name, address: status.address })
     }
-}
 
-impl Node {
     /// The host name, which every node resolves.
     pub fn name(&self) -> &str {
         &self.name
@@ -164,7 +132,7 @@ impl Node {
         enter(&self.helper, self.init, "user", program.as_ref())
     }
 
-    /// Like [`Node::command`], with the right to change the node's network, mounts and host name.
+    /// Like [`LocalNode::command`], with the right to change the node's network, mounts and host name.
     pub fn admin_command(&self, program: impl AsRef<OsStr>) -> Command {
         enter(&self.helper, self.init, "admin", program.as_ref())
     }

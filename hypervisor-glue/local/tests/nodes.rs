@@ -6,7 +6,8 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
-use secmpi_local::{Cluster, Error, Node, Options};
+use secmpi_glue::supervisor::StartedSupervisor;
+use secmpi_local::{Cluster, Error, LocalNode, Options};
 
 const HELPER: &str = env!("CARGO_BIN_EXE_secmpi-local");
 
@@ -14,14 +15,14 @@ fn start(nodes: usize, tpm: bool, capture: Option<&Path>) -> Result<Cluster, Err
     Cluster::start(Path::new(HELPER), &Options { nodes, tpm, capture: capture.map(Into::into) })
 }
 
-fn bash(node: &Node, script: &str) -> String {
+fn bash(node: &LocalNode, script: &str) -> String {
     let output = node.command("bash").args(["-ec", script]).stderr(Stdio::inherit()).output().unwrap();
     assert!(output.status.success(), "{script}: {}", output.status);
     String::from_utf8_lossy(&output.stdout).trim().into()
 }
 
 /// Starts a program that runs until it is killed, and returns once it does.
-fn linger(node: &Node) -> std::process::Child {
+fn linger(node: &LocalNode) -> std::process::Child {
     let mut child = node.command("sh").args(["-c", "echo; exec sleep 60"]).stdout(Stdio::piped()).spawn().unwrap();
     BufReader::new(child.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
     child
@@ -98,8 +99,8 @@ fn failures_name_their_cause() {
     assert!(matches!(start(0, false, None), Err(Error::Count(0))));
     let error = start(1, false, Some(Path::new("/nonexistent/link.pcap"))).unwrap_err();
     assert!(error.to_string().contains("cannot write the capture /nonexistent/link.pcap"), "{error}");
-    let (lifeline, _held) = std::io::pipe().unwrap();
-    let output =
-        Command::new(HELPER).args(["hub", "1", "tpm"]).env("PATH", "/nonexistent").stdin(lifeline).output().unwrap();
-    assert!(String::from_utf8_lossy(&output.stdout).contains("install the package"), "{output:?}");
+    let mut without_swtpm = Command::new(HELPER);
+    without_swtpm.args(["hub", "1", "tpm"]).env("PATH", "/nonexistent").stderr(Stdio::null());
+    let error = StartedSupervisor::spawn(without_swtpm).unwrap_err();
+    assert!(error.to_string().contains("install the package"), "{error}");
 }

@@ -4,9 +4,7 @@ use std::fs;
 use std::path::Path;
 
 pub(crate) const SPEC: &str = "spec.json";
-pub(crate) const CONTROL: &str = "control";
 pub(crate) const SUPERVISOR_LOG: &str = "supervisor.log";
-pub(crate) const TPM_AUTHORITY: &str = "tpm-authority.der";
 
 // As in the image directory.
 pub(crate) const FIRMWARE: &str = "firmware.fd";

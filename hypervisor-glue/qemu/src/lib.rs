@@ -4,18 +4,16 @@
 //! when a guest stops. [`serve`] starts it and talks to it, as the owner's [`Call`]s ask. None of this is trusted: it
 //! stands where the host does.
 
-mod cluster;
-mod control;
 mod files;
 mod offer;
 mod serve;
 mod spec;
+mod state_directory;
 mod supervisor;
 mod tap;
 
-pub use control::{Node, State};
 pub use offer::{Enquiry, Offer};
-pub use serve::{Call, GREETING, serve};
+pub use serve::{Call, GREETING, GREETING_START, serve};
 pub use spec::{Accelerator, Generation, MAX_NODES, Network, Security, Spec, node_name};
 pub use supervisor::supervise;
 

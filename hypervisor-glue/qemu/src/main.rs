@@ -3,8 +3,11 @@
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    let serves = std::env::args_os().nth(1).is_some_and(|verb| verb == "serve");
-    match if serves { secmpi_qemu::serve() } else { secmpi_qemu::supervise() } {
+    let takes_calls = std::env::args_os().nth(1).is_some_and(|verb| verb == "serve");
+    if !takes_calls {
+        return secmpi_qemu::supervise();
+    }
+    match secmpi_qemu::serve() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("{error:#}");

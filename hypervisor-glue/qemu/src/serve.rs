@@ -1,5 +1,6 @@
 //! `secmpi-qemu serve`: what `secmpi vm` asks of a host, over the standard streams of a login or a child.
 //!
+//! It does what must be done on the host before there is a supervisor, and after it, and passes the rest on to that.
 //! After [`GREETING`], each call is a line of JSON with the cluster's state directory, and so is each `Result`.
 
 use std::io::{self, BufRead, Read, Write};
@@ -10,12 +11,14 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::cluster::{Cluster, Starting};
 use crate::offer::Enquiry;
 use crate::spec::Spec;
+use crate::state_directory::{NewGuests, StateDirectory};
 
-/// It names the version of these calls.
-pub const GREETING: &str = "secmpi-qemu serves calls of version 1\n";
+/// The line with which this program answers a login. It names the version of these calls.
+pub const GREETING: &str = "secmpi-qemu serves calls of version 2";
+/// How the greeting of every version begins.
+pub const GREETING_START: &str = "secmpi-qemu serves ";
 
 #[derive(Serialize, Deserialize)]
 pub enum Call {
@@ -26,7 +29,7 @@ pub enum Call {
     Start { spec: Spec, sizes: Vec<u64> },
     /// With `stay`, this process lasts as long as the guests: Slurm ends a step's other processes with its first.
     Keep { stay: bool },
-    /// Gives the [`Node`](crate::Node)s, or nothing if their supervisor does not run.
+    /// Gives the status of each node, or nothing if their supervisor does not run.
     List,
     /// Begins to return these nodes to their measured state.
     Reset(Vec<String>),
@@ -37,47 +40,64 @@ pub enum Call {
 }
 
 #[derive(Default)]
-struct Server {
-    starting: Option<Starting>,
+struct CallServer {
+    /// Guests that this login has started, and not yet kept.
+    new_guests: Option<NewGuests>,
+    /// A supervisor whose end this process must wait for.
     awaited: Option<Child>,
 }
 
 pub fn serve() -> Result<()> {
-    let (mut input, mut output, mut server) = (io::stdin().lock(), io::stdout(), Server::default());
-    output.write_all(GREETING.as_bytes())?;
-    let mut line = String::new();
-    while input.read_line(&mut line)? > 0 {
-        let (directory, call): (PathBuf, Call) = serde_json::from_str(&line.split_off(0))?;
-        let answer = server.answer(Cluster::at(directory), call, &mut input).map_err(|error| format!("{error:#}"));
+    let mut input = io::stdin().lock();
+    let mut output = io::stdout();
+    let mut server = CallServer::default();
+    // A login script may have left its last line open.
+    writeln!(output, "\n{GREETING}")?;
+    loop {
+        let mut line = String::new();
+        if input.read_line(&mut line)? == 0 {
+            break;
+        }
+        // Until the greeting arrives, the owner sends empty lines for login scripts that ask questions.
+        if line.trim().is_empty() {
+            continue;
+        }
+        let (path, call): (PathBuf, Call) = serde_json::from_str(&line)?;
+        let answer = server.answer(&StateDirectory::at(path), call, &mut input);
+        let answer = answer.map_err(|error| format!("{error:#}"));
         writeln!(output, "{}", serde_json::to_string(&answer)?)?;
     }
-    server.awaited.as_mut().map(Child::wait).transpose()?;
+    if let Some(supervisor) = &mut server.awaited {
+        supervisor.wait()?;
+    }
     Ok(())
 }
 
-impl Server {
-    fn answer(&mut self, cluster: Cluster, call: Call, input: &mut impl Read) -> Result<Value> {
+impl CallServer {
+    fn answer(&mut self, directory: &StateDirectory, call: Call, input: &mut impl Read) -> Result<Value> {
         match call {
-            Call::Enquire(enquiry) => return Ok(serde_json::to_value(enquiry.answer())?),
-            Call::List => return Ok(json!(cluster.is_running().then(|| cluster.nodes()).transpose()?)),
-            Call::LastOutput(node) => return Ok(json!(cluster.last_output(&node))),
+            Call::Enquire(enquiry) => Ok(serde_json::to_value(enquiry.answer())?),
             Call::Start { spec, sizes } => {
                 let mut files = input.take(sizes.iter().sum());
-                let started = cluster.start(&spec, &sizes, &mut files);
+                let started = directory.start(&spec, &sizes, &mut files);
+                // After a failure, the rest of the files must not be taken for calls.
                 io::copy(&mut files, &mut io::sink())?;
-                self.starting = Some(started?);
-                return Ok(json!(cluster.tpm_authority()?));
+                let guests = self.new_guests.insert(started?);
+                Ok(json!(guests.tpm_authority()?))
             }
             Call::Keep { stay } => {
-                let supervisor = self.starting.take().context("no guests were started")?.keep()?;
+                let guests = self.new_guests.take().context("no guests were started")?;
+                let supervisor = guests.keep()?;
                 self.awaited = stay.then_some(supervisor);
+                Ok(Value::Null)
             }
-            Call::Reset(names) => cluster.reset(names)?,
+            Call::List => Ok(json!(directory.nodes()?)),
+            Call::Reset(names) => directory.reset(names).map(|()| Value::Null),
+            Call::LastOutput(node) => Ok(json!(directory.last_output(&node))),
             Call::Down => {
-                self.starting = None;
-                cluster.down()?;
+                self.new_guests = None;
+                directory.down().map(|()| Value::Null)
             }
         }
-        Ok(Value::Null)
     }
 }

@@ -6,6 +6,8 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
 
+use super::installed::{FILES, NOT_BUILT};
+
 const LIBRARIES: [&str; 10] =
     ["secmpi_kitten", "mpichfort", "mpich", "ucp", "uct", "ucs", "ucm", "hwloc", "numa", "sodium"];
 /// Symbols that nothing calls: constructors, and our PMI, which must be chosen before MPICH's own.
@@ -51,8 +53,8 @@ enum Target {
 }
 
 pub(crate) fn run(Args { target: Target::Kitten, fortran, arguments }: Args) -> Result<ExitCode> {
-    let directory = crate::install::prefix()?.join(super::FILES);
-    ensure!(directory.join("libsecmpi_kitten.a").exists(), super::NOT_BUILT);
+    let directory = crate::install::prefix()?.join(FILES);
+    ensure!(directory.join("libsecmpi_kitten.a").exists(), NOT_BUILT);
     let compiler = if fortran { "gfortran" } else { "gcc" };
     let mut command = Command::new(format!("aarch64-linux-gnu-{compiler}"));
     command.arg("-I").arg(directory.join("include")).args(&arguments);

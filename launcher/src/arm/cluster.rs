@@ -5,30 +5,33 @@ use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use secmpi_hafnium::{Control, Node, VmState};
+use secmpi_glue::supervisor::{NodeStatus, SupervisorClient};
 
+use super::earlier;
+use super::listing::{self, ListedVm};
 use crate::console;
+use crate::nodes::ClusterDirectory;
 
-const STATE: &str = "arm";
-const NODES: &str = "cluster.toml";
-const DESCRIPTION: &str = "node.toml";
-const POLICY: &str = "policy.toml";
+const STATE: &str = ClusterDirectory::BOARD_STATE;
+const NODES: &str = ClusterDirectory::NODES;
+const POLICY: &str = ClusterDirectory::POLICY;
 const CONSOLE: &str = "console.log";
 const LAST_LINES: usize = 12;
 
-pub(crate) struct Cluster {
-    pub(super) path: PathBuf,
-    pub(super) control: Control,
+pub(crate) struct ArmCluster {
+    path: PathBuf,
+    /// Where the supervisor runs. It holds the boards' files, and the real `cluster.toml` and `policy.toml`.
+    pub(super) state: PathBuf,
 }
 
-impl Cluster {
+impl ArmCluster {
     fn named(path: &Path) -> Self {
-        Self { path: path.into(), control: Control(path.join(STATE)) }
+        Self { path: path.into(), state: ClusterDirectory::at(path).board_state() }
     }
 
+    /// Gives `None` unless the directory holds an Arm cluster.
     pub(crate) fn at(path: &Path) -> Option<Self> {
-        Some(Self::named(path))
-            .filter(|cluster| cluster.control.0.join(NODES).exists() || cluster.control.machine(1).exists())
+        ClusterDirectory::at(path).has_boards().then(|| Self::named(path))
     }
 
     pub(super) fn create(path: &Path) -> Result<Self> {
@@ -41,32 +44,47 @@ impl Cluster {
         Ok(Self::named(path))
     }
 
-    pub(super) fn write(&self, policy: &str, vms: &[VmState]) -> Result<()> {
-        fs::write(self.control.0.join(POLICY), policy)?;
-        let table = |VmState { name, agent, address, .. }: &VmState| {
-            format!("\n[[node]]\nname = \"{name}\"\nagent = \"{agent}\"\nslots = 1\naddresses = [\"{address}\"]\n")
-        };
-        let tables: String = vms.iter().map(table).collect();
-        fs::write(self.control.0.join(NODES), format!("version = 1\npreload_binary = true\n{tables}"))?;
-        Ok([POLICY, NODES].iter().try_for_each(|name| symlink(Path::new(STATE).join(name), self.path.join(name)))?)
+    pub(super) fn board(&self, node: u16) -> PathBuf {
+        secmpi_hafnium::board_directory(&self.state, node)
+    }
+
+    pub(super) fn supervisor(&self) -> Result<SupervisorClient> {
+        Ok(SupervisorClient::connect(&self.state)?)
+    }
+
+    pub(super) fn write(&self, policy: &str, vms: &[NodeStatus]) -> Result<()> {
+        let mut nodes = "version = 1\npreload_binary = true\n".to_owned();
+        for NodeStatus { name, agent, address, .. } in vms {
+            let agent = agent.with_context(|| format!("the agent of {name} has no port"))?;
+            nodes += &format!("\n[[node]]\nname = \"{name}\"\nagent = \"{agent}\"\n");
+            nodes += &format!("slots = 1\naddresses = [\"{address}\"]\n");
+        }
+        for (name, text) in [(POLICY, policy), (NODES, &nodes)] {
+            fs::write(self.state.join(name), text)?;
+            symlink(Path::new(STATE).join(name), self.path.join(name))?;
+        }
+        Ok(())
     }
 
     /// Removes the cluster, even if its files are damaged.
     pub(crate) fn take_down(&self) -> Result<()> {
-        self.control.stop()?;
+        if let Some(mut supervisor) = SupervisorClient::connect_if_running(&self.state)? {
+            supervisor.down()?;
+        }
+        earlier::stop(&self.state)?;
         for link in [POLICY, NODES].map(|name| self.path.join(name)) {
             if link.read_link().is_ok_and(|target| target.starts_with(STATE)) {
                 fs::remove_file(link)?;
             }
         }
-        Ok(fs::remove_dir_all(&self.control.0)?)
+        Ok(fs::remove_dir_all(&self.state)?)
     }
 
     /// Keeps the consoles beside what `take_down` removes, and shows how the first ends.
     pub(super) fn keep_consoles(&self, nodes: u16) {
         for node in 1..=nodes {
             let kept = self.path.join(format!("node{node}-{CONSOLE}"));
-            if fs::copy(self.control.machine(node).join(CONSOLE), &kept).is_ok() {
+            if fs::copy(self.board(node).join(CONSOLE), &kept).is_ok() {
                 let text = String::from_utf8_lossy(&fs::read(&kept).unwrap_or_default()).into_owned();
                 let lines = Vec::from_iter(text.lines().map(|line| line.trim_end().replace(char::is_control, " ")));
                 let last = &lines[lines.len().saturating_sub(if node == 1 { LAST_LINES } else { 0 })..];
@@ -77,43 +95,10 @@ impl Cluster {
     }
 
     pub(crate) fn listing(&self, json: bool) -> Result<String> {
-        if self.control.0.join(DESCRIPTION).exists() {
-            return self.listing_of_first_format(json);
-        }
-        let line = |VmState { name, agent, stopped, .. }: VmState| match stopped {
-            Some(cause) => format!("{name}: stopped: {cause}\n"),
-            None => format!("{name}: up, at {agent}\n"),
+        let vms = match earlier::vms(&self.state)? {
+            Some(vms) => vms,
+            None => self.supervisor()?.nodes()?.into_iter().map(ListedVm::from).collect(),
         };
-        let states = self.control.states()?;
-        Ok(if json { serde_json::to_string_pretty(&states)? } else { states.into_iter().map(line).collect() })
-    }
-
-    /// Such a cluster stores a count and a description of its nodes, which are off.
-    fn listing_of_first_format(&self, json: bool) -> Result<String> {
-        #[derive(serde::Deserialize)]
-        struct Count {
-            nodes: u8,
-        }
-        let text = |name| secmpi_config::read_text(&self.control.0.join(name));
-        let Count { nodes } = secmpi_config::versioned_toml(&text(NODES)?, 1)?;
-        let node = Node::parse(&text(DESCRIPTION)?)?;
-        let names =
-            (1..=nodes).flat_map(|number| node.partitions().iter().map(move |vm| format!("node{number}/{}", vm.name)));
-        Ok(if json {
-            format!("{:#}", serde_json::Value::from_iter(names.map(|name| serde_json::json!({ "name": name }))))
-        } else {
-            names.map(|name| format!("{name}: off, until `secmpi vm down` and `secmpi vm up`\n")).collect()
-        })
-    }
-
-    /// Why VMs have stopped, a line each.
-    pub(crate) fn troubles(&self) -> Vec<String> {
-        let states = match self.control.states() {
-            Ok(states) => states,
-            Err(error) => return vec![format!("cluster {}: {error}", self.path.display())],
-        };
-        let stopped =
-            states.iter().filter_map(|vm| Some((vm.name.as_str(), format!("stopped: {}", vm.stopped.as_ref()?))));
-        console::by_message(stopped)
+        listing::render(&vms, json)
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use secmpi_hafnium::Machine;
 
-use super::Cluster;
+use super::cluster::ArmCluster;
 use crate::console::{self, RawMode};
 
 /// Ctrl-].
@@ -15,11 +15,12 @@ const ESCAPE: u8 = 0x1d;
 /// After the last input, the console is shown until it has been quiet for so long.
 const QUIET: Duration = Duration::from_secs(2);
 
-impl Cluster {
+impl ArmCluster {
     /// Returns at the end of standard input.
     pub(crate) fn login(&self, name: &str) -> Result<()> {
-        self.control.states()?;
-        let directory = name.strip_prefix("node").and_then(|number| Some(self.control.machine(number.parse().ok()?)));
+        // This tells if the whole cluster is off.
+        self.supervisor()?;
+        let directory = name.strip_prefix("node").and_then(|number| Some(self.board(number.parse().ok()?)));
         let directory = directory.filter(|path| path.exists()).with_context(|| format!("it has no node {name:?}"))?;
         let mut line = Machine::open_console(&directory).with_context(|| format!("{name} is off"))?;
         console::note("this is the node's console, which has a shell under a Linux primary; Ctrl-] leaves it");

@@ -2,12 +2,11 @@
 
 pub(crate) mod cc;
 mod cluster;
+mod earlier;
+mod installed;
+mod listing;
 mod login;
 mod up;
 
-pub(crate) use cluster::Cluster;
+pub(crate) use cluster::ArmCluster;
 pub(crate) use up::{UpOptions, up};
-
-/// Where `make arm` puts what it builds.
-const FILES: &str = "lib/secmpi/arm";
-const NOT_BUILT: &str = "this installation has no Arm support; `make arm` builds it";

@@ -1,16 +1,20 @@
 //! `secmpi vm up --platform hafnium`.
 
-use std::fs;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use secmpi_attest::Policy;
-use secmpi_hafnium::{Board, Images, Machine, Node, Primary, SignedBundle, Spec};
+use secmpi_glue::supervisor::{StartedSupervisor, SupervisorClient};
+use secmpi_hafnium::{Board, ClusterSpec, Images, Machine, NodeLayout, Primary, SignedBundle};
 use secmpi_wire::Assurance;
 
-use super::{Cluster, FILES, NOT_BUILT};
-use crate::install;
+use super::cluster::ArmCluster;
+use super::installed::{FILES, NOT_BUILT};
+use crate::{console, install};
+
+const SUPERVISOR_LOG: &str = "supervisor.log";
 
 /// The part of `secmpi vm up` that only `--platform hafnium` reads.
 #[derive(clap::Args)]
@@ -35,17 +39,19 @@ pub(crate) fn up(directory: &Path, options: &UpOptions, nodes: u8, cores: u8, me
     let hafnium = options.hafnium.as_deref().context("give your Hafnium binary with --hafnium or HAFNIUM_IMAGE")?;
     let kitten = options.kitten.as_deref().context("give your Kitten binary with --kitten or KITTEN_IMAGE")?;
     let description = options.description.as_deref().map(secmpi_config::read_text).transpose()?;
-    let description = description.unwrap_or_else(|| Node::with_one_vm(cores, memory_mib));
-    let node = Node::parse(&description).context("the node's description is not valid")?;
+    let description = description.unwrap_or_else(|| NodeLayout::with_one_vm(cores, memory_mib));
+    let node = NodeLayout::parse(&description).context("the node's description is not valid")?;
     let bundle = pack(&node, hafnium, kitten)?;
     let vms = node.partitions().iter().map(|vm| vm.name.clone()).collect();
-    let spec = Spec { board: Board::new(&node, options.cpu.as_deref())?, nodes: nodes.into(), vms };
+    let spec = ClusterSpec { board: Board::new(&node, options.cpu.as_deref())?, nodes: nodes.into(), vms };
 
-    let cluster = Cluster::create(directory)?;
-    start(&cluster, &spec, &bundle).and_then(|()| cluster.test()).or_else(|error| {
+    let cluster = ArmCluster::create(directory)?;
+    let booted = boot(&cluster, &spec, &bundle);
+    if booted.is_err() {
         cluster.keep_consoles(spec.nodes);
-        cluster.take_down().and(Err(error))
-    })
+        cluster.take_down()?;
+    }
+    booted
 }
 
 fn read(path: &Path) -> Result<Vec<u8>> {
@@ -56,7 +62,7 @@ fn installed(name: &str) -> Result<Vec<u8>> {
     read(&install::prefix()?.join(FILES).join(name)).context(NOT_BUILT)
 }
 
-fn pack(node: &Node, hafnium_file: &Path, kitten_file: &Path) -> Result<SignedBundle> {
+fn pack(node: &NodeLayout, hafnium_file: &Path, kitten_file: &Path) -> Result<SignedBundle> {
     let (hafnium, kitten) = (&read(hafnium_file)?, &read(kitten_file)?);
     secmpi_hafnium::check_hafnium(hafnium).with_context(|| hafnium_file.display().to_string())?;
     secmpi_hafnium::check_kitten(kitten).with_context(|| kitten_file.display().to_string())?;
@@ -69,28 +75,48 @@ fn pack(node: &Node, hafnium_file: &Path, kitten_file: &Path) -> Result<SignedBu
     Ok(secmpi_hafnium::pack(node, images, &secmpi_config::owner_key()?)?)
 }
 
-fn start(cluster: &Cluster, spec: &Spec, bundle: &SignedBundle) -> Result<()> {
-    let (mut policy, loader) = (Policy::builtin(Assurance::Simulated), installed("secmpi-loader")?);
+/// The boards are off when this fails, and if this process is killed before they have passed the self-test.
+fn boot(cluster: &ArmCluster, spec: &ClusterSpec, bundle: &SignedBundle) -> Result<()> {
+    let loader = installed("secmpi-loader")?;
+    let mut policy = Policy::builtin(Assurance::Simulated);
     policy.trust_arm_bundle(bundle.digest);
-    for directory in (1..=spec.nodes).map(|node| cluster.control.machine(node)) {
+    for node in 1..=spec.nodes {
+        let directory = cluster.board(node);
         policy.trust_simulated_arm_node(&Machine::provision(&directory)?);
         Machine::install(&directory, &loader, bundle)?;
     }
-    let vms = cluster.control.start(&install::find("libexec/secmpi/secmpi-hafnium")?, spec)?;
-    cluster.write(&policy.to_toml(), &vms)
+
+    let mut command = Command::new(install::find("libexec/secmpi/secmpi-hafnium")?);
+    command.arg(serde_json::to_string(spec)?).current_dir(&cluster.state);
+    command.stderr(File::create(cluster.state.join(SUPERVISOR_LOG))?);
+    let (mut supervisor, vms) = StartedSupervisor::spawn(command)?;
+    cluster.write(&policy.to_toml(), &vms)?;
+    self_test(cluster, supervisor.client())?;
+    supervisor.keep()?;
+    Ok(())
 }
 
-impl Cluster {
-    /// Runs a job in which the VMs test their links.
-    fn test(&self) -> Result<()> {
-        let mut run = Command::new(std::env::current_exe()?);
-        run.args(["run", "--cluster"]).arg(&self.path).arg(install::prefix()?.join(FILES).join("kitten-self-test"));
-        ensure!(run.stdin(Stdio::null()).status()?.success(), "its nodes have failed their first job");
-        Ok(())
+/// Runs a job in which the VMs test their links. If it fails, this tells why VMs have stopped.
+fn self_test(cluster: &ArmCluster, supervisor: &mut SupervisorClient) -> Result<()> {
+    let program = install::prefix()?.join(FILES).join("kitten-self-test");
+    let mut run = Command::new(std::env::current_exe()?);
+    // Given the state directory, the job finds no supervisor, and so does not advise a reset, which would be no help.
+    run.args(["run", "--cluster"]).arg(&cluster.state).arg(program);
+    if run.stdin(Stdio::null()).status()?.success() {
+        return Ok(());
     }
+    let vms = supervisor.nodes()?;
+    let causes = vms.iter().filter_map(|vm| Some((vm.name.as_str(), format!("stopped: {}", vm.state.stop_cause()?))));
+    console::by_message(causes).iter().for_each(console::note);
+    bail!("its nodes have failed their first job")
+}
 
+impl ArmCluster {
     pub(crate) fn reset(&self, nodes: &[String]) -> Result<()> {
         ensure!(nodes.is_empty(), "its nodes are reset all at once: name none");
-        self.control.reset().and_then(|()| self.test())
+        let mut supervisor = self.supervisor()?;
+        let names = supervisor.nodes()?.into_iter().map(|vm| vm.name).collect();
+        supervisor.reset(names)?;
+        self_test(self, &mut supervisor)
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use secmpi_proto::control::AGENT_PORT;
 use serde_json::Value;
 
-use super::provider::{Cloud, Node, Order, PEER_PORTS, Site, try_all};
+use super::provider::{Cloud, Instance, Order, PEER_PORTS, Site, try_all};
 use super::tool::{Tool, address, items, text};
 
 /// The waiter of `aws` gives up after ten minutes, which an import often exceeds.
@@ -152,7 +152,7 @@ impl Cloud for Aws {
         machine["VCpuInfo"]["DefaultVCpus"].as_u64().context("it has no vCPUs")
     }
 
-    fn create(&self, order: &Order) -> Result<Vec<Node>> {
+    fn create(&self, order: &Order) -> Result<Vec<Instance>> {
         let (id, image) = (&*self.site.id, self.upload(order)?);
         let group =
             self.aws.change("ec2 create-security-group --group-name {} --description {}", &[id, "secmpi nodes"])?;
@@ -176,12 +176,12 @@ impl Cloud for Aws {
         self.with_instances("ec2 wait instance-running --instance-ids", items(&self.aws.json(&made)?["Instances"]))?;
         let node = |instance: &Value| {
             let (public, private) = (address(&instance["PublicIpAddress"])?, address(&instance["PrivateIpAddress"])?);
-            Ok(Node { id: text(&instance["InstanceId"])?, public, private })
+            Ok(Instance { id: text(&instance["InstanceId"])?, public, private })
         };
         self.instances()?.iter().map(node).collect()
     }
 
-    fn console(&self, node: &Node) -> Result<String> {
+    fn console(&self, node: &Instance) -> Result<String> {
         // Only a running instance has a latest output.
         let ask = |words| text(&self.aws.query(words, &[&node.id])?["Output"]);
         ask("ec2 get-console-output --latest --instance-id {}")

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use secmpi_proto::control::AGENT_PORT;
 
 use super::guest::padded;
-use super::provider::{Cloud, Node, Order, Site};
+use super::provider::{Cloud, Instance, Order, Site};
 use super::tool::{Tool, address, items, text};
 
 pub(super) struct Azure {
@@ -73,7 +73,7 @@ impl Cloud for Azure {
         capability("vCPUs").and_then(|count| count.parse().ok()).context("it has no vCPUs")
     }
 
-    fn create(&self, order: &Order) -> Result<Vec<Node>> {
+    fn create(&self, order: &Order) -> Result<Vec<Instance>> {
         let image = self.upload(order)?;
         // Azure's default rules already let the nodes reach each other.
         self.change("network nsg create --resource-group ID --name ID", &[])?;
@@ -94,7 +94,7 @@ impl Cloud for Azure {
             )?;
             if !self.az.dry_run {
                 let made = self.az.json(&made)?;
-                nodes.push(Node {
+                nodes.push(Instance {
                     id,
                     public: address(&made["publicIpAddress"])?,
                     private: address(&made["privateIpAddress"])?,
@@ -104,7 +104,7 @@ impl Cloud for Azure {
         Ok(nodes)
     }
 
-    fn console(&self, node: &Node) -> Result<String> {
+    fn console(&self, node: &Instance) -> Result<String> {
         let words = "vm boot-diagnostics get-boot-log --resource-group {} --name {} --subscription {}";
         let log = self.az.read(words, &[&self.site.id, &node.id, &self.site.account])?;
         // Depending on where it is kept, `az` prints the log as it is or as a JSON string.

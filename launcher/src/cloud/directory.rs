@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use secmpi_proto::control::AGENT_PORT;
 
-use super::provider::{Node, Site};
+use super::provider::{Instance, Site};
 use crate::console;
 use secmpi_config::json_file;
 
@@ -53,7 +53,7 @@ impl Directory {
         path.join(NODES).exists()
     }
 
-    pub fn write(&self, nodes: &[Node], slots: u64, policy: &str) -> Result<()> {
+    pub fn write(&self, nodes: &[Instance], slots: u64, policy: &str) -> Result<()> {
         let path = self.path.join(POLICY);
         if fs::read(&path).is_ok_and(|earlier| earlier != policy.as_bytes()) {
             let unused = (1..).map(|n| path.with_added_extension(n.to_string())).find(|path| !path.exists());
@@ -62,7 +62,7 @@ impl Directory {
             console::note(format_args!("your earlier policy is now {}", kept.display()));
         }
         fs::write(path, policy)?;
-        let entry = |(index, Node { public, private, .. }): (usize, &Node)| {
+        let entry = |(index, Instance { public, private, .. }): (usize, &Instance)| {
             format!(
                 "\n[[node]]\nname = \"node{index}\"\nagent = \"{public}:{AGENT_PORT}\"\naddresses = [\"{private}\"]\nslots = {slots}\n"
             )

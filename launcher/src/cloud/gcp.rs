@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use secmpi_proto::control::AGENT_PORT;
 
 use super::guest::padded;
-use super::provider::{Cloud, Node, Order, PEER_PORTS, Site, try_all};
+use super::provider::{Cloud, Instance, Order, PEER_PORTS, Site, try_all};
 use super::tool::{Tool, address, items, text};
 
 pub(super) struct Gcp {
@@ -83,7 +83,7 @@ impl Cloud for Gcp {
             .context("it has no vCPUs")
     }
 
-    fn create(&self, order: &Order) -> Result<Vec<Node>> {
+    fn create(&self, order: &Order) -> Result<Vec<Instance>> {
         let Site { id, account, location, .. } = &self.site;
         self.upload(order)?;
         let owner =
@@ -106,12 +106,12 @@ impl Cloud for Gcp {
             let interface = &instance["networkInterfaces"][0];
             let (public, private) =
                 (address(&interface["accessConfigs"][0]["natIP"])?, address(&interface["networkIP"])?);
-            Ok(Node { id: text(&instance["name"])?, public, private })
+            Ok(Instance { id: text(&instance["name"])?, public, private })
         };
         items(&made).iter().map(node).collect()
     }
 
-    fn console(&self, node: &Node) -> Result<String> {
+    fn console(&self, node: &Instance) -> Result<String> {
         let Site { account, location, .. } = &self.site;
         let live = "compute instances get-serial-port-output {} --zone {} --project {}";
         self.gcloud.read(live, &[&node.id, location, account]).or_else(|_| {

@@ -11,7 +11,7 @@ use secmpi_config::owner_key;
 use secmpi_wire::{Assurance, PublicKey};
 use serde::Deserialize;
 
-use super::provider::{Node, Provider, Site};
+use super::provider::{Instance, Provider, Site};
 use crate::external;
 
 const NAME: &str = "guest";
@@ -34,7 +34,7 @@ impl Guest {
         Ok(guest)
     }
 
-    pub fn policy(&self, site: &Site, nodes: &[Node]) -> Result<String> {
+    pub fn policy(&self, site: &Site, nodes: &[Instance]) -> Result<String> {
         let image = Image { name: NAME.into(), pcrs: from_hex(&self.pcrs)?, ..Image::default() };
         let draft = match site.provider {
             Provider::Gcp => {

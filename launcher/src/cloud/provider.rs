@@ -49,7 +49,7 @@ pub(super) struct Order<'a> {
     pub owner: &'a str,
 }
 
-pub(super) struct Node {
+pub(super) struct Instance {
     /// What the cloud calls it.
     pub id: String,
     pub public: Ipv4Addr,
@@ -62,8 +62,8 @@ pub(super) trait Cloud {
     /// Checks all that can be checked without making anything, and returns the machine's number of vCPUs.
     fn check(&self, order: &Order) -> Result<u64>;
     /// A dry run returns no node.
-    fn create(&self, order: &Order) -> Result<Vec<Node>>;
-    fn console(&self, node: &Node) -> Result<String>;
+    fn create(&self, order: &Order) -> Result<Vec<Instance>>;
+    fn console(&self, node: &Instance) -> Result<String>;
     fn delete(&self) -> Result<()>;
 }
 

@@ -11,7 +11,7 @@ use secmpi_proto::plan::MAX_NODES;
 
 use super::directory::{Directory, VERSION};
 use super::guest::Guest;
-use super::provider::{Cloud, Node, Order, Provider, Site};
+use super::provider::{Cloud, Instance, Order, Provider, Site};
 use super::tool::printable;
 use crate::console;
 
@@ -141,7 +141,7 @@ impl Args {
     }
 }
 
-fn await_agents(cloud: &dyn Cloud, nodes: &[Node], directory: &Directory, limit: Duration) -> Result<()> {
+fn await_agents(cloud: &dyn Cloud, nodes: &[Instance], directory: &Directory, limit: Duration) -> Result<()> {
     console::note("waiting for the agents");
     let (began, pause) = (Instant::now(), Duration::from_secs(2));
     for node in nodes {
@@ -158,7 +158,7 @@ fn await_agents(cloud: &dyn Cloud, nodes: &[Node], directory: &Directory, limit:
     Ok(())
 }
 
-fn show_console(cloud: &dyn Cloud, node: &Node, directory: &Directory) -> Result<String> {
+fn show_console(cloud: &dyn Cloud, node: &Instance, directory: &Directory) -> Result<String> {
     let (log, path) = (printable(&cloud.console(node)?), directory.path.join("console.log"));
     fs::write(&path, &log)?;
     let lines: Vec<&str> = log.lines().filter(|line| !line.is_empty()).collect();

@@ -1,7 +1,5 @@
 //! Admitting a job's nodes: each is claimed and attested, and only then told anything about the job.
 
-use std::sync::Arc;
-
 use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -35,7 +33,7 @@ pub(super) fn links(owner: SigningKey, options: &Options, nodes: &Nodes) -> Resu
     let mut links = Links::new(owner);
     (links.patience, links.allowed) = (options.patience, plan::allowed(options));
     links.limit_logins(options.nodes.logins);
-    links.lifeline = nodes.local.as_ref().map(|cluster| cluster.lifeline().map(Arc::new)).transpose()?;
+    links.lifeline = nodes.provider.lifeline()?;
     Ok(links)
 }
 

@@ -17,7 +17,7 @@ use super::reach::{Job, all_nodes};
 use super::signals::Signals;
 use super::{arguments, input, placement, volume};
 use crate::console::{self, block_on, note};
-use crate::nodes::{self, Links, Nodes};
+use crate::nodes::{Links, Nodes};
 use crate::receipt;
 
 #[derive(clap::Args)]
@@ -77,14 +77,10 @@ fn start(options: &Options, mut program: Program, line: Line) -> Result<ExitCode
         }
         code
     });
-    if let Some(directory) = options.nodes.cluster.as_ref().filter(|_| !matches!(code, Ok(0))) {
-        crate::vm::stopped_nodes(directory).iter().for_each(note);
+    if !matches!(code, Ok(0)) {
+        nodes.provider.stopped_nodes().iter().for_each(note);
     }
-    match nodes.local {
-        Some(cluster) if is_kept => cluster.leave(),
-        Some(cluster) => nodes::stop_local(cluster)?,
-        None => {}
-    }
+    nodes.provider.release(is_kept)?;
     Ok(code?.into())
 }
 

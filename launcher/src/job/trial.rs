@@ -78,7 +78,7 @@ impl Trials {
     /// Runs a shell command on the first of `targets`, in this directory or a private one. An error means that no job
     /// could be made of them.
     pub fn run(&self, targets: &[Target], command: &str, directory: Option<&Path>) -> Result<Trial> {
-        let nodes = Nodes { targets: targets.to_vec(), policy: self.nodes.policy.clone(), local: None, ..self.nodes };
+        let nodes = self.nodes.subset(targets);
         let links = enrol::links(secmpi_config::owner_key()?, &self.options, &nodes)?;
         block_on(async {
             let mut signals = Signals::new()?;

@@ -4,28 +4,31 @@ use std::net::IpAddr;
 use std::num::NonZeroU32;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use secmpi_glue::supervisor::{SupervisorClient, SupervisorError};
 use serde::Deserialize;
 
-use super::{Route, Target};
+use super::cluster_directory::ClusterDirectory;
+use super::route::Route;
+use super::target::Target;
 
 const VERSION: u32 = 1;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct File {
+struct ClusterToml {
     #[serde(rename = "version")]
     _version: u32,
     /// The nodes have no programs, so every job stages its own.
     #[serde(default)]
     preload_binary: bool,
     #[serde(default)]
-    node: Vec<Node>,
+    node: Vec<NodeEntry>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Node {
+struct NodeEntry {
     name: String,
     /// Where the owner reaches the agent [default: the name, at the agent's usual port].
     agent: Option<String>,
@@ -34,24 +37,27 @@ struct Node {
     addresses: Vec<IpAddr>,
 }
 
-pub(super) struct Cluster {
+pub(super) struct ClusterFile {
     pub targets: Vec<Target>,
     pub lacks_programs: bool,
 }
 
-pub(super) fn read(directory: &Path) -> Result<Cluster> {
-    let path = directory.join("cluster.toml");
-    if let Some(cluster) = crate::arm::Cluster::at(directory).filter(|_| !path.exists()) {
-        anyhow::bail!("{}", cluster.troubles().join("\n"));
+pub(super) fn read(directory: &Path) -> Result<ClusterFile> {
+    let path = directory.join(ClusterDirectory::NODES);
+    if !path.exists()
+        && let Some(state) = ClusterDirectory::at(directory).local_supervisor()
+        && SupervisorClient::connect_if_running(&state)?.is_none()
+    {
+        bail!("cluster {}: {}", directory.display(), SupervisorError::NotRunning);
     }
     parse(&secmpi_config::read_text(&path)?).with_context(|| format!("cannot use {}", path.display()))
 }
 
-fn parse(text: &str) -> Result<Cluster> {
-    let file: File = secmpi_config::versioned_toml(text, VERSION)?;
+fn parse(text: &str) -> Result<ClusterFile> {
+    let file: ClusterToml = secmpi_config::versioned_toml(text, VERSION)?;
     ensure!(!file.node.is_empty(), "it has no [[node]]");
     let mut names = std::collections::HashSet::new();
-    let target = |node: Node| {
+    let target = |node: NodeEntry| {
         ensure!(names.insert(node.name.clone()), "it lists node {} twice", node.name);
         let route = Route::standing(node.agent.as_ref().unwrap_or(&node.name));
         Ok(Target {
@@ -62,7 +68,7 @@ fn parse(text: &str) -> Result<Cluster> {
             addresses: node.addresses,
         })
     };
-    Ok(Cluster {
+    Ok(ClusterFile {
         targets: file.node.into_iter().map(target).collect::<Result<_>>()?,
         lacks_programs: file.preload_binary,
     })

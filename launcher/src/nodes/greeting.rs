@@ -25,6 +25,8 @@ pub(super) enum Greeting {
     /// TLS follows.
     Banner,
     Announced(Announcement),
+    /// The login has started `secmpi-qemu serve` and not an agent. This is its first line.
+    VmHelper(String),
     /// A login script reads its input to the end, so that no agent starts while the input is open.
     Drained,
 }
@@ -58,6 +60,8 @@ pub(super) async fn await_agent(
             return Err(ConnectError::Gone("its agent has ended".into()));
         } else if let Some(announcement) = Announcement::parse(&line) {
             return Ok(Greeting::Announced(announcement));
+        } else if line.starts_with(secmpi_qemu::GREETING_START) {
+            return Ok(Greeting::VmHelper(line));
         } else if let Some(file) = bootstrap::wanted(&line) {
             let no_input = "a login script reads all of its input, so the agent cannot be sent: install secmpi there";
             let input = input.as_mut().ok_or_else(|| ConnectError::Unreachable(no_input.into()))?;

@@ -1,4 +1,4 @@
-//! The logins that lead to agents.
+//! The logins that lead to agents, and to the helpers of hosts that run VMs.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::Stdio;
@@ -33,6 +33,14 @@ type Streams = Join<BufReader<ChildStdout>, ChildStdin>;
 pub(super) struct Logins {
     all: Arc<Mutex<Vec<Login>>>,
     turns: Arc<Semaphore>,
+}
+
+/// A login whose VM helper has answered.
+pub(super) struct HelperLogin {
+    pub input: ChildStdin,
+    pub output: BufReader<ChildStdout>,
+    child: Child,
+    last_words: JoinHandle<String>,
 }
 
 struct Login {
@@ -134,6 +142,24 @@ impl Logins {
         }
     }
 
+    /// Starts `secmpi-qemu serve` on a host. The login is the caller's to end, since it may have to outlast the guests.
+    pub async fn start_helper(&self, mut command: Command) -> Result<HelperLogin, ConnectError> {
+        let mut turn = Some(self.turn().await);
+        let (child, input, output, errors) = spawn(&mut command)?;
+        let mut login = HelperLogin { input, output, child, last_words: tokio::spawn(last_words(errors)) };
+        let cause = match await_agent(&mut login.output, Some(&mut login.input), || turn = None).await {
+            Ok(Greeting::VmHelper(line)) if line == secmpi_qemu::GREETING => return Ok(login),
+            Ok(Greeting::Drained) => "a login script reads all of its input".to_owned(),
+            // What such a program says about our input would only hide the cause.
+            Ok(_) => {
+                login.end().await;
+                return Err(ConnectError::Unreachable("it is of another version of secmpi".into()));
+            }
+            Err(error) => error.to_string(),
+        };
+        Err(ConnectError::Unreachable(login.end().await.unwrap_or(cause)))
+    }
+
     /// Shows what the login says under this name.
     pub fn add(&self, name: &str, child: Child, errors: ChildStderr) -> AbortHandle {
         let messages = tokio::spawn(show_messages(name.to_owned(), errors));
@@ -157,6 +183,29 @@ impl Logins {
         }))
         .await;
     }
+}
+
+impl HelperLogin {
+    /// Ends a login that has failed. Returns the last that it said on standard error, if anything.
+    pub async fn end(mut self) -> Option<String> {
+        drop(self.input);
+        drop(self.output);
+        let said = timeout(EXIT_LIMIT, self.last_words).await;
+        if let Err(error) = self.child.kill().await {
+            tracing::debug!(%error, "cannot kill a login");
+        }
+        said.ok()?.ok().filter(|said| !said.is_empty())
+    }
+}
+
+/// Reads a login's standard error to its end, and returns the last of it.
+async fn last_words(mut errors: ChildStderr) -> String {
+    const KEPT: usize = 1000;
+    let mut said = Vec::new();
+    while errors.read_buf(&mut said).await.is_ok_and(|length| length > 0) {
+        said.drain(..said.len().saturating_sub(KEPT));
+    }
+    String::from_utf8_lossy(&said).trim().to_owned()
 }
 
 fn no_agent(command: &Command, why: ConnectError) -> ConnectError {

@@ -1,16 +1,23 @@
 //! The nodes of a job: which they are, and how each one's agent is reached.
 
 mod bootstrap;
+mod cluster_directory;
 mod cluster_file;
 mod greeting;
+mod guest_host;
 mod link;
 mod login;
 mod outside;
+mod provider;
+mod remote_shell;
 mod route;
 mod step;
+mod supervisors;
+mod target;
 mod way;
 
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result, ensure};
 use secmpi_attest::Policy;
@@ -19,9 +26,15 @@ use secmpi_proto::plan::MAX_NODES;
 use secmpi_wire::Assurance;
 
 use crate::hosts::{self, Host};
-use crate::{console, install};
+use crate::install;
+pub(crate) use cluster_directory::ClusterDirectory;
+use cluster_file::ClusterFile;
+pub(crate) use guest_host::{GuestHost, HostAccess, HostRecord};
 pub(crate) use link::{Link, Links};
-pub(crate) use route::{Purpose, Route, split_command};
+use provider::Provider;
+pub(crate) use remote_shell::RemoteShell;
+pub(crate) use route::{Purpose, Route};
+pub(crate) use target::Target;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Nodes (in a Slurm allocation, its hosts by default)")]
@@ -53,17 +66,9 @@ pub(crate) struct NodeArgs {
     /// The hosts that an mpirun line needs. They count in place of a list or a hostfile.
     #[arg(skip)]
     pub named: Vec<Host>,
-}
-
-/// One node, before it is reached.
-#[derive(Clone, Debug)]
-pub(crate) struct Target {
-    pub name: String,
-    pub route: Route,
-    pub slots: Option<u32>,
-    pub max_slots: Option<u32>,
-    /// If not empty, the only addresses at which other nodes try to reach it.
-    pub addresses: Vec<std::net::IpAddr>,
+    /// It is read once, so that all that a command decides rests on the same text.
+    #[arg(skip)]
+    cluster_file: OnceLock<ClusterFile>,
 }
 
 pub(crate) struct Nodes {
@@ -71,37 +76,68 @@ pub(crate) struct Nodes {
     pub policy: Policy,
     /// Nobody said how many ranks a node takes: each gets one, or an even share of `-np`.
     pub spread: bool,
-    /// The local nodes live as long as this, and as their agents.
-    pub local: Option<Cluster>,
+    pub provider: Provider,
+}
+
+impl Nodes {
+    /// Some of these nodes, for a job of their own. They run for as long as `self` lives.
+    pub fn subset(&self, targets: &[Target]) -> Self {
+        Self { targets: targets.to_vec(), policy: self.policy.clone(), spread: self.spread, provider: Provider::Subset }
+    }
 }
 
 impl NodeArgs {
     /// Reads the hosts and the policy, and starts local nodes.
     pub fn resolve(&self, capture: Option<&Path>) -> Result<Nodes> {
-        let policy = match (&self.policy, &self.cluster) {
-            (Some(path), _) => Policy::load(path)?,
-            (None, Some(directory)) if directory.join("policy.toml").exists() => {
-                Policy::load(&directory.join("policy.toml"))?
-            }
-            _ if self.local.is_some() => Policy::builtin(Assurance::Simulated),
-            _ => Policy::builtin(Assurance::Confidential),
-        };
+        let policy = self.load_policy()?;
         if let Some(count) = self.local {
             return start_local(count, policy, capture);
         }
         ensure!(capture.is_none(), "--capture needs --local; on real nodes, use tcpdump");
-        let targets = match &self.cluster {
-            Some(directory) => cluster_file::read(directory)?.targets,
+        let targets = match self.cluster_file()? {
+            Some(file) => file.targets.clone(),
             None => self.targets()?,
         };
         ensure!(targets.len() <= MAX_NODES, "a job has at most {MAX_NODES} nodes, not {}", targets.len());
         let spread = self.host.is_some() && targets.iter().all(|target| target.slots.is_none());
-        Ok(Nodes { targets, policy, spread, local: None })
+        let provider = self.provider_of(&targets);
+        tracing::debug!(?provider, nodes = targets.len(), "found the nodes");
+        Ok(Nodes { targets, policy, spread, provider })
+    }
+
+    fn load_policy(&self) -> Result<Policy> {
+        let clusters_own = self.cluster.as_ref().map(|directory| directory.join(ClusterDirectory::POLICY));
+        let path = self.policy.clone().or(clusters_own.filter(|path| path.exists()));
+        Ok(match path {
+            Some(path) => Policy::load(&path)?,
+            None if self.local.is_some() => Policy::builtin(Assurance::Simulated),
+            None => Policy::builtin(Assurance::Confidential),
+        })
+    }
+
+    fn provider_of(&self, targets: &[Target]) -> Provider {
+        let is_allocation = targets.iter().all(|target| matches!(target.route, Route::Slurm { .. }));
+        match &self.cluster {
+            Some(path) if ClusterDirectory::at(path).is_supervised() => Provider::Supervised(path.clone()),
+            Some(_) => Provider::Standing,
+            None if is_allocation => Provider::Slurm,
+            None => Provider::Ssh,
+        }
+    }
+
+    /// The `cluster.toml` of `--cluster`, if that was given.
+    fn cluster_file(&self) -> Result<Option<&ClusterFile>> {
+        let Some(directory) = &self.cluster else { return Ok(None) };
+        if let Some(file) = self.cluster_file.get() {
+            return Ok(Some(file));
+        }
+        let file = cluster_file::read(directory)?;
+        Ok(Some(self.cluster_file.get_or_init(|| file)))
     }
 
     /// Whether a job must bring its program along.
     pub fn lack_programs(&self) -> Result<bool> {
-        Ok(self.cluster.as_deref().map(cluster_file::read).transpose()?.is_some_and(|cluster| cluster.lacks_programs))
+        Ok(self.cluster_file()?.is_some_and(|file| file.lacks_programs))
     }
 
     /// The hosts of the list or the hostfile.
@@ -121,14 +157,11 @@ impl NodeArgs {
         // Many sites allow no ssh to their nodes.
         let allocation = if self.rsh.is_none() { hosts::slurm_parts().unwrap_or_default() } else { Default::default() };
         let (agent, may_send) = (self.agent.clone().map_or_else(installed_agent, Ok)?, self.agent.is_none());
-        let rsh = route::split_command(self.rsh.as_deref().unwrap_or("ssh"))?;
+        let rsh = RemoteShell::from_option(self.rsh.as_deref())?;
         let target = |host: Host| {
             let route = match (allocation.get(&host.host), &host.user) {
                 (Some(&part), None) => Route::Slurm { host: host.host.clone(), agent: agent.clone(), may_send, part },
-                (_, user) => {
-                    let login = user.as_ref().map_or_else(|| host.host.clone(), |user| format!("{user}@{}", host.host));
-                    Route::Login { command: [&rsh[..], &[login]].concat(), agent: agent.clone(), may_send }
-                }
+                _ => Route::Login { command: rsh.login_to(&host), agent: agent.clone(), may_send },
             };
             Target { name: host.host, route, slots: host.slots, max_slots: host.max_slots, addresses: Vec::new() }
         };
@@ -145,23 +178,13 @@ fn start_local(count: usize, mut policy: Policy, capture: Option<&Path>) -> Resu
     let options = secmpi_local::Options { nodes: count, tpm: true, capture: capture.map(Path::to_owned) };
     let cluster = Cluster::start(&install::find("libexec/secmpi/secmpi-local")?, &options)?;
     policy.trust_simulated_root(cluster.ek_ca().context("the local nodes have no TPM")?)?;
-    let target = |node: &secmpi_local::Node| {
+    let target = |node: &secmpi_local::LocalNode| {
         let command = node.command("");
         let words = [command.get_program()].into_iter().chain(command.get_args()).filter(|word| !word.is_empty());
         let route =
             Route::Local { enter: words.map(|word| word.to_string_lossy().into()).collect(), agent: agent.clone() };
         Target { name: node.name().to_owned(), route, slots: None, max_slots: None, addresses: Vec::new() }
     };
-    Ok(Nodes { targets: cluster.nodes().iter().map(target).collect(), policy, spread: true, local: Some(cluster) })
-}
-
-/// Ends local nodes, and says what was captured.
-pub(crate) fn stop_local(cluster: Cluster) -> Result<()> {
-    if let Some(captured) = cluster.stop()? {
-        console::note(format_args!("captured {} packets", captured.packets));
-        if captured.dropped > 0 {
-            console::note(format_args!("warning: the capture is incomplete: it missed {} packets", captured.dropped));
-        }
-    }
-    Ok(())
+    let targets = cluster.nodes().iter().map(target).collect();
+    Ok(Nodes { targets, policy, spread: true, provider: Provider::Local(cluster) })
 }

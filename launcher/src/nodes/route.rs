@@ -2,10 +2,9 @@
 
 use std::net::Ipv6Addr;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use secmpi_attest::Start;
 use secmpi_proto::control::AGENT_PORT;
 use secmpi_proto::plan::PortRange;
@@ -13,6 +12,7 @@ use secmpi_wire::PublicKey;
 use serde::{Deserialize, Serialize};
 
 use super::bootstrap;
+use super::remote_shell::{command_of, through_login};
 use crate::hosts::{self, Host};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -54,17 +54,6 @@ pub(crate) enum Purpose {
     Resume { key: PublicKey },
 }
 
-/// Splits `--rsh` into words as a shell would, unless it is the path of a program.
-pub(crate) fn split_command(text: &str) -> Result<Vec<String>> {
-    let words = if Path::new(text).is_file() { Some(vec![text.to_owned()]) } else { shlex::split(text) };
-    let mut words = words.filter(|words| !words.is_empty()).context("--rsh needs a command, with its quotes closed")?;
-    if words[0].contains('/') {
-        // `secmpi attach` may run it from another directory.
-        words[0] = std::path::absolute(&words[0])?.to_string_lossy().into_owned();
-    }
-    Ok(words)
-}
-
 impl Route {
     /// The route to `HOST` or `HOST:PORT`.
     pub fn standing(address: &str) -> Self {
@@ -93,25 +82,22 @@ impl Route {
     }
 
     fn run(&self, step_hosts: Option<&[String]>, arguments: Vec<String>) -> Result<Command> {
-        let from_words = |words: &[String]| {
-            let (program, arguments) = words.split_first().context("the route has no command")?;
-            let mut command = Command::new(program);
-            command.args(arguments);
-            anyhow::Ok(command)
+        let agent_words = |agent: &str, may_send: bool| {
+            let program = if may_send { bootstrap::words(agent)? } else { vec![agent.to_owned()] };
+            anyhow::Ok([program, arguments].concat())
         };
-        let (mut command, agent, may_send) = match self {
+        let mut command = match self {
             Self::Standing { .. } => bail!("a standing agent needs no login"),
-            Self::Login { command, agent, may_send } => (from_words(command)?, agent, *may_send),
-            Self::Local { enter, agent } => (from_words(enter)?, agent, false),
+            Self::Login { command, agent, may_send } => through_login(command, &agent_words(agent, *may_send)?)?,
+            Self::Local { enter, agent } => command_of(&[enter.clone(), agent_words(agent, false)?].concat())?,
             Self::Slurm { host, agent, may_send, part } => {
-                let alone = || hosts::srun(&Host { host: host.clone(), ..Host::default() });
-                (step_hosts.map_or_else(alone, |all| hosts::step(all, *part)), agent, *may_send)
+                let mut srun = match step_hosts {
+                    Some(all) => hosts::step(all, *part),
+                    None => hosts::srun(&Host { host: host.clone(), ..Host::default() }),
+                };
+                srun.args(agent_words(agent, *may_send)?);
+                srun
             }
-        };
-        let words = [if may_send { bootstrap::words(agent)? } else { vec![agent.clone()] }, arguments].concat();
-        match self {
-            Self::Login { .. } => command.arg(shlex::try_join(words.iter().map(String::as_str))?),
-            _ => command.args(words),
         };
         self.shield_from_interrupts(&mut command);
         Ok(command)
@@ -154,15 +140,18 @@ impl Route {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::nodes::remote_shell::RemoteShell;
 
     #[test]
     fn the_agents_path_stays_one_word_in_the_remote_shell() {
-        let command = split_command("ssh -o 'A b' host").unwrap();
+        let host = Host { host: "host".into(), ..Host::default() };
+        let command = RemoteShell::from_option(Some("ssh -o 'A b'")).unwrap().login_to(&host);
         let route = Route::Login { command, agent: "/my dir/$(id)".into(), may_send: false };
         let purpose = Purpose::NewJob { ports: None };
         let command = route.command(PublicKey([0; 32]), purpose).unwrap();
         let line = format!("'/my dir/$(id)' session --owner {} --background", PublicKey([0; 32]));
         assert_eq!(command.get_args().collect::<Vec<_>>(), ["-o", "A b", "host", &line]);
-        assert!(split_command("ssh 'open").is_err() && split_command(" ").is_err());
+        assert!(RemoteShell::from_option(Some("ssh 'open")).is_err());
+        assert!(RemoteShell::from_option(Some(" ")).is_err());
     }
 }

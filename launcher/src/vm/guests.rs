@@ -4,22 +4,23 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use futures_util::future::join_all;
-use secmpi_qemu::{Call, Node, State};
+use secmpi_glue::supervisor::{NodeState, NodeStatus};
+use secmpi_qemu::Call;
 use serde::Serialize;
 
-use super::host::Host;
 use crate::console;
+use crate::nodes::GuestHost;
 
 const NOT_RUNNING: &str = "its guests are not running: start them with `secmpi vm up`";
 
 pub(super) struct Guests {
-    pub(super) hosts: Vec<Host>,
+    pub(super) hosts: Vec<GuestHost>,
 }
 
 #[derive(Serialize)]
 pub(super) struct Guest {
     #[serde(flatten)]
-    pub(super) node: Node,
+    pub(super) node: NodeStatus,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) host: Option<String>,
 }
@@ -32,24 +33,24 @@ pub(super) fn all<T>(results: impl IntoIterator<Item = Result<T>>) -> Result<Vec
     if failures.is_empty() { Ok(values) } else { Err(anyhow!(failures.join("\n"))) }
 }
 
-pub(super) fn describe(state: &State) -> String {
+pub(super) fn describe(state: &NodeState) -> String {
     match state {
-        State::Starting { stage } => stage.clone(),
-        State::Ready { silent_seconds: seconds @ 1.., .. } => format!("no heartbeat for {seconds} s"),
-        State::Ready { start_seconds, restored: true, .. } => format!("ready, restored in {start_seconds:.1} s"),
-        State::Ready { start_seconds, .. } => format!("ready, booted in {start_seconds:.1} s"),
-        State::Stopped { cause } => format!("stopped: {cause}"),
+        NodeState::Starting { stage } => stage.clone(),
+        NodeState::Ready { silent_seconds: seconds @ 1.., .. } => format!("no heartbeat for {seconds} s"),
+        NodeState::Ready { start_seconds, restored: true, .. } => format!("ready, restored in {start_seconds:.1} s"),
+        NodeState::Ready { start_seconds, .. } => format!("ready, booted in {start_seconds:.1} s"),
+        NodeState::Stopped { cause } => format!("stopped: {cause}"),
     }
 }
 
-async fn nodes_of(host: &mut Host) -> Result<Vec<Node>> {
+async fn nodes_of(host: &mut GuestHost) -> Result<Vec<NodeStatus>> {
     let nodes: Option<_> = host.ask(Call::List).await?;
     nodes.context(NOT_RUNNING).map_err(|error| host.blame(error))
 }
 
 impl Guests {
     /// For each host, its nodes unless their supervisor is gone.
-    pub(super) async fn survey(&mut self) -> Vec<Result<Option<Vec<Node>>>> {
+    pub(super) async fn survey(&mut self) -> Vec<Result<Option<Vec<NodeStatus>>>> {
         join_all(self.hosts.iter_mut().map(|host| host.ask(Call::List))).await
     }
 
@@ -58,7 +59,7 @@ impl Guests {
         let answers = join_all(self.hosts.iter_mut().map(nodes_of)).await;
         let mut guests = Vec::new();
         let outcome = all(answers.into_iter().zip(&self.hosts).map(|(nodes, host)| {
-            guests.extend(nodes?.into_iter().map(|node| Guest { node, host: host.place.name.clone() }));
+            guests.extend(nodes?.into_iter().map(|node| Guest { node, host: host.record.name.clone() }));
             Ok(())
         }));
         (guests, outcome.map(drop))
@@ -76,14 +77,19 @@ impl Guests {
         }
         let names = if chosen.is_empty() { &names } else { chosen };
         guests.retain(|guest| names.contains(&guest.node.name));
-        self.hosts.retain(|host| guests.iter().any(|guest| guest.host == host.place.name));
-        all(join_all(self.hosts.iter_mut().map(|host| host.ask::<()>(Call::Reset(names.to_vec())))).await)?;
+        self.hosts.retain(|host| guests.iter().any(|guest| guest.host == host.record.name));
+        let resets = self.hosts.iter_mut().map(|host| {
+            let on_this_host = guests.iter().filter(|guest| guest.host == host.record.name);
+            let names = on_this_host.map(|guest| guest.node.name.clone()).collect();
+            host.ask::<()>(Call::Reset(names))
+        });
+        all(join_all(resets).await)?;
         self.wait(names).await.map(drop)
     }
 
     /// Shows each change until the named nodes are ready, and returns them. A failure carries the node's last output.
-    pub(super) async fn wait(&mut self, names: &[String]) -> Result<Vec<Node>> {
-        let mut shown: Vec<Option<State>> = vec![None; names.len()];
+    pub(super) async fn wait(&mut self, names: &[String]) -> Result<Vec<NodeStatus>> {
+        let mut shown: Vec<Option<NodeState>> = vec![None; names.len()];
         loop {
             let (guests, outcome) = self.list().await;
             outcome?;
@@ -91,14 +97,14 @@ impl Guests {
             for (name, shown) in names.iter().zip(&mut shown) {
                 let guest = guests.iter().find(|guest| guest.node.name == *name);
                 let Guest { node, host } = guest.with_context(|| format!("no host has {name}"))?;
-                if let State::Stopped { cause } = &node.state {
-                    let host = self.hosts.iter_mut().find(|known| known.place.name == *host).expect("it was listed");
+                if let NodeState::Stopped { cause } = &node.state {
+                    let host = self.hosts.iter_mut().find(|known| known.record.name == *host).expect("it was listed");
                     let output: String = host.ask(Call::LastOutput(name.clone())).await.unwrap_or_default();
                     return Err(host.blame(anyhow!("{name} did not start: {cause}{output}")));
                 } else if shown.replace(node.state.clone()).as_ref() != Some(&node.state) {
                     console::note(format_args!("{name}: {}", describe(&node.state)));
                 }
-                ready.extend(matches!(node.state, State::Ready { .. }).then(|| node.clone()));
+                ready.extend(matches!(node.state, NodeState::Ready { .. }).then(|| node.clone()));
             }
             if ready.len() == names.len() {
                 return Ok(ready);

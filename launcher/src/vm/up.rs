@@ -6,15 +6,15 @@ use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
 use secmpi_qemu::{Accelerator, Call, Enquiry, MAX_NODES, Network, Security, Spec, node_name};
 
-use super::directory::{Directory, installed_helper};
+use super::directory::{GuestDirectory, installed_helper};
 use super::guests::{Guests, all};
-use super::host::{Host, Login, Place};
 use super::image::Image;
 use super::options::{Fabric, Options, Platform};
 use super::plan::Candidate;
-use crate::{console, hosts, nodes};
+use crate::nodes::{GuestHost, HostAccess, HostRecord, RemoteShell};
+use crate::{console, hosts};
 
-pub(super) fn run(directory: &Directory, options: &Options) -> Result<()> {
+pub(super) fn run(directory: &GuestDirectory, options: &Options) -> Result<()> {
     if options.platform != Platform::Hafnium {
         ensure!(
             options.arm.description.is_none() && options.arm.cpu.is_none(),
@@ -27,17 +27,17 @@ pub(super) fn run(directory: &Directory, options: &Options) -> Result<()> {
         anyhow::bail!("--platform hafnium takes no --image, --owner, --capture, --firmware or other hosts");
     };
     let (nodes, vcpus) = (options.nodes.unwrap_or(1), options.vcpus.unwrap_or(1));
-    crate::arm::up(&directory.path, &options.arm, nodes, vcpus, options.memory)
+    crate::arm::up(directory.path(), &options.arm, nodes, vcpus, options.memory)
 }
 
-async fn up(directory: &Directory, options: &Options) -> Result<()> {
+async fn up(directory: &GuestDirectory, options: &Options) -> Result<()> {
     let mut places = other_hosts(options)?;
     let elsewhere = !places.is_empty();
     if !elsewhere {
         places.push((directory.this_machine()?, None));
     }
-    let mut guests = Guests { hosts: places.iter().map(|(place, _)| Host::at(place.clone())).collect() };
-    let enquiries = guests.hosts.iter_mut().zip(places).map(async |(host, (Place { name, .. }, slots))| {
+    let mut guests = Guests { hosts: GuestHost::all(places.iter().map(|(record, _)| record.clone())) };
+    let enquiries = guests.hosts.iter_mut().zip(places).map(async |(host, (HostRecord { name, .. }, slots))| {
         let enquiry = Enquiry { name: name.clone(), qemu: options.qemu()?, bridge: options.bridge(elsewhere) };
         Ok(Candidate { name, slots, offer: host.ask(Call::Enquire(enquiry)).await? })
     });
@@ -54,12 +54,13 @@ async fn up(directory: &Directory, options: &Options) -> Result<()> {
         let id = secmpi_wire::random();
         for ((host, candidate), spec) in guests.hosts.iter_mut().zip(&candidates).zip(&specs) {
             let name = format!("secmpi-vm-{}-{}", hex::encode(id), spec.nodes.start);
-            host.place.directory = candidate.offer.scratch.join(name);
+            host.record.directory = candidate.offer.scratch.join(name);
         }
-        directory.remember(id, &guests)?;
+        let records = Vec::from_iter(guests.hosts.iter().map(|host| &host.record));
+        directory.cluster.record_hosts(id, &records)?;
     }
     if let Err(error) = boot(directory, &mut guests, &specs, &files, policy, &image).await {
-        if directory.has_guests()
+        if directory.cluster.has_guests()
             && let Err(remains) = directory.take_down(Ok(guests), false).await
         {
             console::note(format_args!("cannot clean up: {remains:#}"));
@@ -72,13 +73,13 @@ async fn up(directory: &Directory, options: &Options) -> Result<()> {
     });
     console::note(format_args!(
         "use them with `secmpi run --cluster {0}`; end them with `secmpi vm down --cluster {0}`",
-        directory.path.display()
+        directory.path().display()
     ));
     Ok(())
 }
 
 /// Each with its slots. Options that only this machine can serve set a Slurm allocation aside.
-fn other_hosts(options: &Options) -> Result<Vec<(Place, Option<u32>)>> {
+fn other_hosts(options: &Options) -> Result<Vec<(HostRecord, Option<u32>)>> {
     let stays_here = options.network == Fabric::Switch || options.listen.is_some() || options.capture.is_some();
     let (hosts, job) = match (&options.host, &options.hostfile) {
         (Some(list), _) => (hosts::from_list(list)?, None),
@@ -90,20 +91,21 @@ fn other_hosts(options: &Options) -> Result<Vec<(Place, Option<u32>)>> {
     let names_a_login = options.rsh.is_some() || options.helper.is_some();
     ensure!(!hosts.is_empty() || !names_a_login, "--rsh and --helper need --host or --hostfile");
     let helper = options.helper.clone().map_or_else(installed_helper, Ok)?;
-    let rsh = nodes::split_command(options.rsh.as_deref().unwrap_or("ssh"))?;
-    let place = |hosts::Host { host, slots, user, .. }| {
+    let rsh = RemoteShell::from_option(options.rsh.as_deref())?;
+    let record_and_slots = |host: hosts::Host| {
         let login = match (&job, &options.rsh) {
-            (Some(job), None) => Login::Slurm { job: job.clone() },
-            _ => Login::Shell([&rsh[..], &[user.map_or(host.clone(), |user| format!("{user}@{host}"))]].concat()),
+            (Some(job), None) => HostAccess::Slurm { job: job.clone() },
+            _ => HostAccess::Shell(rsh.login_to(&host)),
         };
-        (Place { name: Some(host), login, helper: helper.clone(), directory: PathBuf::new() }, slots)
+        let record = HostRecord { name: Some(host.host), login, helper: helper.clone(), directory: PathBuf::new() };
+        (record, host.slots)
     };
-    Ok(hosts.into_iter().map(place).collect())
+    Ok(hosts.into_iter().map(record_and_slots).collect())
 }
 
 /// Without a `policy`, one is made for the hosts' software TPMs.
 async fn boot(
-    directory: &Directory,
+    directory: &GuestDirectory,
     guests: &mut Guests,
     specs: &[Spec],
     files: &[PathBuf],
@@ -121,14 +123,14 @@ async fn boot(
     let (names, slots): (Vec<_>, Vec<_>) = each.unzip();
     directory.write(guests.wait(&names).await?.into_iter().zip(slots), policy.as_bytes())?;
     let keeps = guests.hosts.iter_mut().map(|host| {
-        let stay = matches!(host.place.login, Login::Slurm { .. });
+        let stay = matches!(host.record.login, HostAccess::Slurm { .. });
         host.ask::<()>(Call::Keep { stay })
     });
     all(join_all(keeps).await).map(drop)
 }
 
 /// Returns the certificate of the host's TPM authority.
-async fn start(host: &mut Host, spec: &Spec, paths: &[PathBuf]) -> Result<Vec<u8>> {
+async fn start(host: &mut GuestHost, spec: &Spec, paths: &[PathBuf]) -> Result<Vec<u8>> {
     let speed = match (spec.security, spec.accelerator) {
         (Security::Snp { processor, .. }, _) => format!("SEV-SNP, as {processor:?}"),
         (_, Accelerator::Kvm) => "KVM".into(),
@@ -139,7 +141,7 @@ async fn start(host: &mut Host, spec: &Spec, paths: &[PathBuf]) -> Result<Vec<u8
         Network::Passt => ", with passt".into(),
         Network::Tap { bridge, .. } => format!(", with tap on {bridge}"),
     };
-    let place = host.place.name.as_ref().map(|name| format!(" on {name}")).unwrap_or_default();
+    let place = host.record.name.as_ref().map(|name| format!(" on {name}")).unwrap_or_default();
     let Spec { nodes, vcpus, memory_mib, .. } = spec;
     console::note(format_args!(
         "starting {} x {vcpus} vCPU, {memory_mib} MiB{place}{network}, under {speed}",

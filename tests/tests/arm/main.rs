@@ -32,6 +32,9 @@ fn bad_descriptions_and_binaries_are_refused_before_anything_is_made() {
     let vms = "vm = [{ name = 'a', memory_mib = 200 }, { name = 'b', memory_mib = 200 }]";
     sandbox.write("node.toml", format!("version = 1\nmemory_mib = 512\n{vms}"));
     up("--hafnium flat.bin --kitten flat.bin --description node.toml").fails().says("VM b would overlap the primary");
+    let eight: String = ('a'..='h').map(|name| format!("[[vm]]\nname = '{name}'\nmemory_mib = 64\n")).collect();
+    sandbox.write("node.toml", format!("version = 1\nmemory_mib = 1024\n{eight}"));
+    up("--hafnium flat.bin --kitten flat.bin --description node.toml").fails().says("1 to 7 [[vm]] tables, not 8");
     sandbox.write("node.toml", "version = 1\nmemory_mib = 512\nprimary = 'plan9'");
     up("--hafnium flat.bin --kitten flat.bin --description node.toml").fails().says("expected `kitten` or `linux`");
     sandbox.secmpi("vm up --cluster c --cpu max").run().fails().says("need --platform hafnium");

@@ -1,85 +1,102 @@
 //! A cluster's supervisor: it runs the boards, is their switch, and gives each VM's agent a port on loopback.
 
+mod boards;
 mod port;
 
-use std::fs;
-use std::net::{Ipv4Addr, SocketAddr};
-use std::path::Path;
-use std::time::{Duration, Instant};
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::sync_channel;
+use std::thread::{self, JoinHandle};
 
-use anyhow::{Context, Result};
-use secmpi_glue::Switch;
-use secmpi_stream::{Address, Gate, Stack, frame};
+use anyhow::{Context, Result, anyhow};
+use secmpi_glue::supervisor::{CaptureSummary, Listen, NodeStatus, Refusal, Supervisor, serve};
 
-use self::port::Port;
-use crate::control::{Control, RESET, RUNNING, STATES, Spec, VmState};
-use crate::machine::Machine;
+use crate::spec::ClusterSpec;
+use boards::{Boards, StatusTable};
 
-const CHECK_INTERVAL: Duration = Duration::from_millis(200);
-
-/// Runs in the cluster's state directory, with the lock on standard input.
-pub fn supervise() -> Result<()> {
-    let spec: Spec = serde_json::from_str(&std::env::args().nth(1).context("only `secmpi vm up` starts this")?)?;
-    let state = |vm: Address, name: &str| VmState {
-        name: format!("node{}/{name}", vm.node),
-        agent: SocketAddr::from((Ipv4Addr::LOCALHOST, 0)),
-        address: vm.to_ip(),
-        stopped: None,
-    };
-    let of_node = |node| (0..).zip(&spec.vms).map(move |(vm, name)| state(Address { node, vm }, name));
-    let mut states = Vec::from_iter((1..=spec.nodes).flat_map(of_node));
-    while Path::new(RUNNING).exists() {
-        run(&spec, &mut states)?;
-    }
-    Ok(())
+struct HafniumSupervisor {
+    spec: Arc<ClusterSpec>,
+    statuses: Arc<StatusTable>,
+    /// `None` after a reset that has failed.
+    running: Option<BoardThread>,
 }
 
-/// From one boot until the end or a reset.
-fn run(spec: &Spec, states: &mut [VmState]) -> Result<()> {
-    let (control, switch) = (Control(std::env::current_dir()?), Switch::new(None));
-    let boot = |node| {
-        let mut machine = Machine::boot(&control.machine(node), &spec.board, frame::mac(node))?;
-        switch.plug(frame::mac(node), machine.network()?)?;
-        Ok(Some(machine))
-    };
-    let mut machines = (1..=spec.nodes).map(boot).collect::<Result<Vec<_>>>()?;
-    let stack = Stack::new(Port::new(switch), u32::from_ne_bytes(secmpi_wire::random()));
-    let mut gates = Vec::new();
-    for state in &mut *states {
-        let gate = Gate::open(state.agent, Address::from_ip(state.address).context("it has no address")?)?;
-        (state.agent, state.stopped) = (gate.address()?, None);
-        gates.push(Some(gate));
-    }
-    publish(states)?;
-    let _ = fs::remove_file(RESET);
+/// The thread that boots the boards and moves their frames. They cannot outlive it.
+struct BoardThread {
+    must_stop: Arc<AtomicBool>,
+    thread: JoinHandle<()>,
+}
 
-    while Path::new(RUNNING).exists() && !Path::new(RESET).exists() {
-        let (start, mut causes) = (Instant::now(), vec![None; gates.len()]);
-        while start.elapsed() < CHECK_INTERVAL && causes.iter().all(Option::is_none) {
-            stack.wait()?;
-            for (gate, cause) in gates.iter_mut().zip(&mut causes) {
-                if gate.as_mut().is_some_and(|gate| !gate.turn(&stack)) {
-                    *cause = Some("it has crashed".to_owned());
+/// Boots the boards whose files are in the working directory, and returns when they have been told to end.
+pub fn supervise() -> ExitCode {
+    serve(Listen::InWorkingDirectory, HafniumSupervisor::start)
+}
+
+impl HafniumSupervisor {
+    fn start() -> Result<Self> {
+        let argument = std::env::args().nth(1).context("only `secmpi vm up` starts this")?;
+        let spec: ClusterSpec = serde_json::from_str(&argument)?;
+        let statuses = Arc::new(StatusTable::new(&spec));
+        let mut supervisor = Self { spec: Arc::new(spec), statuses, running: None };
+        supervisor.power_on()?;
+        Ok(supervisor)
+    }
+
+    /// Returns when the boards are on and the VMs' ports are open.
+    fn power_on(&mut self) -> Result<()> {
+        let spec = Arc::clone(&self.spec);
+        let statuses = Arc::clone(&self.statuses);
+        let must_stop = Arc::new(AtomicBool::new(false));
+        let stop_flag = Arc::clone(&must_stop);
+        let (tell_outcome, outcome) = sync_channel(1);
+        let thread = thread::spawn(move || {
+            let tell = |result| tell_outcome.send(result).expect("the caller waits for the outcome");
+            let mut boards = match Boards::boot(&spec, &statuses) {
+                Ok(boards) => boards,
+                Err(error) => {
+                    statuses.stop_all(&format!("{error:#}"));
+                    return tell(Err(error));
                 }
+            };
+            tell(Ok(()));
+            if let Err(error) = boards.run_until(&stop_flag) {
+                statuses.stop_all(&format!("its network has failed: {error:#}"));
             }
-        }
-        for (machine, causes) in machines.iter_mut().zip(causes.chunks_mut(spec.vms.len())) {
-            if let Some(Err(error)) = machine.as_mut().map(Machine::check) {
-                causes.fill(Some(error.to_string()));
-                *machine = None;
-            }
-        }
-        if causes.iter().any(Option::is_some) {
-            states.iter_mut().zip(causes).for_each(|(state, cause)| state.stopped = state.stopped.take().or(cause));
-            publish(states)?;
-            // An owner knows a dead node by its closed port.
-            gates.iter_mut().zip(&*states).for_each(|(gate, state)| _ = gate.take_if(|_| state.stopped.is_some()));
-        }
+        });
+        outcome.recv().context("the boards' thread has panicked")??;
+        self.running = Some(BoardThread { must_stop, thread });
+        Ok(())
     }
-    Ok(())
+
+    fn power_off(&mut self) -> Result<()> {
+        let Some(running) = self.running.take() else { return Ok(()) };
+        running.must_stop.store(true, Ordering::Relaxed);
+        running.thread.join().map_err(|_| anyhow!("the boards' thread has panicked"))
+    }
 }
 
-fn publish(states: &[VmState]) -> Result<()> {
-    let next = Path::new(STATES).with_extension("new");
-    Ok(fs::write(&next, serde_json::to_vec(states)?).and_then(|()| fs::rename(&next, STATES))?)
+impl Supervisor for HafniumSupervisor {
+    fn nodes(&self) -> Vec<NodeStatus> {
+        self.statuses.all()
+    }
+
+    fn reset(&mut self, names: &[String]) -> Result<(), Refusal> {
+        let names_all = self.nodes().iter().all(|vm| names.contains(&vm.name));
+        if !names_all {
+            return Err(Refusal::Unsupported("its nodes are reset all at once: name none".into()));
+        }
+        let rebooted = self.power_off().and_then(|()| self.power_on());
+        rebooted.map_err(|error| Refusal::Failed(format!("{error:#}")))
+    }
+
+    /// A policy names each board's attestation key instead.
+    fn tpm_authority(&self) -> Option<Vec<u8>> {
+        None
+    }
+
+    fn stop(mut self) -> Result<Option<CaptureSummary>> {
+        self.power_off()?;
+        Ok(None)
+    }
 }

@@ -12,7 +12,7 @@ use secmpi_stream::{Address, Carrier};
 /// The owner's connections are looked at this often.
 const TICK: Duration = Duration::from_millis(4);
 
-pub(super) struct Port {
+pub(super) struct HostPort {
     switch: Arc<Switch>,
     inbox: Receiver<Arc<[u8]>>,
     /// The frame that ended a wait, and the one that was last given out.
@@ -20,13 +20,13 @@ pub(super) struct Port {
     given: Arc<[u8]>,
 }
 
-impl Port {
+impl HostPort {
     pub fn new(switch: Arc<Switch>) -> Self {
         Self { inbox: switch.listen(mac(Address::OWNER.node)), switch, held: None, given: Arc::default() }
     }
 }
 
-impl Carrier for Port {
+impl Carrier for HostPort {
     fn send(&mut self, to: Address, payload: &[u8]) -> io::Result<()> {
         let frame = Packet { from: Address::OWNER, to, payload }.to_ethernet();
         self.switch.forward(mac(Address::OWNER.node), &frame.into());

@@ -1,14 +1,14 @@
 //! A node and images for the tests.
 
-use secmpi_hafnium::{Images, Node};
+use secmpi_hafnium::{Images, NodeLayout};
 
-pub fn node() -> Node {
+pub fn node() -> NodeLayout {
     node_with("")
 }
 
-pub fn node_with(settings: &str) -> Node {
+pub fn node_with(settings: &str) -> NodeLayout {
     let vms = "vm = [{ name = 'a', memory_mib = 128 }, { name = 'b', memory_mib = 64, cores = 2 }]";
-    Node::parse(&format!("version = 1\nmemory_mib = 512\n{settings}\n{vms}")).unwrap()
+    NodeLayout::parse(&format!("version = 1\nmemory_mib = 512\n{settings}\n{vms}")).unwrap()
 }
 
 /// The ELF header of a static arm64 program, and one segment of `size` bytes.

@@ -2,59 +2,71 @@
 //!
 //! It reads a TPACKET_V3 ring: without root a plain socket's buffer is capped at a few packets, and would lose most.
 
-use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::io::{self, PipeReader, PipeWriter};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 use std::{ptr, slice};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, eth, socket_with};
 use secmpi_glue::Pcap;
+use secmpi_glue::supervisor::CaptureSummary;
 
 use crate::network::BRIDGE_INDEX;
-use crate::plan::Captured;
 
 const BLOCK_SIZE: usize = 256 << 10;
 const BLOCKS: usize = 512;
 /// The kernel hands over a block that is not full after this long.
 const BLOCK_TIMEOUT: Duration = Duration::from_millis(20);
 
+/// A capture that a thread writes. If that fails, as on a full disk, the job goes on, and `finish` tells the cause.
 pub struct Capture {
-    ring: Ring,
-    file: Pcap,
-    packets: u64,
+    /// Closing this tells the thread to finish.
+    stop: PipeWriter,
+    thread: JoinHandle<Result<CaptureSummary>>,
 }
 
 impl Capture {
     pub fn start(path: &Path) -> Result<Self> {
         let ring = Ring::open().context("cannot capture packets")?;
-        Ok(Self { ring, file: Pcap::create(path)?, packets: 0 })
-    }
-
-    pub fn record_until_readable(&mut self, stop: impl AsFd) -> Result<()> {
-        loop {
-            let mut fds = [PollFd::new(&stop, PollFlags::IN), PollFd::new(&self.ring.socket, PollFlags::IN)];
-            rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
-            if !fds[0].revents().is_empty() {
-                return Ok(());
-            }
-            if self.drain().is_err() {
-                // A full disk must not end the job. `finish` fails on the same block, and reports it.
-                return Ok(
-                    rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&stop, PollFlags::IN)], None)).map(drop)?
-                );
-            }
-        }
+        let recorder = Recorder { ring, file: Pcap::create(path)?, packets: 0 };
+        let (stopped, stop) = io::pipe()?;
+        Ok(Self { stop, thread: thread::spawn(move || recorder.run(&stopped)) })
     }
 
     /// Writes the last packets. The nodes must have stopped.
-    pub fn finish(mut self) -> Result<Captured> {
-        std::thread::sleep(3 * BLOCK_TIMEOUT);
-        self.drain().and_then(|()| self.file.flush())?;
-        Ok(Captured { packets: self.packets, dropped: self.ring.dropped()? })
+    pub fn finish(self) -> Result<CaptureSummary> {
+        drop(self.stop);
+        self.thread.join().map_err(|_| anyhow!("the capture's thread has panicked"))?
+    }
+}
+
+struct Recorder {
+    ring: Ring,
+    file: Pcap,
+    packets: u64,
+}
+
+impl Recorder {
+    fn run(mut self, stopped: &PipeReader) -> Result<CaptureSummary> {
+        loop {
+            let mut fds = [PollFd::new(stopped, PollFlags::IN), PollFd::new(&self.ring.socket, PollFlags::IN)];
+            rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
+            let must_stop = !fds[0].revents().is_empty();
+            if must_stop {
+                break;
+            }
+            self.drain()?;
+        }
+        // The kernel may still hold a block that is not full.
+        thread::sleep(3 * BLOCK_TIMEOUT);
+        self.drain()?;
+        self.file.flush()?;
+        Ok(CaptureSummary { packets: self.packets, dropped: self.ring.dropped()? })
     }
 
     fn drain(&mut self) -> io::Result<()> {
@@ -72,6 +84,9 @@ struct Ring {
     memory: *mut u8,
     next: usize,
 }
+
+// SAFETY: only this value refers to the mapping, and neither that nor the socket belongs to a thread.
+unsafe impl Send for Ring {}
 
 impl Ring {
     fn open() -> io::Result<Self> {

@@ -1,44 +1,71 @@
-//! The process that owns the bridge, and is the parent of every node.
+//! The supervisor of local nodes. It owns the bridge, and is the parent of every node.
 
-use std::io::{self, PipeReader, Read, Write};
+use std::io::{self, PipeReader, Write};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use secmpi_glue::Authority;
+use secmpi_glue::supervisor::{CaptureSummary, NodeState, NodeStatus, Refusal, Supervisor};
 
 use crate::capture::Capture;
-use crate::plan::{self, Captured, Report};
-use crate::{namespaces, network, node};
+use crate::{names, namespaces, network, node};
 
 /// What a node tells the hub when it works. Anything else is the cause of its failure.
 const READY: &str = "ready";
 
-/// Runs `count` nodes until standard input has a byte, or closes.
-pub fn run(count: usize, tpm: bool, capture: Option<&Path>) -> Result<Option<Captured>> {
-    namespaces::isolate_network()?;
-    let authority = tpm.then(Authority::new).transpose()?;
-    let mut inits = Inits(Vec::new());
-    let outcomes = start_nodes(count, authority.as_ref(), &mut inits)?;
-    let mut capture = capture.map(Capture::start).transpose()?;
-    for (index, outcome) in outcomes.into_iter().enumerate() {
-        match io::read_to_string(outcome)?.as_str() {
-            READY => {}
-            "" => bail!("{} ended while it started", plan::name(index)),
-            cause => bail!("{}: {cause}", plan::name(index)),
+pub struct Hub {
+    inits: Inits,
+    authority: Option<Authority>,
+    capture: Option<Capture>,
+    start_time: Duration,
+}
+
+impl Hub {
+    /// Returns when the nodes' links and TPMs work. The process must have only one thread.
+    pub fn start(count: usize, tpm: bool, capture: Option<&Path>) -> Result<Self> {
+        let began = Instant::now();
+        namespaces::isolate_network()?;
+        let authority = tpm.then(Authority::new).transpose()?;
+        let mut inits = Inits(Vec::new());
+        let outcomes = start_nodes(count, authority.as_ref(), &mut inits)?;
+        // The capture has a thread, so it comes after the last fork.
+        let capture = capture.map(Capture::start).transpose()?;
+        for (index, outcome) in outcomes.into_iter().enumerate() {
+            match io::read_to_string(outcome)?.as_str() {
+                READY => {}
+                "" => bail!("{} ended while it started", names::name(index)),
+                cause => bail!("{}: {cause}", names::name(index)),
+            }
         }
+        Ok(Self { inits, authority, capture, start_time: began.elapsed() })
     }
-    crate::report(&Report::Ready {
-        inits: inits.0.iter().map(|pid| pid.as_raw_pid() as u32).collect(),
-        ek_ca: authority.as_ref().map(Authority::certificate),
-    });
-    match &mut capture {
-        Some(capture) => capture.record_until_readable(io::stdin())?,
-        None => drop(io::stdin().read(&mut [0])),
+}
+
+impl Supervisor for Hub {
+    fn nodes(&self) -> Vec<NodeStatus> {
+        let status = |(index, init): (usize, &Pid)| NodeStatus {
+            name: names::name(index),
+            agent: None,
+            address: names::address(index),
+            state: NodeState::booted(init.as_raw_pid() as u32, self.start_time),
+        };
+        self.inits.0.iter().enumerate().map(status).collect()
     }
-    drop(inits);
-    capture.map(Capture::finish).transpose()
+
+    fn reset(&mut self, _names: &[String]) -> Result<(), Refusal> {
+        Err(Refusal::Unsupported("local nodes cannot be reset: each job has new ones".into()))
+    }
+
+    fn tpm_authority(&self) -> Option<Vec<u8>> {
+        self.authority.as_ref().map(Authority::certificate)
+    }
+
+    fn stop(self) -> Result<Option<CaptureSummary>> {
+        drop(self.inits);
+        self.capture.map(Capture::finish).transpose()
+    }
 }
 
 /// Forks the nodes, which set themselves up in parallel, and wires them. Each one's pipe yields its outcome.

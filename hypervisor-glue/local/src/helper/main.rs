@@ -3,6 +3,7 @@
 mod capture;
 mod enter;
 mod hub;
+mod names;
 mod namespaces;
 mod network;
 mod node;
@@ -10,20 +11,20 @@ mod node;
 mod plan;
 
 use std::ffi::OsString;
-use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
 
-use plan::Report;
+use secmpi_glue::supervisor::{Listen, serve};
+
+use hub::Hub;
 
 fn main() -> ExitCode {
     let args: Vec<OsString> = std::env::args_os().skip(1).collect();
     let word = |index: usize| args.get(index).and_then(|arg| arg.to_str());
     match (word(0), word(1).and_then(|number| number.parse::<u32>().ok()), word(2)) {
         (Some("hub"), Some(nodes), Some(tpm)) if nodes as usize <= plan::MAX_NODES => {
-            let outcome = hub::run(nodes as usize, tpm == "tpm", args.get(3).map(Path::new));
-            report(&outcome.map_or_else(|error| Report::Failed(format!("{error:#}")), Report::Stopped));
-            ExitCode::SUCCESS
+            let capture = args.get(3).map(Path::new);
+            serve(Listen::StarterOnly, || Hub::start(nodes as usize, tpm == "tpm", capture))
         }
         (Some("enter"), Some(pid), Some(rights)) if args.len() > 3 => {
             enter::run(pid, rights == "admin", &args[3], &args[4..]).unwrap_or_else(|error| {
@@ -35,12 +36,5 @@ fn main() -> ExitCode {
             eprintln!("secmpi-local is a part of secmpi; use `secmpi run --local N`");
             ExitCode::from(2)
         }
-    }
-}
-
-fn report(report: &Report) {
-    if let Ok(line) = serde_json::to_string(report) {
-        // A caller that was killed reads nothing, and its closed pipe stops the nodes anyway.
-        let _ = writeln!(std::io::stdout(), "{line}");
     }
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use rustix::process::Pid;
 
-use crate::{namespaces, plan};
+use crate::{names, namespaces};
 
 /// The bridge's interface index; its ports follow.
 pub const BRIDGE_INDEX: usize = 1000;
@@ -20,7 +20,7 @@ pub fn wire(inits: &[Pid]) -> Result<()> {
     script += "link set br0 up\n";
     for (index, init) in inits.iter().enumerate() {
         // Where both ends have the same index, the kernel takes up to a second to mark them as running.
-        let (port, port_index) = (plan::name(index), BRIDGE_INDEX + 1 + index);
+        let (port, port_index) = (names::name(index), BRIDGE_INDEX + 1 + index);
         let peer = format!("name eth0 index {} address {} netns {}", BRIDGE_INDEX - 1, mac(index), init.as_raw_pid());
         writeln!(script, "link add {port} index {port_index} master br0 up type veth peer {peer}")?;
     }
@@ -36,10 +36,10 @@ pub fn start_loopback() -> Result<()> {
 pub fn join(index: usize, count: usize) -> Result<()> {
     // Link-local addresses would only add router solicitations, which the bridge floods. IPv6 may be absent.
     let _ = std::fs::write("/proc/sys/net/ipv6/conf/eth0/addr_gen_mode", "1");
-    let mut script = format!("address add {}/16 dev eth0\nlink set eth0 up\n", plan::address(index));
+    let mut script = format!("address add {}/16 dev eth0\nlink set eth0 up\n", names::address(index));
     // All namespaces share one ARP table of 1,024 entries, which 33 nodes would fill. Permanent entries do not count.
     for peer in (0..count).filter(|&peer| peer != index) {
-        writeln!(script, "neighbour add {} lladdr {} dev eth0 nud permanent", plan::address(peer), mac(peer))?;
+        writeln!(script, "neighbour add {} lladdr {} dev eth0 nud permanent", names::address(peer), mac(peer))?;
     }
     ip(&script)?;
     let deadline = Instant::now() + Duration::from_secs(30);
@@ -51,7 +51,7 @@ pub fn join(index: usize, count: usize) -> Result<()> {
 }
 
 fn mac(index: usize) -> String {
-    let [a, b, c, d] = plan::address(index).octets();
+    let [a, b, c, d] = names::address(index).octets();
     format!("02:00:{a:02x}:{b:02x}:{c:02x}:{d:02x}")
 }
 

@@ -11,7 +11,7 @@ use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_bind, mount_
 use rustix::process::{Signal, set_parent_process_death_signal};
 use secmpi_glue::{Authority, swtpm};
 
-use crate::{network, plan};
+use crate::{names, network, plan};
 
 /// The node's own state. It lies in the node's private memory, so nothing remains of it on any path of the caller.
 const STATE: &str = "/dev/shm/.secmpi-local";
@@ -21,9 +21,7 @@ const TPM_PORT: u16 = 2321;
 /// Makes this process's fresh namespaces into a node. `wired` closes when the hub has made its `eth0`.
 pub fn set_up(index: usize, count: usize, authority: Option<&Authority>, mut wired: PipeReader) -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
-    // The caller must see the hub's output end when the hub does.
-    rustix::stdio::dup2_stdout(File::create("/dev/null")?)?;
-    rustix::system::sethostname(plan::name(index).as_bytes())?;
+    rustix::system::sethostname(names::name(index).as_bytes())?;
     mount_own_views().context("cannot mount its /proc, /sys and /dev/shm (a container needs --privileged)")?;
     fs::create_dir(STATE)?;
     name_peers(count).context("cannot give it its own /etc/hosts")?;
@@ -31,14 +29,14 @@ pub fn set_up(index: usize, count: usize, authority: Option<&Authority>, mut wir
     if let Some(authority) = authority {
         // It ends with the node.
         std::mem::forget(swtpm::on_port(&Path::new(STATE).join("swtpm.log"), ".", TPM_PORT)?);
-        let provisioned = authority.provision(plan::TCTI, &plan::name(index));
+        let provisioned = authority.provision(plan::TCTI, &names::name(index));
         provisioned.context("cannot provision its TPM (it needs the package libtss2-tcti-swtpm0)")?;
     }
     let _closed = wired.read(&mut [0])?;
     network::join(index, count)
 }
 
-/// Reaps orphans until the caller closes the pipe that this process shares with the hub.
+/// Reaps orphans until the caller closes the socket that this process shares with the hub.
 pub fn idle() -> ! {
     // SAFETY: ignoring a signal installs no handler.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
@@ -63,7 +61,8 @@ fn mount_own_views() -> io::Result<()> {
 }
 
 fn name_peers(count: usize) -> io::Result<()> {
-    let mut hosts: String = (0..count).map(|peer| format!("{} {}\n", plan::address(peer), plan::name(peer))).collect();
+    let mut hosts: String =
+        (0..count).map(|peer| format!("{} {}\n", names::address(peer), names::name(peer))).collect();
     // The machine's own entries are unreachable from here, and one of them may well be called node1.
     hosts += "127.0.0.1 localhost\n::1 localhost\n";
     let path = Path::new(STATE).join("hosts");

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use secmpi_glue::Switch;
+use secmpi_glue::supervisor::{NodeState, NodeStatus};
 
 use super::machine::{Machine, POLL};
 use super::watchdog::{processor_time, verdict};
-use crate::control::{Node, State};
 use crate::spec::{Security, Spec, node_name};
 
 /// Heartbeats come every second.
@@ -22,48 +22,54 @@ pub(super) enum Order {
     Stop,
 }
 
-pub(super) struct Supervised<'a> {
-    spec: &'a Spec,
+pub(super) struct SupervisedGuest {
+    spec: Arc<Spec>,
     index: u8,
     agent: SocketAddr,
-    switch: &'a Arc<Switch>,
-    shared: Mutex<Shared>,
+    switch: Arc<Switch>,
+    control: Mutex<GuestControl>,
 }
 
-struct Shared {
-    state: State,
+/// What a guest's thread and the supervisor's requests tell each other.
+struct GuestControl {
+    state: NodeState,
     order: Option<Order>,
 }
 
-impl<'a> Supervised<'a> {
-    pub(super) fn new(spec: &'a Spec, index: u8, agent: SocketAddr, switch: &'a Arc<Switch>) -> Self {
-        let shared = Mutex::new(Shared { state: State::starting("launching"), order: Some(Order::Start) });
-        Self { spec, index, agent, switch, shared }
+impl SupervisedGuest {
+    pub(super) fn new(spec: Arc<Spec>, index: u8, agent: SocketAddr, switch: Arc<Switch>) -> Self {
+        let control = Mutex::new(GuestControl { state: NodeState::starting("launching"), order: Some(Order::Start) });
+        Self { spec, index, agent, switch, control }
     }
 
-    fn shared(&self) -> MutexGuard<'_, Shared> {
-        self.shared.lock().expect("nothing panics while it holds the lock")
+    fn control(&self) -> MutexGuard<'_, GuestControl> {
+        self.control.lock().expect("nothing panics while it holds the lock")
     }
 
-    pub(super) fn describe(&self) -> Node {
-        let state = self.shared().state.clone();
-        Node { name: node_name(self.index), agent: self.agent, address: self.spec.address(self.index), state }
+    pub(super) fn status(&self) -> NodeStatus {
+        let state = self.control().state.clone();
+        NodeStatus {
+            name: node_name(self.index),
+            agent: Some(self.agent),
+            address: self.spec.address(self.index),
+            state,
+        }
     }
 
     pub(super) fn order(&self, order: Order) {
-        *self.shared() = Shared { state: State::starting("launching"), order: Some(order) };
+        *self.control() = GuestControl { state: NodeState::starting("launching"), order: Some(order) };
     }
 
     /// News of a run that has been ordered to end is dropped.
-    fn publish(&self, state: State) {
-        let mut shared = self.shared();
-        if shared.order.is_none() {
-            shared.state = state;
+    fn publish(&self, state: NodeState) {
+        let mut control = self.control();
+        if control.order.is_none() {
+            control.state = state;
         }
     }
 
     fn check_orders(&self) -> Result<()> {
-        ensure!(self.shared().order.is_none(), "it was told to stop");
+        ensure!(self.control().order.is_none(), "it was told to stop");
         Ok(())
     }
 
@@ -71,13 +77,13 @@ impl<'a> Supervised<'a> {
     pub(super) fn run(&self) {
         let mut saved = false;
         loop {
-            let order = self.shared().order.take();
+            let order = self.control().order.take();
             match order {
                 None => sleep(POLL),
                 Some(Order::Stop) => return,
                 Some(Order::Start) => {
                     let Err(cause) = self.start(&mut saved).and_then(|machine| self.watch(machine));
-                    self.publish(State::Stopped { cause: format!("{cause:#}") });
+                    self.publish(NodeState::Stopped { cause: format!("{cause:#}") });
                 }
             }
         }
@@ -91,9 +97,9 @@ impl<'a> Supervised<'a> {
             self.check_orders()
         };
         let restored = *saved;
-        let mut machine = Machine::launch(self.spec, self.index, self.agent, self.switch, restored)?;
+        let mut machine = Machine::launch(&self.spec, self.index, self.agent, &self.switch, restored)?;
         if restored {
-            self.publish(State::starting("restoring its saved state"));
+            self.publish(NodeState::starting("restoring its saved state"));
             // If that state is damaged, the next start is a boot.
             *saved = false;
             while !machine.is_running()? {
@@ -102,20 +108,20 @@ impl<'a> Supervised<'a> {
             }
             *saved = true;
         } else {
-            self.publish(State::starting("booting"));
+            self.publish(NodeState::starting("booting"));
             while machine.report()?.as_deref() != Some("checkpoint") {
                 go_on()?;
                 ensure!(!machine.firmware_gave_up(), "the firmware cannot boot the image");
             }
             *saved = self.save(&mut machine);
         }
-        self.publish(State::starting("starting its agent"));
+        self.publish(NodeState::starting("starting its agent"));
         machine.resume()?;
         while machine.report()?.as_deref() != Some("ready") {
             go_on()?;
         }
         let start_seconds = began.elapsed().as_secs_f64();
-        self.publish(State::Ready { pid: machine.pid(), start_seconds, restored, silent_seconds: 0 });
+        self.publish(NodeState::Ready { pid: machine.pid(), start_seconds, restored, silent_seconds: 0 });
         Ok(machine)
     }
 
@@ -124,7 +130,7 @@ impl<'a> Supervised<'a> {
         if self.spec.security != Security::Tpm {
             return false;
         }
-        self.publish(State::starting("saving its measured state"));
+        self.publish(NodeState::starting("saving its measured state"));
         machine
             .save()
             .inspect_err(|error| eprintln!("{}: {error:#}; a reset will boot it", node_name(self.index)))
@@ -144,7 +150,7 @@ impl<'a> Supervised<'a> {
                 // Counted in polls, so that time in which the whole host stood still is left out.
                 _ => silence += POLL,
             }
-            if let State::Ready { silent_seconds, .. } = &mut self.shared().state {
+            if let NodeState::Ready { silent_seconds, .. } = &mut self.control().state {
                 *silent_seconds = if silence < OVERDUE { 0 } else { silence.as_secs() };
             }
             let limit = self.spec.watchdog;

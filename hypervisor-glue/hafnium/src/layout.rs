@@ -11,16 +11,20 @@ pub(crate) const PRIMARY_MIB: u64 = (BUNDLE + BUNDLE_LIMIT - RAM) / MIB;
 const MIN_VM_MIB: u64 = 64;
 /// Kitten's linear map of memory ends here.
 const MAX_NODE_MIB: u64 = 128 * 1024;
+/// Hafnium reads `vm1`, `vm2` and so on from its manifest until one is missing, and compares only the start of a name.
+/// After `vm9` it would take the primary, `vm1`, for `vm10`. So the last must be `vm8`, the seventh secondary.
+const MAX_VMS: usize = 7;
+const _: () = assert!(MAX_VMS <= MAX_SECONDARIES);
 /// Hafnium's limit on QEMU.
 const MAX_CORES: u16 = 8;
 /// Hafnium's manifest strings hold 31 bytes.
 const MAX_NAME: usize = 31;
 
 #[derive(Debug, thiserror::Error)]
-pub enum NodeError {
+pub enum LayoutError {
     #[error(transparent)]
     Format(#[from] VersionedError),
-    #[error("a node has 1 to {MAX_SECONDARIES} [[vm]] tables, not {0}")]
+    #[error("a node has 1 to {MAX_VMS} [[vm]] tables, not {0}")]
     Count(usize),
     #[error("{0:?} cannot name a VM: use 1 to {MAX_NAME} letters, digits, '-' or '_'")]
     Name(String),
@@ -83,7 +87,7 @@ struct Vm {
 
 /// A node whose VMs all fit.
 #[derive(Debug)]
-pub struct Node {
+pub struct NodeLayout {
     pub(crate) memory: u64,
     pub(crate) primary: Primary,
     pub(crate) channel: Channel,
@@ -101,9 +105,15 @@ pub struct Partition {
     pub(crate) size: u64,
 }
 
-impl Node {
-    pub fn parse(text: &str) -> Result<Self, NodeError> {
+impl NodeLayout {
+    pub fn parse(text: &str) -> Result<Self, LayoutError> {
         Self::lay_out(versioned_toml(text, VERSION)?)
+    }
+
+    /// The names of the VMs in a description, whether or not a node could hold them.
+    pub fn vm_names(text: &str) -> Result<Vec<String>, LayoutError> {
+        let description: Description = versioned_toml(text, VERSION)?;
+        Ok(description.vm.into_iter().map(|vm| vm.name).collect())
     }
 
     /// The description of a node that has one VM.
@@ -125,10 +135,10 @@ impl Node {
     }
 
     /// Predicts what Hafnium does: it cuts each VM, in the manifest's order, from the top of what is left.
-    fn lay_out(description: Description) -> Result<Self, NodeError> {
+    fn lay_out(description: Description) -> Result<Self, LayoutError> {
         let Description { memory_mib, primary, channel, vm: vms, .. } = description;
-        if !(1..=MAX_SECONDARIES).contains(&vms.len()) {
-            return Err(NodeError::Count(vms.len()));
+        if !(1..=MAX_VMS).contains(&vms.len()) {
+            return Err(LayoutError::Count(vms.len()));
         }
         check_memory("the node".into(), memory_mib, PRIMARY_MIB + MIN_VM_MIB, MAX_NODE_MIB)?;
         vms.iter().try_for_each(|vm| vm.check(memory_mib))?;
@@ -137,13 +147,13 @@ impl Node {
         for Vm { name, cores, own_core, memory_mib } in vms {
             let next_core = 1 + partitions.iter().filter(|vm| vm.own_core > 0).count() as u16;
             if own_core && (next_core == MAX_CORES || cores.is_some_and(|cores| cores > 1)) {
-                return Err(NodeError::OwnCore(name));
+                return Err(LayoutError::OwnCore(name));
             }
             if partitions.iter().any(|other| other.name == name) {
-                return Err(NodeError::RepeatedName(name));
+                return Err(LayoutError::RepeatedName(name));
             }
             if left < PRIMARY_MIB + memory_mib {
-                return Err(NodeError::Overlap(name, needed));
+                return Err(LayoutError::Overlap(name, needed));
             }
             left -= memory_mib;
             partitions.push(Partition {
@@ -159,24 +169,24 @@ impl Node {
 }
 
 impl Vm {
-    fn check(&self, node_mib: u64) -> Result<(), NodeError> {
+    fn check(&self, node_mib: u64) -> Result<(), LayoutError> {
         let plain = |letter: char| letter.is_ascii_alphanumeric() || "-_".contains(letter);
         if !(1..=MAX_NAME).contains(&self.name.len()) || !self.name.chars().all(plain) {
-            return Err(NodeError::Name(self.name.clone()));
+            return Err(LayoutError::Name(self.name.clone()));
         }
         if let Some(cores) = self.cores.filter(|cores| !(1..=MAX_CORES).contains(cores)) {
-            return Err(NodeError::Cores(self.name.clone(), cores));
+            return Err(LayoutError::Cores(self.name.clone(), cores));
         }
         check_memory(format!("VM {}", self.name), self.memory_mib, MIN_VM_MIB, node_mib - PRIMARY_MIB)
     }
 }
 
 /// Kitten maps itself in blocks of 2 MiB, so every VM must start on one.
-fn check_memory(what: String, given: u64, least: u64, most: u64) -> Result<(), NodeError> {
+fn check_memory(what: String, given: u64, least: u64, most: u64) -> Result<(), LayoutError> {
     if (least..=most).contains(&given) && given.is_multiple_of(2) {
         return Ok(());
     }
-    Err(NodeError::Memory { what, given, least, most })
+    Err(LayoutError::Memory { what, given, least, most })
 }
 
 impl Partition {
@@ -201,9 +211,9 @@ impl Partition {
 mod tests {
     use super::*;
 
-    fn node(memory: u64, vms: &[(&str, u64)]) -> Result<Node, String> {
+    fn node(memory: u64, vms: &[(&str, u64)]) -> Result<NodeLayout, String> {
         let tables = vms.iter().map(|(name, memory)| format!("[[vm]]\nname = {name:?}\nmemory_mib = {memory}\n"));
-        Node::parse(&format!("version = 1\nmemory_mib = {memory}\n{}", tables.collect::<String>()))
+        NodeLayout::parse(&format!("version = 1\nmemory_mib = {memory}\n{}", tables.collect::<String>()))
             .map_err(|e| e.to_string())
     }
 
@@ -231,16 +241,16 @@ mod tests {
         assert!(node(512, &[("a b", 64)]).unwrap_err().contains("cannot name a VM"));
         assert_eq!(node(512, &[("a", 64), ("a", 64)]).unwrap_err(), "two VMs are named a");
         assert!(node(512, &[]).unwrap_err().contains("not 0"));
-        assert!(node(4096, &[("a", 64); 9]).unwrap_err().contains("not 9"));
+        assert_eq!(node(4096, &[("a", 64); 8]).unwrap_err(), "a node has 1 to 7 [[vm]] tables, not 8");
         let with = |line: &str| {
-            Node::parse(&format!("version = 1\nmemory_mib = 512\n[[vm]]\nname = 'a'\nmemory_mib = 64\n{line}"))
+            NodeLayout::parse(&format!("version = 1\nmemory_mib = 512\n[[vm]]\nname = 'a'\nmemory_mib = 64\n{line}"))
         };
-        assert!(matches!(with("cores = 0"), Err(NodeError::Cores(_, 0))));
-        assert!(matches!(with("cores = 2\nown_core = true"), Err(NodeError::OwnCore(_))));
-        assert!(matches!(with("core = 1"), Err(NodeError::Format(VersionedError::Syntax(_)))));
+        assert!(matches!(with("cores = 0"), Err(LayoutError::Cores(_, 0))));
+        assert!(matches!(with("cores = 2\nown_core = true"), Err(LayoutError::OwnCore(_))));
+        assert!(matches!(with("core = 1"), Err(LayoutError::Format(VersionedError::Syntax(_)))));
         assert!(matches!(
-            Node::parse("version = 2\nnew = 1"),
-            Err(NodeError::Format(VersionedError::Other { found: 2, .. }))
+            NodeLayout::parse("version = 2\nnew = 1"),
+            Err(LayoutError::Format(VersionedError::Other { found: 2, .. }))
         ));
     }
 }

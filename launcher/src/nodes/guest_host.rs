@@ -1,0 +1,170 @@
+//! A host of QEMU guests, and the `secmpi-qemu serve` through which it is asked. What it answers is not trusted.
+
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use secmpi_qemu::Call;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::fs::File;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::process::Command;
+use tokio::time::timeout;
+
+use super::login::{HelperLogin, Logins};
+use super::remote_shell::{command_of, through_login};
+use crate::hosts;
+
+/// For an answer, or a megabyte of the image. It is above the time that a host gives its own supervisor.
+const PATIENCE: Duration = Duration::from_secs(300);
+const MAX_ANSWER: u64 = 1 << 20;
+const FILE_PIECE: usize = 1 << 20;
+
+/// All that it takes to reach a host's guests again.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct HostRecord {
+    /// This machine has none.
+    pub name: Option<String>,
+    pub login: HostAccess,
+    /// The path of `secmpi-qemu` there.
+    pub helper: String,
+    /// Where the guests' state is there.
+    pub directory: PathBuf,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum HostAccess {
+    /// The host is this machine.
+    None,
+    /// A command such as `ssh HOST`, which hands its last argument to a shell.
+    Shell(Vec<String>),
+    Slurm {
+        job: String,
+    },
+}
+
+pub(crate) struct GuestHost {
+    pub record: HostRecord,
+    /// The login may ask the user for a password.
+    pub(super) may_prompt: bool,
+    logins: Logins,
+    /// The login stays open between calls.
+    login: Option<HelperLogin>,
+}
+
+impl GuestHost {
+    /// The hosts of one cluster. Only a few of their logins are under way at once.
+    pub fn all(records: impl IntoIterator<Item = HostRecord>) -> Vec<Self> {
+        let logins = Logins::default();
+        let host = |record| Self { record, may_prompt: true, logins: logins.clone(), login: None };
+        records.into_iter().map(host).collect()
+    }
+
+    pub async fn ask<T: DeserializeOwned>(&mut self, call: Call) -> Result<T> {
+        self.ask_with(call, Vec::new()).await
+    }
+
+    /// Logs in if need be, and sends `files` after the call. An error names the host.
+    pub async fn ask_with<T: DeserializeOwned>(&mut self, call: Call, files: Vec<File>) -> Result<T> {
+        let line = self.exchange(&call, files).await;
+        line.and_then(|line| parse_answer(&line)).map_err(|error| self.blame(error))
+    }
+
+    /// Adds the host's name to an error, unless the host is this machine.
+    pub fn blame(&self, error: anyhow::Error) -> anyhow::Error {
+        match &self.record.name {
+            Some(name) => error.context(format!("host {name}")),
+            None => error,
+        }
+    }
+
+    async fn exchange(&mut self, call: &Call, files: Vec<File>) -> Result<Vec<u8>> {
+        let request = serde_json::to_string(&(&self.record.directory, call))? + "\n";
+        let mut login = match self.login.take() {
+            Some(login) => login,
+            None => self.log_in().await?,
+        };
+        match send_and_receive(&mut login, &request, files).await {
+            Ok(answer) => {
+                self.login = Some(login);
+                Ok(answer)
+            }
+            Err(cause) => {
+                let said = login.end().await;
+                bail!("the connection failed: {}", said.unwrap_or_else(|| cause.to_string()))
+            }
+        }
+    }
+
+    async fn log_in(&self) -> Result<HelperLogin> {
+        let helper = &self.record.helper;
+        self.logins.start_helper(self.command()?).await.map_err(|why| {
+            anyhow!(
+                "cannot run {helper}: check that the login works, and that this secmpi is there (see --helper): {why}"
+            )
+        })
+    }
+
+    fn command(&self) -> Result<Command> {
+        let helper = [self.record.helper.clone(), "serve".to_owned()];
+        let mut command = Command::from(match &self.record.login {
+            HostAccess::None => command_of(&helper)?,
+            HostAccess::Shell(login) => through_login(login, &helper)?,
+            HostAccess::Slurm { job } => {
+                let host = self.record.name.clone().context("it has no name")?;
+                let mut srun = hosts::srun(&hosts::Host { host, ..Default::default() });
+                srun.arg(format!("--jobid={job}")).arg("--job-name=secmpi-vm").args(helper);
+                srun
+            }
+        });
+        // An `srun` stays as long as its guests, so what happens on this terminal later must not reach it.
+        let outlasts_command = matches!(self.record.login, HostAccess::Slurm { .. });
+        if outlasts_command || !self.may_prompt {
+            // SAFETY: between fork and exec, the closure only makes a system call.
+            unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
+        }
+        command.kill_on_drop(!self.may_prompt);
+        Ok(command)
+    }
+}
+
+fn parse_answer<T: DeserializeOwned>(line: &[u8]) -> Result<T> {
+    let answer: Result<T, String> = serde_json::from_slice(line).context("its answer is malformed")?;
+    answer.map_err(|cause| anyhow!(cause))
+}
+
+async fn send_and_receive(login: &mut HelperLogin, request: &str, files: Vec<File>) -> Result<Vec<u8>> {
+    send(login, request.as_bytes()).await?;
+    for file in files {
+        let mut file = BufReader::with_capacity(FILE_PIECE, file);
+        while let piece @ [_, ..] = file.fill_buf().await? {
+            let length = piece.len();
+            send(login, piece).await?;
+            file.consume(length);
+        }
+    }
+    receive_line(login).await
+}
+
+async fn send(login: &mut HelperLogin, bytes: &[u8]) -> Result<()> {
+    let Ok(written) = timeout(PATIENCE, login.input.write_all(bytes)).await else { bail!("it takes nothing") };
+    match written {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => bail!("it ended"),
+        written => Ok(written?),
+    }
+}
+
+async fn receive_line(login: &mut HelperLogin) -> Result<Vec<u8>> {
+    let mut line = Vec::new();
+    let mut output = (&mut login.output).take(MAX_ANSWER);
+    let Ok(read) = timeout(PATIENCE, output.read_until(b'\n', &mut line)).await else { bail!("it does not answer") };
+    read?;
+    if line.ends_with(b"\n") {
+        return Ok(line);
+    }
+    ensure!(output.limit() > 0, "it prints without end");
+    bail!("it ended")
+}

@@ -1,0 +1,71 @@
+//! Where a job's nodes come from. This is all that the job driver knows of them, beside their routes.
+
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::supervisors;
+use crate::console;
+
+/// How long a failed job waits for supervisors to tell what became of their nodes.
+const EXPLANATION_LIMIT: Duration = Duration::from_secs(15);
+
+#[derive(Debug)]
+pub(crate) enum Provider {
+    /// Hosts on which a login starts an agent for the job.
+    Ssh,
+    /// The hosts of a Slurm allocation, on which a step starts the agents.
+    Slurm,
+    /// Simulated nodes on this machine, made for the job. They end when this is dropped.
+    Local(secmpi_local::Cluster),
+    /// The standing agents of a cluster directory, which a cloud or their operator runs.
+    Standing,
+    /// The standing agents of this cluster directory, in VMs whose supervisors know why one has stopped.
+    Supervised(PathBuf),
+    /// Some of the nodes of another provider, which keeps them running.
+    Subset,
+}
+
+impl Provider {
+    /// A descriptor that each agent must inherit, if the nodes would otherwise end with this process.
+    pub fn lifeline(&self) -> Result<Option<Arc<OwnedFd>>> {
+        match self {
+            Self::Local(cluster) => Ok(Some(Arc::new(cluster.lifeline()?))),
+            _ => Ok(None),
+        }
+    }
+
+    /// After a job has failed: why nodes have stopped, a line each. It is the hosts' word, and proves nothing.
+    ///
+    /// This runs an async runtime of its own, so it cannot be called from within one.
+    pub fn stopped_nodes(&self) -> Vec<String> {
+        let Self::Supervised(directory) = self else { return Vec::new() };
+        let asked = async { tokio::time::timeout(EXPLANATION_LIMIT, supervisors::stopped_nodes(directory)).await? };
+        console::block_on(asked).unwrap_or_else(|error| {
+            tracing::debug!("cannot ask the supervisors of {}: {error:#}", directory.display());
+            Vec::new()
+        })
+    }
+
+    /// Gives the nodes up. Those made for the job end now, or with their agents if these keep the job.
+    pub fn release(self, is_job_kept: bool) -> Result<()> {
+        let Self::Local(cluster) = self else { return Ok(()) };
+        if is_job_kept {
+            cluster.leave();
+            return Ok(());
+        }
+        if let Some(capture) = cluster.stop()? {
+            console::note(format_args!("captured {} packets", capture.packets));
+            if capture.dropped > 0 {
+                console::note(format_args!(
+                    "warning: the capture is incomplete: it missed {} packets",
+                    capture.dropped
+                ));
+            }
+        }
+        Ok(())
+    }
+}
