@@ -11,6 +11,7 @@ mod report;
 mod schedule;
 mod shell;
 mod stack;
+mod variant;
 mod workloads;
 
 use std::process::ExitCode;

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
 
-use crate::links::Variant;
-use crate::workloads::Kind;
+use crate::variant::Variant;
+use crate::workloads::WorkloadKind;
 
 /// Compare sectcp with plaintext TCP, OpenVPN and WireGuard between two nodes.
 #[derive(clap::Parser)]
@@ -78,7 +78,7 @@ pub(crate) struct Options {
 
     /// Workloads to run [default: all that are installed, but for the volume's]
     #[arg(long, value_name = "LIST", value_delimiter = ',', help_heading = "Workloads")]
-    pub workloads: Vec<Kind>,
+    pub workloads: Vec<WorkloadKind>,
 
     /// Directory that holds the OSU micro-benchmarks, at any depth
     #[arg(long, value_name = "DIR", required_if_eq("workloads", "osu"), help_heading = "Workloads")]

@@ -1,6 +1,6 @@
 //! What the primary and the hypervisor cost a rank that only computes: detours, streaming and random access.
 
-use crate::{Figure, Outcome};
+use crate::figure::{Figure, Outcome};
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 

@@ -1,6 +1,6 @@
 //! The encrypted link's round trip and bandwidth, between the first rank and the last.
 
-use crate::{Figure, Outcome};
+use crate::figure::{Figure, Outcome};
 use secmpi_kitten_rank::{Job, Ranks};
 use std::time::{Duration, Instant};
 

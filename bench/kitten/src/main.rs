@@ -1,20 +1,12 @@
 //! Usage: `kitten-bench neighbours|nodes|kernels SECONDS`. Rank 0 prints `GROUP;MEASURE;UNIT;VALUE` for each verified figure.
 
+mod figure;
 mod kernels;
 mod link;
 
+use crate::figure::{Figure, Outcome};
 use secmpi_kitten_rank::Ranks;
-use std::error::Error;
 use std::time::Duration;
-
-type Outcome<T> = Result<T, Box<dyn Error>>;
-
-struct Figure {
-    group: &'static str,
-    measure: String,
-    unit: &'static str,
-    value: f64,
-}
 
 fn main() -> Outcome<()> {
     let [_, what, seconds] = &Vec::from_iter(std::env::args())[..] else { return Err("wrong arguments".into()) };

@@ -2,8 +2,6 @@
 
 mod tunnel;
 
-use std::str::FromStr;
-
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
@@ -114,28 +112,6 @@ impl Link {
             "openvpn" => matches!(self.transport, Transport::Tunnel(Vpn::OpenVpn { .. })),
             _ => self.name == word,
         }
-    }
-}
-
-/// The argument of `--variant`.
-#[derive(Clone, Debug)]
-pub(crate) struct Variant {
-    name: String,
-    settings: Vec<String>,
-}
-
-impl FromStr for Variant {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const FORM: &str = "give NAME:UCX_SETTING=VALUE[,UCX_SETTING=VALUE]..., NAME being letters, digits, - or _";
-        let is_word =
-            |word: &str| !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
-        let (name, list) = text.split_once(":UCX_").filter(|(name, _)| is_word(name)).ok_or(FORM)?;
-        // A value may hold commas of its own.
-        let settings: Vec<_> = list.split(",UCX_").map(|setting| format!("UCX_{setting}")).collect();
-        let valid = settings.iter().all(|setting| setting.split_once('=').is_some_and(|(key, _)| is_word(key)));
-        valid.then(|| Self { name: format!("sectcp+{name}"), settings }).ok_or(FORM)
     }
 }
 

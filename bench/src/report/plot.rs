@@ -1,6 +1,6 @@
 //! SVG bar charts: a panel for each measure, a bar from zero for each link, and a whisker over the rounds' range.
 
-use super::{LinkInfo, Report, Series, figure};
+use super::results::{LinkInfo, Report, Series, figure};
 use crate::links::Family;
 
 const COLUMNS: usize = 2;

@@ -1,6 +1,6 @@
 //! Comparisons of two links. Each round is compared with itself, so a machine that changes its speed favours neither.
 
-use super::{Report, Series, median};
+use super::results::{Report, Series, median};
 use crate::links::Family;
 
 impl Report {

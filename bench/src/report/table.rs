@@ -1,7 +1,6 @@
 //! The report as text, with tables that are also valid Markdown.
 
-use super::targets::{Bound, Target};
-use super::{GROUPS, LinkInfo, Report, Series, figure};
+use super::results::{Bound, GROUPS, LinkInfo, Report, Series, Target, figure};
 use crate::links::Family;
 
 const MEASURES_PER_TABLE: usize = 4;

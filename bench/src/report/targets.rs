@@ -1,8 +1,6 @@
 //! The project's speed targets, judged within one run.
 
-use serde::Serialize;
-
-use super::{Report, median};
+use super::results::{Bound, Report, Target, median};
 use crate::links::{BASELINE, DEFAULT_SUITE, Family, GCM_SUITE, PRIVATE, STOCK};
 use crate::workloads::builtin::{MEMORY, MEMORY_AFTER, STARTUP};
 use crate::workloads::{Group, volume};
@@ -10,24 +8,6 @@ use crate::workloads::{Group, volume};
 const LATENCY: &str = "latency 8 B";
 const ONE_MIB: &str = "bandwidth 1 MiB";
 const BANDWIDTHS: [&str; 3] = ["bandwidth 64 KiB", ONE_MIB, "bandwidth 4 MiB"];
-
-#[derive(Clone, Copy, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum Bound {
-    AtMost(f64),
-    AtLeast(f64),
-}
-
-#[derive(Serialize)]
-pub(super) struct Target {
-    pub name: String,
-    #[serde(flatten)]
-    pub bound: Bound,
-    pub unit: &'static str,
-    /// Absent when the run lacks a link or a workload that the target needs.
-    pub value: Option<f64>,
-    pub met: Option<bool>,
-}
 
 fn target(name: impl Into<String>, bound: Bound, unit: &'static str, value: Option<f64>) -> Target {
     let met = value.map(|value| match bound {

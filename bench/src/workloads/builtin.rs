@@ -3,7 +3,8 @@
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use super::{Group, Kind, Sample, Workload, size_label};
+use super::sample::size_label;
+use super::{Group, Sample, Workload, WorkloadKind};
 use crate::install;
 use crate::job::{Finished, Testbed};
 use crate::links::Link;
@@ -12,12 +13,12 @@ pub(crate) const MEMORY: &str = "memory";
 pub(crate) const MEMORY_AFTER: &str = "memory at 10x messages";
 pub(crate) const STARTUP: &str = "start-up";
 
-const TESTS: [(Kind, &[&str]); 5] = [
-    (Kind::Latency, &["8"]),
-    (Kind::Rate, &["8"]),
-    (Kind::Bandwidth, &["64k", "1m", "4m"]),
-    (Kind::Allreduce, &["8", "64k"]),
-    (Kind::Alltoall, &["8", "64k"]),
+const TESTS: [(WorkloadKind, &[&str]); 5] = [
+    (WorkloadKind::Latency, &["8"]),
+    (WorkloadKind::Rate, &["8"]),
+    (WorkloadKind::Bandwidth, &["64k", "1m", "4m"]),
+    (WorkloadKind::Allreduce, &["8", "64k"]),
+    (WorkloadKind::Alltoall, &["8", "64k"]),
 ];
 
 pub(crate) fn program() -> Result<String> {
@@ -79,7 +80,7 @@ pub(super) struct Micro {
 }
 
 impl Micro {
-    pub(super) fn of(kinds: &[Kind], seconds: f64) -> Option<Box<dyn Workload>> {
+    pub(super) fn of(kinds: &[WorkloadKind], seconds: f64) -> Option<Box<dyn Workload>> {
         let chosen = TESTS.iter().filter(|(kind, _)| kinds.contains(kind));
         let tests: Vec<_> =
             chosen.flat_map(|(kind, sizes)| sizes.iter().map(|size| format!("{}:{size}", kind.name()))).collect();

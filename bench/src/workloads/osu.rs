@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Group, Sample, Workload, size_label};
+use super::sample::size_label;
+use super::{Group, Sample, Workload};
 use crate::job::Testbed;
 use crate::links::Link;
 use crate::{install, shell};

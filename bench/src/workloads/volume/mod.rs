@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Group, Kind, Sample, Workload};
+use super::{Group, Sample, Workload, WorkloadKind};
 use crate::install;
 use crate::job::Testbed;
 use crate::links::{DEFAULT_SUITE, Link, TUNNEL_ADDRESSES};
@@ -23,7 +23,7 @@ pub(crate) const FILES: [&str; 2] = ["few files", "many files"];
 const SFTP_SERVERS: [&str; 2] = ["/usr/lib/openssh/sftp-server", "/usr/libexec/openssh/sftp-server"];
 
 pub(super) struct Volume {
-    kind: Kind,
+    kind: WorkloadKind,
     scale: f64,
     /// The data goes below it, and so onto a disk of the user's choice.
     output: String,
@@ -44,7 +44,7 @@ struct Turn<'a> {
 }
 
 impl Volume {
-    pub(super) fn of(kind: Kind, options: &Options) -> Result<Box<dyn Workload>> {
+    pub(super) fn of(kind: WorkloadKind, options: &Options) -> Result<Box<dyn Workload>> {
         ensure!(options.host.is_none(), "{} runs between local nodes: drop --host", kind.name());
         let (output, program) = (install::absolute(&options.output)?, install::absolute(&std::env::current_exe()?)?);
         Ok(Box::new(Self {
@@ -67,7 +67,7 @@ impl Workload for Volume {
     }
 
     fn runs_on(&self, link: &Link) -> bool {
-        link.name == DEFAULT_SUITE || link.is_tunnel() && self.kind == Kind::Volume
+        link.name == DEFAULT_SUITE || link.is_tunnel() && self.kind == WorkloadKind::Volume
     }
 
     fn run(&self, testbed: &Testbed, link: &Link) -> Result<Vec<Sample>> {
@@ -75,7 +75,7 @@ impl Workload for Volume {
             |name: &str, size: String, unit, value| Sample::new(Group::Volumes, format!("{name} {size}"), unit, value);
         let turn = || Turn::start(self, testbed, link);
         Ok(match self.kind {
-            Kind::VolumeFiles => {
+            WorkloadKind::VolumeFiles => {
                 let rate = |(name, count): (&str, u64)| {
                     let seconds: f64 = turn()?.write_and_read(count, 1024)?.iter().sum();
                     Ok(sample(name, format!("({count})"), "files/s", count as f64 / seconds))
@@ -83,7 +83,7 @@ impl Workload for Volume {
                 let few = self.scaled(10_000);
                 FILES.into_iter().zip([few, 10 * few]).map(rate).collect::<Result<_>>()?
             }
-            Kind::VolumeMemory => {
+            WorkloadKind::VolumeMemory => {
                 let (turn, mib) = (turn()?, self.scaled(8192));
                 let peaks = memory::peaks(&testbed.nodes.addresses, || turn.write_and_read(1, mib << 20).map(drop))?;
                 let peak = |(name, bytes)| sample(name, format!("for {mib} MiB"), "MB", bytes as f64 / 1e6);

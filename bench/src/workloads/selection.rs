@@ -1,0 +1,69 @@
+//! The user's choice among the workloads.
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+
+use super::{Workload, WorkloadKind, apps, builtin, idle, osu, volume};
+use crate::options::Options;
+
+#[derive(Default)]
+pub(crate) struct Selection {
+    pub workloads: Vec<Box<dyn Workload>>,
+    /// The names of those that the user asked for, so that not running one is a failure.
+    pub named: Vec<String>,
+    /// The program that measures idle connections, if that is wanted. It needs no nodes.
+    pub idle: Option<String>,
+    /// Workloads that are not installed, with the reason.
+    pub skipped: Vec<(String, String)>,
+}
+
+impl Selection {
+    fn add(&mut self, kind: WorkloadKind, options: &Options) -> Result<()> {
+        let is_foreign =
+            matches!(kind, WorkloadKind::Osu | WorkloadKind::Npb | WorkloadKind::Hpcc | WorkloadKind::Lammps);
+        ensure!(options.ranks == 1 || !is_foreign, "{} runs with one rank a node: drop --ranks", kind.name());
+        match (kind, &options.osu, &options.npb) {
+            (WorkloadKind::Memory, ..) => self.workloads.push(Box::new(builtin::Memory)),
+            (WorkloadKind::Startup, ..) => self.workloads.push(Box::new(builtin::Startup)),
+            (WorkloadKind::Idle, ..) => self.idle = Some(idle::program()?),
+            (WorkloadKind::Osu, Some(dir), _) => self.workloads.extend(osu::find(dir)?),
+            (WorkloadKind::Npb, _, Some(dir)) => self.workloads.extend(apps::find_npb(dir, &options.npb_class)?),
+            (WorkloadKind::Hpcc, ..) => self.workloads.push(apps::find_hpcc()?),
+            (WorkloadKind::Lammps, ..) => self.workloads.push(apps::find_lammps()?),
+            _ if kind.is_of_volumes() => self.workloads.push(volume::Volume::of(kind, options)?),
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn select(options: &Options) -> Result<Selection> {
+    let required = |kind| {
+        options.workloads.contains(&kind)
+            || (kind == WorkloadKind::Osu && options.osu.is_some())
+            || (kind == WorkloadKind::Npb && options.npb.is_some())
+    };
+    let by_default = |kind: WorkloadKind| {
+        options.workloads.is_empty()
+            && !kind.is_of_volumes()
+            && !(options.quick && matches!(kind, WorkloadKind::Hpcc | WorkloadKind::Lammps))
+    };
+    let kinds: Vec<_> =
+        WorkloadKind::value_variants().iter().copied().filter(|&k| required(k) || by_default(k)).collect();
+
+    builtin::program()?;
+    let mut selection = Selection::default();
+    selection.workloads.extend(builtin::Micro::of(&kinds, options.seconds()));
+    for kind in kinds {
+        let known = selection.workloads.len();
+        match selection.add(kind, options) {
+            Err(error) if required(kind) => return Err(error),
+            Err(error) => selection.skipped.push((kind.name(), format!("{error:#}"))),
+            Ok(()) if required(kind) => {
+                selection.named.extend(selection.workloads[known..].iter().map(|one| one.name()))
+            }
+            Ok(()) => {}
+        }
+    }
+    Ok(selection)
+}
