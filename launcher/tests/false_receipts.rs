@@ -50,7 +50,9 @@ fn a_well_signed_receipt_with_false_claims_is_refused() {
         verify(&|receipt| *receipt.pointer_mut(pointer).unwrap() = other_job.pointer(pointer).unwrap().clone())
     };
 
-    verify(&|_| {}).succeeds();
+    verify(&|_| {}).succeeds().prints("appraised by the current rules").lacks("secmpi exec");
+    verify(&|receipt| receipt["exec_commands"] = json!(2)).succeeds().prints("ran 2 commands inside the job");
+    verify(&|receipt| receipt["version"] = json!(1)).fails().says("secmpi 0.1.0 did not write it");
     verify(&|receipt| receipt["level"] = json!("confidential")).fails().says("its weakest node is simulated");
     verify(&|receipt| claim_confidential(receipt, &key)).fails().says("the evidence gives level simulated");
     borrow("/policy").fails().says("stated digest");

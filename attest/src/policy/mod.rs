@@ -4,6 +4,7 @@ mod advice;
 pub(crate) mod bulletins;
 pub(crate) mod clouds;
 pub(crate) mod draft;
+mod first_release;
 pub(crate) mod image;
 pub(crate) mod list;
 pub(crate) mod product;

@@ -56,9 +56,6 @@ pub(crate) struct Rules {
     pub hafnium: HafniumRules,
     #[serde(default)]
     pub deny: Deny,
-    /// It was read from a user's file, and not from a receipt or another record.
-    #[serde(skip)]
-    pub from_file: bool,
 }
 
 fn confidential() -> Assurance {
@@ -156,7 +153,6 @@ impl Policy {
         #[cfg(feature = "synthetic")]
         rules.synthetic_vendors.resolve("synthetic_vendors", directory)?;
         rules.check()?;
-        rules.from_file = directory.is_some();
         Ok(Self(rules))
     }
 }
@@ -176,19 +172,6 @@ impl Rules {
         return &self.synthetic_vendors.certificates;
         #[cfg(not(feature = "synthetic"))]
         &[]
-    }
-
-    /// What these rules meant to secmpi 0.1.0, which lacked some keys and so their defaults.
-    pub fn as_first_released(&self) -> Self {
-        let mut rules = self.clone();
-        if rules.tpm.chips.is_unset() {
-            rules.tpm.chips = Allowed::Any;
-        }
-        (rules.snp.require_alias_check, rules.azure.allow_pci_devices) = (false, true);
-        if !rules.images.iter().any(|image| image.any_signed_paravisor) {
-            rules.azure.id_keys = Allowed::Any;
-        }
-        rules
     }
 
     fn check(&self) -> Result<(), String> {

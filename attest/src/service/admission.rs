@@ -36,32 +36,32 @@ pub enum Step {
 pub(crate) struct Admission {
     job: JobId,
     owner: PublicKey,
-    nodes: Mutex<HashMap<String, Node>>,
+    nodes: Mutex<HashMap<String, Candidate>>,
 }
 
-struct Node {
+struct Candidate {
     key: PublicKey,
     level: Option<Assurance>,
     /// Oldest first, and at most one for each connection. Any answer, right or wrong, uses its question up.
-    open: Vec<Open>,
+    open: Vec<OpenQuestion>,
 }
 
-struct Open {
+struct OpenQuestion {
     exporter: [u8; 32],
     pending: Pending,
     asked: Instant,
 }
 
-impl Node {
+impl Candidate {
     fn ask(&mut self, exporter: [u8; 32], pending: Pending) {
         self.open.retain(|open| open.exporter != exporter);
         if self.open.len() == MAX_OPEN_QUESTIONS {
             self.open.remove(0);
         }
-        self.open.push(Open { exporter, pending, asked: Instant::now() });
+        self.open.push(OpenQuestion { exporter, pending, asked: Instant::now() });
     }
 
-    fn take(&mut self, exporter: Option<[u8; 32]>) -> Option<Open> {
+    fn take(&mut self, exporter: Option<[u8; 32]>) -> Option<OpenQuestion> {
         let index = self.open.iter().rposition(|open| exporter.is_none_or(|exporter| exporter == open.exporter))?;
         Some(self.open.remove(index))
     }
@@ -117,7 +117,7 @@ impl Admission {
         require!(session.job == self.job, Binding, format_args!("a node of job {}", session.job), self.job);
         require!(session.owner == self.owner, Owner, format_args!("a connection of {}", session.owner), self.owner);
         let mut nodes = self.nodes();
-        let node = nodes.entry(name.into()).or_insert(Node { key: session.node, level: None, open: Vec::new() });
+        let node = nodes.entry(name.into()).or_insert(Candidate { key: session.node, level: None, open: Vec::new() });
         let wanted = format_args!("{}, with which it joined", node.key);
         require!(node.key == session.node, Binding, format_args!("node key {}", session.node), wanted);
         let nonce = Hex(random());
@@ -171,7 +171,7 @@ impl Admission {
     pub fn roster(&self, names: &[String]) -> Result<Roster> {
         let nodes = self.nodes();
         let member = |name: &String| match nodes.get(name) {
-            Some(&Node { key, level: Some(level), .. }) => Ok(Member { name: name.clone(), key, level }),
+            Some(&Candidate { key, level: Some(level), .. }) => Ok(Member { name: name.clone(), key, level }),
             _ => Err(Error::Service(format!("node {name:?} has not been admitted"))),
         };
         Ok(Roster { job: self.job, owner: self.owner, nodes: names.iter().map(member).collect::<Result<_>>()? })
@@ -180,17 +180,17 @@ impl Admission {
     fn take_pending(&self, name: &str, exporter: Option<[u8; 32]>) -> Result<Pending> {
         let open = self.nodes().get_mut(name).and_then(|node| node.take(exporter));
         let unasked = || Check::Nonce.refusal("an answer to no open request", "one answer to each nonce");
-        let Open { pending, asked, .. } = open.ok_or_else(unasked)?;
+        let OpenQuestion { pending, asked, .. } = open.ok_or_else(unasked)?;
         let found = format_args!("an answer after {} s", asked.elapsed().as_secs());
         require!(asked.elapsed() <= NONCE_LIFETIME, Nonce, found, format_args!("one within {NONCE_LIFETIME:?}"));
         Ok(pending)
     }
 
-    fn update(&self, name: &str, change: impl FnOnce(&mut Node)) {
+    fn update(&self, name: &str, change: impl FnOnce(&mut Candidate)) {
         self.nodes().get_mut(name).map(change);
     }
 
-    fn nodes(&self) -> MutexGuard<'_, HashMap<String, Node>> {
+    fn nodes(&self) -> MutexGuard<'_, HashMap<String, Candidate>> {
         lock(&self.nodes)
     }
 }

@@ -70,7 +70,7 @@ struct Entry<'a> {
 
 /// What checking needs of an entry.
 #[derive(Deserialize)]
-struct Link {
+struct ChainFields {
     version: u32,
     previous: Option<Hex<32>>,
     service: Option<PublicKey>,
@@ -95,10 +95,10 @@ pub struct AuditSummary {
 pub(super) struct AuditLog {
     file: File,
     key: Arc<SigningKey>,
-    end: Mutex<End>,
+    end: Mutex<LogTail>,
 }
 
-struct End {
+struct LogTail {
     summary: AuditSummary,
     /// Why the last write failed. Part of its entry may still be in the file.
     fault: Option<String>,
@@ -151,14 +151,14 @@ fn is_signed(line: &[u8], key: &PublicKey) -> bool {
 
 impl AuditSummary {
     fn follow(&mut self, line: &[u8]) -> Result<(), String> {
-        let link: Link = serde_json::from_slice(line).map_err(|_| "is not an audit entry")?;
-        if link.version != VERSION {
-            return Err(format!("has format version {}, not {VERSION}; upgrade secmpi", link.version));
+        let fields: ChainFields = serde_json::from_slice(line).map_err(|_| "is not an audit entry")?;
+        if fields.version != VERSION {
+            return Err(format!("has format version {}, not {VERSION}; upgrade secmpi", fields.version));
         }
-        if link.previous != Some(Hex(self.head)) {
+        if fields.previous != Some(Hex(self.head)) {
             return Err("does not follow the line before it: an entry was changed, removed or moved".into());
         }
-        if let Some(named) = link.service.filter(|named| self.service.get_or_insert(*named) != named) {
+        if let Some(named) = fields.service.filter(|named| self.service.get_or_insert(*named) != named) {
             return Err(format!("is from the service with another key, {named}"));
         }
         self.extend(line);
@@ -185,7 +185,7 @@ impl AuditLog {
         File::open(directory).and_then(|directory| directory.sync_all()).map_err(|cause| Error::file(path, cause))?;
         let started = Event::Started { service: key.public(), dropped_bytes: summary.unfinished_bytes };
         let fault = (summary.unfinished_bytes > 0).then(String::new);
-        let log = Self { file, key, end: Mutex::new(End { summary, fault, lost: None }) };
+        let log = Self { file, key, end: Mutex::new(LogTail { summary, fault, lost: None }) };
         log.append(&started).map(|()| log)
     }
 

@@ -30,25 +30,25 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const MAX_FRESH_STARTS: u8 = 2;
 
 pub(super) struct Remote {
-    link: Link,
+    link: ServiceEndpoint,
     job: JobId,
     own_policy: Policy,
     /// The revocation lists in the bundle of `own_policy`.
     own_lists: Vendor,
     service_policy: Policy,
     interval: Mutex<Duration>,
-    nodes: Mutex<HashMap<String, Node>>,
+    nodes: Mutex<HashMap<String, NodeAdmission>>,
 }
 
 #[derive(Clone, Copy)]
-struct Node {
+struct NodeAdmission {
     session: Session,
     start: Start,
     fresh_starts: u8,
     level: Option<Assurance>,
 }
 
-struct Link {
+struct ServiceEndpoint {
     address: String,
     key: PublicKey,
     owner: PublicKey,
@@ -72,7 +72,7 @@ impl Remote {
                 "this run's policy has rules but no image, so they would not apply; {fix}"
             )));
         }
-        let link = Link::new(address, key, mandate)?;
+        let link = ServiceEndpoint::new(address, key, mandate)?;
         let Reply::Policy(text) = link.call(&Call::Policy, Duration::ZERO)? else { return Err(link.confused()) };
         let mut service_policy = Policy::parse(&text)?;
         service_policy.0.tpm.simulated_roots.certificates.extend(own_policy.0.tpm.simulated_roots.certificates.clone());
@@ -81,7 +81,7 @@ impl Remote {
         Ok(Self { link, job, own_policy, own_lists, service_policy, interval, nodes: Mutex::default() })
     }
 
-    fn start(&self, name: &str, node: Node) -> Result<Request> {
+    fn start(&self, name: &str, node: NodeAdmission) -> Result<Request> {
         let call = Call::Begin { name: name.into(), session: node.session, start: node.start };
         let Reply::Begun { request, interval } = self.link.call(&call, PATIENCE)? else {
             return Err(self.link.confused());
@@ -91,7 +91,7 @@ impl Remote {
         Ok(request)
     }
 
-    fn accept(&self, name: &str, node: Node, record: &Record) -> Result<()> {
+    fn accept(&self, name: &str, node: NodeAdmission, record: &Record) -> Result<()> {
         let (level, minimum) = (record.assurance(), self.own_policy.minimum());
         require!(*record.session() == node.session, Binding, "the record of another connection", "this node's");
         let wanted = format_args!("at least {minimum}; to accept less, give this run a --policy that does");
@@ -103,7 +103,7 @@ impl Remote {
             }
             record.case.appraise(&self.own_policy.0)?;
         }
-        lock(&self.nodes).insert(name.into(), Node { level: Some(level), ..node });
+        lock(&self.nodes).insert(name.into(), NodeAdmission { level: Some(level), ..node });
         Ok(())
     }
 }
@@ -114,7 +114,7 @@ impl Backend for Remote {
         let known = lock(&self.nodes).get(name).map_or(session.node, |node| node.session.node);
         require!(known == session.node, Binding, format_args!("node key {}", session.node), known);
         require!(session.job == self.job, Binding, format_args!("a node of job {}", session.job), self.job);
-        self.start(name, Node { session: *session, start, fresh_starts: 0, level: None })
+        self.start(name, NodeAdmission { session: *session, start, fresh_starts: 0, level: None })
     }
 
     fn advance(&self, name: &str, response: &Response) -> Result<Step> {
@@ -133,7 +133,7 @@ impl Backend for Remote {
             Ok(_) => Err(self.link.confused()),
             // A restart, or a lost reply, has taken the nonce with it. That is not the node's fault.
             Err(Error::Refused(refusal)) if refusal.check == Check::Nonce && node.fresh_starts < MAX_FRESH_STARTS => {
-                self.start(name, Node { fresh_starts: node.fresh_starts + 1, ..node }).map(Step::Ask)
+                self.start(name, NodeAdmission { fresh_starts: node.fresh_starts + 1, ..node }).map(Step::Ask)
             }
             Err(error) => Err(error),
         }
@@ -166,7 +166,7 @@ impl Backend for Remote {
     }
 }
 
-impl Link {
+impl ServiceEndpoint {
     fn new(text: &str, own: Arc<SigningKey>, mandate: Option<Mandate>) -> Result<Self> {
         let has_port = |address: &&str| address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
         let parts =

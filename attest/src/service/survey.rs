@@ -16,7 +16,7 @@ use crate::service::vendor::Vendor;
 use crate::session::{Session, Start};
 use crate::time::Time;
 use crate::verify::facts::Facts;
-use crate::verify::tpm::trust::Kind;
+use crate::verify::tpm::trust::TpmKind;
 use crate::x509;
 use secmpi_config::files;
 use secmpi_wire::Assurance;
@@ -128,7 +128,7 @@ impl Survey {
         let mut image = Image { name: self.name.clone(), ..Image::default() };
         if let Some(quoted) = &facts.tpm {
             image.pcrs = PINNED_PCRS.iter().map(|&index| (index, quoted.pcrs[usize::from(index)].0)).collect();
-            let is_named_by_id = quoted.kind == Kind::Hardware && quoted.project.is_none();
+            let is_named_by_id = quoted.kind == TpmKind::Hardware && quoted.project.is_none();
             draft.chips.extend(quoted.id.as_ref().filter(|_| is_named_by_id).map(ToString::to_string));
             draft.google_projects.extend(quoted.project.clone());
         }
@@ -136,7 +136,7 @@ impl Survey {
             image.nitro_pcrs = PINNED_PCRS.iter().map(|&index| (index, document.pcrs[usize::from(index)].0)).collect();
             draft.aws_instances.push(document.instance().into());
         }
-        let paravisor = (facts.tpm_kind() == Some(Kind::Paravisor)).then_some(Covers::Paravisor);
+        let paravisor = (facts.tpm_kind() == Some(TpmKind::Paravisor)).then_some(Covers::Paravisor);
         if let Some(domain) = &facts.tdx {
             // Without a TPM, the registers are all that there is to tell of the kernel.
             let usual = if facts.tpm.is_some() { Covers::Firmware } else { Covers::Kernel };

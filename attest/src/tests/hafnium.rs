@@ -22,7 +22,7 @@ const QUOTE_HEADER: [u8; 6] = [0xff, 0x54, 0x43, 0x47, 0x80, 0x18];
 /// A TPML_PCR_SELECTION of PCR 8 in the SHA-256 bank.
 const LOADERS_PCR: [u8; 10] = [0, 0, 0, 1, 0, 0x0b, 3, 0, 1, 0];
 
-struct Node {
+struct ArmNode {
     tpm: EcdsaKeyPair,
     case: Case,
     policy: Policy,
@@ -39,7 +39,7 @@ fn quote(tpm: &EcdsaKeyPair, header: &[u8], selection: &[u8], events: &[[u8; 32]
     (Bytes(quote), Bytes([&[0, 0x18, 0, 0x0b], &signature[..]].concat()))
 }
 
-impl Node {
+impl ArmNode {
     fn new() -> Self {
         let (tpm, key) =
             (EcdsaKeyPair::generate(&ECDSA_P256_SHA256_FIXED_SIGNING).unwrap(), SigningKey::generate().unwrap());
@@ -79,15 +79,15 @@ impl Node {
 }
 
 #[track_caller]
-fn refuses(check: Check, change: impl FnOnce(&mut Node)) {
-    let mut node = Node::new();
+fn refuses(check: Check, change: impl FnOnce(&mut ArmNode)) {
+    let mut node = ArmNode::new();
     change(&mut node);
     assert_eq!(node.case.appraise(&node.policy.0).unwrap_err().check, check);
 }
 
 #[test]
 fn a_measured_vm_is_simulated_and_never_more() {
-    let node = Node::new();
+    let node = ArmNode::new();
     assert_eq!(node.case.appraise(&node.policy.0).unwrap().0.assurance, Assurance::Simulated);
     refuses(Check::Assurance, |node| node.policy.0.minimum = Assurance::Measured);
 }
@@ -127,7 +127,7 @@ fn the_primary_cannot_pose_as_a_secondary() {
 
 #[test]
 fn another_tpm_owner_or_bundle_is_refused() {
-    refuses(Check::Chain, |node| node.policy = Node::new().policy);
+    refuses(Check::Chain, |node| node.policy = ArmNode::new().policy);
     refuses(Check::Owner, |node| node.case.session.owner.0[0] ^= 1);
     refuses(Check::Pcr, |node| {
         node.case.session.owner.0[0] ^= 1;

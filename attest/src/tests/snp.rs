@@ -206,19 +206,38 @@ fn debugging_migration_vmpl_and_smt_are_checked() {
     appraise(guest(), "allow_smt = false").unwrap();
 }
 
-#[test]
-fn memory_must_have_been_checked_for_aliases_but_in_a_receipt_of_the_first_release() {
+/// The record of a node whose memory was not checked for aliases, marked with this version.
+fn record_without_alias_check(version: u32) -> Record {
     let unchecked = with(at::PLATFORM_INFO, &[0x1f]);
-    refused(appraise(unchecked.clone(), ""), Check::AliasCheck, "not checked for aliases");
-    let json = serde_json::to_string(&appraise(unchecked, "require_alias_check = false").unwrap()).unwrap();
-    let reread = |version: &str, policy: &Policy| {
-        serde_json::from_str::<Record>(&json.replacen("\"version\":2", version, 1)).unwrap().reappraise(policy)
-    };
-    refused(reread("\"version\":2", &snp_policy("")), Check::AliasCheck, "");
-    assert_eq!(reread("\"version\":1", &snp_policy("")).unwrap(), Assurance::Confidential);
-    let auditors = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&auditors, MAKER.policy()).unwrap();
-    refused(reread("\"version\":1", &Policy::load(auditors.path()).unwrap()), Check::AliasCheck, "");
+    let mut json = serde_json::to_value(appraise(unchecked, "require_alias_check = false").unwrap()).unwrap();
+    json["version"] = version.into();
+    serde_json::from_value(json).unwrap()
+}
+
+#[test]
+fn memory_must_have_been_checked_for_aliases_whatever_version_the_record_claims() {
+    refused(appraise(with(at::PLATFORM_INFO, &[0x1f]), ""), Check::AliasCheck, "not checked for aliases");
+    let from_receipt = Policy::parse(&snp_policy("").to_toml()).unwrap();
+    for version in [1, 2] {
+        refused(record_without_alias_check(version).reappraise(&from_receipt), Check::AliasCheck, "");
+    }
+}
+
+#[test]
+fn the_first_releases_rules_hold_only_for_a_policy_that_it_could_have_written() {
+    let of_today = snp_policy("").to_toml();
+    let of_first_release = of_today.replace("require_alias_check = true\n", "");
+    let lenient = Policy::parse_first_release(&of_first_release).unwrap();
+    assert_eq!(record_without_alias_check(1).reappraise(&lenient).unwrap(), Assurance::Confidential);
+
+    for (text, setting) in [
+        (of_today, "snp.require_alias_check"),
+        (format!("{of_first_release}[azure]\nallow_pci_devices = false"), "azure.allow_pci_devices"),
+        (format!("{of_first_release}[azure]\nid_keys = ['{}']", "ab".repeat(48)), "azure.id_keys"),
+    ] {
+        let refusal = Policy::parse_first_release(&text).unwrap_err().to_string();
+        assert!(refusal.contains(&format!("sets {setting}, so secmpi 0.1.0 did not write it")), "{refusal}");
+    }
 }
 
 #[test]

@@ -10,7 +10,7 @@ use crate::verify::claims::Claims;
 use crate::verify::nitro::Document;
 use crate::verify::snp::chain::{Collateral, Genuine};
 use crate::verify::tdx::TrustDomain;
-use crate::verify::tpm::trust::Kind;
+use crate::verify::tpm::trust::TpmKind;
 use crate::verify::tpm::{self, Quoted};
 
 /// What trusted hardware has signed.
@@ -45,13 +45,13 @@ impl Facts {
         Ok(Self { snp, tdx, tpm, nitro })
     }
 
-    pub fn tpm_kind(&self) -> Option<Kind> {
+    pub fn tpm_kind(&self) -> Option<TpmKind> {
         self.tpm.as_ref().map(|quoted| quoted.kind)
     }
 
     /// The processor's claims, then the TPM's.
     pub fn claims(&self) -> impl Iterator<Item = Claims> {
-        let through_quote = self.tpm_kind() == Some(Kind::Paravisor);
+        let through_quote = self.tpm_kind() == Some(TpmKind::Paravisor);
         let processor = self.snp.iter().map(Genuine::claims).chain(self.tdx.iter().map(TrustDomain::claims));
         let processor = processor.map(move |it| Claims { challenge: it.challenge.filter(|_| !through_quote), ..it });
         processor.chain(self.tpm.iter().map(Quoted::claims)).chain(self.nitro.iter().map(Document::claims))

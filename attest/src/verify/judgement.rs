@@ -11,7 +11,7 @@ use crate::verify::claims::Verdict;
 use crate::verify::facts::Facts;
 use crate::verify::snp::{self, chain::Collateral};
 use crate::verify::tdx::TrustDomain;
-use crate::verify::tpm::trust::Kind;
+use crate::verify::tpm::trust::TpmKind;
 use secmpi_wire::{Assurance, PublicKey};
 use std::collections::BTreeMap;
 
@@ -96,7 +96,7 @@ impl Facts {
             faults.extend(differences(Check::Measurement, "RTMR", &wanted.rtmrs, rtmrs.as_ref().ok_or("no TDX quote")));
         }
         // Any guest can sign claims in a paravisor's format, so only the policy can say that it is one.
-        match (image.covers() == Some(Covers::Paravisor), self.tpm_kind() == Some(Kind::Paravisor)) {
+        match (image.covers() == Some(Covers::Paravisor), self.tpm_kind() == Some(TpmKind::Paravisor)) {
             (true, false) => faults.push(Check::Chain.refusal("no vTPM bound to the report", "the paravisor's")),
             (false, true) => {
                 faults.push(Check::Chain.refusal("a paravisor's vTPM", "tdx_covers or snp_covers = \"paravisor\""))
@@ -141,9 +141,9 @@ impl Facts {
     /// The table of assurance levels, for a node that matches `image`.
     pub fn level(&self, image: &Image) -> (Assurance, &'static str) {
         match (self.tpm_kind(), image.snp_covers) {
-            (Some(Kind::Software), _) => (Assurance::Simulated, "a software TPM"),
+            (Some(TpmKind::Software), _) => (Assurance::Simulated, "a software TPM"),
             (_, Some(Covers::Kernel)) if !image.has_unknown_firmware() => (Assurance::Confidential, "SEV-SNP"),
-            (Some(Kind::Paravisor), _) if self.tdx.is_some() => {
+            (Some(TpmKind::Paravisor), _) if self.tdx.is_some() => {
                 (Assurance::Confidential, "TDX with a vTPM bound to its quote")
             }
             // No firmware for TDX is known here to run nothing of the host's.
@@ -152,13 +152,13 @@ impl Facts {
             }
             (None, _) if self.nitro.is_some() => (Assurance::Measured, "NitroTPM"),
             (None, _) if self.tdx.is_some() => (Assurance::Unattested, "TDX that covers firmware alone"),
-            (Some(Kind::Paravisor), _) => (Assurance::Confidential, "SEV-SNP with a vTPM bound to its report"),
-            (Some(Kind::Hardware), _) if image.pins_boot() => (Assurance::Measured, "a TPM"),
+            (Some(TpmKind::Paravisor), _) => (Assurance::Confidential, "SEV-SNP with a vTPM bound to its report"),
+            (Some(TpmKind::Hardware), _) if image.pins_boot() => (Assurance::Measured, "a TPM"),
             (_, Some(Covers::Kernel)) => (
                 Assurance::Unattested,
                 "SEV-SNP under firmware that may run the host's code; build the image and measure again",
             ),
-            (Some(Kind::Hardware), _) => (Assurance::Unattested, "a TPM, but the image lacks PCR 4 or 9"),
+            (Some(TpmKind::Hardware), _) => (Assurance::Unattested, "a TPM, but the image lacks PCR 4 or 9"),
             _ => (Assurance::Unattested, "SEV-SNP that covers firmware alone"),
         }
     }

@@ -50,7 +50,8 @@ impl Record {
         crate::error::printable(&self.verdict.to_string())
     }
 
-    /// Appraises the evidence again, offline and as of the recorded time.
+    /// Appraises the evidence again, offline and as of the recorded time. Only `policy` decides what is checked: the
+    /// record's own version says how to read it, and nothing more.
     ///
     /// That the nonce was fresh, and that a TPM passed credential activation, only the verifier saw: for those, and for
     /// the time, trust the record as far as the signature of whatever holds it.
@@ -61,8 +62,7 @@ impl Record {
                 "an attestation record has version {found}, not {VERSION}; upgrade secmpi"
             )));
         }
-        // A receipt's own policy keeps the meaning that it had. One that an auditor brings has today's.
-        let then = (self.version == 1 && !policy.0.from_file).then(|| policy.0.as_first_released());
-        Ok(self.case.appraise(then.as_ref().unwrap_or(&policy.0))?.0.assurance)
+        let (verdict, _chip) = self.case.appraise(&policy.0)?;
+        Ok(verdict.assurance)
     }
 }

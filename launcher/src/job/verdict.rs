@@ -90,7 +90,15 @@ pub(super) fn judge(
         }
     }));
     let (bytes_encrypted, bytes_private) = (sum(|one| one.traffic.sectcp), sum(|one| one.traffic.private_network));
-    let outcome = Outcome { exit_status, failure, faults, bytes_encrypted, bytes_private, ended: receipt::now() };
+    let outcome = Outcome {
+        exit_status,
+        failure,
+        faults,
+        bytes_encrypted,
+        bytes_private,
+        exec_commands: 0,
+        ended: receipt::now(),
+    };
     Some(Verdict { outcome, is_settled, notes })
 }
 

@@ -38,7 +38,7 @@ pub(crate) struct Admission {
     pub started: String,
     pub level: Assurance,
     pub suite: Suite,
-    pub nodes: Vec<Node>,
+    pub nodes: Vec<AdmittedNode>,
     pub policy: String,
     pub policy_sha256: String,
     pub roster: SignedRoster,
@@ -70,7 +70,7 @@ pub(crate) struct Volume {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Node {
+pub(crate) struct AdmittedNode {
     name: String,
     key: PublicKey,
     level: Assurance,
@@ -90,6 +90,9 @@ pub(crate) struct Outcome {
     /// On the job's private network.
     #[serde(default)]
     pub bytes_private: u64,
+    /// How many commands `secmpi exec` ran in the job.
+    #[serde(default)]
+    pub exec_commands: u64,
     pub ended: String,
 }
 
@@ -120,7 +123,12 @@ impl Admission {
             level,
             suite,
             nodes: nodes
-                .map(|(node, attestation)| Node { name: node.name, key: node.key, level: node.level, attestation })
+                .map(|(node, attestation)| AdmittedNode {
+                    name: node.name,
+                    key: node.key,
+                    level: node.level,
+                    attestation,
+                })
                 .collect(),
             policy_sha256: digest(&policy),
             policy,
@@ -157,4 +165,29 @@ pub(crate) fn write(
     let mut value = serde_json::to_value(receipt)?;
     value["signature"] = owner.sign(PURPOSE, &canonical(value.clone())).to_string().into();
     destination::put(path, job, &value, staged_out)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn released(path: &str) -> Value {
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/released").join(path);
+        serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+    }
+
+    /// Fails if reading `sample` as a `T` loses or changes one of its fields.
+    fn assert_opens_whole<T: Serialize + serde::de::DeserializeOwned>(sample: &Value) {
+        let opened: T = serde_json::from_value(sample.clone()).unwrap();
+        let written = serde_json::to_value(opened).unwrap();
+        for (field, value) in sample.as_object().unwrap().iter().filter(|(field, _)| *field != "signature") {
+            assert_eq!(&written[field], value, "{field}");
+        }
+    }
+
+    #[test]
+    fn no_field_that_0_2_0_wrote_is_lost() {
+        assert_opens_whole::<Receipt>(&released("0.2.0/receipt.json"));
+        assert_opens_whole::<Admission>(&released("0.2.0/jobs/724b368715ffb52c90074bb3640c7006.json")["admission"]);
+    }
 }

@@ -9,7 +9,7 @@ use secmpi_stage::File;
 use secmpi_wire::{Member, PublicKey, Signature};
 use serde_json::Value;
 
-use super::{Admission, Node, PURPOSE, Receipt, VERSION, canonical, digest};
+use super::{Admission, AdmittedNode, PURPOSE, Receipt, VERSION, canonical, digest};
 use crate::console::{counted, note, print};
 use secmpi_config::json_file;
 
@@ -30,14 +30,46 @@ pub(crate) enum Command {
     },
 }
 
+/// How a receipt's own policy is read. The receipt's format decides that, and nothing else in it does.
+#[derive(Clone, Copy)]
+enum Rules {
+    Current,
+    /// The policy means what it meant to secmpi 0.1.0, which wrote format 1.
+    FirstRelease,
+}
+
+impl Rules {
+    fn of_format(version: u64) -> Self {
+        if version == 1 { Self::FirstRelease } else { Self::Current }
+    }
+
+    fn parse_policy(self, text: &str) -> secmpi_attest::Result<Policy> {
+        match self {
+            Self::Current => Policy::parse(text),
+            Self::FirstRelease => Policy::parse_first_release(text),
+        }
+    }
+
+    fn description(self) -> String {
+        match self {
+            Self::Current => "the current rules".into(),
+            Self::FirstRelease => format!(
+                "the rules of secmpi 0.1.0, since the receipt has format 1\n\
+                 those rules do not check {}; --policy FILE applies the current ones",
+                Policy::CHECKS_SINCE_FIRST_RELEASE
+            ),
+        }
+    }
+}
+
 pub(crate) fn run(Command::Verify { file, owner, policy, files }: Command) -> Result<ExitCode> {
     let value = json_file::read(&file, VERSION)?;
     let owner = owner.map_or_else(|| secmpi_config::owner_key().map(|key| key.public()), Ok)?;
     let further = policy.as_deref().map(Policy::load).transpose()?;
-    let checked =
-        open(value, owner).and_then(|receipt| appraise(&receipt.admission, further.as_ref()).map(|()| receipt));
-    let Receipt { admission, outcome, staged_in, staged_out, .. } =
-        checked.with_context(|| format!("{} is not valid", file.display()))?;
+    let invalid = || format!("{} is not valid", file.display());
+    let Receipt { version, admission, outcome, staged_in, staged_out } = open(value, owner).with_context(invalid)?;
+    let rules = Rules::of_format(version);
+    appraise(&admission, rules, further.as_ref()).with_context(invalid)?;
     files.as_deref().map(|directory| check_results(&staged_out, directory)).transpose()?;
 
     let mut lines = vec![
@@ -45,8 +77,16 @@ pub(crate) fn run(Command::Verify { file, owner, policy, files }: Command) -> Re
         format!("ran from {} to {}, and ended with status {}", admission.started, outcome.ended, outcome.exit_status),
         format!("level {}, suite {}, {} bytes encrypted", admission.level, admission.suite, outcome.bytes_encrypted),
         format!("policy {}", admission.policy_sha256),
-        format!("{} staged in, {} staged out", counted(staged_in.len(), "file"), staged_out.len()),
+        format!("appraised by {}", rules.description()),
     ];
+    if let Some(path) = &policy {
+        lines.push(format!("also appraised against {}, by {}", path.display(), Rules::Current.description()));
+    }
+    lines.push(format!("{} staged in, {} staged out", counted(staged_in.len(), "file"), staged_out.len()));
+    if outcome.exec_commands > 0 {
+        let commands = counted(outcome.exec_commands as usize, "command");
+        lines.push(format!("the owner ran {commands} inside the job with `secmpi exec`"));
+    }
     lines.extend(files.map(|directory| format!("the results in {} match", directory.display())));
     lines.extend(admission.programs.iter().map(|file| format!("program {}, sha256 {}", file.path, file.sha256)));
     lines.extend(admission.volume.iter().map(|volume| {
@@ -89,9 +129,9 @@ fn open(mut value: Value, owner: PublicKey) -> Result<Receipt> {
 }
 
 /// The owner's signature does not vouch for the level: only the evidence does.
-fn appraise(admission: &Admission, further: Option<&Policy>) -> Result<()> {
+fn appraise(admission: &Admission, rules: Rules, further: Option<&Policy>) -> Result<()> {
     ensure!(digest(&admission.policy) == admission.policy_sha256, "its policy does not have the stated digest");
-    let policy = Policy::parse(&admission.policy)?;
+    let policy = rules.parse_policy(&admission.policy)?;
     let roster = admission.roster.verify(&admission.roster_signer)?;
     let members =
         admission.nodes.iter().map(|node| Member { name: node.name.clone(), key: node.key, level: node.level });
@@ -109,7 +149,7 @@ fn appraise(admission: &Admission, further: Option<&Policy>) -> Result<()> {
     Ok(())
 }
 
-fn appraise_node(admission: &Admission, node: &Node, policy: &Policy, further: Option<&Policy>) -> Result<()> {
+fn appraise_node(admission: &Admission, node: &AdmittedNode, policy: &Policy, further: Option<&Policy>) -> Result<()> {
     let session = node.attestation.session();
     let bound = (session.job, session.owner, session.node) == (admission.job, admission.owner, node.key);
     ensure!(bound, "the evidence is of another job or node");

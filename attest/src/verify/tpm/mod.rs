@@ -17,12 +17,12 @@ use crate::verify::azure::{self, Launch, Paravisor};
 use crate::verify::claims::{Challenge, Claims};
 use crate::x509::Certificate;
 use quote::QuoteKey;
-use trust::Kind;
+use trust::TpmKind;
 
 /// What a verified quote says.
 #[derive(Debug)]
 pub(crate) struct Quoted {
-    pub kind: Kind,
+    pub kind: TpmKind,
     /// The SHA-256 of the certified public key, by which a policy can list or deny this TPM.
     pub id: Option<Bytes>,
     pub nonce: Bytes,
@@ -38,7 +38,7 @@ impl Quoted {
         let chips = &rules.tpm.chips;
         if let Some(id) = &self.id {
             // A software TPM's authority is its owner's own, and so names it well enough.
-            let named = chips.allows(id) || (self.kind == Kind::Software && chips.is_unset());
+            let named = chips.allows(id) || (self.kind == TpmKind::Software && chips.is_unset());
             let in_project = self.project.as_ref().is_some_and(|project| rules.google.projects.allows(project));
             let place = self.project.as_ref().map(|id| format!(" in project {id:?}, which is not in google.projects"));
             let wanted = format_args!("one of tpm.chips; if it is yours, add under [tpm]: chips = [\"{id}\"]");
@@ -85,7 +85,7 @@ pub(crate) fn verify(
                 .ok_or_else(|| Check::Chain.refusal("a paravisor's vTPM alone", "its SNP report or TDX quote too"))?;
             let (key, said) = azure::open(claims, &launch)?;
             paravisor = Some(said);
-            (Kind::Paravisor, None, key)
+            (TpmKind::Paravisor, None, key)
         }
     };
     let (nonce, pcrs) = quote::verify(evidence, &key)?;

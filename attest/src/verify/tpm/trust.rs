@@ -21,7 +21,7 @@ const SOFTWARE_MARKS: [&[u8]; 3] = [b"swtpm", b"id:00001014", b"simulated TPM"];
 
 /// Who could make a TPM lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum TpmKind {
     Software,
     /// A chip, or a cloud provider's vTPM.
     Hardware,
@@ -34,12 +34,12 @@ pub(super) fn endorsement(
     intermediates: &[Bytes],
     rules: &TpmRules,
     at: Time,
-) -> Result<Kind, Refusal> {
+) -> Result<TpmKind, Refusal> {
     check_length(intermediates)?;
     certificate.check_dates("TPM endorsement", at)?;
     let chain = |roots| chain(certificate, intermediates, roots, ENDORSEMENT_KEY, at);
     match chain(&rules.simulated_roots.certificates) {
-        Ok(()) => Ok(Kind::Software),
+        Ok(()) => Ok(TpmKind::Software),
         Err(webpki::Error::UnknownIssuer) => chain(&rules.roots.certificates).map(|()| kind(certificate)),
         Err(error) => Err(error),
     }
@@ -51,7 +51,7 @@ pub(super) fn provider(
     authorities: &[Bytes],
     rules: &Rules,
     at: Time,
-) -> Result<Kind, Refusal> {
+) -> Result<TpmKind, Refusal> {
     check_length(authorities)?;
     let mut roots = rules.tpm.provider_roots.certificates.clone();
     if !rules.google.projects.is_unset() {
@@ -85,9 +85,9 @@ pub(crate) fn check_length(intermediates: &[Bytes]) -> Result<(), Refusal> {
 }
 
 /// A software TPM stays one even where a policy lists its authority among the makers of hardware.
-fn kind(certificate: &Certificate) -> Kind {
+fn kind(certificate: &Certificate) -> TpmKind {
     let carries = |mark: &&[u8]| certificate.der.windows(mark.len()).any(|window| window == *mark);
-    if SOFTWARE_MARKS.iter().any(carries) { Kind::Software } else { Kind::Hardware }
+    if SOFTWARE_MARKS.iter().any(carries) { TpmKind::Software } else { TpmKind::Hardware }
 }
 
 pub(crate) fn chain(
