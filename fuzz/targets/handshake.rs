@@ -8,7 +8,7 @@ use std::sync::Arc;
 use arbitrary::Arbitrary;
 use secmpi_fuzz::{JOB, feed, key, nodes};
 use secmpi_wire::handshake::Handshake;
-use secmpi_wire::record::{Body, HEAD, Kind};
+use secmpi_wire::record::{Body, HEAD, RecordKind};
 use secmpi_wire::{Suite, tls};
 
 #[derive(Arbitrary, Debug)]
@@ -51,7 +51,7 @@ fn meddle(piece: usize, edits: &[Edit]) {
     }
     let [Some(mut initiator), Some(mut responder)] = sessions else { return assert!(!edits.is_empty()) };
     let mut record = [0; HEAD];
-    initiator.sealer.seal(Kind::Message, 1, b"ping", Body::NONE, &mut record).unwrap();
+    initiator.sealer.seal(RecordKind::Message, 1, b"ping", Body::NONE, &mut record).unwrap();
     assert_eq!(responder.opener.open_head(&record).unwrap().inline(), b"ping");
 }
 

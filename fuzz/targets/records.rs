@@ -12,9 +12,17 @@ use pipe::{OneStream, Pipe, WINDOW, Window};
 use secmpi_fuzz::{feed, nodes};
 use secmpi_link::{Failure, Handler, Link, PeerId, Settings, Span, Started};
 use secmpi_wire::handshake::{Handshake, Session};
-use secmpi_wire::record::{Body, HEAD, RecordKind, MAX_BODY, MAX_INLINE, MAX_INLINE_WITH_BODY};
+use secmpi_wire::record::{Body, HEAD, MAX_BODY, MAX_INLINE, MAX_INLINE_WITH_BODY, RecordKind};
 
-const KINDS: [RecordKind; 7] = [RecordKind::Message, RecordKind::Put, RecordKind::Get, RecordKind::GetData, RecordKind::Flush, RecordKind::Flushed, RecordKind::Close];
+const KINDS: [RecordKind; 7] = [
+    RecordKind::Message,
+    RecordKind::Put,
+    RecordKind::Get,
+    RecordKind::GetData,
+    RecordKind::Flush,
+    RecordKind::Flushed,
+    RecordKind::Close,
+];
 /// Keeps a run short.
 const MOST_BYTES: usize = 4 * MAX_BODY;
 
