@@ -58,6 +58,7 @@ pub struct Plan {
     /// The job starts in it, whatever `directory` says.
     pub volume: Option<Volume>,
     pub line: Line,
+    pub origin: Origin,
     /// By the owner's clock, for a node that has none.
     pub made: SystemTime,
 }
@@ -77,6 +78,17 @@ impl Plan {
         };
         Err(refusal.into())
     }
+}
+
+/// What the nodes must know of the owner's machine.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Origin {
+    /// Where the owner started the job, and so where its results go.
+    pub directory: Option<PathBuf>,
+    /// The type of that directory's file system, if it is a network file system that the owner has not shared.
+    pub closed_file_system: Option<String>,
+    /// The shares that exist on the owner's machine. They may be meant for results alone, so a node may lack them.
+    pub shares: Vec<PathBuf>,
 }
 
 /// What mpirun would have read on the owner's machine.

@@ -125,7 +125,7 @@ impl Lab {
     pub fn assert_nothing_left(&self) {
         self.sandbox.assert_nothing_left();
         for node in 0..self.cluster.nodes().len() {
-            assert_eq!(self.admin(node, "ls /dev/shm").stdout, "", "in node{node}");
+            assert_eq!(self.admin(node, "ls -A -I .secmpi-local /dev/shm").stdout, "", "in node{node}");
         }
     }
 

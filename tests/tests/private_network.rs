@@ -41,7 +41,8 @@ fn temporary_files_and_shared_memory_are_the_jobs_own_and_vanish() {
     let body =
         "set -e; touch $(mktemp) /dev/shm/left; test ! -e /dev/shm/the-nodes; stat -f -c %T $TMPDIR /dev/shm | xargs";
     lab.sandbox.script("litter", body);
-    lab.secmpi("run", "node0:1,node1:1").arg("./litter").run().succeeds().prints("tmpfs tmpfs\ntmpfs tmpfs\n");
+    let outcome = lab.secmpi("run", "node0:1,node1:1").env_remove("TMPDIR").arg("./litter").run();
+    outcome.succeeds().prints("tmpfs tmpfs\ntmpfs tmpfs\n");
     lab.admin(1, "rm /dev/shm/the-nodes");
     lab.assert_nothing_left();
 }

@@ -148,12 +148,13 @@ fn a_venv_runs_on_nodes_that_lack_it_and_cannot_see_the_store() {
     let lab = Lab::new(with_volume(sandbox, &["env"]), 2);
     fs::remove_dir_all(lab.sandbox.path("env")).unwrap();
     (0..2).for_each(|node| drop(lab.admin(node, "mount -t tmpfs none store")));
-    for option in ["--read-only", ""] {
+    // Environments that were made under release 0.2.0 name the second path.
+    for (option, volume) in [("--read-only", "/run/secmpi/volume"), ("", "/dev/shm/volume")] {
         let outcome = lab
             .secmpi("run", "node0,node1")
-            .words(&format!("--volume store {option} env/bin/python -m only_here"))
+            .words(&format!("--volume store {option} {volume}/env/bin/python -m only_here"))
             .run();
-        outcome.succeeds().says("through this command").prints("in /dev/shm/volume/env\nin /dev/shm/volume/env\n");
+        outcome.succeeds().says("through this command").prints(&format!("in {volume}/env\n").repeat(2));
     }
     lab.sandbox
         .secmpi("volume ls store")

@@ -79,14 +79,26 @@ fn a_network_file_system_is_read_only_unless_shared() {
 }
 
 #[test]
-fn a_working_directory_on_one_is_refused_unless_staged_or_shared() {
+fn a_working_directory_on_one_is_refused_unless_shared() {
     let sandbox = Sandbox::unprivileged();
     let run = |words: &str| with_sshfs(&sandbox, &format!("cd far; secmpi run --local 1 {words} cp data out"));
-    run("").fails().says("fuse.sshfs").says("--stage-in").says("--share");
+    run("").fails().says("fuse.sshfs").says("--share");
+    run("--stage-in data").fails().says("the results would go to").says("fuse.sshfs").says("--share");
     assert!(!sandbox.path("server/out").exists());
     with_sshfs(&sandbox, "cd far; secmpi doctor").succeeds().prints("is on a network file system").prints("ok   links");
-    for choice in ["--share .", "--stage-in data --stage-out out"] {
+    for choice in ["--share .", "--share . --stage-in data --stage-out out"] {
         run(choice).succeeds();
         std::fs::remove_file(sandbox.path("server/out")).unwrap();
     }
+}
+
+#[test]
+fn results_are_not_fetched_to_one_that_the_job_does_not_share() {
+    let sandbox = Sandbox::unprivileged();
+    let line = "job=$(secmpi run --local 1 --detach --stage-out out touch out </dev/null)
+        secmpi attach $job --results far/results && exit 1
+        mkdir near
+        secmpi attach $job --results near";
+    with_sshfs(&sandbox, line).succeeds().says("name a local directory with --results");
+    assert!(sandbox.path("near/out").exists() && !sandbox.path("server/results/out").exists());
 }

@@ -115,6 +115,7 @@ impl Claimed {
             attestation: None,
             volume: None,
             line: Default::default(),
+            origin: Default::default(),
         };
         self.owner.call::<Vec<String>>(&Request::Job(JobRequest::Join(Box::new(plan)))).await.map(drop)
     }

@@ -6,6 +6,7 @@
 //! * Launchers and their daemons start well prepared (`launcher`), know the node by the job's name for it (`hostname`),
 //!   tell the agent of each rank's start and end (`ranks`), and leave ranks their grace period (`grace`).
 //! * MPI-IO across nodes is refused in a directory that they do not share (`shared_files`).
+//! * The link `/dev/shm/volume` outlasts a script that empties `/dev/shm` (`volume_link`).
 //! * Launchers' packets are marked (`sockets`).
 //! * Where a job has no private network, Unix sockets stand in for Open MPI's own TCP (`fallback`).
 //!
@@ -25,6 +26,7 @@ mod ranks;
 mod shared_files;
 mod sockets;
 mod variables;
+mod volume_link;
 
 extern "C" fn load() {
     node::load();

@@ -113,7 +113,7 @@ impl Node {
 
     /// The Unix socket that stands for a daemon's TCP port.
     pub fn port_path(&self, port: u16) -> PathBuf {
-        self.directory.join(format!("port-{port}"))
+        self.directory.join(format!("session/port-{port}"))
     }
 }
 

@@ -30,7 +30,7 @@ unsafe extern "C" fn secmpi_check_open(open: *const c_void, ranks: Communicator,
     let path = Path::new(OsStr::from_bytes(unsafe { CStr::from_ptr(name) }.to_bytes()));
     let parent = std::path::absolute(path).ok().and_then(|path| path.parent()?.canonicalize().ok());
     let start = path.is_relative().then(std::env::current_dir).and_then(Result::ok);
-    let place = parent.or(start).zip(node.directory.canonicalize().ok());
+    let place = parent.or(start).zip(node.directory.join("work").canonicalize().ok());
     // Every node has the same copy of a staged file, so reading one is sound.
     let view = match place.is_some_and(|(place, private)| place.starts_with(private)) {
         false => 0,

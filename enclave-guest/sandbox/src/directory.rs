@@ -8,12 +8,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{Access, StatVfsMountFlags, access, statvfs};
 
+use crate::layout::{DATA, SCRATCH, SESSION, SHM, TEMPORARY, WORK_CONTENTS, WORK_LINK};
 use crate::mounts::Mounts;
-use crate::plan::{Plan, SHM};
+use crate::plan::Plan;
 use crate::spec::Isolation;
 
 /// Leaves room for the names below it within the 108 bytes of a socket's path.
-const MAX_PARENT: usize = 64;
+const MAX_PARENT: usize = 62;
 
 /// Staged programs run from there, and nothing in it may cross the network.
 fn can_hold_files(parent: &Path) -> bool {
@@ -39,7 +40,7 @@ pub fn bare_parent(configured: Option<&Path>) -> Result<PathBuf> {
     })
 }
 
-pub(crate) fn make_private(path: &Path) -> io::Result<()> {
+fn make_private(path: &Path) -> io::Result<()> {
     DirBuilder::new().mode(0o700).create(path)
 }
 
@@ -73,6 +74,19 @@ pub(crate) fn make<'a>(plan: &'a Plan, made: &mut Vec<&'a Path>) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Makes what every job's directory has. `path` leads to that directory.
+pub(crate) fn fill(plan: &Plan, path: &Path) -> Result<()> {
+    let attempt = || {
+        fs::set_permissions(path, Permissions::from_mode(0o700))?;
+        for name in [SESSION, TEMPORARY, DATA, WORK_CONTENTS, SCRATCH] {
+            make_private(&path.join(name))?;
+        }
+        fs::set_permissions(path.join(DATA), Permissions::from_mode(0o500))?;
+        symlink(plan.work_directory(), path.join(WORK_LINK))
+    };
+    attempt().context("cannot fill the job's directory")
 }
 
 /// Follows no link.

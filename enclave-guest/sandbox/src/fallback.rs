@@ -1,4 +1,4 @@
-//! The fallback for nodes that forbid namespaces: Landlock closes network file systems and RDMA devices.
+//! The fallback for nodes that forbid namespaces: Landlock closes file systems and RDMA devices.
 //!
 //! There the filter in `seccomp` refuses every Internet socket, and the guard's `fallback` module, which must live in
 //! a preload, gives Open MPI stand-ins for them.
@@ -16,6 +16,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{Access, FileType, Mode, OFlags, access, fstat, open};
 
 use crate::mounts::{Mounts, TABLE, is_below};
+use crate::plan::Plan;
 use crate::rdma;
 
 const FIX: &str = "an administrator can allow user namespaces, or boot Linux 5.13 or later with landlock in `lsm=`";
@@ -91,6 +92,23 @@ pub(crate) fn close_ways_out(shares: &[PathBuf]) -> Result<Closed> {
         );
     }
     Ok(Closed { table, points, shares: shares.to_vec() })
+}
+
+/// For a job that leaves nothing on its node. It cannot have its own `/tmp` here, so that is closed too. `/dev/shm`
+/// stays open, since programs need it for shared memory and semaphores.
+pub(crate) fn close_the_node(plan: &Plan, shares: &[PathBuf]) -> Result<()> {
+    if is_below(Path::new("/"), shares) {
+        return Ok(());
+    }
+    let mut trees: Vec<PathBuf> = ["/dev", "/proc", "/sys"].map(PathBuf::from).into();
+    trees.extend(plan.paths_on_node().map(Path::to_owned));
+    trees.extend_from_slice(shares);
+    ensure!(
+        confine(AccessFs::from_write(ABI::V3), &trees, &[])?,
+        "a job in a private directory must leave no file on its nodes, and this node has neither user namespaces nor \
+         Landlock to see to that: accept such files with `--share /`, or {FIX}"
+    );
+    Ok(())
 }
 
 impl Closed {

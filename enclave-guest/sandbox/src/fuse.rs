@@ -1,17 +1,15 @@
 //! The mount for a volume. It needs no privilege, since the sandbox's user namespace owns its mounts.
 
 use std::ffi::CString;
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use anyhow::{Context, Result};
 use rustix::mount::{MountFlags, mount};
 
+use crate::layout::VOLUME;
 use crate::spec::Volume;
 use crate::user::User;
-
-/// The same in every job, since software that was installed there names its own path.
-pub const VOLUME: &str = "/dev/shm/volume";
 
 /// Returns the device that its requests come from, and the `/proc` that knows the threads which they name. The kernel
 /// wants the device opened in the namespace that mounts.
@@ -23,7 +21,6 @@ pub(crate) fn mount_volume(volume: Volume, User { uid, gid, .. }: &User) -> Resu
         let options = format!("fd={fd},rootmode=40000,user_id={uid},group_id={gid},allow_other,default_permissions");
         let mut flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOATIME;
         flags.set(MountFlags::RDONLY, !volume.is_writable);
-        fs::create_dir(VOLUME)?;
         mount("secmpi", VOLUME, "fuse.secmpi", flags, CString::new(options)?.as_c_str())?;
         std::io::Result::Ok([device.into(), File::open("/proc")?.into()])
     };

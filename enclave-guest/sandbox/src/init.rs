@@ -5,9 +5,11 @@ use std::path::PathBuf;
 use std::thread;
 
 use anyhow::{Context, Result};
+use rustix::fs::{Access, access};
 use rustix::process::{DumpableBehavior, getpid, set_child_subreaper, set_dumpable_behavior};
 use rustix::stdio::stdin;
 
+use crate::bind::Held;
 use crate::message::{self, RawPath, Reply};
 use crate::plan::Plan;
 use crate::serve::Server;
@@ -45,22 +47,28 @@ fn serve(plan: &Plan, keeper: &OwnedFd) -> Result<std::convert::Infallible> {
     let real = |share: &RawPath| share.canonicalize().with_context(|| format!("cannot share {}", share.display()));
     let shares: Vec<PathBuf> = plan.shares.iter().map(real).collect::<Result<_>>()?;
     capabilities::allow_filters()?;
-    let closed = match plan.isolation {
-        Isolation::Bare => Some(fallback::close_ways_out(&shares)?),
-        _ => view::build(plan, &shares).map(|()| None)?,
+    let works_in_place = plan.in_place.as_deref().is_some_and(|path| access(path, Access::EXEC_OK).is_ok());
+    let leaves_nothing = !works_in_place;
+    let mut closed = None;
+    let store = if plan.isolation == Isolation::Bare {
+        directory::fill(plan, &plan.directory)?;
+        closed = Some(fallback::close_ways_out(&shares)?);
+        if leaves_nothing {
+            fallback::close_the_node(plan, &shares)?;
+        }
+        Held::new(&plan.directory)?
+    } else {
+        view::build(plan, &shares, leaves_nothing)?
     };
     let fuse = plan.volume.map(|volume| fuse::mount_volume(volume, &plan.user)).transpose()?;
     seccomp::install(plan.isolation)?;
     capabilities::give_up(&plan.user)?;
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    std::fs::set_permissions(&*plan.directory, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
-    for name in ["work", "session", "tmp"] {
-        directory::make_private(&plan.directory.join(name)).context("cannot fill the job's directory")?;
-    }
-    message::send(stdin(), &Reply::Ok(()), &Vec::from_iter(tun.iter().chain(fuse.iter().flatten()).map(AsFd::as_fd)))?;
+    let devices = Vec::from_iter(tun.iter().chain(fuse.iter().flatten()).map(AsFd::as_fd));
+    message::send(stdin(), &Reply::Ok(leaves_nothing), &devices)?;
     drop((tun, fuse));
 
-    let server = &Server { plan, shares };
+    let server = &Server { plan, shares, store, leaves_nothing };
     thread::scope(|scope| {
         let watch_keeper = || {
             let _ = message::receive::<()>(keeper);

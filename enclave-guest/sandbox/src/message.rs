@@ -94,12 +94,14 @@ pub(crate) struct Program {
 pub(crate) struct Found {
     pub real: RawPath,
     pub is_enterable: bool,
+    pub is_writable: bool,
     pub network: Option<String>,
     pub is_shared: bool,
     pub is_memory: bool,
 }
 
-/// On the sandbox's own socket, the first reply ends the start, and any other says why the sandbox has ended.
+/// On the sandbox's own socket, the first reply ends the start, and says whether the job leaves nothing on the node. Any
+/// other says why the sandbox has ended.
 pub(crate) type Reply<T> = Result<T, String>;
 
 pub(crate) fn pair() -> io::Result<(OwnedFd, OwnedFd)> {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -18,8 +18,56 @@ const LOCAL: [&str; 4] = [
      squashfs erofs cramfs ubifs jffs2 overlay ecryptfs",
     "proc sysfs devpts mqueue cgroup cgroup2 cpuset resctrl securityfs selinuxfs debugfs tracefs configfs pstore bpf \
      efivarfs binfmt_misc fusectl nsfs rpc_pipefs nfsd",
-    "fuseblk fuse.lxcfs fuse.squashfuse fuse.squashfuse_ll fuse.snapfuse fuse.fuse-overlayfs fuse.fuse2fs",
+    "fuseblk fuse.lxcfs fuse.squashfuse fuse.squashfuse_ll fuse.snapfuse fuse.fuse-overlayfs fuse.fuse2fs fuse.ext4",
 ];
+/// These name their image file as their source.
+const FUSE2FS: [&str; 2] = ["fuse.fuse2fs", "fuse.ext4"];
+const LOOP_DEVICE_MAJOR: &str = "7";
+/// How many file systems may be stacked on each other before the last is taken to be remote.
+const MAX_STACK: usize = 4;
+
+/// Where a file system of a local type puts what is written to it.
+#[derive(Clone, Debug)]
+enum Backing {
+    /// On a device or in memory.
+    Direct,
+    /// In a file or directory of another file system.
+    Path(PathBuf),
+    /// On another file system, and the kernel does not say which.
+    Unknown,
+}
+
+impl Backing {
+    /// `device` is `MAJOR:MINOR`, and `options` are those of the file system itself.
+    fn of(kind: &str, device: &str, source: &[u8], options: &[u8]) -> Self {
+        let mut options = options.split(|byte| *byte == b',');
+        if options.clone().any(|option| option == b"ro") {
+            return Self::Direct;
+        }
+        if kind == "overlay" {
+            let upper = options.find_map(|option| option.strip_prefix(b"upperdir="));
+            return upper.map_or(Self::Direct, |upper| Self::at(unescape(upper).into()));
+        }
+        if kind == "fuse.fuse-overlayfs" {
+            return Self::Unknown;
+        }
+        if FUSE2FS.contains(&kind) {
+            return Self::at(unescape(source).into());
+        }
+        if device.split(':').next() == Some(LOOP_DEVICE_MAJOR) {
+            return match std::fs::read(format!("/sys/dev/block/{device}/loop/backing_file")) {
+                Ok(name) => Self::at(std::ffi::OsStr::from_bytes(name.trim_ascii_end()).into()),
+                Err(_) => Self::Unknown,
+            };
+        }
+        Self::Direct
+    }
+
+    /// A relative path started from a directory that is no longer known.
+    fn at(path: PathBuf) -> Self {
+        if path.is_absolute() { Self::Path(path.canonicalize().unwrap_or(path)) } else { Self::Unknown }
+    }
+}
 
 #[derive(Clone, Debug)]
 pub(crate) struct Mount {
@@ -29,6 +77,9 @@ pub(crate) struct Mount {
     pub kind: String,
     /// A user namespace may add to these, but must repeat them.
     pub flags: MountFlags,
+    backing: Backing,
+    /// Whether `backing` leads to a file system that is not known to be local.
+    is_backed_remotely: bool,
 }
 
 fn unescape(field: &[u8]) -> OsString {
@@ -62,13 +113,17 @@ impl Mount {
         if !flags.intersects(MountFlags::NOATIME | MountFlags::RELATIME) {
             flags |= MountFlags::STRICTATIME;
         }
-        let kind = text(fields.iter().position(|field| *field == b"-")? + 1)?.into_owned();
+        let separator = fields.iter().position(|field| *field == b"-")?;
+        let kind = text(separator + 1)?.into_owned();
+        let backing = Backing::of(&kind, &text(2)?, fields.get(separator + 2)?, fields.get(separator + 3)?);
         Some(Self {
             id: text(0)?.parse().ok()?,
             parent: text(1)?.parse().ok()?,
             point: unescape(fields[4]).into(),
             kind,
             flags,
+            backing,
+            is_backed_remotely: false,
         })
     }
 
@@ -77,7 +132,7 @@ impl Mount {
     }
 
     pub fn is_local(&self) -> bool {
-        LOCAL.iter().any(|kinds| self.is_among(kinds))
+        LOCAL.iter().any(|kinds| self.is_among(kinds)) && !self.is_backed_remotely
     }
 
     pub fn is_memory(&self) -> bool {
@@ -136,13 +191,42 @@ impl Mounts {
             pending.extend(uncovered(Some(mount.id)));
         }
         let automounters = all.iter().filter(|mount| mount.is_automounter()).map(|mount| mount.point.clone()).collect();
-        Ok(Self { visible, automounters })
+        let mut mounts = Self { visible, automounters };
+        for index in 0..mounts.visible.len() {
+            mounts.visible[index].is_backed_remotely = mounts.is_backed_remotely(&mounts.visible[index], MAX_STACK);
+        }
+        Ok(mounts)
+    }
+
+    fn is_backed_remotely(&self, mount: &Mount, depth_left: usize) -> bool {
+        // The root of a container is backed by a path of its host, which means nothing here.
+        if mount.point == Path::new("/") {
+            return false;
+        }
+        match &mount.backing {
+            Backing::Direct => false,
+            Backing::Unknown => true,
+            Backing::Path(_) if depth_left == 0 => true,
+            Backing::Path(path) => {
+                // A mount may cover its own backing, which then lies on the file system round it.
+                let below = self.visible.iter().rfind(|other| other.id != mount.id && path.starts_with(&other.point));
+                below.is_some_and(|below| !below.is_local() || self.is_backed_remotely(below, depth_left - 1))
+            }
+        }
     }
 
     /// The mount that a path without links lies on.
     pub fn holding(&self, path: &Path) -> Option<&Mount> {
         self.visible.iter().rfind(|mount| path.starts_with(&mount.point))
     }
+}
+
+/// The type of the file system that a path lies on, or would if it were made, unless that is known to be local.
+pub fn network_file_system(path: &Path) -> Result<Option<String>> {
+    let nearest = path.ancestors().find_map(|ancestor| ancestor.canonicalize().ok());
+    let nearest = nearest.with_context(|| format!("cannot find {}", path.display()))?;
+    let mounts = Mounts::read()?;
+    Ok(mounts.holding(&nearest).filter(|mount| !mount.is_local()).map(|mount| mount.kind.clone()))
 }
 
 #[cfg(test)]
@@ -169,6 +253,24 @@ mod tests {
         assert_eq!(kind(b"/data/file"), "fuse.novel");
         assert_eq!(kind(b"/data/local/file"), "ext4");
         assert_eq!(kind(b"/database"), "ext4");
+    }
+
+    #[test]
+    fn a_stacked_file_system_is_as_local_as_the_one_that_it_writes_to() {
+        let table = b"\
+            1 1 0:1 / / rw - overlay overlay rw,lowerdir=l/1,upperdir=diff,workdir=work\n\
+            2 1 0:2 / /far rw - nfs4 server:/a rw\n\
+            3 1 0:3 / /far-upper rw - overlay none rw,lowerdir=/usr,upperdir=/far/up,workdir=/far/work\n\
+            4 1 0:4 / /far-lower rw - overlay none rw,lowerdir=/far,upperdir=/near/up,workdir=/near/work\n\
+            5 1 0:5 / /far-image rw - fuse.fuse2fs /far/a.img rw,user_id=1\n\
+            6 1 0:6 / /near-image rw - fuse.ext4 /near/a.img rw,user_id=1\n\
+            7 1 0:7 / /some-image rw - fuse.fuse2fs a.img rw,user_id=1\n\
+            8 1 0:8 / /twice rw - overlay none rw,lowerdir=/usr,upperdir=/far-image/up,workdir=/far-image/work\n\
+            9 1 0:9 / /some-upper rw - fuse.fuse-overlayfs fuse-overlayfs rw,user_id=1\n";
+        let mounts = Mounts::parse(table).unwrap();
+        let local = mounts.visible.iter().filter(|mount| mount.is_local());
+        let local: BTreeSet<_> = local.map(|mount| mount.point.to_str().unwrap()).collect();
+        assert_eq!(local, ["/", "/far-lower", "/near-image"].into());
     }
 
     #[test]

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use rustix::mount::{UnmountFlags, unmount};
 
 use crate::bind::{bind, cover, make_room_for};
-use crate::plan::SHM;
+use crate::layout::SHM;
 use crate::spec::Network;
 use crate::user::User;
 

@@ -1,18 +1,17 @@
 //! A [`Spec`], checked and completed for the keeper and init.
 
 use std::hash::{BuildHasher, RandomState};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
+use crate::layout::{SHM, WORK, WORK_CONTENTS};
 use crate::message::RawPath;
 use crate::spec::{Isolation, Network, Spec, Volume};
 use crate::user::User;
-
-pub(crate) const SHM: &str = "/dev/shm";
 
 static FILE_LIMIT: OnceLock<Rlimit> = OnceLock::new();
 
@@ -37,12 +36,17 @@ pub(crate) struct Plan {
     pub automounts: Vec<RawPath>,
     pub network: Option<Network>,
     pub volume: Option<Volume>,
+    /// This and the next three are those of the [`crate::Workplace`].
+    pub in_place: Option<RawPath>,
+    pub scratch: Vec<RawPath>,
+    pub lasting: Vec<RawPath>,
+    pub temporary: Option<RawPath>,
     pub file_limit: Option<u64>,
 }
 
 impl Plan {
     pub fn new(spec: Spec) -> Result<Self> {
-        let Spec { user, isolation, directory, backing, shares, automounts, network, volume } = spec;
+        let Spec { user, isolation, directory, backing, shares, automounts, network, volume, workplace } = spec;
         ensure!(
             volume.is_none() || isolation != Isolation::Bare,
             "a volume needs user namespaces, which this node does not allow: see `secmpi doctor`"
@@ -60,6 +64,10 @@ impl Plan {
             automounts: automounts.iter().map(RawPath::new).collect(),
             network,
             volume,
+            in_place: workplace.in_place.map(RawPath::new),
+            scratch: workplace.scratch.iter().map(RawPath::new).collect(),
+            lasting: workplace.lasting.iter().map(RawPath::new).collect(),
+            temporary: workplace.temporary.map(RawPath::new),
             file_limit: first_file_limit().current,
         };
         if let Some(backing) = backing {
@@ -70,6 +78,12 @@ impl Plan {
             plan.storage = Some(RawPath::new(if is_in_place { directory } else { apart }));
         }
         Ok(plan)
+    }
+
+    /// The private working directory, without links. It must be the same on all nodes, and unless all have a private
+    /// network, one may have no mount namespace.
+    pub fn work_directory(&self) -> PathBuf {
+        if self.isolation == Isolation::Full { WORK.into() } else { self.directory.join(WORK_CONTENTS) }
     }
 
     /// Whether the path of the job's directory exists outside the sandbox too.

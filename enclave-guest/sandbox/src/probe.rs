@@ -5,9 +5,9 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::plan::SHM;
+use crate::layout::SHM;
 use crate::sandbox::Sandbox;
-use crate::spec::{Isolation, Network, Spec};
+use crate::spec::{Isolation, Network, Spec, Workplace};
 use crate::user::User;
 
 /// Settings that forbid user namespaces: the name, the value that forbids, and one that allows.
@@ -43,6 +43,7 @@ async fn attempt(user: &User, isolation: Isolation) -> Result<()> {
         automounts: Vec::new(),
         network,
         volume: None,
+        workplace: Workplace { in_place: Some("/".into()), ..Workplace::default() },
     };
     Sandbox::start(spec).await?.0.destroy().await;
     Ok(())

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -17,8 +17,9 @@ use tokio::process::Child;
 use tokio::sync::{Mutex, OnceCell};
 
 use crate::connection_attempts::ConnectionAttempts;
+use crate::layout::{SESSION, SHM};
 use crate::message::{self, Call, Found, Program, RawPath, Reply};
-use crate::plan::{Plan, SHM};
+use crate::plan::Plan;
 use crate::spec::{Command, Devices, Isolation, Place, Spec};
 use crate::{directory, spawn};
 
@@ -66,6 +67,7 @@ pub struct Sandbox {
     keeper: Mutex<Child>,
     loss: OnceCell<String>,
     is_destroyed: AtomicBool,
+    leaves_nothing: bool,
 }
 
 impl Sandbox {
@@ -84,12 +86,12 @@ impl Sandbox {
         drop(command);
         socket.send(&plan, &[]).await.map_err(explain)?;
         match socket.reply().await {
-            Ok(((), mut devices)) => {
+            Ok((leaves_nothing, mut devices)) => {
                 let fuse = plan.volume.and_then(|_| devices.pop().zip(devices.pop()));
                 let fuse = fuse.map(|(processes, device)| [device, processes]);
                 let (keeper, loss) = (Mutex::new(keeper), OnceCell::new());
                 Ok((
-                    Self { plan, socket, keeper, loss, is_destroyed: false.into() },
+                    Self { plan, socket, keeper, loss, is_destroyed: false.into(), leaves_nothing },
                     Devices { tun: devices.pop(), fuse },
                 ))
             }
@@ -99,6 +101,16 @@ impl Sandbox {
                 Err(error)
             }
         }
+    }
+
+    /// Whether the node's files are read-only, since the job does not work in place.
+    pub fn leaves_nothing(&self) -> bool {
+        self.leaves_nothing
+    }
+
+    /// Where `work` in the job's directory leads.
+    pub fn work_directory(&self) -> PathBuf {
+        self.plan.work_directory()
     }
 
     /// Returns the socket that the reply comes on.
@@ -139,9 +151,9 @@ impl Sandbox {
         Ok(UnixListener::from_std(self.call_for_socket(Call::Listen { name: name.into() }).await?)?)
     }
 
-    /// Connects to a socket in the job's directory, as the job's user.
+    /// Connects, as the job's user, to a socket that the job has made in its `session` directory.
     pub async fn connect(&self, name: &str) -> Result<UnixStream> {
-        Ok(UnixStream::from_std(self.call_for_socket(Call::Connect { name: name.into() }).await?)?)
+        Ok(UnixStream::from_std(self.call_for_socket(Call::Connect { name: format!("{SESSION}/{name}") }).await?)?)
     }
 
     /// Listens inside the job's network, on any port.
@@ -162,7 +174,7 @@ impl Sandbox {
     /// An absent path is just not enterable. One that the node has, but that the sandbox hides, is an error.
     pub async fn inspect(&self, path: &Path) -> Result<Place> {
         let (found, _) = self.begin(Call::Inspect(RawPath::new(path)), &[]).await?.reply().await?;
-        let Found { real, is_enterable, network, is_shared, is_memory } = found;
+        let Found { real, is_enterable, is_writable, network, is_shared, is_memory } = found;
         let may_be_hidden = !is_enterable && network.is_none() || *real == *Path::new(SHM);
         if self.plan.isolation != Isolation::Bare && may_be_hidden && (!is_shared || is_enterable) {
             ensure!(
@@ -172,7 +184,7 @@ impl Sandbox {
                 path.display()
             );
         }
-        Ok(Place { real: real.to_path_buf(), is_enterable, network, is_shared, is_memory })
+        Ok(Place { real: real.to_path_buf(), is_enterable, is_writable, network, is_shared, is_memory })
     }
 
     /// Starts a process in a session of its own, with default signal actions and no descriptor but its streams.

@@ -12,15 +12,20 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::fs::{Access, access};
 use rustix::process::Signal;
 
+use crate::bind::Held;
 use crate::message::{self, Call, Found, RawPath, Reply};
 use crate::mounts::{Mounts, is_below};
 use crate::plan::Plan;
+use crate::spec::Isolation;
 use crate::{connection_attempts, processes, spawn};
 
 pub(crate) struct Server<'a> {
     pub plan: &'a Plan,
     /// Without links.
     pub shares: Vec<PathBuf>,
+    /// The job's directory, which is writable only this way.
+    pub store: Held,
+    pub leaves_nothing: bool,
 }
 
 fn signal_from(number: i32) -> Result<Signal> {
@@ -87,8 +92,8 @@ impl Server<'_> {
     fn at<T>(&self, name: &str, action: impl FnOnce(&Path) -> io::Result<T>) -> Result<T> {
         let is_inside = Path::new(name).components().all(|part| matches!(part, std::path::Component::Normal(_)));
         ensure!(is_inside, "{name:?} is not a name within the job's directory");
-        let path = self.plan.directory.join(name);
-        action(&path).with_context(|| format!("cannot use {}", path.display()))
+        action(&self.store.path().join(name))
+            .with_context(|| format!("cannot use {}", self.plan.directory.join(name).display()))
     }
 
     fn inspect(&self, path: &Path) -> Result<Found> {
@@ -98,10 +103,16 @@ impl Server<'_> {
         }
         let (real, mounts) = (path.canonicalize().unwrap_or_else(|_| path.to_owned()), Mounts::read()?);
         let mount = mounts.holding(&real);
+        let network = mount.filter(|mount| !mount.is_local()).map(|mount| mount.kind.clone());
+        let is_shared = is_below(&real, &self.shares);
+        // `access` does not ask Landlock.
+        let is_closed_by_landlock =
+            self.plan.isolation == Isolation::Bare && !is_shared && (self.leaves_nothing || network.is_some());
         Ok(Found {
             is_enterable: entered.is_ok(),
-            network: mount.filter(|mount| !mount.is_local()).map(|mount| mount.kind.clone()),
-            is_shared: is_below(&real, &self.shares),
+            is_writable: access(path, Access::WRITE_OK).is_ok() && !is_closed_by_landlock,
+            network,
+            is_shared,
             is_memory: mount.is_some_and(|mount| mount.is_memory()),
             real: RawPath::new(real),
         })

@@ -36,6 +36,21 @@ pub struct Spec {
     pub network: Option<Network>,
     /// Mounts a FUSE file system at [`crate::VOLUME`], which the host program must serve.
     pub volume: Option<Volume>,
+    pub workplace: Workplace,
+}
+
+/// A job either works in place, and writes to the node's files as any process does, or leaves nothing on the node. Then
+/// it can write only to its own directories and to its shares.
+#[derive(Clone, Debug, Default)]
+pub struct Workplace {
+    /// The job works in place if it can enter this directory.
+    pub in_place: Option<PathBuf>,
+    /// Directories, such as `/tmp`, where a job that leaves nothing may write files that are erased with it.
+    pub scratch: Vec<PathBuf>,
+    /// Directories whose files are expected to last. They are read-only even if they lie in a scratch directory.
+    pub lasting: Vec<PathBuf>,
+    /// A directory that is made for the job if it lies in a scratch directory.
+    pub temporary: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -83,6 +98,7 @@ pub struct Place {
     pub real: PathBuf,
     /// Whether the job can enter this directory, or run this file.
     pub is_enterable: bool,
+    pub is_writable: bool,
     /// The type of its file system, unless that is known to be local.
     pub network: Option<String>,
     pub is_shared: bool,

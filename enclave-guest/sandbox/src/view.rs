@@ -5,13 +5,20 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use rustix::fs::statvfs;
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 
-use crate::bind::{Held, bind, cover, restrict};
-use crate::mounts::{Mounts, is_below};
-use crate::plan::{Plan, SHM};
-use crate::{directory, names, network, rdma};
+use crate::bind::{Held, bind, cover, cover_with_options, make_read_only, make_room_for, restrict};
+use crate::layout::{MOUNT_POINTS, SESSION, SHM, TEMPORARY, VOLUME, VOLUME_LINK, WORK, WORK_CONTENTS};
+use crate::mounts::{Mount, Mounts, is_below};
+use crate::plan::Plan;
+use crate::{directory, names, network, rdma, scratch};
+
+/// Mounts that stay writable in every job, since they hold no files.
+const KERNEL_INTERFACES: [&str; 3] = ["/proc", "/sys", "/dev/pts"];
+/// The size of a tmpfs that has no limit.
+const UNLIMITED: u64 = 0;
 
 /// From now on no mount of the node's appears here: it would come writable.
 pub(crate) fn detach() -> Result<()> {
@@ -29,8 +36,9 @@ pub(crate) fn renew(kind: &str, point: &str) -> Result<bool> {
     }
 }
 
-pub(crate) fn build(plan: &Plan, shares: &[PathBuf]) -> Result<()> {
-    close_network_file_systems(shares)?;
+/// Returns the job's directory as a writable one, which the job itself does not see.
+pub(crate) fn build(plan: &Plan, shares: &[PathBuf], leaves_nothing: bool) -> Result<Held> {
+    close_mounts(shares, |mount| mount.is_way_out(shares))?;
     if plan.network.is_some() {
         show_own_devices()?;
     }
@@ -40,26 +48,28 @@ pub(crate) fn build(plan: &Plan, shares: &[PathBuf]) -> Result<()> {
     let in_shm = shares.iter().filter(|share| share.starts_with(SHM) && *share != Path::new(SHM));
     let in_shm: Vec<_> = in_shm.map(|share| Ok((Held::new(share)?, share))).collect::<Result<_>>()?;
     names::install(&plan.user, plan.network.as_ref())?;
-    cover(Path::new(SHM), 0o1777)?;
+    cover_shared_memory()?;
     in_shm.iter().try_for_each(|(held, share)| bind(&held.path(), share))?;
-    match storage {
-        Some(storage) => bind(&storage.path(), &plan.directory),
-        None if plan.is_on_node() => cover(&plan.directory, 0o700),
-        None => {
-            plan.directory.parent().map_or(Ok(()), fs::create_dir_all)?;
-            directory::make_private(&plan.directory)
-                .with_context(|| format!("cannot make {}", plan.directory.display()))
-        }
+    let store = mount_directory(plan, storage)?;
+    add_mount_points(plan, &store)?;
+    if leaves_nothing {
+        let mut open: Vec<PathBuf> = KERNEL_INTERFACES.map(PathBuf::from).into();
+        open.extend([SHM.into(), WORK.into(), plan.directory.to_path_buf()]);
+        open.extend_from_slice(shares);
+        close_mounts(shares, |mount| !mount.flags.contains(MountFlags::RDONLY) && !is_below(&mount.point, &open))?;
+        scratch::install(plan, shares, &store)?;
     }
+    Ok(store)
 }
 
-fn close_network_file_systems(shares: &[PathBuf]) -> Result<()> {
+/// Makes some mounts read-only, but for the shares on them.
+fn close_mounts(shares: &[PathBuf], is_to_close: impl Fn(&Mount) -> bool) -> Result<()> {
     // A share becomes a mount of its own, which stays writable.
     let mounts = Mounts::read()?;
-    for share in shares.iter().filter(|share| mounts.holding(share).is_some_and(|mount| mount.is_way_out(shares))) {
+    for share in shares.iter().filter(|share| mounts.holding(share).is_some_and(&is_to_close)) {
         bind(share, share)?;
     }
-    for mount in Mounts::read()?.visible.iter().filter(|mount| mount.is_way_out(shares) && !mount.is_automounter()) {
+    for mount in Mounts::read()?.visible.iter().filter(|mount| is_to_close(mount) && !mount.is_automounter()) {
         match restrict(&mount.point, mount, MountFlags::RDONLY) {
             // What init cannot reach, the job cannot.
             Ok(()) | Err(Errno::ACCESS | Errno::NOENT) => {}
@@ -69,6 +79,55 @@ fn close_network_file_systems(shares: &[PathBuf]) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// The job's is as large as the node's. Where that is small, as in Docker, it gets the kernel's default: half of memory.
+fn cover_shared_memory() -> Result<()> {
+    let the_nodes = statvfs(SHM).with_context(|| format!("cannot find the size of {SHM}"))?;
+    let memory = rustix::system::sysinfo();
+    let half_of_memory = memory.totalram * u64::from(memory.mem_unit) / 2;
+    let size = match the_nodes.f_blocks * the_nodes.f_frsize {
+        UNLIMITED => UNLIMITED,
+        size => size.max(half_of_memory),
+    };
+    cover_with_options(Path::new(SHM), format!("mode=1777,size={size}"))
+}
+
+/// Mounts and fills the job's directory, and then covers it with a view that is read-only but for the job's own parts.
+fn mount_directory(plan: &Plan, storage: Option<Held>) -> Result<Held> {
+    match storage {
+        Some(storage) => bind(&storage.path(), &plan.directory)?,
+        None => {
+            fs::create_dir_all(&*plan.directory)
+                .with_context(|| format!("cannot make {}", plan.directory.display()))?;
+            cover(&plan.directory, 0o700)?;
+        }
+    }
+    let store = Held::new(&plan.directory)?;
+    directory::fill(plan, &store.path())?;
+    bind(&store.path(), &plan.directory)?;
+    make_read_only(&plan.directory)?;
+    for name in [SESSION, TEMPORARY] {
+        bind(&store.path().join(name), &plan.directory.join(name))?;
+    }
+    Ok(store)
+}
+
+/// Mounts the private working directory, and makes a place for the volume.
+fn add_mount_points(plan: &Plan, store: &Held) -> Result<()> {
+    let points = Path::new(MOUNT_POINTS);
+    if !points.is_dir() {
+        make_room_for(points)?;
+        fs::create_dir(points)?;
+        make_read_only(points)?;
+    }
+    cover(points, 0o755)?;
+    bind(&store.path().join(WORK_CONTENTS), &plan.work_directory())?;
+    if plan.volume.is_some() {
+        fs::create_dir(VOLUME)?;
+        symlink(VOLUME, VOLUME_LINK)?;
+    }
+    make_read_only(points)
 }
 
 /// `/sys` lists the network devices of the namespace that mounted it.

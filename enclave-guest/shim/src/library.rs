@@ -129,7 +129,7 @@ macro_rules! pass_on {
 #[cfg(guard)]
 pass_on! {
     _exit accept bind chdir connect execv execve execvp execvpe fopen fopen64 getaddrinfo getenv gethostname getsockname
-    ioctl kill posix_spawn posix_spawnp secmpi_check_open setpgid setsockopt sigaction signal socket waitpid
+    ioctl kill posix_spawn posix_spawnp secmpi_check_open setpgid setsockopt sigaction signal socket unlinkat waitpid
 }
 
 /// AddressSanitizer would refuse to run behind a preload. `ASAN_OPTIONS` says so too, until a user sets it.

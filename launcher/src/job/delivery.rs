@@ -26,6 +26,7 @@ pub(super) fn present(reports: &[Result<Status, Absence>]) -> Vec<usize> {
 pub(super) async fn fetch(job: &Job, from: &[usize], patterns: &[PathBuf], state: State) -> Result<Results> {
     let (record, label) = (&job.record, &job.record.short_id());
     let (inputs, earlier, into) = (&record.staged_in, &record.staged_out, &record.results);
+    super::shares::check_before_fetch(into, patterns, &record.admission.shared)?;
     let from = &Vec::from_iter(from.iter().copied().filter(|&node| node < secmpi_stage::Nodes::count(job)));
     let results = secmpi_stage::fetch(job, Fetch { from, patterns, inputs, earlier, into, label, state }).await?;
     // What stays in a volume is not lost.

@@ -16,6 +16,7 @@ mod plan;
 mod reach;
 mod record;
 pub(crate) mod returning;
+mod shares;
 mod signals;
 pub(crate) mod starting;
 pub(crate) mod trial;

@@ -8,6 +8,7 @@ use secmpi_proto::plan::{PortRange, Service, Times};
 use secmpi_store::Location;
 use secmpi_wire::Suite;
 
+use super::shares;
 use crate::nodes::NodeArgs;
 
 /// A week, which is well within what the kernel's TCP can be told to wait.
@@ -45,7 +46,7 @@ pub(super) struct Options {
     /// Let the job connect to this TCP service outside it, in clear; repeat it for more
     #[arg(long, value_name = "HOST:PORT")]
     pub allow: Vec<Service>,
-    /// Let the job write below this path of a network file system, in clear; repeat it for more
+    /// Let the job write below this path, in clear, where it would be read-only; repeat it for more
     #[arg(long, value_name = "PATH")]
     pub share: Vec<PathBuf>,
     /// Wait this long for a node that has fallen silent
@@ -77,6 +78,13 @@ impl Options {
 
     pub fn times(&self) -> Times {
         Times { patience: self.patience, grace: self.grace, keep: self.keep }
+    }
+
+    /// Results must not cross the network in clear, unless the owner has said so.
+    pub fn check_results(&self) -> Result<()> {
+        // What is staged into a volume stays there.
+        let has_results = if self.volume.is_some() { !self.stage_out.is_empty() } else { self.is_staged() };
+        if has_results { shares::check_before_start(&self.stage_out, &self.share) } else { Ok(()) }
     }
 
     /// The plan and the job's record hold these paths as text.

@@ -3,12 +3,14 @@
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::net::IpAddr;
+use std::path::PathBuf;
 
 use anyhow::Result;
-use secmpi_proto::plan::{Facts, Line, Placement, Plan, Service, Volume, WaysOut};
+use secmpi_proto::plan::{Facts, Line, Origin, Placement, Plan, Service, Volume, WaysOut};
 use secmpi_proto::routes::{Address, MAX_ADDRESSES};
 
 use super::options::Options;
+use super::shares;
 use crate::nodes::{Nodes, Route, Target};
 use crate::receipt::Admission;
 
@@ -48,7 +50,13 @@ pub(super) fn make(
     let stays = |name: &OsString| is_local(name) || (in_slurm && SLURMS_OWN.iter().any(|own| name == own));
     let environment = defaults.chain(std::env::vars_os().filter(|(name, _)| !stays(name))).collect();
     let parent = facts.iter().find_map(|facts| facts.parent_directory.clone()).unwrap_or_else(|| "/dev/shm".into());
-    let shared = options.share.iter().map(std::path::absolute).collect::<Result<_, _>>()?;
+    let shared: Vec<PathBuf> = options.share.iter().map(std::path::absolute).collect::<Result<_, _>>()?;
+    let here = std::env::current_dir()?;
+    let origin = Origin {
+        closed_file_system: shares::closed_file_system(&here, &shared)?,
+        shares: shared.iter().filter(|share| share.exists()).cloned().collect(),
+        directory: Some(here.clone()),
+    };
     let mpirun = options.mpirun.as_ref().map(|path| match path.components().count() {
         1 => Ok(path.clone()),
         _ => std::path::absolute(path),
@@ -62,9 +70,9 @@ pub(super) fn make(
         nodes: nodes.targets.iter().zip(facts).map(place).collect(),
         ports: options.ports,
         environment,
-        // Open MPI 5.0 refuses a rankfile whose path has a hyphen.
-        private_directory: parent.join(format!("secmpi_{:.16}", admission.job)),
-        directory: if options.is_staged() || volume.is_some() { None } else { Some(std::env::current_dir()?) },
+        // It is hidden from `rm -rf /dev/shm/*`. Open MPI 5.0 refuses a rankfile whose path has a hyphen.
+        private_directory: parent.join(format!(".secmpi_{:.16}", admission.job)),
+        directory: if options.is_staged() || volume.is_some() { None } else { Some(here) },
         umask: umask(),
         mpirun: mpirun.transpose()?,
         is_mpirun,
@@ -74,6 +82,7 @@ pub(super) fn make(
         attestation: None,
         volume,
         line: Line::default(),
+        origin,
         made: std::time::SystemTime::now(),
     })
 }

@@ -53,6 +53,7 @@ pub(crate) fn shell(args: ShellArgs) -> Result<ExitCode> {
 fn start(options: &Options, mut program: Program, line: Line) -> Result<ExitCode> {
     let paths = Paths::check(&options.stage_in, &options.stage_out)?;
     options.check_names()?;
+    options.check_results()?;
     options.receipt.as_deref().map(receipt::check_destination).transpose()?;
     let owner = secmpi_config::owner_key()?;
     let nodes = options.nodes.resolve(options.capture.as_deref())?;

@@ -54,15 +54,22 @@ impl Member {
         self.grant.node == 0
     }
 
+    /// The private working directory is a link, and the job is told where that leads.
+    fn real_directory(&self) -> PathBuf {
+        let is_private = self.directory.starts_with(&self.plan.private_directory);
+        if is_private { self.sandbox.work_directory() } else { self.directory.clone() }
+    }
+
     pub fn command(&self, program: impl AsRef<OsStr>, arguments: Vec<OsString>, streams: [OwnedFd; 3]) -> Command {
+        let directory = self.real_directory();
         let mut environment = self.mpi.environment.clone();
-        environment.insert("PWD".into(), self.directory.clone().into());
-        let (program, directory) = (program.as_ref().to_owned(), self.directory.clone());
+        environment.insert("PWD".into(), directory.clone().into());
+        let program = program.as_ref().to_owned();
         Command { program, arguments, environment, directory, umask: self.plan.umask, streams, terminal: false }
     }
 
     pub async fn start(&self, program: impl AsRef<OsStr>, arguments: Vec<OsString>) -> Result<Started> {
-        self.start_in(&self.directory, program.as_ref(), arguments).await
+        self.start_in(&self.real_directory(), program.as_ref(), arguments).await
     }
 
     /// Starts one of the agent's helpers. It needs nothing of the job's working directory, which may be gone.

@@ -19,5 +19,6 @@ mod state;
 mod traffic;
 pub(crate) mod volume;
 mod ways_out;
+mod workplace;
 
 pub(crate) use state::Job;

@@ -5,17 +5,17 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use secmpi_mesh::Router;
 use secmpi_proto::control::Output;
 use secmpi_proto::plan::{Line, Plan};
 use secmpi_proto::rank::Grant;
-use secmpi_sandbox::{Isolation, Sandbox, Spec, VOLUME, Volume};
+use secmpi_sandbox::{Isolation, Sandbox, Spec, Volume};
 use secmpi_shim::REAL_SUFFIX;
 
 use super::member::{Member, Started};
 use super::state::Job;
-use super::{names, ways_out};
+use super::{names, ways_out, workplace};
 use crate::mpi::{AGENT, Mpi, PRELOADS};
 use crate::runtime::prefix;
 use crate::settings::Settings;
@@ -38,18 +38,22 @@ pub(super) async fn build(job: &Job, plan: Plan, settings: &Settings) -> Result<
         isolation: if plan.has_private_network { Isolation::Full } else { job.isolation.min(Isolation::NoNetwork) },
         directory: plan.private_directory.clone(),
         backing: settings.runtime_dir.clone(),
-        shares: plan.ways_out.shared.clone(),
+        shares: workplace::shares(&plan),
         automounts: likely_paths(&plan, &mpi),
         network: plan.has_private_network.then_some(network),
+        workplace: workplace::describe(&plan, &mpi),
         volume: plan.volume.map(|volume| Volume { is_writable: volume.is_writable }),
     };
     let (sandbox, devices) = Sandbox::start(spec).await?;
     job.volume.device.set(devices.fuse);
     let prepare = async {
         let router = devices.tun.map(|device| Router::new(device, addresses)).transpose()?;
-        anyhow::Ok((router, working_directory(&sandbox, &plan).await?))
+        let mut warnings = Vec::new();
+        let directory = workplace::working_directory(&sandbox, &plan, &mut warnings).await?;
+        workplace::set_temporary_directories(&sandbox, &plan, &mut mpi, &mut warnings).await;
+        anyhow::Ok((router, directory, warnings))
     };
-    let (router, (directory, warning)) = match prepare.await {
+    let (router, directory, warnings) = match prepare.await {
         Ok(prepared) => prepared,
         Err(error) => {
             sandbox.destroy().await;
@@ -68,33 +72,12 @@ pub(super) async fn build(job: &Job, plan: Plan, settings: &Settings) -> Result<
         patience: plan.times.patience,
         has_private_network: plan.has_private_network,
     });
-    Ok((Member { plan, grant, user: settings.user.clone(), mpi, sandbox, router, directory }, Vec::from_iter(warning)))
+    Ok((Member { plan, grant, user: settings.user.clone(), mpi, sandbox, router, directory }, warnings))
 }
 
 fn likely_paths(plan: &Plan, mpi: &Mpi) -> Vec<PathBuf> {
     let lists = ["HOME", "PATH", "LD_LIBRARY_PATH", "PYTHONPATH"].map(|name| mpi.environment.get(OsStr::new(name)));
     lists.into_iter().flatten().flat_map(std::env::split_paths).chain(plan.directory.clone()).collect()
-}
-
-/// Also returns a warning if it is not the one that was wanted.
-async fn working_directory(sandbox: &Sandbox, plan: &Plan) -> Result<(PathBuf, Option<String>)> {
-    if plan.volume.is_some() {
-        return Ok((VOLUME.into(), None));
-    }
-    let private = plan.private_directory.join("work");
-    let Some(wanted) = &plan.directory else { return Ok((private, None)) };
-    let (place, shown) = (sandbox.inspect(wanted).await?, wanted.display());
-    if let Some(kind) = place.network.filter(|_| place.is_enterable && !place.is_shared) {
-        bail!(
-            "the working directory {shown} is on a network file system ({kind}), which would carry what the job writes \
-             in clear: carry the files with --stage-in and --stage-out, start from a local directory, or accept that \
-             with --share {shown}"
-        );
-    }
-    if place.is_enterable {
-        return Ok((wanted.clone(), None));
-    }
-    Ok((private, Some(format!("cannot enter {shown}, so the job runs in a private directory, whose files come back"))))
 }
 
 pub(super) async fn furnish(member: &Member) -> Result<()> {

@@ -91,7 +91,6 @@ fn environment(plan: &Plan, settings: &Settings, mpirun: &Path, needs: &Needs) -
     variables.extend(settings.user.login.iter().map(|(name, value)| (name.into(), value.clone())));
     variables.extend(needs.defaults.iter().map(|(name, value)| (name.into(), value.into())));
     variables.extend(plan.environment.iter().cloned());
-    variables.insert("TMPDIR".into(), plan.private_directory.join("tmp").into());
     // Those of a launcher that started the agent would make MPI look for that launcher.
     variables.retain(|name, _| {
         let name = name.to_string_lossy();

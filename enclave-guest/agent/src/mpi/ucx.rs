@@ -50,7 +50,8 @@ impl Site {
         ];
         // A rank that is killed while UCX sets up shared memory leaves a file, which must go with the job.
         let directory = Some(&plan.private_directory).filter(|directory| directory.starts_with("/dev/shm"));
-        let forced = Vec::from_iter(directory.map(|path| ("UCX_POSIX_DIR".into(), path.display().to_string())));
+        let forced =
+            Vec::from_iter(directory.map(|path| ("UCX_POSIX_DIR".into(), path.join("session").display().to_string())));
         Needs { forced, defaults, ..Needs::default() }
     }
 }

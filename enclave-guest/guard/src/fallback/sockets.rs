@@ -1,6 +1,6 @@
 //! Unix sockets that stand in for the TCP sockets of MPI's launchers.
 //!
-//! A daemon's listener, for other daemons or for PMIx clients, is the socket `port-PORT` in the job's private
+//! A daemon's listener, for other daemons or for PMIx clients, is the socket `session/port-PORT` in the job's private
 //! directory. A daemon's connection to another node goes to the agent's socket `channel`, headed by the four bytes of
 //! the address and the two of the port. A stand-in leads nowhere else.
 
@@ -125,7 +125,7 @@ fn port_of(fd: c_int) -> Option<u16> {
         (&raw const name).cast::<libc::sockaddr_un>().read().sun_path.map(|byte| byte as u8)
     };
     let path = std::ffi::CStr::from_bytes_until_nul(&name).ok()?.to_str().ok()?;
-    path.strip_prefix(node.directory.to_str()?)?.strip_prefix("/port-")?.parse().ok()
+    path.strip_prefix(node.directory.to_str()?)?.strip_prefix("/session/port-")?.parse().ok()
 }
 
 #[unsafe(no_mangle)]

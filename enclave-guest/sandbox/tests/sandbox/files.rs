@@ -3,10 +3,10 @@
 use std::fs;
 use std::path::Path;
 
-use secmpi_sandbox::{Isolation, Spec, bare_parent};
+use secmpi_sandbox::{Isolation, Spec, Workplace, bare_parent};
 
 use crate::job::{ALL, DIRECTORY, IN_NAMESPACES, Job, eventually, here, refusal, spec};
-use crate::node::on_node;
+use crate::node::{is_root, on_node};
 
 /// Mounts `later` when the test asks.
 const LATER: &str = "mkdir later; mkfifo go; (cat go; remote later; touch local/mounted) >/dev/null 2>&1 &";
@@ -42,7 +42,7 @@ fn the_jobs_directory_is_furnished_and_vanishes_wherever_it_is() {
                 job.sandbox.link("link", Path::new("text")).await.unwrap();
                 assert!(job.sandbox.write("../beside", b"", 0o600).await.is_err());
                 let line =
-                    format!("cd {}; ./program link; echo; stat -c %a . work session tmp text", directory.display());
+                    format!("cd {}; ./program link; echo; stat -Lc %a . work session tmp text", directory.display());
                 assert_eq!(job.says(&line).await, "written 700 700 700 700 640");
                 if backing.is_some() {
                     assert_eq!(job.says("cat local/*/text").await, "written");
@@ -77,7 +77,7 @@ fn a_place_that_cannot_hold_a_job_is_refused() {
                 refusal(Spec { backing: Some(place), ..spec(Isolation::Full) }).await.contains("cannot hold a job")
             );
         }
-        Job::new(Isolation::Full).await.says("cp /bin/true $D; $D/true").await;
+        Job::new(Isolation::Full).await.says("cp /bin/true $D/work; $D/work/true").await;
     });
 }
 
@@ -125,6 +125,86 @@ fn a_network_file_system_is_read_only_but_for_its_shares() {
             assert_eq!(fs::metadata("server/a/result").unwrap().len(), 4);
             assert!(refusal(Spec { shares: vec![here("absent")], ..spec(isolation) }).await.contains("cannot share"));
         }
+    });
+}
+
+/// A job that leaves nothing, with `scratch/` as its `/tmp`.
+fn leaving_nothing(isolation: Isolation) -> Spec {
+    let workplace = Workplace {
+        in_place: Some(here("absent")),
+        scratch: vec![here("scratch")],
+        lasting: vec![here("scratch/home")],
+        temporary: None,
+    };
+    Spec { workplace, shares: vec![here("local/shared")], ..spec(isolation) }
+}
+
+/// The test's user makes these, since an overlay cannot copy what belongs to a user whom the job does not know.
+fn fill_scratch() {
+    for directory in ["scratch/home", "scratch/old", "local/shared"] {
+        fs::create_dir_all(directory).unwrap();
+    }
+    fs::write("scratch/old/file", "the node's").unwrap();
+}
+
+#[test]
+fn a_job_that_leaves_nothing_writes_only_to_its_own_directories_and_its_shares() {
+    on_node("chmod 777 .; mkdir disk; mount -t tmpfs none disk", async || {
+        fill_scratch();
+        for isolation in ALL {
+            let job = Job::of(leaving_nothing(isolation)).await;
+            assert!(job.sandbox.leaves_nothing());
+            for path in ["local/new", "disk/new", "scratch/home/new"] {
+                job.refuses(&format!("touch {path}"), denial(isolation)).await;
+            }
+            // Without namespaces only its mode closes the parent, which does not stop root.
+            if isolation != Isolation::Bare || !is_root() {
+                job.refuses("cd -P $D/work; touch ../new", denial(isolation)).await;
+            }
+            job.says("touch local/shared/new $D/work/new $D/tmp/new; echo >/dev/null").await;
+            assert_eq!(job.says("cat scratch/old/file").await, "the node's");
+            if isolation == Isolation::Bare {
+                job.refuses("touch scratch/new", denial(isolation)).await;
+            } else {
+                let changed = job.says("cd scratch; echo own >new; echo \\ too >>old/file; cat new old/file").await;
+                assert_eq!(changed, "own the node's too");
+            }
+            job.end().await;
+            assert_eq!(fs::read_to_string("scratch/old/file").unwrap(), "the node's");
+            assert_eq!((entries("scratch"), entries("/dev/shm")), (2, 0));
+            fs::remove_file("local/shared/new").unwrap();
+        }
+    });
+}
+
+/// A mount below the directory rules out an overlay, as an old kernel does.
+#[test]
+fn without_an_overlay_the_nodes_scratch_files_are_read_only() {
+    on_node("mkdir -p scratch/disk; mount -t tmpfs none scratch/disk; echo mounted >scratch/disk/file", async || {
+        fill_scratch();
+        let job = Job::of(leaving_nothing(Isolation::Full)).await;
+        assert_eq!(job.says("cd scratch; echo own >new; cat new disk/file old/file").await, "own mounted the node's");
+        for path in ["old/file", "disk/new", "home/new"] {
+            job.refuses(&format!("touch scratch/{path}"), "Read-only file system").await;
+        }
+        assert!(!Path::new("scratch/new").exists());
+    });
+}
+
+#[test]
+fn without_landlock_a_job_that_must_leave_nothing_is_refused_unless_all_is_shared() {
+    on_node("mkdir local/shared", async || {
+        remove_landlock();
+        assert!(refusal(leaving_nothing(Isolation::Bare)).await.contains("--share /"));
+        let all_shared = Spec { shares: vec!["/".into()], ..leaving_nothing(Isolation::Bare) };
+        Job::of(all_shared).await.says("touch local/new").await;
+    });
+}
+
+#[test]
+fn shared_memory_is_as_large_as_the_nodes() {
+    on_node("mount -o remount,size=1t /dev/shm", async || {
+        assert_eq!(Job::new(Isolation::Full).await.says("df -h --output=size /dev/shm").await, "Size 1.0T");
     });
 }
 

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use secmpi_sandbox::{Command, Devices, Isolation, Network, Process, Sandbox, Spec, User};
+use secmpi_sandbox::{Command, Devices, Isolation, Network, Process, Sandbox, Spec, User, Workplace};
 
 pub const DIRECTORY: &str = "/dev/shm/secmpi-test";
 pub const ALL: [Isolation; 3] = [Isolation::Full, Isolation::NoNetwork, Isolation::Bare];
@@ -33,6 +33,7 @@ pub fn spec(isolation: Isolation) -> Spec {
         automounts: Vec::new(),
         network,
         volume: None,
+        workplace: Workplace { in_place: Some(here("")), ..Workplace::default() },
     }
 }
 

@@ -136,8 +136,8 @@ fn root_runs_a_job_for_another_user() {
             let job = Job::of(Spec { user: User::named("nobody").unwrap(), ..spec(isolation) }).await;
             assert_eq!(job.says("id -un; stat -c %U $D $D/work roots").await, "nobody nobody nobody root");
             job.refuses("cat roots", "Permission denied").await;
-            job.says("ln -s $PWD/roots $D/trap").await;
-            assert!(job.sandbox.write("trap", b"", 0o600).await.is_err());
+            job.says("ln -s $PWD/roots $D/tmp/trap").await;
+            assert!(job.sandbox.write("tmp/trap", b"", 0o600).await.is_err());
             job.end().await;
             assert_eq!(std::fs::read("roots").unwrap(), b"secret\n");
         }

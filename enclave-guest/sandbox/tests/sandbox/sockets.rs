@@ -96,7 +96,8 @@ fn unix_sockets_join_the_job_and_the_host_program() {
             let listener = job.sandbox.listen("agent").await.unwrap();
             job.says(&format!("cd $D; {}", python("socket(AF_UNIX).connect(\"agent\")"))).await;
             assert!(secmpi_sandbox::User::current().is_peer(&listener.accept().await.unwrap().0));
-            job.sandbox.connect("agent").await.unwrap();
+            let _in_session = job.sandbox.listen("session/port").await.unwrap();
+            job.sandbox.connect("port").await.unwrap();
             assert!(job.sandbox.connect("absent").await.is_err());
             job.end().await;
         }

@@ -143,7 +143,7 @@ impl Fault {
             }
             Self::NodesDisk(node) => {
                 for init in site.find(node, &["secmpi-init"]) {
-                    lab.admin(node, &format!("nsenter -t {init} -m sh -c '{}' || true", fill("/dev/shm")));
+                    lab.admin(node, &format!("nsenter -t {init} -m sh -c '{}' || true", fill("/run/secmpi/work")));
                 }
             }
         }
