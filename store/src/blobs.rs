@@ -1,77 +1,42 @@
-//! Chunks and directories by their hashes: where each lies, and the way of new ones into the store.
+//! Chunks and directories by their hashes: reading them, and the way of new ones into the store.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, RwLock};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
-use rayon::prelude::*;
 use rustic_core::repofile::BlobType;
 
+use crate::catalog::{Catalog, Indexed, Pack, PackNumber, Place};
 use crate::entry::{self, Entry, Tree};
+use crate::holes::Zeros;
 use crate::id::Id;
-use crate::key::OVERHEAD;
-use crate::objects::{Class, missing};
-use crate::pack::{Blob, Builder, IndexFile, Listing};
+use crate::objects::Class;
+use crate::pack::{Blob, Builder, Listing};
 use crate::repository::Repository;
-
-/// An index file takes no further pack once it lists this many blobs, which keeps it within restic's 8 MiB.
-const INDEX_BLOBS: usize = 30_000;
+use crate::{index, lock};
 
 /// zstd's negative levels skip entropy coding, so they pass quickly over floating-point numbers, and still shrink text.
 const DATA_LEVEL: i32 = -1;
 const TREE_LEVEL: i32 = 1;
 
-#[derive(Clone, Copy)]
-struct Place {
-    /// In `State::packs`.
-    pack: u32,
-    offset: u32,
-    length: u32,
-    uncompressed_length: Option<u32>,
-}
+const UNLISTED: &str = "no file in the store's index/ lists it, so one of them is missing";
 
-enum Pack {
-    Filling(Builder),
-    Sending(Bytes),
-    Stored(Id),
-    /// It is missing, or its size is wrong. What it held is written anew if it comes again.
-    Damaged(Id),
-}
-
-/// A finished pack on its way to the store.
-struct Parcel {
-    pack: u32,
+/// A pack on its way to the store.
+struct FinishedPack {
+    number: PackNumber,
     bytes: Bytes,
     blobs: Vec<Blob>,
 }
 
 #[derive(Default)]
 struct State {
-    places: HashMap<(BlobType, Id), Place>,
-    packs: Vec<Pack>,
+    catalog: Catalog,
     /// Trees and data never share a pack.
-    filling: HashMap<BlobType, u32>,
+    filling: HashMap<BlobType, PackNumber>,
     /// What the store has refused, and nobody is sending.
-    unsent: Vec<Parcel>,
-    unindexed: Vec<Listing>,
-}
-
-impl State {
-    fn has(&self, kind: BlobType, id: Id) -> bool {
-        self.places.get(&(kind, id)).is_some_and(|place| !matches!(self.packs[place.pack as usize], Pack::Damaged(_)))
-    }
-
-    fn note(&mut self, pack: u32, Blob { id, kind, offset, length, uncompressed_length }: Blob) {
-        if !self.has(kind, id) {
-            self.places.insert((kind, id), Place { pack, offset, length, uncompressed_length });
-        }
-    }
-
-    fn place(&self, kind: BlobType, id: Id) -> Result<Place> {
-        let place = self.places.get(&(kind, id)).copied();
-        place.context("no file in the store's index/ lists it, so one of them is missing")
-    }
+    unsent: Vec<FinishedPack>,
+    unindexed: Vec<(PackNumber, Listing)>,
 }
 
 pub(crate) struct Blobs {
@@ -79,25 +44,16 @@ pub(crate) struct Blobs {
     state: Mutex<State>,
     /// Writes share it, so that a flush can wait for the packs that they are sending.
     writing: RwLock<()>,
+    /// `prune` may run beside this writer, which therefore claims each pack whose contents it uses again.
+    must_claim: bool,
 }
 
 impl Blobs {
-    pub fn load(repository: Repository) -> Result<Self> {
+    pub fn load(repository: Repository, must_claim: bool) -> Result<Self> {
+        let blobs = Self { repository, state: Mutex::default(), writing: RwLock::default(), must_claim };
+        index::read(&blobs.repository, |listing| blobs.state().catalog.add_listing(&listing))?;
         // A pack is written before its index, so it must be looked for after.
-        let indexes = repository.objects.list(Class::Index)?;
-        let sizes: HashMap<_, _> = repository.objects.list(Class::Pack)?.into_iter().collect();
-        let blobs = Self { repository, state: Mutex::default(), writing: RwLock::default() };
-        indexes.into_par_iter().try_for_each(|(id, _)| {
-            let name = Class::Index.name(id);
-            let index: IndexFile = blobs.repository.find(name)?.with_context(|| missing(name))?;
-            let mut state = blobs.state();
-            for listing in index.packs {
-                let (pack, is_whole) = (state.packs.len() as u32, sizes.get(&listing.id) == Some(&listing.size()));
-                state.packs.push(if is_whole { Pack::Stored(listing.id) } else { Pack::Damaged(listing.id) });
-                listing.blobs.into_iter().for_each(|blob| state.note(pack, blob));
-            }
-            anyhow::Ok(())
-        })?;
+        blobs.look_for_missing_packs()?;
         Ok(blobs)
     }
 
@@ -105,134 +61,199 @@ impl Blobs {
         self.state.lock().expect("nothing panics while it holds the state")
     }
 
+    /// Returns whether any pack that the index lists is gone or has the wrong size. No flush may run meanwhile.
+    pub fn look_for_missing_packs(&self) -> Result<bool> {
+        let sizes = self.repository.objects.list(Class::Pack)?.into_iter().collect();
+        Ok(self.state().catalog.note_files(&sizes))
+    }
+
     pub fn list(&self, tree: Tree) -> Result<Vec<Entry>> {
         entry::decode(&self.read(BlobType::Tree, tree.id)?, |id| self.length(id))
     }
 
     /// A chunk's length in clear.
-    fn length(&self, id: Id) -> Result<u32> {
-        let place = self.state().place(BlobType::Data, id)?;
-        Ok(place.uncompressed_length.unwrap_or(place.length.saturating_sub(OVERHEAD)))
+    pub fn length(&self, id: Id) -> Result<u32> {
+        let place = self.state().catalog.places(BlobType::Data, id).next();
+        Ok(place.context(UNLISTED)?.extent.clear_length())
     }
 
-    /// The file that holds a chunk, if that looks whole from outside.
-    pub fn pack_of(&self, id: Id) -> Option<Id> {
-        let state = self.state();
-        match state.packs[state.place(BlobType::Data, id).ok()?.pack as usize] {
-            Pack::Stored(pack) => Some(pack),
-            _ => None,
-        }
+    /// Whether a copy of a chunk lies in a pack that is there, and of which `is_good` approves.
+    pub fn has_copy_in(&self, id: Id, is_good: impl Fn(Id) -> bool) -> bool {
+        let catalog = &self.state().catalog;
+        let mut packs = catalog.places(BlobType::Data, id).filter_map(|place| catalog.indexed(&place));
+        packs.any(|pack| !pack.is_missing && is_good(pack.id))
     }
 
-    pub fn has_chunk_that_is_a_tree(&self) -> bool {
-        let places = &self.state().places;
-        places.keys().any(|&(kind, id)| kind == BlobType::Tree && places.contains_key(&(BlobType::Data, id)))
-    }
-
+    /// From the first copy that is whole.
     pub fn read(&self, kind: BlobType, id: Id) -> Result<Vec<u8>> {
-        let state = self.state();
-        let place = state.place(kind, id)?;
-        let held = |bytes: &[u8]| bytes[place.offset as usize..][..place.length as usize].to_vec();
-        let (sealed, pack) = match &state.packs[place.pack as usize] {
-            Pack::Filling(builder) => (held(&builder.bytes), None),
-            Pack::Sending(bytes) => (held(bytes), None),
-            Pack::Stored(pack) | Pack::Damaged(pack) => (Vec::new(), Some(Class::Pack.name(*pack))),
+        let places: Vec<_> = self.state().catalog.places(kind, id).collect();
+        let mut last_error = None;
+        for place in places {
+            match self.read_copy(kind, id, place) {
+                Ok(clear) => return Ok(clear),
+                Err(error) => last_error = Some(error),
+            }
+        }
+        Err(last_error.unwrap_or_else(|| anyhow!(UNLISTED)))
+    }
+
+    fn read_copy(&self, kind: BlobType, id: Id, place: Place) -> Result<Vec<u8>> {
+        let mut state = self.state();
+        let pack = match state.catalog.pack(place.pack) {
+            Pack::Filling(Builder { bytes, .. }) => {
+                let sealed = place.extent.part_of(bytes).to_vec();
+                drop(state);
+                return place.extent.open(&self.repository.key, id, sealed).context("data has changed in memory");
+            }
+            Pack::Sending(bytes) => {
+                let sealed = place.extent.part_of(bytes).to_vec();
+                drop(state);
+                return place.extent.open(&self.repository.key, id, sealed).context("data has changed in memory");
+            }
+            Pack::Unindexed(id) | Pack::Indexed(Indexed { id, .. }) => *id,
         };
         drop(state);
-        let stored = pack.map(|name| self.repository.objects.read_part(name, place.offset, place.length));
-        let clear = self.repository.key.unseal(stored.unwrap_or(Ok(sealed))?);
-        let clear = match place.uncompressed_length {
-            Some(length) => clear.and_then(|compressed| zstd::bulk::decompress(&compressed, length as usize).ok()),
-            None => clear,
-        };
-        // The tag alone would pass any other blob of the volume in this one's place.
-        clear.filter(|clear| Id::of(clear) == id).with_context(|| match pack {
-            Some(name) => format!("the store's file {name} has been altered"),
-            None => "data has changed in memory".into(),
-        })
+        let clear = self.repository.read_blob(pack, id, place.extent);
+        if clear.is_err() {
+            self.state().catalog.set_verified(kind, id, place.pack, false);
+        }
+        clear
+    }
+
+    /// Whether the store has a copy of this blob that is whole and will stay. Only reading it can tell, since a file
+    /// may rot and keep its size.
+    fn can_reuse(&self, kind: BlobType, id: Id) -> bool {
+        let places: Vec<_> = self.state().catalog.places(kind, id).collect();
+        for place in places {
+            let pack = self.state().catalog.indexed(&place).map(|pack| (pack.id, pack.is_missing, pack.is_claimed));
+            let Some((pack, is_missing, is_claimed)) = pack else { return true };
+            let will_stay = !is_missing && (is_claimed || self.claim(place.pack, pack));
+            if will_stay && (place.is_verified || self.read_copy(kind, id, place).is_ok()) {
+                self.state().catalog.set_verified(kind, id, place.pack, true);
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Returns whether `prune` will leave this pack from now on. `prune` takes its lock before it looks for claims, and
+    /// this looks for its lock after making one, so at least one of the two sees the other.
+    fn claim(&self, number: PackNumber, pack: Id) -> bool {
+        if !self.must_claim {
+            return true;
+        }
+        let written = self.repository.objects.write(Class::Claim.name(pack), Bytes::new());
+        let locks = written.and_then(|()| lock::all(&self.repository));
+        // After an error the blob is stored anew, which reports the store's trouble if that lasts.
+        let is_claimed =
+            locks.is_ok_and(|locks| locks.iter().all(|(_, holder)| !holder.exclusive && !holder.is_unreadable));
+        if let Pack::Indexed(pack) = self.state().catalog.pack(number) {
+            pack.is_claimed |= is_claimed;
+        }
+        is_claimed
     }
 
     pub fn write(&self, kind: BlobType, clear: &[u8]) -> Result<Id> {
         ensure!(clear.len() < 1 << 31, "a directory has too many entries: spread them over several");
         let id = Id::of(clear);
-        if self.state().has(kind, id) {
+        if self.can_reuse(kind, id) {
             return Ok(id);
         }
-        let compressed = zstd::bulk::compress(clear, if kind == BlobType::Tree { TREE_LEVEL } else { DATA_LEVEL })?;
-        let uncompressed_length = (compressed.len() < clear.len() - clear.len() / 16).then_some(clear.len() as u32);
-        let sealed = self.repository.key.seal(if uncompressed_length.is_some() { &compressed } else { clear });
-
-        let _writing = self.writing.read().expect("nothing panics while it flushes");
-        self.send_unsent()?;
-        let mut guard = self.state();
-        let state = &mut *guard;
-        if state.has(kind, id) {
-            return Ok(id);
+        let level = if kind == BlobType::Tree { TREE_LEVEL } else { DATA_LEVEL };
+        let compressed = zstd::bulk::compress(clear, level)?;
+        let is_worth_compressing = compressed.len() < clear.len() - clear.len() / 16;
+        if is_worth_compressing {
+            self.add(kind, id, &compressed, Some(clear.len() as u32))?;
+        } else {
+            self.add(kind, id, clear, None)?;
         }
-        let pack = *state.filling.entry(kind).or_insert_with(|| {
-            state.packs.push(Pack::Filling(Builder::new()));
-            state.packs.len() as u32 - 1
-        });
-        let Pack::Filling(builder) = &mut state.packs[pack as usize] else { unreachable!("it is being filled") };
-        let (blob, is_full) = (builder.add(kind, id, &sealed, uncompressed_length), builder.is_full());
-        state.note(pack, blob);
-        let parcel = if is_full { self.finish(state, kind) } else { None };
-        drop(guard);
-        parcel.map_or(Ok(()), |parcel| self.send(parcel)).map(|()| id)
+        Ok(id)
     }
 
-    fn finish(&self, state: &mut State, kind: BlobType) -> Option<Parcel> {
-        let pack = state.filling.remove(&kind)?;
-        let slot = &mut state.packs[pack as usize];
-        let Pack::Filling(builder) = std::mem::replace(slot, Pack::Sending(Bytes::new())) else {
+    /// These are so small in the store and so large in clear that writing them again is cheaper than verifying them.
+    pub fn write_zeros(&self, zeros: &Zeros) -> Result<()> {
+        if self.state().catalog.has_unindexed_copy(BlobType::Data, zeros.id) {
+            return Ok(());
+        }
+        self.add(BlobType::Data, zeros.id, zeros.compressed(), Some(zeros.length))
+    }
+
+    /// Puts a blob into the pack that is being filled, and sends that if it is then full.
+    fn add(&self, kind: BlobType, id: Id, stored_form: &[u8], uncompressed_length: Option<u32>) -> Result<()> {
+        let sealed = self.repository.key.seal(stored_form);
+        let _writing = self.writing.read().expect("nothing panics while it flushes");
+        self.send_unsent()?;
+
+        let mut guard = self.state();
+        let state = &mut *guard;
+        // Another thread may have written the same meanwhile.
+        if state.catalog.has_unindexed_copy(kind, id) {
+            return Ok(());
+        }
+        let number =
+            *state.filling.entry(kind).or_insert_with(|| state.catalog.add_pack(Pack::Filling(Builder::new())));
+        let Pack::Filling(builder) = state.catalog.pack(number) else { unreachable!("it is being filled") };
+        let blob = builder.add(kind, id, &sealed, uncompressed_length);
+        let is_full = builder.is_full();
+        state.catalog.add_blob(number, &blob);
+        let finished = if is_full { self.finish_pack(state, kind) } else { None };
+        drop(guard);
+        finished.map_or(Ok(()), |pack| self.send(pack))
+    }
+
+    fn finish_pack(&self, state: &mut State, kind: BlobType) -> Option<FinishedPack> {
+        let number = state.filling.remove(&kind)?;
+        let pack = state.catalog.pack(number);
+        let Pack::Filling(builder) = std::mem::replace(pack, Pack::Sending(Bytes::new())) else {
             unreachable!("it was being filled")
         };
         let (bytes, blobs) = builder.finish(&self.repository.key);
-        *slot = Pack::Sending(bytes.clone());
-        Some(Parcel { pack, bytes, blobs })
+        *pack = Pack::Sending(bytes.clone());
+        Some(FinishedPack { number, bytes, blobs })
     }
 
-    fn send(&self, parcel: Parcel) -> Result<()> {
-        let sent = self.repository.objects.add(Class::Pack, parcel.bytes.clone());
+    fn send(&self, pack: FinishedPack) -> Result<()> {
+        let sent = self.repository.objects.add(Class::Pack, pack.bytes.clone());
         let mut state = self.state();
         match sent {
             Ok(id) => {
-                state.packs[parcel.pack as usize] = Pack::Stored(id);
-                state.unindexed.push(Listing { id, blobs: parcel.blobs });
+                *state.catalog.pack(pack.number) = Pack::Unindexed(id);
+                state.unindexed.push((pack.number, Listing { id, blobs: pack.blobs, snapshot_number: 0 }));
             }
-            Err(_) => state.unsent.push(parcel),
+            Err(_) => state.unsent.push(pack),
         }
         sent.map(drop)
     }
 
     fn send_unsent(&self) -> Result<()> {
-        std::iter::from_fn(|| self.state().unsent.pop()).try_for_each(|parcel| self.send(parcel))
+        std::iter::from_fn(|| self.state().unsent.pop()).try_for_each(|pack| self.send(pack))
     }
 
-    /// Puts all that was written into the store, and into its index.
-    pub fn flush(&self) -> Result<()> {
+    /// Puts all that was written into the store and its index, for the snapshot that will have this number.
+    pub fn flush(&self, snapshot_number: u64) -> Result<()> {
         let _alone = self.writing.write().expect("nothing panics while it flushes");
         for kind in [BlobType::Data, BlobType::Tree] {
             let mut state = self.state();
-            let parcel = self.finish(&mut state, kind);
-            state.unsent.extend(parcel);
+            let finished = self.finish_pack(&mut state, kind);
+            state.unsent.extend(finished);
         }
         self.send_unsent()?;
-        loop {
-            let (mut packs, mut count) = (Vec::new(), 0);
-            while count < INDEX_BLOBS
-                && let Some(listing) = self.state().unindexed.pop()
-            {
-                count += listing.blobs.len();
-                packs.push(listing);
-            }
-            if packs.is_empty() {
-                return Ok(());
-            }
-            if let Err(error) = self.repository.add(Class::Index, &IndexFile { packs: &packs }) {
-                self.state().unindexed.extend(packs);
-                return Err(error);
+
+        let (mut numbers, mut listings): (Vec<_>, Vec<_>) = self.state().unindexed.drain(..).unzip();
+        for listing in &mut listings {
+            listing.snapshot_number = snapshot_number;
+        }
+        while !listings.is_empty() {
+            let written = index::write_some(&self.repository, &listings);
+            let mut state = self.state();
+            let Ok((_, count)) = written else {
+                state.unindexed.extend(numbers.into_iter().zip(listings));
+                return written.map(drop);
+            };
+            for (number, listing) in numbers.drain(..count).zip(listings.drain(..count)) {
+                *state.catalog.pack(number) = Pack::Indexed(Indexed::of(&listing));
             }
         }
+        Ok(())
     }
 }

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rustic_core::jiff::Timestamp;
 use rustic_core::repofile::{self, Metadata, Node, NodeType};
 
+use crate::holes::ZEROS;
 use crate::id::Id;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,6 +39,13 @@ pub enum Kind {
 pub struct Chunk {
     pub id: Id,
     pub length: u32,
+}
+
+impl Chunk {
+    /// Whether it is known to hold only zeros. Such a chunk need not be read, and may be too large for that.
+    pub fn is_hole(&self) -> bool {
+        ZEROS.iter().any(|zeros| zeros.id == self.id)
+    }
 }
 
 /// A stored directory with all that is below it.

@@ -1,148 +1,127 @@
 //! A volume's snapshots. Each names those that it follows, so the newest can be traced back to the owner's pin.
 //!
 //! Only a holder of the key can make a snapshot, and so whatever descends from the pin is accepted: a colleague's work,
-//! or what a job wrote while its owner was away. Snapshots that restic itself made are no part of the volume.
+//! or what a job wrote while its owner was away. When `prune` removes snapshots, it keeps what each followed in a file
+//! of the store's `lineage/`, so that an old pin can still be traced.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
+use std::num::NonZeroUsize;
 
-use anyhow::{Context, Result, bail, ensure};
-use bytes::Bytes;
+use anyhow::{Context, Result, bail};
 use rayon::prelude::*;
-use rustic_core::jiff::tz::TimeZone;
-use rustic_core::jiff::{SignedDuration, Timestamp};
-use rustic_core::repofile::SnapshotFile;
-use serde::{Deserialize, Serialize};
 
 use crate::entry::Tree;
 use crate::id::Id;
-use crate::objects::{Class, missing};
+use crate::objects::Class;
 use crate::repository::Repository;
+use crate::snapshot::Found;
+pub use crate::snapshot::{Pin, Snapshot};
 
-/// The version of what secmpi adds to restic's format. Each snapshot has it in the tag `secmpi=`.
-const VERSION: u64 = 1;
+/// How often the snapshots are listed again because a job has replaced its commit meanwhile.
+const MAX_ROUNDS: usize = 10;
 
-/// The newest snapshot that the owner has seen.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Pin {
-    pub snapshot: Id,
-    pub number: u64,
+/// Snapshots, each with those that it follows.
+type Lineage = BTreeMap<Id, BTreeSet<Id>>;
+
+/// The snapshots in a store.
+pub struct History {
+    /// Oldest first.
+    pub snapshots: Vec<Snapshot>,
+    /// Commits that their job has replaced, but not removed.
+    pub(crate) replaced: Vec<Snapshot>,
+    /// The trees of the snapshots that restic itself made.
+    pub(crate) foreign_roots: Vec<Id>,
+    /// Of the snapshots that `prune` has removed.
+    lineage: Lineage,
+    lineage_files: Vec<Id>,
 }
 
-#[derive(Clone, Debug)]
-pub struct Snapshot {
-    pub id: Id,
-    /// Above that of every snapshot that it follows.
-    pub number: u64,
-    pub time: Timestamp,
-    /// Who wrote it.
-    pub name: String,
-    pub root: Tree,
-    /// The one before it, and any others that it makes good for.
-    follows: BTreeSet<Id>,
-}
-
-impl Snapshot {
-    pub fn pin(&self) -> Pin {
-        Pin { snapshot: self.id, number: self.number }
-    }
-
-    pub fn read(repository: &Repository, id: Id) -> Result<Self> {
-        Self::find(repository, id)?.with_context(|| missing(Class::Snapshot.name(id)))
-    }
-
-    fn find(repository: &Repository, id: Id) -> Result<Option<Self>> {
-        let Some(file) = repository.find::<SnapshotFile>(Class::Snapshot.name(id))? else { return Ok(None) };
-        let tag = |name| file.tags.iter().find_map(|tag| tag.strip_prefix(name)?.parse::<u64>().ok());
-        let Some(version) = tag("secmpi=") else { return Ok(None) };
-        ensure!(
-            version <= VERSION,
-            "it has format version {version}, and this secmpi reads up to version {VERSION}; upgrade secmpi"
-        );
-        Ok(Some(Self {
-            id,
-            number: tag("number=").with_context(|| format!("snapshot {id:.8} has no number"))?,
-            time: file.time.timestamp(),
-            root: Tree { id: (*file.tree).into(), has_hard_links: true },
-            follows: file.parents.iter().map(|parent| (**parent).into()).collect(),
-            name: file.label,
-        }))
-    }
-
-    /// What comes before a volume's first snapshot.
-    pub(crate) fn origin(root: Tree) -> Self {
-        Self {
-            id: Id::default(),
-            number: 0,
-            time: Timestamp::UNIX_EPOCH,
-            name: String::new(),
-            root,
-            follows: [].into(),
+/// Reads every snapshot. A listed one that is gone was a commit, whose successor the list may lack.
+fn read_snapshots(repository: &Repository, pin: Pin) -> Result<Vec<Found>> {
+    let mut found = BTreeMap::new();
+    for _ in 0..MAX_ROUNDS {
+        let listed = repository.objects.list(Class::Snapshot)?.into_iter().map(|(id, _)| id);
+        // A network file system may list a new file later than it can open it.
+        let unread: BTreeSet<_> = listed.chain([pin.snapshot]).filter(|id| !found.contains_key(id)).collect();
+        let read = unread.into_par_iter().map(|id| Ok((id, Snapshot::find(repository, id)?)));
+        let read = read.collect::<Result<Vec<_>>>()?;
+        let has_any_gone = read.iter().any(|(id, found)| matches!(found, Found::Nothing) && *id != pin.snapshot);
+        found.extend(read);
+        if !has_any_gone {
+            break;
         }
     }
-
-    /// The snapshot that follows this one and `others`, and its file.
-    pub(crate) fn next(&self, repository: &Repository, root: Tree, name: &str, others: &[Id]) -> Result<(Self, Bytes)> {
-        let parent = (self.number > 0).then_some(self.id);
-        let follows: BTreeSet<Id> = others.iter().copied().chain(parent).collect();
-        // A node's clock may be anything, and restic takes the latest by time.
-        let (number, time) = (self.number + 1, Timestamp::now().max(self.time + SignedDuration::from_millis(1)));
-        let file = SnapshotFile {
-            time: time.to_zoned(TimeZone::UTC),
-            program_version: concat!("secmpi ", env!("CARGO_PKG_VERSION")).into(),
-            parent: parent.map(Id::rustic),
-            parents: follows.iter().map(|id| id.rustic()).collect(),
-            tree: root.id.rustic(),
-            label: name.into(),
-            paths: "/".parse()?,
-            tags: format!("secmpi={VERSION},number={number}").parse()?,
-            ..SnapshotFile::default()
-        };
-        let sealed = repository.seal(&file)?;
-        Ok((Self { id: Id::of(&sealed), number, time, name: name.into(), root, follows }, sealed))
-    }
+    Ok(found.into_values().collect())
 }
-
-/// The snapshots in a store, oldest first.
-pub struct History(pub Vec<Snapshot>);
 
 impl History {
     pub fn read(repository: &Repository, pin: Pin) -> Result<Self> {
-        // A network file system may list a new file later than it can open it.
-        let listed = repository.objects.list(Class::Snapshot)?.into_iter().map(|(id, _)| id);
-        let ids: BTreeSet<_> = listed.chain([pin.snapshot]).collect();
-        let found = ids.into_par_iter().filter_map(|id| Snapshot::find(repository, id).transpose());
-        let mut snapshots = found.collect::<Result<Vec<_>>>()?;
-        snapshots.sort_by_key(|snapshot| (snapshot.number, snapshot.time));
-        Ok(Self(snapshots))
-    }
-
-    /// The newest snapshot, if it is `pin` or follows it, and no other since then is left aside.
-    pub fn newest(&self, pin: Pin) -> Result<&Snapshot> {
-        let (id, number) = (pin.snapshot, pin.number);
-        let Some(newest) = self.0.last().filter(|newest| newest.number >= number) else {
-            bail!("the store has been rolled back: snapshot {number} is gone, the file {}", Class::Snapshot.name(id))
-        };
-        let by_id: HashMap<_, _> = self.0.iter().map(|snapshot| (snapshot.id, snapshot)).collect();
-        let (mut line, mut next) = (BTreeSet::new(), vec![newest.id]);
-        while let Some(id) = next.pop() {
-            if line.insert(id) {
-                next.extend(by_id.get(&id).into_iter().flat_map(|snapshot| &snapshot.follows));
+        let mut ours = Vec::new();
+        let mut foreign_roots = Vec::new();
+        for found in read_snapshots(repository, pin)? {
+            match found {
+                Found::Ours(snapshot) => ours.push(snapshot),
+                Found::Foreign(root) => foreign_roots.push(root),
+                Found::Nothing => {}
             }
         }
-        let since = self.0.iter().filter(|snapshot| snapshot.number >= number).map(|snapshot| snapshot.id);
-        match [id].into_iter().chain(since).find(|id| !line.contains(id)) {
+        ours.sort_by_key(|snapshot| (snapshot.number, snapshot.time));
+        let is_replaced = |commit: &Snapshot| commit.is_commit && ours.iter().any(|other| other.replaces(commit));
+        let (replaced, snapshots) = ours.iter().cloned().partition(is_replaced);
+
+        let lineage_files: Vec<_> = repository.objects.list(Class::Lineage)?.into_iter().map(|(id, _)| id).collect();
+        let mut lineage = Lineage::new();
+        for &id in &lineage_files {
+            // Only an old pin needs a damaged one, and that is then refused. `check` names the file.
+            match repository.find::<Lineage>(Class::Lineage.name(id)) {
+                Ok(part) => lineage.extend(part.unwrap_or_default()),
+                Err(error) => tracing::warn!("{error:#}"),
+            }
+        }
+        Ok(Self { snapshots, replaced, foreign_roots, lineage, lineage_files })
+    }
+
+    /// The snapshots that were not set aside, oldest first.
+    fn main_line(&self) -> impl DoubleEndedIterator<Item = &Snapshot> {
+        self.snapshots.iter().filter(|snapshot| !snapshot.is_aside)
+    }
+
+    /// The newest snapshot, if it is `pin` or follows it, and no other since then is left out.
+    pub fn newest(&self, pin: Pin) -> Result<&Snapshot> {
+        let Some(newest) = self.main_line().next_back().filter(|newest| newest.number >= pin.number) else {
+            let file = Class::Snapshot.name(pin.snapshot);
+            bail!("the store has been rolled back: snapshot {} is gone, the file {file}", pin.number)
+        };
+        let present: BTreeMap<_, _> = self.snapshots.iter().map(|snapshot| (snapshot.id, &snapshot.follows)).collect();
+        let mut ancestors = BTreeSet::new();
+        let mut pending = vec![newest.id];
+        while let Some(id) = pending.pop() {
+            if ancestors.insert(id) {
+                pending.extend(present.get(&id).copied().or(self.lineage.get(&id)).into_iter().flatten());
+            }
+        }
+        let since_pin = self.main_line().filter(|snapshot| snapshot.number >= pin.number).map(|snapshot| snapshot.id);
+        match [pin.snapshot].into_iter().chain(since_pin).find(|id| !ancestors.contains(id)) {
             None => Ok(newest),
-            Some(aside) => bail!(
-                "the newest snapshot, {:.8}, does not follow from {aside:.8}: the store was rolled back and then \
+            Some(left_out) => bail!(
+                "the newest snapshot, {:.8}, does not follow from {left_out:.8}: the store was rolled back and then \
                  written, or has lost a snapshot between them",
                 newest.id
             ),
         }
     }
 
+    /// The newest snapshot that no running job will remove: the last, or if that is a commit, the one before it.
+    pub fn newest_lasting(&self) -> Option<&Snapshot> {
+        let mut newest_first = self.main_line().rev();
+        let newest = newest_first.next()?;
+        if newest.is_commit { newest_first.next() } else { Some(newest) }
+    }
+
     /// The one snapshot whose ID begins with `prefix`.
     pub fn find(&self, prefix: &str) -> Result<&Snapshot> {
-        let matches: Vec<_> = self.0.iter().filter(|snapshot| snapshot.id.to_string().starts_with(prefix)).collect();
+        let has_prefix = |snapshot: &&Snapshot| snapshot.id.to_string().starts_with(prefix);
+        let matches: Vec<_> = self.snapshots.iter().filter(has_prefix).collect();
         match matches[..] {
             [snapshot] if !prefix.is_empty() => Ok(snapshot),
             [] | [_] => bail!("there is no snapshot {prefix:?}; `secmpi volume snapshots` lists them"),
@@ -150,14 +129,41 @@ impl History {
         }
     }
 
-    /// Writes a snapshot of `root` that follows `pin` and every snapshot that the store has or names, so that any of
-    /// those may be removed, and whoever has pinned one can still go on. The caller holds the lock.
+    /// Writes a snapshot of `root` that follows `pin` and every snapshot that the store has or names, so that whoever
+    /// has pinned one can go on. The caller holds the lock.
     pub fn conclude(&self, repository: &Repository, pin: Pin, root: Tree, name: &str) -> Result<Snapshot> {
-        let named = self.0.iter().flat_map(|snapshot| snapshot.follows.iter().copied().chain([snapshot.id]));
-        let others: Vec<_> = named.chain([pin.snapshot]).collect();
-        let last = self.0.last().context("the store has no snapshot")?;
-        let last = Snapshot { number: last.number.max(pin.number), ..last.clone() };
-        let (snapshot, file) = last.next(repository, root, name, &others)?;
-        repository.objects.add(Class::Snapshot, file).map(|_| snapshot)
+        let last = self.snapshots.last().context("the store has no snapshot")?;
+        let mut next = last.next(root, name);
+        next.number = next.number.max(pin.number + 1);
+        next.follows.insert(pin.snapshot);
+        for snapshot in &self.snapshots {
+            next.follows.insert(snapshot.id);
+            next.follows.extend(&snapshot.follows);
+        }
+        next.write(repository)
+    }
+
+    /// The snapshots that go if the newest `keep` stay. The newest commit stays besides, and so does work that was set
+    /// aside since the oldest that stays.
+    pub fn older_than_newest(&self, keep: NonZeroUsize) -> Vec<Snapshot> {
+        let Some(lasting) = self.newest_lasting() else { return Vec::new() };
+        let candidates = self.main_line().rev().filter(|snapshot| snapshot.number <= lasting.number);
+        let Some(oldest_kept) = candidates.take(keep.get()).last() else { return Vec::new() };
+        let is_older = |snapshot: &&Snapshot| match snapshot.is_aside {
+            true => snapshot.time < oldest_kept.time,
+            false => snapshot.number < oldest_kept.number,
+        };
+        self.snapshots.iter().filter(is_older).cloned().collect()
+    }
+
+    /// Notes in the store what `removed` followed, in one file with what earlier ones did.
+    pub(crate) fn record_lineage(&self, repository: &Repository, removed: &[Snapshot]) -> Result<()> {
+        if removed.is_empty() && self.lineage_files.is_empty() {
+            return Ok(());
+        }
+        let mut lineage = self.lineage.clone();
+        lineage.extend(removed.iter().map(|snapshot| (snapshot.id, snapshot.follows.clone())));
+        repository.add(Class::Lineage, &lineage)?;
+        self.lineage_files.iter().try_for_each(|&id| repository.objects.remove(Class::Lineage.name(id)))
     }
 }

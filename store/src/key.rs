@@ -2,7 +2,6 @@
 
 use aes256ctr_poly1305aes::Aes256CtrPoly1305Aes;
 use aes256ctr_poly1305aes::aead::AeadInPlace;
-use rustic_core::Credentials;
 use rustic_core::repofile::MasterKey;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroize;
@@ -19,12 +18,6 @@ pub struct Key(#[serde(with = "hex")] [u8; 64]);
 impl Key {
     pub(crate) fn from_rustic(key: &MasterKey) -> Self {
         Self([&key.encrypt[..], &key.mac.k, &key.mac.r].concat().try_into().expect("restic's keys have 64 bytes"))
-    }
-
-    pub(crate) fn to_rustic(&self) -> Credentials {
-        let mut key = MasterKey::new();
-        (key.encrypt, key.mac.k, key.mac.r) = (self.0[..32].into(), self.0[32..48].into(), self.0[48..].into());
-        Credentials::Masterkey(key)
     }
 
     fn cipher(&self) -> Aes256CtrPoly1305Aes {

@@ -3,35 +3,62 @@
 //! A lock prevents accidents. A store that hides one lets two writers in, which the history then shows.
 
 use std::fmt;
+use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail};
 use rustic_core::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::id::Id;
-use crate::objects::Class;
+use crate::objects::{Class, Name, missing};
 use crate::repository::Repository;
+
+/// `restic unlock` removes a lock that is 30 minutes old.
+pub const REFRESH_INTERVAL: Duration = Duration::from_secs(300);
+/// How often the locks are listed again because one has changed meanwhile.
+const MAX_ROUNDS: usize = 5;
+/// restic also removes a lock that names its own host and a process that is gone, though a job outlives its command.
+/// And it looks for that process by sending it `SIGHUP`. So a lock's host has this before its name.
+const HOST_PREFIX: &str = "secmpi on ";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Holder {
+    /// When the lock was last refreshed.
     pub time: Timestamp,
+    /// When it was taken, once it has been refreshed.
+    pub since: Option<Timestamp>,
     /// It removes files, so nobody else may even read.
     pub exclusive: bool,
+    /// See [`Self::host`].
     pub hostname: String,
     pub username: String,
     pub pid: u32,
     /// It writes snapshots.
     pub writes: bool,
+    /// It is a job that writes. Such a one lets `prune` run beside it, and sets its work aside if it loses the lock.
+    pub is_writing_job: bool,
     /// Such as `job 1f0c33aa`. restic's own locks have none.
     pub name: Option<String>,
-    /// By this, the machine that made the lock knows it again.
+    /// It stays the same when the lock is refreshed, which gives its file another ID.
     pub token: Id,
+    /// Its file could not be read, so it may be anybody's.
+    #[serde(skip)]
+    pub is_unreadable: bool,
 }
 
 impl Holder {
     pub fn excludes(&self, other: &Self) -> bool {
         self.exclusive || other.exclusive || self.writes && other.writes
+    }
+
+    /// The machine on which the lock was taken.
+    pub fn host(&self) -> &str {
+        self.hostname.strip_prefix(HOST_PREFIX).unwrap_or(&self.hostname)
+    }
+
+    pub fn on_host(self, host: &str) -> Self {
+        Self { hostname: format!("{HOST_PREFIX}{host}"), ..self }
     }
 }
 
@@ -39,7 +66,7 @@ impl fmt::Display for Holder {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(self.name.as_deref().unwrap_or("restic"))?;
         if !self.hostname.is_empty() {
-            write!(f, " ({}@{}, since {:.0})", self.username, self.hostname, self.time)?;
+            write!(f, " ({}@{}, since {:.0})", self.username, self.host(), self.since.unwrap_or(self.time))?;
         }
         Ok(())
     }
@@ -52,18 +79,100 @@ pub fn add(repository: &Repository, holder: &Holder) -> Result<Id> {
 }
 
 pub fn all(repository: &Repository) -> Result<Vec<(Id, Holder)>> {
-    let holder = |id| {
-        let unreadable =
-            |error| Holder { writes: true, name: Some(format!("someone ({error:#})")), ..Holder::default() };
-        repository.find(Class::Lock.name(id)).unwrap_or_else(|error| Some(unreadable(error)))
+    let unreadable = |error| Holder {
+        writes: true,
+        is_unreadable: true,
+        name: Some(format!("someone ({error:#})")),
+        ..Holder::default()
     };
-    Ok(repository.objects.list(Class::Lock)?.into_iter().filter_map(|(id, _)| Some((id, holder(id)?))).collect())
+    let read = |id| repository.find(Class::Lock.name(id)).unwrap_or_else(|error| Some(unreadable(error)));
+    let mut locks = Vec::new();
+    for _ in 0..MAX_ROUNDS {
+        let listed = repository.objects.list(Class::Lock)?;
+        locks = listed.iter().filter_map(|&(id, _)| Some((id, read(id)?))).collect();
+        // One that has gone since it was listed may have been refreshed, under an ID that was not.
+        if locks.len() == listed.len() {
+            break;
+        }
+    }
+    Ok(locks)
 }
 
 pub fn remove(repository: &Repository, lock: Id) -> Result<()> {
     repository.objects.remove(Class::Lock.name(lock))
 }
 
-pub(crate) fn stands(repository: &Repository, lock: Id) -> Result<bool> {
-    Ok(repository.objects.find(Class::Lock.name(lock))?.is_some())
+fn files_of(repository: &Repository, token: Id) -> Result<Vec<Id>> {
+    Ok(all(repository)?.into_iter().filter(|(_, holder)| holder.token == token).map(|(id, _)| id).collect())
+}
+
+/// Removes a holder's lock, even if that is being refreshed.
+pub fn release(repository: &Repository, token: Id) -> Result<()> {
+    for _ in 0..MAX_ROUNDS {
+        let files = files_of(repository, token)?;
+        if files.is_empty() {
+            return Ok(());
+        }
+        files.into_iter().try_for_each(|file| remove(repository, file))?;
+    }
+    bail!("the store keeps a lock that was removed")
+}
+
+/// A lock, as its holder sees it.
+pub struct Lock {
+    repository: Repository,
+    holder: Holder,
+    adopted: Instant,
+}
+
+impl Lock {
+    /// Takes charge of a lock that was added a moment ago, perhaps on another machine.
+    pub fn adopt(repository: &Repository, id: Id) -> Result<Self> {
+        let name = Class::Lock.name(id);
+        let holder = repository.find(name)?.with_context(|| missing(name))?;
+        Ok(Self { repository: repository.clone(), holder, adopted: Instant::now() })
+    }
+
+    pub(crate) fn holder(&self) -> &Holder {
+        &self.holder
+    }
+
+    /// False only if somebody has removed it. A store that is out of reach is an error.
+    pub(crate) fn stands(&self) -> Result<bool> {
+        let is_there = || {
+            let locks = all(&self.repository)?;
+            if locks.iter().any(|(_, holder)| holder.token == self.holder.token && !holder.is_unreadable) {
+                return Ok(true);
+            }
+            match locks.iter().find(|(_, holder)| holder.is_unreadable) {
+                Some((_, holder)) => bail!("the volume is locked by {holder}"),
+                None => Ok(false),
+            }
+        };
+        if is_there()? {
+            return Ok(true);
+        }
+        // A directory that is not mounted looks empty. It may be back by now, so the lock is looked for once more.
+        self.repository.objects.read(Name::CONFIG)?;
+        is_there()
+    }
+
+    /// Replaces the lock with one of the present time, unless it has been removed.
+    pub fn refresh(&self) -> Result<()> {
+        let old_files = files_of(&self.repository, self.holder.token)?;
+        if old_files.is_empty() {
+            return Ok(());
+        }
+        // A node's clock may be anything, so the time is counted on from the owner's.
+        let time = self.holder.time.checked_add(self.adopted.elapsed())?;
+        let since = self.holder.since.or(Some(self.holder.time));
+        let new_file = add(&self.repository, &Holder { time, since, ..self.holder.clone() })?;
+
+        let files = files_of(&self.repository, self.holder.token)?;
+        let was_removed_meanwhile = !old_files.iter().any(|file| files.contains(file));
+        if was_removed_meanwhile {
+            return remove(&self.repository, new_file);
+        }
+        old_files.into_iter().try_for_each(|file| remove(&self.repository, file))
+    }
 }

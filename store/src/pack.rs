@@ -1,6 +1,8 @@
-//! Packs, and the index files that list them: "Pack Format" and "Indexing" in restic's design document.
+//! Packs, the files that hold blobs: "Pack Format" in restic's design document.
 //!
 //! `rustic_core` makes packs only within a whole backup, which reads every file and cannot read what it has written.
+
+use std::num::NonZeroU32;
 
 use bytes::Bytes;
 use rustic_core::repofile::BlobType;
@@ -9,18 +11,17 @@ use serde::{Deserialize, Serialize};
 use crate::id::Id;
 use crate::key::{Key, OVERHEAD};
 
-const FULL_SIZE: usize = 16 << 20;
+pub(crate) const FULL_SIZE: usize = 16 << 20;
 const FULL_COUNT: usize = 20_000;
 
-#[derive(Serialize, Deserialize)]
-pub(crate) struct IndexFile<Packs = Vec<Listing>> {
-    pub packs: Packs,
-}
-
+/// A pack's entry in the index.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Listing {
     pub id: Id,
     pub blobs: Vec<Blob>,
+    /// The number of the snapshot that was being made when it was indexed, or 0. restic does not have this field.
+    #[serde(default)]
+    pub snapshot_number: u64,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -35,7 +36,41 @@ pub(crate) struct Blob {
     pub uncompressed_length: Option<u32>,
 }
 
+/// Where in its pack a blob lies, and in which form.
+#[derive(Clone, Copy)]
+pub(crate) struct Extent {
+    pub offset: u32,
+    pub length: u32,
+    /// Set if it is compressed.
+    uncompressed_length: Option<NonZeroU32>,
+}
+
+impl Extent {
+    pub fn clear_length(&self) -> u32 {
+        self.uncompressed_length.map_or(self.length.saturating_sub(OVERHEAD), NonZeroU32::get)
+    }
+
+    pub fn part_of<'a>(&self, pack: &'a [u8]) -> &'a [u8] {
+        &pack[self.offset as usize..][..self.length as usize]
+    }
+
+    /// The blob in clear, if `sealed` is the one with this ID.
+    pub fn open(&self, key: &Key, id: Id, sealed: Vec<u8>) -> Option<Vec<u8>> {
+        let mut clear = key.unseal(sealed)?;
+        if let Some(length) = self.uncompressed_length {
+            clear = zstd::bulk::decompress(&clear, length.get() as usize).ok()?;
+        }
+        // The tag alone would pass any other blob of the volume in this one's place.
+        (Id::of(&clear) == id).then_some(clear)
+    }
+}
+
 impl Blob {
+    pub fn extent(&self) -> Extent {
+        let uncompressed_length = self.uncompressed_length.and_then(NonZeroU32::new);
+        Extent { offset: self.offset, length: self.length, uncompressed_length }
+    }
+
     fn header_entry(&self) -> Vec<u8> {
         let kind = u8::from(self.kind == BlobType::Tree) | u8::from(self.uncompressed_length.is_some()) << 1;
         let uncompressed = self.uncompressed_length.map(u32::to_le_bytes);

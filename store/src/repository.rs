@@ -9,7 +9,8 @@ use serde::de::DeserializeOwned;
 use crate::id::Id;
 use crate::key::Key;
 use crate::objects::rustic::{self, explain};
-use crate::objects::{Class, Name, Objects};
+use crate::objects::{Class, Name, Objects, altered};
+use crate::pack::{Extent, Listing};
 
 /// The first byte of a compressed file.
 const COMPRESSED: u8 = 2;
@@ -41,6 +42,22 @@ impl Repository {
         Ok(Self { objects, key: key.clone() })
     }
 
+    /// Without a look at the store, which may be out of reach at present.
+    pub fn unchecked(objects: Objects, key: &Key) -> Self {
+        Self { objects, key: key.clone() }
+    }
+
+    /// The first of `keys` that fits the store, by its position.
+    pub fn find_key<'a>(objects: &Objects, mut keys: impl Iterator<Item = &'a Key>) -> Result<Option<usize>> {
+        let Some(config) = objects.find(Name::CONFIG)? else { return Ok(None) };
+        Ok(keys.position(|key| key.unseal(config.clone()).is_some()))
+    }
+
+    /// Removes the marks that a job has left on packs. The caller holds that job's lock.
+    pub fn remove_claims(&self) -> Result<()> {
+        self.objects.list(Class::Claim)?.into_iter().try_for_each(|(id, _)| self.objects.remove(Class::Claim.name(id)))
+    }
+
     pub fn key(&self) -> &Key {
         &self.key
     }
@@ -56,6 +73,30 @@ impl Repository {
             serde_json::from_slice(&json).with_context(|| format!("the store's file {name} is not in its place"))
         };
         self.objects.find(name)?.map(parse).transpose()
+    }
+
+    /// A blob in clear, checked against its ID.
+    pub(crate) fn read_blob(&self, pack: Id, id: Id, extent: Extent) -> Result<Vec<u8>> {
+        let name = Class::Pack.name(pack);
+        let sealed = self.objects.read_part(name, extent.offset, extent.length)?;
+        extent.open(&self.key, id, sealed).with_context(|| altered(name))
+    }
+
+    /// A blob as it is stored, checked against its ID.
+    pub(crate) fn read_sealed_blob(&self, pack: Id, id: Id, extent: Extent) -> Result<Vec<u8>> {
+        let name = Class::Pack.name(pack);
+        let sealed = self.objects.read_part(name, extent.offset, extent.length)?;
+        extent.open(&self.key, id, sealed.clone()).with_context(|| altered(name))?;
+        Ok(sealed)
+    }
+
+    /// Whether the end of a pack's file, which lists its blobs for restic, can be read and is as it was written.
+    pub(crate) fn has_whole_header(&self, listing: &Listing) -> bool {
+        let start: u32 = listing.blobs.iter().map(|blob| blob.length).sum();
+        let length = listing.size() as u32 - start;
+        let Ok(end) = self.objects.read_part(Class::Pack.name(listing.id), start, length) else { return false };
+        let Some((header, stated_length)) = end.split_last_chunk() else { return false };
+        u32::from_le_bytes(*stated_length) as usize == header.len() && self.key.unseal(header.to_vec()).is_some()
     }
 
     pub(crate) fn seal(&self, value: &impl Serialize) -> Result<Bytes> {

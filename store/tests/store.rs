@@ -1,6 +1,7 @@
 //! What a node's file system relies on. The commands, and through them most damage, are tested in `tests/`.
 
 use std::fs;
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -18,11 +19,19 @@ struct Volume {
 
 impl Volume {
     fn new() -> Self {
+        Self::locked_by(Holder::default())
+    }
+
+    fn locked_by_job() -> Self {
+        Self::locked_by(Holder { is_writing_job: true, name: Some("job 1".into()), ..Holder::default() })
+    }
+
+    fn locked_by(holder: Holder) -> Self {
         let directory = tempfile::tempdir().unwrap();
         let address = Location::Directory(directory.path().into()).address().unwrap();
         let repository = Repository::create(address.objects().unwrap(), "password").unwrap();
         let snapshot = upkeep::start(&repository, "test").unwrap().id;
-        let writer = Writer { lock: lock::add(&repository, &Holder::default()).unwrap(), name: "job 1".into() };
+        let writer = Writer { lock: lock::add(&repository, &holder).unwrap(), name: "job 1".into() };
         let ticket = Ticket { address, key: repository.key().clone(), snapshot, writer: Some(writer) };
         Self { directory, repository, ticket }
     }
@@ -32,11 +41,24 @@ impl Volume {
     }
 
     fn open(&self, snapshot: Id) -> Store {
-        Store::open(self.ticket.reach().unwrap(), &Ticket { snapshot, ..self.ticket.clone() }).unwrap()
+        let ticket = Ticket { snapshot, ..self.ticket.clone() };
+        Store::open(ticket.reach().unwrap(), &ticket).unwrap()
     }
 
     fn writer(&self) -> Store {
         self.open(self.ticket.snapshot)
+    }
+
+    fn history(&self) -> History {
+        History::read(&self.repository, history::Pin { snapshot: self.ticket.snapshot, number: 1 }).unwrap()
+    }
+
+    /// Keeps only the newest snapshot.
+    fn prune(&self, is_beside_job: bool) {
+        let history = self.history();
+        let forget = history.older_than_newest(NonZeroUsize::MIN);
+        let prune = Prune { repository: &self.repository, history: &history, forget: &forget, is_beside_job };
+        assert_eq!(prune.run().unwrap(), [""; 0]);
     }
 
     fn packs(&self) -> Vec<PathBuf> {
@@ -57,7 +79,7 @@ fn entry(name: impl Into<Vec<u8>>, kind: Kind) -> Entry {
 }
 
 fn snapshot_of(store: &Store, chunks: Vec<Chunk>) -> anyhow::Result<Id> {
-    store.snapshot(store.write_directory(&[entry("file", Kind::File(chunks))])?)
+    store.save(store.write_directory(&[entry("file", Kind::File(chunks))])?, Retention::UntilPruned)
 }
 
 fn contents(store: &Store, chunks: &[Chunk]) -> Vec<u8> {
@@ -80,10 +102,10 @@ fn entries_come_back_as_they_were_written() {
         entry("links", Kind::Directory(store.write_directory(std::slice::from_ref(&linked)).unwrap())),
         entry(b"\xff\n\\\"", Kind::Symlink(b"/\xfe".into())),
     ];
-    let snapshot = store.snapshot(store.write_directory(&entries).unwrap()).unwrap();
+    let snapshot = store.save(store.write_directory(&entries).unwrap(), Retention::UntilPruned).unwrap();
     let store = volume.open(snapshot);
     assert_eq!(store.list(store.root()).unwrap(), entries);
-    assert_eq!(store.snapshot(store.root()).unwrap(), snapshot);
+    assert_eq!(store.save(store.root(), Retention::UntilPruned).unwrap(), snapshot);
     let Kind::Directory(tree @ Tree { has_hard_links: true, .. }) = entries[3].kind else { panic!("no links") };
     assert_eq!((store.list(tree).unwrap(), entries[2].size()), (vec![linked], 3 * CHUNK_SIZE as u64 + 5));
     for names in [&["."][..], &[".."], &[""], &["a/b"], &["a", "b", "a"]] {
@@ -157,10 +179,10 @@ fn a_writer_without_its_lock_writes_no_snapshot_and_a_reader_nothing() {
     lock::remove(&volume.repository, volume.ticket.writer.as_ref().unwrap().lock).unwrap();
     assert!(cause(snapshot_of(&store, vec![])).contains("job 1 has lost its lock"));
     // A copy from before the job looks just like this, and is not the owner's store.
-    assert!(cause(volume.ticket.reach()).contains("locks/"));
+    assert!(cause(volume.ticket.reach()).contains("only a copy"));
     let reader = Ticket { writer: None, ..volume.ticket.clone() };
     assert!(cause(Store::open(reader.reach().unwrap(), &reader).unwrap().write(b"x")).contains("only for reading"));
-    assert!(cause(Ticket { snapshot: Id::random(), ..reader }.reach()).contains("is missing"));
+    assert!(cause(Ticket { snapshot: Id::random(), ..reader }.reach()).contains("is not there"));
 }
 
 #[test]
@@ -177,13 +199,74 @@ fn two_writers_that_did_not_see_each_other_show() {
 }
 
 #[test]
-fn prune_refuses_a_file_that_it_would_take_for_a_directory() {
+fn prune_tells_a_file_from_a_directory_with_the_same_bytes() {
     let volume = Volume::new();
     let store = volume.writer();
     let chunk = store.write_chunk(b"{\"nodes\":[]}\n \t\t \r\t  \r\t\n").unwrap();
     assert_eq!(chunk.id, store.root().id);
-    snapshot_of(&store, vec![chunk]).unwrap();
-    assert!(cause(upkeep::prune(&volume.repository, &[])).contains("restic prune"));
+    let snapshot = snapshot_of(&store, vec![chunk]).unwrap();
+    volume.prune(false);
+    assert_eq!(volume.open(snapshot).read(&chunk).unwrap().len(), chunk.length as usize);
+}
+
+#[test]
+fn prune_beside_a_job_leaves_what_it_wrote_during_its_last_snapshot_or_used_again() {
+    let volume = Volume::locked_by_job();
+    let store = volume.writer();
+    let [reused, dropped, early, rewritten] = [(); 4].map(|()| noise(1000));
+    for data in [&reused, &dropped, &rewritten] {
+        snapshot_of(&store, store.write(data).unwrap()).unwrap();
+    }
+    let mut chunks = store.write(&early).unwrap();
+    snapshot_of(&store, vec![]).unwrap();
+    chunks.extend(store.write(&reused).unwrap());
+
+    let prunes_lock =
+        lock::add(&volume.repository, &Holder { exclusive: true, token: Id::random(), ..Holder::default() });
+    // A prune that is running has read the claims already, and misses this one.
+    let claims = || fs::read_dir(volume.path("claims")).unwrap().map(|claim| claim.unwrap().path());
+    let seen: Vec<_> = claims().collect();
+    chunks.extend(store.write(&rewritten).unwrap());
+    claims().filter(|claim| !seen.contains(claim)).for_each(|claim| fs::remove_file(claim).unwrap());
+    volume.prune(true);
+    lock::remove(&volume.repository, prunes_lock.unwrap()).unwrap();
+    // Those of `reused`, of `early`, and of the last directory.
+    assert_eq!(volume.packs().len(), 3);
+
+    chunks.extend(store.write(&dropped).unwrap());
+    let snapshot = snapshot_of(&store, chunks.clone()).unwrap();
+    assert_eq!(store.find_missing_data().unwrap(), None);
+    assert!(contents(&volume.open(snapshot), &chunks) == [early, reused, rewritten, dropped].concat());
+    assert_eq!(
+        volume.history().newest(history::Pin { snapshot: volume.ticket.snapshot, number: 1 }).unwrap().id,
+        snapshot
+    );
+}
+
+#[test]
+fn a_lock_that_is_refreshed_stays_its_holders_and_one_that_was_removed_stays_away() {
+    let volume = Volume::locked_by_job();
+    let store = volume.writer();
+    let (old_id, old) = lock::all(&volume.repository).unwrap().remove(0);
+    store.refresh_lock().unwrap();
+    let [(new_id, new)] = &lock::all(&volume.repository).unwrap()[..] else { panic!("there must be one lock") };
+    assert!(*new_id != old_id && new.time > old.time && new.since == Some(old.time));
+    let in_line = snapshot_of(&store, vec![]).unwrap();
+    assert_eq!(store.snapshot_set_aside(), None);
+
+    // A lock that cannot be read at present is not lost.
+    let file = volume.path(&format!("locks/{new_id}"));
+    let sealed = fs::read(&file).unwrap();
+    fs::write(&file, "").unwrap();
+    assert!(cause(snapshot_of(&store, store.write(b"late").unwrap())).contains("has been altered"));
+    fs::write(&file, sealed).unwrap();
+
+    lock::release(&volume.repository, old.token).unwrap();
+    store.refresh_lock().unwrap();
+    assert!(lock::all(&volume.repository).unwrap().is_empty());
+    let aside = snapshot_of(&store, store.write(b"late").unwrap()).unwrap();
+    assert_eq!(store.snapshot_set_aside(), Some(aside));
+    assert_eq!(volume.history().newest_lasting().unwrap().id, in_line);
 }
 
 #[tokio::test]
@@ -203,7 +286,7 @@ async fn a_node_works_through_its_owner_across_a_broken_stream() {
 
     let ((near, far), carrier) = (tokio::io::duplex(1 << 16), relay.clone());
     tokio::spawn(async move { carrier.carry(near).await });
-    tokio::spawn(serve(far, volume.ticket.address.objects().unwrap(), Access::Write));
+    tokio::spawn(serve(far, volume.repository.clone(), Some("job 1".into())));
     let (store, snapshot, chunks) = node.await.unwrap();
     assert!(contents(&volume.open(snapshot), &chunks) == data);
     relay.close();
@@ -211,17 +294,18 @@ async fn a_node_works_through_its_owner_across_a_broken_stream() {
 }
 
 #[tokio::test]
-async fn the_owner_lets_a_reader_write_nothing_and_a_writer_only_add_data() {
-    let volume = Volume::new();
-    for (access, refusal) in [(Access::Read, "may only read"), (Access::Write, "may only add data")] {
+async fn the_owner_lets_a_reader_change_nothing_and_a_writer_remove_no_other_lock() {
+    let volume = Volume::locked_by_job();
+    for (writer, refusal) in [(None, "may only read"), (Some("job 2".to_owned()), "its job's own lock")] {
         let (relay, (near, far), key) = (Relay::default(), tokio::io::duplex(4096), volume.ticket.key.clone());
         let (objects, lock) = (relay.objects(), volume.ticket.writer.as_ref().unwrap().lock);
+        let may_write = writer.is_some();
         tokio::spawn(async move { relay.carry(near).await });
-        tokio::spawn(serve(far, volume.ticket.address.objects().unwrap(), access));
+        tokio::spawn(serve(far, volume.repository.clone(), writer));
         let node = spawn_blocking(move || {
             let repository = Repository::open(objects, &key).unwrap();
-            assert!(cause(lock::add(&repository, &Holder::default())).contains(refusal));
-            assert!(cause(lock::remove(&repository, lock)).contains("removes nothing"));
+            assert_eq!(lock::add(&repository, &Holder::default()).is_ok(), may_write);
+            assert!(cause(lock::remove(&repository, lock)).contains(refusal));
         });
         node.await.unwrap();
     }

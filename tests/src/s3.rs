@@ -1,4 +1,4 @@
-//! A mock of S3 on loopback, with one bucket, `bucket`. Its lists have two keys a page, and it can be made unreliable.
+//! A mock of S3 on loopback, with one bucket, `bucket` or `tenant:bucket`. Its lists have two keys a page.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -11,7 +11,16 @@ pub struct State {
     pub objects: BTreeMap<String, Vec<u8>>,
     /// Every fifth request then fails, in turn with 503, with 500, and with half a reply after it has taken effect.
     pub is_unreliable: bool,
-    pub is_full: bool,
+    /// The most bytes that it holds.
+    capacity: Option<usize>,
+    /// The attribute of a list's root element, if it is not Amazon's.
+    pub namespace: Option<&'static str>,
+    /// A request for an absent key gets 403, as it does from those who may not list the whole bucket.
+    pub hides_absence: bool,
+    /// A key that may be listed but not read.
+    pub forbidden: Option<String>,
+    /// An access key that works besides `owner`. While there is one, any other has expired.
+    pub temporary_key: Option<String>,
     pub faults: usize,
     pub later_pages: usize,
     requests: usize,
@@ -38,6 +47,10 @@ impl S3 {
 
     pub fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap()
+    }
+
+    pub fn endpoint(&self) -> &str {
+        &self.endpoint
     }
 
     /// Gives a command the endpoint and the credentials.
@@ -90,17 +103,34 @@ fn serve(mut output: TcpStream, state: &Mutex<State>) -> io::Result<()> {
 }
 
 impl State {
+    fn size(&self) -> usize {
+        self.objects.values().map(Vec::len).sum()
+    }
+
+    /// Leaves it no byte free.
+    pub fn fill(&mut self) {
+        self.capacity = Some(self.size());
+    }
+
     fn answer(&mut self, request: &str, range: Option<String>, body: Vec<u8>) -> (u16, Vec<u8>) {
         let [method, target, _] = request.split(' ').collect::<Vec<_>>()[..] else { return error(400, "BadRequest") };
         let (path, query) = target.split_once('?').unwrap_or((target, ""));
         let pairs = query.split('&').filter_map(|pair| pair.split_once('='));
         let query: HashMap<_, _> = pairs.map(|(name, value)| (name, decode(value))).collect();
-        if !query.get("X-Amz-Credential").is_some_and(|credential| credential.starts_with("owner/")) {
-            return error(403, "InvalidAccessKeyId");
+        let access_key = query.get("X-Amz-Credential").and_then(|credential| credential.split('/').next());
+        match &self.temporary_key {
+            _ if access_key == Some("owner") => {}
+            Some(key) if access_key == Some(key) => {}
+            Some(_) => return error(400, "ExpiredToken"),
+            None => return error(403, "InvalidAccessKeyId"),
         }
-        let Some(key) = path.strip_prefix("/bucket/").map(decode) else { return error(404, "NoSuchBucket") };
+        let key = path.strip_prefix("/bucket/").or(path.strip_prefix("/tenant%3Abucket/"));
+        let Some(key) = key.map(decode) else { return error(404, "NoSuchBucket") };
+        let is_full = self.capacity.is_some_and(|capacity| self.size() + body.len() > capacity);
         match (method, self.objects.get(&key), range) {
             ("GET", ..) if key.is_empty() => (200, self.list(&query["prefix"], query.get("continuation-token")).into()),
+            ("GET", ..) if self.forbidden.as_ref() == Some(&key) => error(403, "AccessDenied"),
+            ("GET", None, _) if self.hides_absence => error(403, "AccessDenied"),
             ("GET", None, _) => error(404, "NoSuchKey"),
             ("GET", Some(object), None) => (200, object.clone()),
             ("GET", Some(object), Some(range)) => {
@@ -108,7 +138,7 @@ impl State {
                 let part = object.get(first.parse().unwrap()..object.len().min(last.parse::<usize>().unwrap() + 1));
                 part.filter(|part| !part.is_empty()).map_or(error(416, "InvalidRange"), |part| (206, part.into()))
             }
-            ("PUT", ..) if self.is_full => error(507, "InsufficientStorage"),
+            ("PUT", ..) if is_full => error(507, "InsufficientStorage"),
             ("PUT", ..) => {
                 self.objects.insert(key, body);
                 (200, Vec::new())
@@ -124,7 +154,8 @@ impl State {
         self.later_pages += usize::from(after.is_some());
         let rest: Vec<_> =
             self.objects.iter().filter(|(key, _)| key.starts_with(prefix) && Some(*key) > after).collect();
-        let mut xml = String::from(r#"<ListBucketResult xmlns="http://s3.amazonaws.com/doc/2006-03-01/">"#);
+        let namespace = self.namespace.unwrap_or(r#" xmlns="http://s3.amazonaws.com/doc/2006-03-01/""#);
+        let mut xml = format!(r#"<?xml version="1.0" encoding="UTF-8"?><ListBucketResult{namespace}>"#);
         for (key, object) in rest.iter().take(2) {
             xml += &format!("<Contents><Key>{key}</Key><Size>{}</Size></Contents>", object.len());
         }

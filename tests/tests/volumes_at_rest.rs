@@ -189,10 +189,76 @@ fn each_kind_of_damage_is_an_error_that_names_the_file() {
     owner.volume("check store").fails().says("keys/");
     owner.sh("rm -r store; cp -a whole store");
 
-    // The same data is stored again, not taken for present.
+    // No change succeeds while the newest snapshot lacks data, which is stored again rather than taken for present.
     remove(data);
+    owner.volume("put store tree/nothing").fails().says("was saved, but").says(name(data));
     owner.volume("put store tree").succeeds();
     owner.volume("check store").succeeds();
+}
+
+#[test]
+fn a_file_that_is_put_again_mends_every_snapshot_and_prune_keeps_the_good_copy() {
+    let owner = Owner(Sandbox::new());
+    owner.sh("head -c 5000000 /dev/urandom >noise; secmpi volume create store; secmpi volume put store noise");
+    let first = &owner.snapshots()[1];
+    let pack = &owner.files("data")[0];
+    for chunk in 0..4 {
+        flip(pack, (chunk << 20) + 1000);
+    }
+    owner.volume("check store").fails().says("\"/noise\"").says("put again");
+    owner.volume("put store noise again").succeeds();
+    owner.sh(&format!("secmpi volume get store noise old --snapshot {first}; cmp noise old"));
+    owner.volume("check store").succeeds().says(name(pack)).says("prune");
+    owner.volume("prune store").succeeds();
+    owner.volume("check store").succeeds().lacks("altered");
+
+    // Only restic reads a pack's header.
+    let pack = &owner.files("data")[0];
+    flip(pack, pack.metadata().unwrap().len() as usize - 30);
+    owner.volume("check store").succeeds().says(name(pack));
+    owner.volume("prune store").succeeds();
+    owner.volume("check store").succeeds().lacks("altered");
+
+    // What cannot be mended yet is left, so that it can be later.
+    flip(&owner.files("data")[0], 1000);
+    owner.sh("rm -f $(find store/data -size +2M)");
+    owner.volume("prune store").fails().says("is missing");
+    owner.sh(
+        "secmpi volume put store noise; secmpi volume check store; secmpi volume get store again new; cmp noise new",
+    );
+}
+
+#[test]
+fn a_store_at_a_new_address_is_known_by_its_key_and_held_to_its_pin() {
+    let owner = Owner::new();
+    owner.sh("cp -a store old; secmpi volume rm store tree/noise; mv store moved; secmpi volume create other");
+    owner.volume("ls moved").succeeds().says("that you have used as").prints("tree/");
+    owner.volume("ls old").fails().says("rolled back");
+    owner.sh("rm -r moved; mv other moved");
+    owner.volume("ls moved").fails().says("swapped for another");
+}
+
+#[test]
+fn an_interrupted_get_leaves_nothing_in_clear() {
+    let (owner, s3) = (Owner(Sandbox::new()), S3::start());
+    owner.sh("mkdir many out; seq 3000 | split -l 1 -a 4 - many/");
+    for words in ["volume create s3://bucket/a", "volume put s3://bucket/a many"] {
+        s3.adopt(owner.0.secmpi(words)).run().succeeds();
+    }
+    let mut get = s3.adopt(owner.0.secmpi("volume get s3://bucket/a many out")).start();
+    // While the test holds the mock's state, the command gets no answer, and so cannot finish.
+    let interrupt_once_begun = || {
+        let _silent = s3.state();
+        let has_begun = !owner.sh("find out -type f -size +0 | head -1").is_empty();
+        if has_begun {
+            get.interrupt();
+            assert!(eventually(PATIENCE, || owner.sh("ls -A out").is_empty()));
+        }
+        has_begun
+    };
+    assert!(eventually(PATIENCE, interrupt_once_begun));
+    get.finish().fails().says("interrupted");
+    assert!(s3.state().objects.keys().all(|key| !key.contains("/locks/")));
 }
 
 #[test]
@@ -298,6 +364,15 @@ fn stock_restic_checks_and_restores_a_volume_also_after_a_prune() {
 
     // What restic writes is left alone.
     restic("backup more");
+
+    // restic takes a lock for stale if it names this host and a process that has ended, as that of a detached job does.
+    let mut writer = owner.writer();
+    writer.signal(Signal::KILL);
+    writer.finish();
+    restic("unlock");
+    assert_eq!(owner.files("locks").len(), 1);
+    owner.volume("unlock store").succeeds();
+
     // Without an index all data looks unneeded.
     owner.sh("rm store/index/*");
     owner.volume("prune store").fails().says("index");
@@ -316,9 +391,13 @@ fn after_a_full_store_the_last_snapshot_is_whole_and_prune_makes_room() {
         if secmpi volume put store ../large; then exit 1; fi
         secmpi volume check store; secmpi volume prune store; secmpi volume put store ../fits
         cat /dev/zero >rest || secmpi volume get store / ../out
-        cmp ../out/fits ../fits; cat ../out/first; ls ../out";
+        cmp ../out/fits ../fits; cat ../out/first; ls ../out
+        rm rest; secmpi volume rm store fits; cat /dev/zero >rest || true
+        if secmpi volume prune store; then exit 1; fi
+        secmpi volume prune store --keep 1; secmpi volume put store ../fits; secmpi volume check store";
     let outcome = Sandbox::new().command("unshare").args(["-rm", "sh", "-ec", script]).run();
     outcome.succeeds().says("cannot write to the store's data: No space left").prints("first\nfirst\nfits\n");
+    outcome.says("keep fewer snapshots with --keep").prints("removed 3 snapshots and 120");
 }
 
 #[test]
@@ -333,7 +412,7 @@ fn s3_with_paged_lists_and_retried_errors() {
     }
     owner.assert_same_tree("copy");
     s3.state().is_unreliable = false;
-    command("check @").run().succeeds().prints("whole: 3 snapshots");
+    command("check @").run().succeeds().prints("whole: 2 snapshots");
     assert!(s3.state().faults > 10 && s3.state().later_pages > 2);
     assert!(s3.state().objects.keys().all(|key| key.starts_with("a+b/é/") && !key.contains("/locks/")));
 
@@ -341,7 +420,7 @@ fn s3_with_paged_lists_and_retried_errors() {
     command("create s3://absent/a").run().fails().says("NoSuchBucket");
     command("ls @").env("AWS_ACCESS_KEY_ID", "other").run().fails().says("403 InvalidAccessKeyId").lacks("X-Amz");
     command("ls @").env_remove("AWS_SECRET_ACCESS_KEY").run().fails().says("set AWS_SECRET_ACCESS_KEY");
-    s3.state().is_full = true;
+    s3.state().fill();
     command("rm @ tree").run().fails().says("the store is full");
     command("ls @").run().succeeds().prints("tree/");
     s3.state().objects.values_mut().max_by_key(|object| object.len()).unwrap().truncate(100);

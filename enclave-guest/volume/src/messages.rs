@@ -1,6 +1,7 @@
 //! What a node's client and the server say to each other, and the limits of both.
 
 use std::io;
+use std::ops::Range;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
@@ -36,6 +37,10 @@ pub(crate) enum ToServer {
     Cancel(u64),
     /// Every write to this file that was answered early has been sent.
     Shared(Ino),
+    /// Answers the oldest [`ToClient::DropPages`] that is still open.
+    PagesDropped,
+    /// Answers this [`ToClient::Pause`]: all of every write that had begun has been sent.
+    Paused(u64),
     /// The job has no process left on this node.
     Done,
 }
@@ -45,6 +50,11 @@ pub(crate) enum ToClient {
     Answer(u64, Answer),
     /// Another node opens this file.
     Share(Ino),
+    /// Another node has changed these bytes, so the kernel is to write back and drop its pages of them.
+    DropPages(Ino, Range<u64>),
+    /// A snapshot is due: finish the writes that have begun, and begin no other. Pauses are numbered from 1.
+    Pause(u64),
+    Resume,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -84,12 +94,20 @@ pub(crate) enum Request {
         ino: Ino,
         offset: u64,
         size: u32,
+        /// The kernel keeps these pages, and a program may change them through a mapping.
+        may_be_mapped: bool,
     },
     /// Without an offset, it appends.
     Write {
         handle: Handle,
         offset: Option<u64>,
         data: ByteBuf,
+    },
+    /// Whole pages, of which a program has changed some bytes through a mapping.
+    WriteBack {
+        ino: Ino,
+        offset: u64,
+        pages: ByteBuf,
     },
     /// The writer was killed before the last piece of its write, which is to be taken back.
     Abandon(Handle),
@@ -98,7 +116,8 @@ pub(crate) enum Request {
         handle: Handle,
         owner: u64,
     },
-    Sync(Handle),
+    /// Answered once this file or directory is in the store.
+    Sync(Ino),
     Release(Handle),
     Lock {
         handle: Handle,

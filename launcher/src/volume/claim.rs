@@ -28,7 +28,7 @@ pub(super) enum Purpose {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Claim {
-    /// A reader goes without one where it cannot write.
+    /// As it was taken; a refresh gives it another ID. A reader goes without one where it cannot write.
     pub lock: Option<Id>,
     token: Id,
     #[serde(skip)]
@@ -46,16 +46,35 @@ fn sign_of_life(token: Id) -> Result<PathBuf> {
 /// `None` if that cannot be told from here.
 pub(super) fn is_alive(holder: &Holder) -> Option<bool> {
     // A home may be shared by machines that do not share its locks.
-    let path = sign_of_life(holder.token).ok().filter(|_| holder.hostname == hostname())?;
+    let path = sign_of_life(holder.token).ok().filter(|_| holder.host() == hostname())?;
     let is_running = File::open(&path).ok()?.try_lock_shared().is_err();
     let record = PathBuf::from(OsString::from_vec(fs::read(&path).ok()?));
     Some(is_running || record.try_exists().ok()?)
 }
 
-pub(super) fn clear(repository: &Repository, lock: Option<Id>, token: Id) -> Result<()> {
-    lock.map_or(Ok(()), |lock| lock::remove(repository, lock))?;
+fn remove_sign_of_life(token: Id) -> Result<()> {
+    // There is none if the holder was on another machine.
     let _ = fs::remove_file(sign_of_life(token)?);
     Ok(())
+}
+
+/// Removes somebody else's lock.
+pub(super) fn clear(repository: &Repository, lock: Id, token: Id) -> Result<()> {
+    lock::remove(repository, lock)?;
+    remove_sign_of_life(token)
+}
+
+pub(super) fn is_job_writing(repository: &Repository) -> Result<bool> {
+    Ok(lock::all(repository)?.iter().any(|(_, holder)| holder.is_writing_job))
+}
+
+pub(super) fn has_writer(repository: &Repository) -> Result<bool> {
+    Ok(lock::all(repository)?.iter().any(|(_, holder)| holder.writes))
+}
+
+/// For a `prune` that cannot take its lock yet.
+pub(super) fn ensure_prune_may_run(repository: &Repository) -> Result<()> {
+    give_way(repository, &Holder { exclusive: true, token: Id::random(), ..Holder::default() })
 }
 
 impl Claim {
@@ -65,12 +84,14 @@ impl Claim {
             time: SystemTime::now().try_into()?,
             exclusive: purpose == Purpose::Prune,
             writes: purpose != Purpose::Read,
-            hostname: hostname(),
+            is_writing_job: purpose == Purpose::Write && record.is_some(),
             username: std::env::var("USER").unwrap_or_else(|_| rustix::process::getuid().as_raw().to_string()),
             pid: std::process::id(),
             name: Some(name.into()),
             token: Id::random(),
-        };
+            ..Holder::default()
+        }
+        .on_host(&hostname());
         let path = sign_of_life(holder.token)?;
         let show_life = || {
             let mut file = File::create_new(&path)?;
@@ -92,16 +113,26 @@ impl Claim {
     }
 
     pub fn release(&self, repository: &Repository) -> Result<()> {
-        clear(repository, self.lock, self.token)
+        if let Some(lock) = self.lock {
+            // By its ID, it goes even if it cannot be read.
+            lock::remove(repository, lock)?;
+            lock::release(repository, self.token)?;
+        }
+        remove_sign_of_life(self.token)
+    }
+
+    pub fn stands(&self, repository: &Repository) -> Result<bool> {
+        Ok(lock::all(repository)?.iter().any(|(_, holder)| holder.token == self.token))
     }
 }
 
 fn give_way(repository: &Repository, holder: &Holder) -> Result<()> {
     for (lock, other) in lock::all(repository)?.into_iter().filter(|(_, other)| other.token != holder.token) {
         let doing = if other.writes || other.exclusive { "written" } else { "read" };
+        let prunes_beside_job = holder.exclusive && other.is_writing_job;
         match is_alive(&other) {
-            Some(false) => drop(clear(repository, Some(lock), other.token)),
-            _ if !holder.excludes(&other) => {}
+            Some(false) => drop(clear(repository, lock, other.token)),
+            _ if prunes_beside_job || !holder.excludes(&other) => {}
             Some(true) => bail!("it is being {doing} by {other}: wait for that, or end it (a job with `secmpi stop`)"),
             None => {
                 bail!("it is being {doing} by {other}: wait for that, or if it is dead, use `secmpi volume unlock`")

@@ -13,7 +13,7 @@ use super::claim::{self, Purpose};
 use super::known::{self, Known};
 use super::opened::Volume;
 use super::put::Source;
-use super::{get, path, show};
+use super::{get, path, prune, show};
 use crate::console::{self, counted, note};
 
 #[derive(clap::Args)]
@@ -86,7 +86,7 @@ pub(crate) enum Command {
         #[arg(long, value_name = "COUNT")]
         keep: Option<NonZeroUsize>,
     },
-    /// Remove the locks of dead jobs and commands; a holder that lives can then write no snapshot
+    /// Remove the locks of dead jobs and commands; a job that lives then sets its work aside
     Unlock(Store),
     /// Back up a volume's key, or share it
     #[command(subcommand)]
@@ -134,7 +134,7 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
         Command::Snapshots(store) => store.with(snapshots),
         Command::Revert { store, snapshot } => store.with(|volume| revert(volume, &snapshot)),
         Command::Check(store) => store.with(check),
-        Command::Prune { store, keep } => store.with(|volume| prune(volume, keep)),
+        Command::Prune { store, keep } => store.with(|volume| print([prune::prune(volume, keep)?])),
         Command::Unlock(store) => store.with(unlock),
         Command::Key(KeyCommand::Export { store, file }) if file.as_os_str() == "-" => {
             print([Known::find(&store.store)?.exported()?])
@@ -194,8 +194,8 @@ fn put(volume: &Volume, store: &Location, local: &Path, path: &Path) -> Result<(
 
 fn list(volume: &Volume, path: &Path, version: &Version) -> Result<()> {
     let entries = volume.read("ls", version.snapshot.as_deref(), |store| {
-        let entry = path::find(store, path)?;
-        if let Kind::Directory(tree) = entry.kind { path::list(store, tree, path) } else { Ok(vec![entry]) }
+        let entry = path::find(&store, path)?;
+        if let Kind::Directory(tree) = entry.kind { path::list(&store, tree, path) } else { Ok(vec![entry]) }
     })?;
     print(entries.iter().map(show::entry))
 }
@@ -209,8 +209,8 @@ fn remove(volume: &Volume, path: &Path) -> Result<()> {
 /// After a rollback it still shows what is left, for `revert` to choose from.
 fn snapshots(volume: &Volume) -> Result<()> {
     match volume.history() {
-        Ok((history, _)) => print(history.0.iter().map(show::snapshot)),
-        Err(error) => print(volume.unchecked_history()?.0.iter().map(show::snapshot)).and(Err(error)),
+        Ok((history, _)) => print(history.snapshots.iter().map(show::snapshot)),
+        Err(error) => print(volume.unchecked_history()?.snapshots.iter().map(show::snapshot)).and(Err(error)),
     }
 }
 
@@ -218,7 +218,7 @@ fn revert(volume: &Volume, prefix: &str) -> Result<()> {
     volume.while_locked(Purpose::Write, "revert", |_| {
         let history = volume.unchecked_history()?;
         let chosen = history.find(prefix)?;
-        path::list(&volume.store(chosen.id, None)?, chosen.root, "/".as_ref())?;
+        path::list(&volume.store(chosen, None)?, chosen.root, "/".as_ref())?;
         let (pin, name) = (Known::load(volume.id)?.pin, format!("revert to {:.8}", chosen.id));
         volume.pin(history.conclude(&volume.repository, pin, chosen.root, &name)?.id).map(|new| pinned(&new))
     })
@@ -227,25 +227,23 @@ fn revert(volume: &Volume, prefix: &str) -> Result<()> {
 fn check(volume: &Volume) -> Result<()> {
     volume.while_locked(Purpose::Read, "check", |_| {
         let (history, newest) = volume.history()?;
-        let faults = upkeep::check(&volume.repository, &history.0)?;
-        faults.iter().for_each(note);
-        ensure!(faults.is_empty(), "it is damaged: {}", counted(faults.len(), "fault"));
-        print([format!("the volume is whole: {}, up to {:.8}", counted(history.0.len(), "snapshot"), newest.id)])
-    })
-}
-
-fn prune(volume: &Volume, keep: Option<NonZeroUsize>) -> Result<()> {
-    volume.while_locked(Purpose::Prune, "prune", |_| {
-        let (repository, (history, newest)) = (&volume.repository, volume.history()?);
-        let forget = &history.0[..keep.map_or(0, |keep| history.0.len().saturating_sub(keep.get()))];
-        if !forget.is_empty() {
-            volume.pin(history.conclude(repository, newest.pin(), newest.root, "prune")?.id)?;
+        let findings = upkeep::check(&volume.repository, &history.snapshots)?;
+        for damage in &findings.harmless {
+            note(format_args!(
+                "{damage}, but no snapshot has lost anything by that; `secmpi volume prune` replaces it"
+            ));
         }
-        let before = upkeep::size(repository)?;
-        upkeep::prune(repository, forget)?;
-        let after = upkeep::size(repository)?;
-        let (snapshots, freed) = (counted(forget.len(), "snapshot"), before.saturating_sub(after));
-        print([format!("removed {snapshots} and {freed} bytes; {after} bytes remain")])
+        findings.faults.iter().for_each(note);
+        ensure!(
+            findings.faults.is_empty(),
+            "it is damaged: {}. A file that you put again is mended in every snapshot",
+            counted(findings.faults.len(), "fault")
+        );
+        print([format!(
+            "the volume is whole: {}, up to {:.8}",
+            counted(history.snapshots.len(), "snapshot"),
+            newest.id
+        )])
     })
 }
 
@@ -253,7 +251,7 @@ fn unlock(volume: &Volume) -> Result<()> {
     let locks = lock::all(&volume.repository)?;
     let (living, others): (Vec<_>, _) = locks.iter().partition(|(_, holder)| claim::is_alive(holder) == Some(true));
     for (lock, holder) in others {
-        claim::clear(&volume.repository, Some(*lock), holder.token)?;
+        claim::clear(&volume.repository, *lock, holder.token)?;
         note(format_args!("removed the lock of {holder}"));
     }
     if let Some((_, holder)) = living.first() {

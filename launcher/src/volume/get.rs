@@ -15,10 +15,14 @@ use rustix::fs::{AtFlags, CWD, FileType, Mode, RenameFlags, Timespec, Timestamps
 use rustix::io::Errno;
 use secmpi_store::{Chunk, Entry, Kind, Store};
 
+use super::interrupt::Interrupts;
 use super::{parallel, path};
 
 /// Without the set-ID bits, which would lend the owner's rights to whatever a job wrote.
 const KEPT_BITS: u32 = 0o1777;
+
+/// How often the removal of a partial copy is begun again, because a thread has added a file meanwhile.
+const REMOVAL_ATTEMPTS: usize = 100;
 
 struct Item {
     /// In the volume.
@@ -51,6 +55,9 @@ fn write_file(store: &Store, chunks: &[Chunk], path: &Path, parts_at_once: usize
     let parts: Vec<_> = chunks.iter().copied().map(&mut place).collect();
     file.set_len(end)?;
     parts.into_par_iter().with_min_len(parts_at_once).try_for_each(|(start, chunk)| {
+        if chunk.is_hole() {
+            return Ok(());
+        }
         let bytes = store.read(&chunk)?;
         let is_hole = bytes.iter().all(|&byte| byte == 0);
         anyhow::Ok(if is_hole { Ok(()) } else { file.write_all_at(&bytes, start) }?)
@@ -105,48 +112,76 @@ fn below(store: &Store, directory: &Item) -> Result<Vec<Item>> {
     Ok(path::children(store, &directory.entry, &directory.source)?.into_iter().map(item).collect())
 }
 
-pub(super) fn get(store: &Store, source: &Path, local: &Path) -> Result<()> {
-    let (receiver, mut pending) = destination(store, source, local)?;
-    let tops: Vec<_> = pending.iter().map(|item| item.target.clone()).collect();
+fn failed(item: &Item) -> String {
+    format!("cannot get {:?}", item.source)
+}
+
+/// After an interrupt, the threads that fill it are still at work.
+fn remove_partial(partial: &Path) -> io::Result<()> {
+    for _ in 1..REMOVAL_ATTEMPTS {
+        match fs::remove_dir_all(partial) {
+            Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => {}
+            outcome => return outcome,
+        }
+    }
+    fs::remove_dir_all(partial)
+}
+
+pub(super) fn get(store: Store, source: &Path, local: &Path) -> Result<()> {
+    let (receiver, items) = destination(&store, source, local)?;
+    let tops: Vec<_> = items.iter().map(|item| item.target.clone()).collect();
     tops.iter().try_for_each(|top| ensure_free(&receiver.join(top)))?;
+
+    let interrupts = Interrupts::catch()?;
     let mut builder = tempfile::Builder::new();
     let partial = builder.prefix(".secmpi-partial-").permissions(Permissions::from_mode(0o700)).tempdir_in(&receiver);
-    let partial = partial.with_context(|| format!("cannot write in {receiver:?}"))?;
-    let failed = |item: &Item| format!("cannot get {:?}", item.source);
+    let partial = partial.with_context(|| format!("cannot write in {receiver:?}"))?.keep();
+    let copied = interrupts.run({
+        let partial = partial.clone();
+        move || copy(&store, items, &partial)
+    });
+    let outcome = copied.and_then(|directories| move_into_place(&partial, &receiver, &tops, &directories));
+    let removed = remove_partial(&partial).with_context(|| format!("cannot remove {partial:?}"));
+    outcome.and(removed)
+}
 
+/// Copies `pending` and all below into `partial`. Returns the directories, which lack their modes and times as yet.
+fn copy(store: &Store, mut pending: Vec<Item>, partial: &Path) -> Result<Vec<Item>> {
     let (mut directories, mut files, mut links) = (Vec::new(), Vec::<Item>::new(), Vec::new());
     let mut first_names = HashMap::new();
     while let Some(item) = pending.pop() {
         let first = item.entry.hard_link.map(|link| *first_names.entry(link.id).or_insert(files.len()));
         if let Kind::Directory(_) = item.entry.kind {
-            fs::create_dir(partial.path().join(&item.target)).with_context(|| failed(&item))?;
+            fs::create_dir(partial.join(&item.target)).with_context(|| failed(&item))?;
             pending.extend(below(store, &item)?);
             directories.push(item);
         } else if let Some(first) = first.and_then(|first| files.get(first)).filter(|f| f.entry.kind == item.entry.kind)
         {
-            links.push((partial.path().join(&first.target), item));
+            links.push((partial.join(&first.target), item));
         } else {
             files.push(item);
         }
     }
-    let make = |item: &Item, parts| {
-        make(store, &item.entry, &partial.path().join(&item.target), parts).with_context(|| failed(item))
-    };
+    let make =
+        |item: &Item, parts| make(store, &item.entry, &partial.join(&item.target), parts).with_context(|| failed(item));
     parallel::each_file(&files, |item| item.entry.size(), make)?;
     for (first, item) in links {
-        fs::hard_link(first, partial.path().join(&item.target)).with_context(|| failed(&item))?;
+        fs::hard_link(first, partial.join(&item.target)).with_context(|| failed(&item))?;
     }
     // Also where a network file system tells of a failed write.
-    rustix::fs::syncfs(File::open(partial.path())?).with_context(|| format!("cannot write in {receiver:?}"))?;
+    rustix::fs::syncfs(File::open(partial)?).with_context(|| format!("cannot write in {partial:?}"))?;
+    Ok(directories)
+}
 
+fn move_into_place(partial: &Path, receiver: &Path, tops: &[PathBuf], directories: &[Item]) -> Result<()> {
     // A directory must be writable to be moved, so the top ones get their modes afterwards. Until then only their owner
     // may enter them.
     let (top, deeper): (Vec<_>, Vec<_>) = directories.iter().rev().partition(|item| item.target.iter().count() == 1);
     let finish = |base: &Path, item: &Item| set_attributes(&base.join(&item.target), &item.entry).context(failed(item));
-    deeper.iter().try_for_each(|item| finish(partial.path(), item))?;
+    deeper.iter().try_for_each(|item| finish(partial, item))?;
     for item in &top {
-        fs::set_permissions(partial.path().join(&item.target), Permissions::from_mode(0o700))?;
+        fs::set_permissions(partial.join(&item.target), Permissions::from_mode(0o700))?;
     }
-    tops.iter().try_for_each(|top| rename_to_free(&partial.path().join(top), &receiver.join(top)))?;
-    top.iter().try_for_each(|item| finish(&receiver, item))
+    tops.iter().try_for_each(|top| rename_to_free(&partial.join(top), &receiver.join(top)))?;
+    top.iter().try_for_each(|item| finish(receiver, item))
 }

@@ -7,10 +7,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use secmpi_store::history::Pin;
-use secmpi_store::{Id, Key, Location};
+use secmpi_store::{Id, Key, Location, Repository};
 use serde::{Deserialize, Serialize};
 
 use secmpi_config::json_file;
+
+use crate::console::note;
 
 const VERSION: u64 = 1;
 
@@ -23,7 +25,7 @@ pub(super) struct Known {
     /// With this, stock restic gets the key out of the store.
     pub restic_password: String,
     pub pin: Pin,
-    /// A store is found by where it is, never by what it says: it might have been swapped for another of the owner's.
+    /// Where it has been seen. No other volume is accepted there: a store might be swapped for another of the owner's.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     stores: Vec<Location>,
 }
@@ -78,22 +80,37 @@ impl Known {
         Self::read(&path(volume)?)
     }
 
+    /// The volume that was seen in `store` before. At a new address, it is the one whose key fits.
     pub fn find(store: &Location) -> Result<Self> {
         let (mut volumes, mut errors) = all()?;
-        let by_name = volumes.iter().position(|known| known.stores.contains(store));
-        let by_link = || {
-            let is_there = |known: &Self| known.stores.iter().any(|other| is_same_directory(store, other));
-            volumes.iter().position(is_there).filter(|_| errors.is_empty())
-        };
-        match by_name.or_else(by_link) {
-            Some(index) => Ok(volumes.swap_remove(index)),
-            None => Err(errors.pop().unwrap_or_else(|| {
-                anyhow!(
-                    "you have no key for {store}: make a volume with `secmpi volume create`, or, if it is another's \
-                     or has moved, use `secmpi volume key import`"
-                )
-            })),
+        if let Some(index) = volumes.iter().position(|known| known.stores.contains(store)) {
+            return Ok(volumes.swap_remove(index));
         }
+        // The file that cannot be read may be the one that names this store.
+        if let Some(error) = errors.pop() {
+            return Err(error);
+        }
+        let is_there = |known: &Self| known.stores.iter().any(|other| is_same_directory(store, other));
+        if let Some(index) = volumes.iter().position(is_there) {
+            return Ok(volumes.swap_remove(index));
+        }
+
+        let keys = volumes.iter().map(|known| &known.key);
+        let fitting =
+            Repository::find_key(&store.address()?.objects()?, keys).with_context(|| format!("volume {store}"))?;
+        let index = fitting.with_context(|| {
+            format!(
+                "you have no key for {store}: make a volume with `secmpi volume create`, or, if it is another's, use \
+                 `secmpi volume key import`"
+            )
+        })?;
+        let known = volumes.swap_remove(index);
+        if let Some(earlier) = known.stores.last() {
+            note(format_args!("{store} holds the volume that you have used as {earlier}"));
+        }
+        let volume = known.volume;
+        known.keep(store, &exclude_others()?)?;
+        Self::load(volume)
     }
 
     fn save(&self) -> Result<()> {

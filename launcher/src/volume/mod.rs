@@ -3,11 +3,13 @@
 mod claim;
 mod commands;
 mod get;
+mod interrupt;
 mod known;
 mod lease;
 mod opened;
 mod parallel;
 mod path;
+mod prune;
 mod put;
 mod show;
 

@@ -28,5 +28,11 @@ pub(super) fn entry(entry: &Entry) -> String {
 }
 
 pub(super) fn snapshot(snapshot: &Snapshot) -> String {
-    format!("{:.8}  {:>5}  {:.0}  {}", snapshot.id, snapshot.number, snapshot.time, text(snapshot.name.as_bytes()))
+    let Snapshot { id, number, time, .. } = snapshot;
+    let remark = match (snapshot.is_aside, snapshot.is_commit) {
+        (true, _) => " (set aside)",
+        (false, true) => " (fsync)",
+        (false, false) => "",
+    };
+    format!("{id:.8}  {number:>5}  {time:.0}  {}{remark}", text(snapshot.name.as_bytes()))
 }

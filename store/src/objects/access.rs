@@ -28,7 +28,7 @@ impl Objects {
     pub(crate) fn find(&self, name: Name) -> Result<Option<Vec<u8>>> {
         let bytes = self.fetch(name, None)?;
         let is_whole = name.class == Class::Config || bytes.as_ref().is_none_or(|bytes| Id::of(bytes) == name.id);
-        ensure!(is_whole, "the store's file {name} has been altered");
+        ensure!(is_whole, altered(name));
         Ok(bytes)
     }
 
@@ -62,6 +62,10 @@ impl Objects {
     pub(crate) fn remove(&self, name: Name) -> Result<()> {
         self.backend.remove(name).with_context(|| format!("cannot remove the store's file {name}"))
     }
+}
+
+pub(crate) fn altered(name: Name) -> String {
+    format!("the store's file {name} has been altered")
 }
 
 pub(crate) fn missing(name: Name) -> String {

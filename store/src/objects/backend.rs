@@ -23,6 +23,10 @@ pub(crate) enum Class {
     Pack,
     /// Files on their way to their place, which restic does not look at.
     Temporary,
+    /// An empty file with the ID of a pack that a job uses again, so that `prune` leaves that pack.
+    Claim,
+    /// What the snapshots followed that `prune` has removed.
+    Lineage,
 }
 
 impl Class {
@@ -35,6 +39,8 @@ impl Class {
             Self::Index => "index",
             Self::Pack => "data",
             Self::Temporary => "tmp",
+            Self::Claim => "claims",
+            Self::Lineage => "lineage",
         }
     }
 

@@ -10,8 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use super::access::Objects;
 use super::backend::Class;
+use super::credentials::{self, Credentials};
 use super::directory::Directory;
-use super::s3::{Login, Patience, Place, S3};
+use super::s3::{Patience, Place, S3, Signer};
 use crate::id::Id;
 
 /// A directory or `s3://BUCKET/PREFIX`, in a form that means the same wherever it is used later. It holds no secret.
@@ -20,10 +21,6 @@ use crate::id::Id;
 pub enum Location {
     Directory(PathBuf),
     S3(Place),
-}
-
-fn variable(name: &str) -> Option<String> {
-    Some(std::env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
 /// Links stay as they are, where `..` allows: whoever holds the storage can point them elsewhere.
@@ -49,10 +46,12 @@ impl FromStr for Location {
             return absolute(text.as_ref()).map(Self::Directory);
         };
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
-        ensure!(!bucket.is_empty() && bucket.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c)), FORMS);
+        // Ceph names another tenant's bucket as `tenant:bucket`.
+        ensure!(!bucket.is_empty() && bucket.chars().all(|c| c.is_ascii_alphanumeric() || "-._:".contains(c)), FORMS);
         let parts = prefix.split('/').filter(|part| !part.is_empty());
         ensure!(parts.clone().all(|part| !matches!(part, "." | "..")), "a prefix in S3 cannot hold . or ..");
-        let endpoint = variable("AWS_ENDPOINT_URL_S3").or_else(|| variable("AWS_ENDPOINT_URL"));
+        let endpoint = credentials::endpoint()?;
+        ensure!(endpoint.is_some() || !bucket.contains(':'), "{bucket} is no bucket of Amazon's: set AWS_ENDPOINT_URL");
         Ok(Self::S3(Place {
             bucket: bucket.into(),
             prefix: parts.map(|part| format!("{part}/")).collect(),
@@ -71,22 +70,15 @@ impl fmt::Display for Location {
 }
 
 impl Location {
-    /// Credentials come from the environment and nowhere else.
+    /// Finds the owner's credentials, if the store needs any.
     pub fn address(&self) -> Result<Address> {
-        let required = |name| variable(name).with_context(|| format!("{self} needs credentials: set {name}"));
-        Ok(Address(match self {
-            Self::Directory(path) => Way::Directory(path.clone()),
-            Self::S3(place) => {
-                let region = variable("AWS_REGION").or_else(|| variable("AWS_DEFAULT_REGION"));
-                let login = Login {
-                    region: region.unwrap_or("us-east-1".into()),
-                    key: required("AWS_ACCESS_KEY_ID")?,
-                    secret: required("AWS_SECRET_ACCESS_KEY")?,
-                    token: variable("AWS_SESSION_TOKEN"),
-                };
-                Way::S3(place.clone(), login)
-            }
-        }))
+        let place = match self {
+            Self::Directory(path) => return Ok(Address(Way::Directory(path.clone()))),
+            Self::S3(place) => place.clone(),
+        };
+        let found = credentials::current(None).with_context(|| format!("{self} needs credentials"))?;
+        let lasting = Some(found).filter(|found| !found.are_temporary());
+        Ok(Address(Way::S3 { place, region: credentials::region()?, lasting, is_at_owner: true }))
     }
 }
 
@@ -97,7 +89,15 @@ pub struct Address(Way);
 #[derive(Clone, Serialize, Deserialize)]
 enum Way {
     Directory(PathBuf),
-    S3(Place, Login),
+    S3 {
+        place: Place,
+        region: String,
+        /// For a node. It gets no temporary ones, which would leave it with data that it cannot store.
+        lasting: Option<Credentials>,
+        /// False once this has been sent to a node, which must not look for credentials of its own.
+        #[serde(skip)]
+        is_at_owner: bool,
+    },
 }
 
 impl Address {
@@ -112,15 +112,23 @@ impl Address {
     fn objects_with(&self, patience: Patience) -> Result<Objects> {
         Ok(match &self.0 {
             Way::Directory(path) => Objects::new(Directory(path.clone())),
-            Way::S3(place, login) => Objects::new(S3::new(place, login, patience)?),
+            Way::S3 { place, region, is_at_owner: true, .. } => {
+                Objects::new(S3::new(place, region, Signer::Owner, patience)?)
+            }
+            Way::S3 { place, region, lasting, .. } => {
+                let lasting =
+                    lasting.clone().context("your credentials are temporary, and only your machine can renew them")?;
+                Objects::new(S3::new(place, region, Signer::Node(lasting), patience)?)
+            }
         })
     }
 
     pub(crate) fn reach(&self, snapshot: Id, lock: Option<Id>) -> Result<Objects> {
         let probe = self.objects_with(Patience::PROBE)?;
-        probe.read(Class::Snapshot.name(snapshot))?;
+        let sees = |name| anyhow::Ok(probe.find(name)?.is_some());
+        ensure!(sees(Class::Snapshot.name(snapshot))?, "the store is not there on that node");
         if let Some(lock) = lock {
-            probe.read(Class::Lock.name(lock))?;
+            ensure!(sees(Class::Lock.name(lock))?, "that node has only a copy of the store");
             let trial = Class::Temporary.name(Id::random());
             probe.write(trial, Bytes::new())?;
             probe.remove(trial)?;

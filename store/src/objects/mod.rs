@@ -2,6 +2,7 @@
 
 mod access;
 mod backend;
+mod credentials;
 mod directory;
 mod location;
 pub(crate) mod relay;
@@ -9,7 +10,7 @@ pub(crate) mod rustic;
 mod s3;
 
 pub use access::Objects;
-pub(crate) use access::missing;
+pub(crate) use access::{altered, missing};
 pub use backend::is_full;
 pub(crate) use backend::{Class, Name};
 pub use location::{Address, Location};

@@ -8,7 +8,7 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, mpsc};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow};
 use bytes::Bytes;
 use futures_util::future::try_join;
 use secmpi_proto::frame;
@@ -29,6 +29,7 @@ enum Request {
     List(Class),
     Read(Name, Option<Range<u64>>),
     Write(Name),
+    Remove(Name),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -160,33 +161,51 @@ impl Backend for Relay {
         self.call(Request::Write(name), bytes).map(drop)
     }
 
-    fn remove(&self, _: Name) -> Result<()> {
-        bail!("a node removes nothing from a store")
+    fn remove(&self, name: Name) -> Result<()> {
+        self.call(Request::Remove(name), Bytes::new()).map(drop)
     }
 }
 
-/// What the owner lets a node do. None may remove or change a file.
+/// What a job does with its volume.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Access {
     Read,
     Write,
 }
 
-fn answer(objects: &Objects, access: Access, request: Request, body: Vec<u8>) -> Result<Option<Vec<u8>>> {
+/// What a node asks to do to a store.
+pub(crate) enum Change<'a> {
+    Add(Name, &'a [u8]),
+    Remove(Name),
+}
+
+fn answer(
+    objects: &Objects,
+    permit: &impl Fn(Change) -> Result<()>,
+    request: Request,
+    body: Vec<u8>,
+) -> Result<Option<Vec<u8>>> {
     match request {
         Request::List(class) => Ok(Some(frame::encode(&objects.backend.list(class)?))),
         Request::Read(name, range) => objects.backend.read(name, range),
         Request::Write(name) => {
-            ensure!(access == Access::Write, "this job may only read the volume");
-            let is_data = matches!(name.class, Class::Pack | Class::Index | Class::Snapshot);
-            ensure!(is_data && Id::of(&body) == name.id, "a node may only add data, under its hash");
+            permit(Change::Add(name, &body))?;
             objects.backend.write(name, body.into()).map(|()| Some(Vec::new()))
+        }
+        Request::Remove(name) => {
+            permit(Change::Remove(name))?;
+            objects.backend.remove(name).map(|()| Some(Vec::new()))
         }
     }
 }
 
-/// The owner's end: answers a [`Relay`] until its stream ends.
-pub async fn serve(stream: impl AsyncRead + AsyncWrite, objects: Objects, access: Access) -> io::Result<()> {
+/// The owner's end: answers a [`Relay`] until its stream ends, and makes the changes that `permit` passes.
+pub(crate) async fn serve(
+    stream: impl AsyncRead + AsyncWrite,
+    objects: Objects,
+    permit: impl Fn(Change) -> Result<()> + Send + Sync + 'static,
+) -> io::Result<()> {
+    let permit = Arc::new(permit);
     let (mut input, mut output) = tokio::io::split(stream);
     let (started, mut answers) = tokio::sync::mpsc::channel(PARALLEL);
     let requests = async move {
@@ -195,8 +214,8 @@ pub async fn serve(stream: impl AsyncRead + AsyncWrite, objects: Objects, access
                 Err(error) if error.kind() == ErrorKind::UnexpectedEof => break,
                 received => received?,
             };
-            let objects = objects.clone();
-            place.send(tokio::task::spawn_blocking(move || answer(&objects, access, request, body)));
+            let (objects, permit) = (objects.clone(), permit.clone());
+            place.send(tokio::task::spawn_blocking(move || answer(&objects, &*permit, request, body)));
         }
         Ok(())
     };

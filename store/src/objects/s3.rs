@@ -14,10 +14,12 @@ use ureq::http::{Method, Request, Response};
 use ureq::tls::{Certificate, TlsConfig};
 
 use super::backend::{Backend, Class, MAX_OBJECT, Name};
+use super::credentials::{self, Credentials};
 use crate::id::Id;
 
 /// Covers every attempt at a request.
 const SIGNED_FOR: Duration = Duration::from_secs(6 * 3600);
+const AMAZON_NAMESPACE: &str = "http://s3.amazonaws.com/doc/2006-03-01/";
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy)]
@@ -43,19 +45,42 @@ pub struct Place {
     pub endpoint: Option<String>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Login {
-    pub region: String,
-    pub key: String,
-    pub secret: String,
-    pub token: Option<String>,
+/// Whose credentials sign the requests.
+pub(super) enum Signer {
+    /// They are looked up on this machine, and again when they expire.
+    Owner,
+    Node(Credentials),
+}
+
+impl Signer {
+    fn credentials(&self, refused: Option<&Credentials>) -> Result<Credentials> {
+        match self {
+            Self::Owner => credentials::current(refused),
+            Self::Node(credentials) => Ok(credentials.clone()),
+        }
+    }
+}
+
+fn for_signing(credentials: &Credentials) -> rusty_s3::Credentials {
+    let (key, secret) = (&credentials.access_key_id, &credentials.secret_access_key);
+    match &credentials.session_token {
+        Some(token) => rusty_s3::Credentials::new_with_token(key, secret, token),
+        None => rusty_s3::Credentials::new(key, secret),
+    }
+}
+
+/// rusty-s3 reads a list only in Amazon's XML namespace. Google has another, and some servers have none.
+fn in_amazon_namespace(page: &str) -> Option<String> {
+    let (_, from_root) = page.split_once("<ListBucketResult")?;
+    let (_, contents) = from_root.split_once('>')?;
+    Some(format!(r#"<ListBucketResult xmlns="{AMAZON_NAMESPACE}">{contents}"#))
 }
 
 pub(super) struct S3 {
     agent: ureq::Agent,
     bucket: Bucket,
     prefix: String,
-    credentials: rusty_s3::Credentials,
+    signer: Signer,
     attempts: u32,
 }
 
@@ -80,7 +105,8 @@ fn body(reply: Response<Vec<u8>>) -> Result<Vec<u8>> {
         (301 | 307, _) | (_, "AuthorizationQueryParametersError") => "; set AWS_REGION to the bucket's region",
         (_, "NoSuchBucket") => "; make the bucket first",
         _ if is_full(&reply) => "; the store is full",
-        (400..=403, _) => "; check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_SESSION_TOKEN and their rights",
+        (_, "ExpiredToken") => "; renew your credentials, and for a job run `secmpi attach` with the new ones",
+        (400..=403, _) => "; check your AWS credentials and their rights",
         _ => "",
     };
     let kind = if is_full(&reply) { ErrorKind::StorageFull } else { ErrorKind::Other };
@@ -89,13 +115,13 @@ fn body(reply: Response<Vec<u8>>) -> Result<Vec<u8>> {
 }
 
 impl S3 {
-    pub fn new(place: &Place, login: &Login, patience: Patience) -> Result<Self> {
-        let Login { region, key, secret, token } = login.clone();
+    pub fn new(place: &Place, region: &str, signer: Signer, patience: Patience) -> Result<Self> {
         let endpoint = place.endpoint.clone().unwrap_or_else(|| format!("https://s3.{region}.amazonaws.com"));
         // Amazon's certificates cover no bucket with a dot in its name.
         let is_host = place.endpoint.is_none() && !place.bucket.contains('.');
         let style = if is_host { UrlStyle::VirtualHost } else { UrlStyle::Path };
-        let bucket = endpoint.parse().ok().and_then(|url| Bucket::new(url, style, place.bucket.clone(), region).ok());
+        let name = place.bucket.clone();
+        let bucket = endpoint.parse().ok().and_then(|url| Bucket::new(url, style, name, region.to_owned()).ok());
         let bucket =
             bucket.with_context(|| format!("{endpoint} is no endpoint: give one such as https://HOST:PORT"))?;
 
@@ -113,20 +139,64 @@ impl S3 {
             .timeout_recv_response(Some(patience.reply))
             .timeout_recv_body(Some(patience.body))
             .tls_config(tls.build());
-        let credentials = match token {
-            Some(token) => rusty_s3::Credentials::new_with_token(key, secret, token),
-            None => rusty_s3::Credentials::new(key, secret),
-        };
         let prefix = place.prefix.clone();
-        Ok(Self { agent: config.build().into(), bucket, prefix, credentials, attempts: patience.attempts })
+        Ok(Self { agent: config.build().into(), bucket, prefix, signer, attempts: patience.attempts })
     }
 
     fn key(&self, name: Name) -> String {
         format!("{}{name}", self.prefix)
     }
 
+    /// Sends the request that `sign` makes. If its credentials are refused and there are newer ones, it is sent again.
+    fn call(
+        &self,
+        method: Method,
+        sign: impl Fn(&rusty_s3::Credentials) -> String,
+        range: Option<&Range<u64>>,
+        body: &[u8],
+    ) -> Result<Response<Vec<u8>>> {
+        let credentials = self.signer.credentials(None)?;
+        let reply = self.send(method.clone(), &sign(&for_signing(&credentials)), range, body)?;
+        let may_have_expired = matches!(reply.status().as_u16(), 400..=403) && code(&reply) != "AccessDenied";
+        if !may_have_expired {
+            return Ok(reply);
+        }
+        match self.signer.credentials(Some(&credentials))? {
+            renewed if renewed != credentials => self.send(method, &sign(&for_signing(&renewed)), range, body),
+            _ => Ok(reply),
+        }
+    }
+
+    /// Every key that begins with `prefix`, with its object's size.
+    fn list_keys(&self, prefix: &str) -> Result<Vec<(String, u64)>> {
+        let mut keys = Vec::new();
+        let mut tokens: Vec<String> = Vec::new();
+        loop {
+            let sign = |credentials: &rusty_s3::Credentials| {
+                let mut action = self.bucket.list_objects_v2(Some(credentials));
+                action.with_prefix(prefix);
+                if let Some(token) = tokens.last() {
+                    action.with_continuation_token(token.as_str());
+                }
+                action.sign(SIGNED_FOR).into()
+            };
+            let page = body(self.call(Method::GET, sign, None, &[])?)?;
+            let page = in_amazon_namespace(&String::from_utf8_lossy(&page)).context("that is no S3 list")?;
+            let page = ListObjectsV2::parse_response(&page).context("that is no S3 list")?;
+            keys.extend(page.contents.into_iter().filter_map(|object| Some((object.key, object.size?))));
+            let Some(token) = page.next_continuation_token.filter(|token| !token.is_empty()) else { return Ok(keys) };
+            ensure!(!tokens.contains(&token), "S3's list goes round in a circle");
+            tokens.push(token);
+        }
+    }
+
+    /// Without the right to list the whole bucket, a request for an absent key is refused like a forbidden one.
+    fn is_absent(&self, key: &str) -> bool {
+        self.list_keys(key).is_ok_and(|keys| keys.iter().all(|(listed, _)| listed != key))
+    }
+
     /// A signed URL grants access, so no error shows one.
-    fn call(&self, method: Method, url: &str, range: Option<&Range<u64>>, body: &[u8]) -> Result<Response<Vec<u8>>> {
+    fn send(&self, method: Method, url: &str, range: Option<&Range<u64>>, body: &[u8]) -> Result<Response<Vec<u8>>> {
         let once = || {
             let mut request = Request::builder().method(&method).uri(url);
             if let Some(range) = range {
@@ -163,41 +233,36 @@ fn is_lasting(error: &ureq::Error) -> bool {
 
 impl Backend for S3 {
     fn list(&self, class: Class) -> Result<Vec<(Id, u64)>> {
-        let mut action = self.bucket.list_objects_v2(Some(&self.credentials));
-        action.with_prefix(format!("{}{}/", self.prefix, class.path()));
-        let (mut list, mut tokens) = (Vec::new(), std::collections::HashSet::new());
-        loop {
-            let page = body(self.call(Method::GET, action.sign(SIGNED_FOR).as_str(), None, &[])?)?;
-            let page = ListObjectsV2::parse_response(&String::from_utf8_lossy(&page)).context("that is no S3 list")?;
-            list.extend(page.contents.iter().filter_map(|object| {
-                let id = object.key.rsplit('/').next()?.parse().ok()?;
-                // Another store may lie below this one's prefix.
-                (object.key == self.key(class.name(id))).then_some((id, object.size?))
-            }));
-            let Some(token) = page.next_continuation_token else { return Ok(list) };
-            ensure!(tokens.insert(token.clone()), "S3's list goes round in a circle");
-            action.with_continuation_token(token);
-        }
+        let file = |(key, size): (String, u64)| {
+            let id = key.rsplit('/').next()?.parse().ok()?;
+            // Another store may lie below this one's prefix.
+            (key == self.key(class.name(id))).then_some((id, size))
+        };
+        Ok(self.list_keys(&format!("{}{}/", self.prefix, class.path()))?.into_iter().filter_map(file).collect())
     }
 
     fn read(&self, name: Name, range: Option<Range<u64>>) -> Result<Option<Vec<u8>>> {
-        let url = self.bucket.get_object(Some(&self.credentials), &self.key(name)).sign(SIGNED_FOR);
-        let reply = self.call(Method::GET, url.as_str(), range.as_ref(), &[])?;
+        let key = self.key(name);
+        let sign = |credentials: &_| self.bucket.get_object(Some(credentials), &key).sign(SIGNED_FOR).into();
+        let reply = self.call(Method::GET, sign, range.as_ref(), &[])?;
         match reply.status().as_u16() {
             404 if code(&reply) != "NoSuchBucket" => Ok(None),
+            403 if code(&reply) == "AccessDenied" && self.is_absent(&key) => Ok(None),
             416 => Ok(Some(Vec::new())),
             _ => body(reply).map(Some),
         }
     }
 
     fn write(&self, name: Name, bytes: Bytes) -> Result<()> {
-        let url = self.bucket.put_object(Some(&self.credentials), &self.key(name)).sign(SIGNED_FOR);
-        body(self.call(Method::PUT, url.as_str(), None, &bytes)?).map(drop)
+        let key = self.key(name);
+        let sign = |credentials: &_| self.bucket.put_object(Some(credentials), &key).sign(SIGNED_FOR).into();
+        body(self.call(Method::PUT, sign, None, &bytes)?).map(drop)
     }
 
     fn remove(&self, name: Name) -> Result<()> {
-        let url = self.bucket.delete_object(Some(&self.credentials), &self.key(name)).sign(SIGNED_FOR);
-        let reply = self.call(Method::DELETE, url.as_str(), None, &[])?;
+        let key = self.key(name);
+        let sign = |credentials: &_| self.bucket.delete_object(Some(credentials), &key).sign(SIGNED_FOR).into();
+        let reply = self.call(Method::DELETE, sign, None, &[])?;
         if code(&reply) == "NoSuchKey" { Ok(()) } else { body(reply).map(drop) }
     }
 }

@@ -5,25 +5,24 @@ use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::SystemTime;
 
 use fuser::{
     BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, Generation, INodeNo, InitFlags, KernelConfig, LockOwner,
-    Notifier, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry,
+    OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry,
     ReplyLock, ReplyOpen, ReplyStatfs, ReplyWrite, Request as Caller, RequestId, TimeOrNow, WriteFlags,
 };
-use tokio::runtime::Handle as Runtime;
 use tokio::sync::Semaphore;
 
 use super::ahead::{MAX_WINDOWS, Read, WINDOW};
-use super::link::{Link, locked};
+use super::link::{Link, Write, WriteReply, locked};
+use super::page_cache::PageCache;
 use super::reading::{Listing, list_rest, read_from_server, read_from_windows, show};
 use super::replies::{BLOCK, absent, expect_reply, file_attr};
-use super::threads::Threads;
 use crate::messages::{
     Attributes, Changes, Handle, Kind, Lock, MAX_FILE, MAX_NAME, Name, PIECE, Place, Replace, Reply, Request, ToServer,
-    When,
+    When, writes,
 };
 
 /// Inode numbers are never used twice.
@@ -34,9 +33,7 @@ const ROOM: u64 = 1 << 50;
 pub(super) struct Client {
     link: Arc<Mutex<Link>>,
     owner: Owner,
-    threads: Threads,
-    pub notifier: Arc<OnceLock<Notifier>>,
-    runtime: Runtime,
+    page_cache: PageCache,
     windows: Arc<Semaphore>,
     /// Each open directory as it was when it was last read from its beginning.
     listings: Mutex<HashMap<Handle, Listing>>,
@@ -52,11 +49,12 @@ fn place(parent: INodeNo, name: &OsStr) -> Place {
 fn open_flags(
     link: &mut Link,
     handle: Handle,
+    flags: i32,
     attributes: &Attributes,
     is_alone: bool,
     has_writers: bool,
 ) -> FopenFlags {
-    link.opened(handle, attributes, is_alone, !has_writers);
+    link.opened(handle, writes(flags), attributes, is_alone, !has_writers);
     let mut flags = FopenFlags::empty();
     flags.set(FopenFlags::FOPEN_DIRECT_IO, has_writers);
     flags.set(FopenFlags::FOPEN_KEEP_CACHE, !link.has_old_pages(attributes));
@@ -64,10 +62,10 @@ fn open_flags(
 }
 
 impl Client {
-    pub fn new(link: Arc<Mutex<Link>>, uid: u32, gid: u32, threads: Threads) -> Self {
-        let (notifier, listings, lock_waits) = Default::default();
+    pub fn new(link: Arc<Mutex<Link>>, uid: u32, gid: u32, page_cache: PageCache) -> Self {
+        let (listings, lock_waits) = Default::default();
         let (owner, windows) = (Owner { uid, gid }, Arc::new(Semaphore::new(MAX_WINDOWS)));
-        Self { link, owner, threads, notifier, runtime: Runtime::current(), windows, listings, lock_waits }
+        Self { link, owner, page_cache, windows, listings, lock_waits }
     }
 
     fn link(&self) -> MutexGuard<'_, Link> {
@@ -99,25 +97,33 @@ impl Client {
 
     /// What follows a lock or a sync: from here on the program sees what others have written, in its mappings too.
     fn refresh(&self, reply: ReplyEmpty) -> impl FnOnce(&mut Link, Result<Reply, Errno>) + use<> {
-        let (notifier, runtime) = (self.notifier.clone(), self.runtime.clone());
+        let page_cache = self.page_cache.clone();
         move |link, answer| {
             expect_reply!(answer, reply, Reply::Attributes(found) => {
                 if !link.has_old_pages(&found) {
                     return reply.ok();
                 }
-                // The kernel first writes back what is dirty, and those writes must be served meanwhile.
-                runtime.spawn_blocking(move || {
-                    notifier.get().map(|notifier| notifier.inval_inode(INodeNo(found.ino), 0, 0));
-                    reply.ok();
-                });
+                page_cache.drop_pages(found.ino, None, || reply.ok());
             })
         }
+    }
+
+    /// What the program changed in a mapping under the lock must reach the server before another node gets the lock.
+    fn unlock(&self, INodeNo(ino): INodeNo, request: Request, reply: ReplyEmpty) {
+        let shares_mapping = self.link().files.get(&ino).is_some_and(|file| file.may_be_mapped && !file.is_alone);
+        if !shares_mapping {
+            return self.for_nothing(request, reply);
+        }
+        let link = self.link.clone();
+        self.page_cache.drop_pages(ino, None, move || {
+            locked(&link).call(request, |_, answer| expect_reply!(answer, reply, _ => reply.ok()));
+        });
     }
 
     fn lock(&self, caller: &Caller, ino: INodeNo, handle: Handle, lock: Lock, waits: bool, reply: ReplyEmpty) {
         let request = Request::Lock { handle, lock, waits };
         if lock.kind == libc::F_UNLCK {
-            return self.for_nothing(request, reply);
+            return self.unlock(ino, request, reply);
         }
         let (mut link, lock_waits, id) = (self.link(), self.lock_waits.clone(), caller.request_id());
         link.files.entry(ino.0).and_modify(|file| file.has_locked = true);
@@ -245,7 +251,7 @@ impl Filesystem for Client {
         let handle = link.new_id();
         link.call(Request::Open { ino: ino.0, handle, flags }, move |link, answer| {
             expect_reply!(answer, reply, Reply::Opened { attributes, is_alone, has_writers } => {
-                reply.opened(FileHandle(handle), open_flags(link, handle, &attributes, is_alone, has_writers))
+                reply.opened(FileHandle(handle), open_flags(link, handle, flags, &attributes, is_alone, has_writers))
             })
         });
     }
@@ -266,7 +272,7 @@ impl Filesystem for Client {
         let handle = link.new_id();
         link.call(Request::Create { place: place(parent, name), mode, handle, flags }, move |link, answer| {
             expect_reply!(answer, reply, Reply::Opened { attributes, is_alone, has_writers } => {
-                let flags = open_flags(link, handle, &attributes, is_alone, has_writers);
+                let flags = open_flags(link, handle, flags, &attributes, is_alone, has_writers);
                 reply.created(&attributes.lease, &file_attr(&attributes, owner), GENERATION, FileHandle(handle), flags)
             })
         });
@@ -280,14 +286,23 @@ impl Filesystem for Client {
         offset: u64,
         size: u32,
         _: OpenFlags,
-        _: Option<LockOwner>,
+        process: Option<LockOwner>,
         reply: ReplyData,
     ) {
         let (link, read) = (&mut *self.link(), Read { offset, size, reply });
+        // Only a read that bypasses the page cache is made for a process.
+        let fills_page_cache = process.is_none();
+        if fills_page_cache && let Some(file) = link.files.get_mut(&ino).filter(|file| file.writable_handles > 0) {
+            file.may_be_mapped = true;
+            return read_from_server(link, ino, read, true);
+        }
         let ahead = link.handles.get_mut(&handle).and_then(|opened| opened.ahead.as_mut());
-        let Some((ahead, file)) = ahead.zip(link.files.get(&ino)) else { return read_from_server(link, ino, read) };
+        let Some((ahead, file)) = ahead.zip(link.files.get(&ino)) else {
+            return read_from_server(link, ino, read, false);
+        };
         for index in ahead.add(read, file.size, &self.windows) {
-            link.call(Request::Read { ino, offset: index * WINDOW, size: WINDOW as u32 }, move |link, answer| {
+            let request = Request::Read { ino, offset: index * WINDOW, size: WINDOW as u32, may_be_mapped: false };
+            link.call(request, move |link, answer| {
                 let data = if let Ok(Reply::Data(data)) = answer { Some(data.into_vec()) } else { None };
                 read_from_windows(link, ino, handle, Some((index, data)));
             });
@@ -298,7 +313,7 @@ impl Filesystem for Client {
     fn write(
         &self,
         caller: &Caller,
-        _: INodeNo,
+        INodeNo(ino): INodeNo,
         FileHandle(handle): FileHandle,
         offset: u64,
         data: &[u8],
@@ -310,18 +325,20 @@ impl Filesystem for Client {
         if offset + data.len() as u64 > MAX_FILE {
             return reply.error(Errno::EFBIG);
         }
-        let appends = flags & libc::O_APPEND != 0 && !origin.contains(WriteFlags::FUSE_WRITE_CACHE);
-        let mut link = self.link();
-        // A kill can cut a piece short, so that it looks like the last. And processes may share a handle.
-        let killed = link.abandon_if(handle, |(thread, _)| {
-            (thread != caller.pid() || data.len() < PIECE) && self.threads.is_being_killed(thread)
-        });
-        if killed == Some(caller.pid()) {
-            return reply.error(Errno::EINTR);
+        let length = data.len() as u32;
+        if origin.contains(WriteFlags::FUSE_WRITE_CACHE) {
+            let request = Request::WriteBack { ino, offset, pages: data.to_vec().into() };
+            self.link().call(request, move |_, answer| expect_reply!(answer, reply, _ => reply.written(length)));
+            return;
         }
-        let writer = (data.len() == PIECE).then_some((caller.pid(), process));
-        link.handles.entry(handle).and_modify(|opened| opened.writer = writer);
-        link.write(handle, (!appends).then_some(offset), data, reply);
+        self.link().write(Write {
+            offset,
+            data: data.to_vec(),
+            appends: flags & libc::O_APPEND != 0,
+            is_synchronous: flags & libc::O_DSYNC != 0,
+            process,
+            reply: WriteReply { handle, thread: caller.pid(), length, kernel: reply },
+        });
     }
 
     fn fallocate(
@@ -351,18 +368,28 @@ impl Filesystem for Client {
     ) {
         let conclude = move |link: &mut Link, answer: Result<Reply, Errno>| expect_reply!(answer.and(link.error_of(handle)), reply, () => reply.ok());
         let mut link = self.link();
-        link.abandon_if(handle, |(_, process)| process == Some(owner) && self.threads.is_being_killed(caller.pid()));
+        link.abandon_if_killed(handle, |_, process| (process == Some(owner)).then_some(caller.pid()));
         let is_behind = link.handles.get(&handle).is_some_and(|opened| opened.unconfirmed > 0);
         if is_behind || link.files.get(&ino.0).is_some_and(|file| file.has_locked) {
-            link.call(Request::Close { handle, owner: owner.0 }, conclude);
+            link.call_for(caller.pid(), Request::Close { handle, owner: owner.0 }, conclude);
         } else {
             conclude(&mut link, Ok(Reply::Done));
         }
     }
 
-    fn fsync(&self, _: &Caller, _: INodeNo, FileHandle(handle): FileHandle, _: bool, reply: ReplyEmpty) {
+    fn fsync(&self, caller: &Caller, ino: INodeNo, FileHandle(handle): FileHandle, _: bool, reply: ReplyEmpty) {
         let refresh = self.refresh(reply);
-        self.link().call(Request::Sync(handle), move |link, answer| refresh(link, link.error_of(handle).and(answer)));
+        let mut link = self.link();
+        // The kernel lets no write to the file run during an `fsync`.
+        link.write_calls.remove(&handle);
+        link.call_for(caller.pid(), Request::Sync(ino.0), move |link, answer| {
+            refresh(link, link.error_of(handle).and(answer))
+        });
+    }
+
+    fn fsyncdir(&self, caller: &Caller, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        let request = Request::Sync(ino.0);
+        self.link().call_for(caller.pid(), request, |_, answer| expect_reply!(answer, reply, _ => reply.ok()));
     }
 
     fn release(

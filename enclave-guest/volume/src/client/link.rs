@@ -3,59 +3,97 @@
 //! All of it is behind one lock. Requests leave in the order in which the kernel made them, and each answer is acted on
 //! before the next is read, so nothing here is ever older than an answer that the kernel has.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use fuser::{Errno, LockOwner, ReplyWrite};
 use secmpi_proto::frame::encode;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::ahead::Ahead;
-use crate::messages::{Answer, Attributes, Handle, Ino, Reply, Request, Time, ToClient, ToServer};
-
-/// The most bytes of writes that were answered early and that the server has not confirmed.
-const MAX_BEHIND: usize = 8 << 20;
-/// What a write costs beyond its bytes.
-const OVERHEAD: usize = 256;
+use super::threads::Threads;
+use super::write_call::WriteCall;
+use crate::messages::{Answer, Attributes, Handle, Ino, Reply, Request, Time, ToServer};
 
 type Then = Box<dyn FnOnce(&mut Link, Result<Reply, Errno>) + Send>;
 
-/// A thread, and its process.
-type Writer = (u32, Option<LockOwner>);
+/// A request that the server has yet to answer.
+struct Call {
+    sent: Instant,
+    /// The thread that waits for it, if it may have to wait for the store.
+    thread: Option<u32>,
+    then: Then,
+}
+
+/// A piece of a program's `write`.
+pub(super) struct Write {
+    pub offset: u64,
+    pub data: Vec<u8>,
+    pub appends: bool,
+    /// `O_SYNC` or `O_DSYNC`.
+    pub is_synchronous: bool,
+    pub process: Option<LockOwner>,
+    pub reply: WriteReply,
+}
+
+pub(super) struct WriteReply {
+    pub handle: Handle,
+    pub thread: u32,
+    pub length: u32,
+    pub kernel: ReplyWrite,
+}
+
+/// The server waits for an instant at which no write is half done.
+pub(super) struct Pause {
+    /// Its number, until this node has confirmed it.
+    pub unconfirmed: Option<u64>,
+    /// The writes that have begun since.
+    pub held: Vec<Write>,
+}
 
 pub(super) struct Link {
     /// `None` once the server is gone.
     outbox: Option<UnboundedSender<(Vec<u8>, ())>>,
     last_id: u64,
-    calls: HashMap<u64, (Instant, Then)>,
+    calls: HashMap<u64, Call>,
+    pub threads: Threads,
     pub files: HashMap<Ino, File>,
     pub handles: HashMap<Handle, Opened>,
     /// The version of each file that the kernel may have pages of.
     cached: HashMap<Ino, Time>,
-    behind: usize,
-    /// Writes that are answered once there is less `behind`.
-    held_back: VecDeque<(ReplyWrite, u32)>,
+    /// The kernel lets only one write to a file run at a time.
+    pub write_calls: HashMap<Handle, WriteCall>,
+    pub pause: Option<Pause>,
+    /// Of writes that were answered early, and that the server has not confirmed.
+    pub bytes_behind: usize,
+    /// Writes that are answered once there are fewer `bytes_behind`.
+    pub throttled: Vec<WriteReply>,
 }
 
 #[derive(Default)]
 pub(super) struct File {
     handles: usize,
+    pub writable_handles: usize,
     pub version: Time,
     pub size: u64,
-    is_alone: bool,
+    /// No other node has it open.
+    pub is_alone: bool,
     pub has_locked: bool,
+    /// The kernel has read pages of it while it was open for writing.
+    pub may_be_mapped: bool,
 }
 
 pub(super) struct Opened {
     pub ino: Ino,
+    is_writable: bool,
     /// `None` where reads bypass the page cache.
     pub ahead: Option<Ahead>,
     pub unconfirmed: usize,
     /// Of a write that was answered early. It stays, since the file has a gap.
     pub error: Option<Errno>,
-    /// Of a write that may have more pieces.
-    pub writer: Option<Writer>,
+    /// The thread and process of a write that the server can still take back.
+    pub long_writer: Option<(u32, Option<LockOwner>)>,
 }
 
 pub(super) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -63,9 +101,20 @@ pub(super) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Link {
-    pub fn new(outbox: UnboundedSender<(Vec<u8>, ())>) -> Self {
-        let (calls, files, handles, cached, held_back) = Default::default();
-        Self { outbox: Some(outbox), last_id: 0, calls, files, handles, cached, behind: 0, held_back }
+    pub fn new(outbox: UnboundedSender<(Vec<u8>, ())>, threads: Threads) -> Self {
+        Self {
+            outbox: Some(outbox),
+            last_id: 0,
+            calls: HashMap::new(),
+            threads,
+            files: HashMap::new(),
+            handles: HashMap::new(),
+            cached: HashMap::new(),
+            write_calls: HashMap::new(),
+            pause: None,
+            bytes_behind: 0,
+            throttled: Vec::new(),
+        }
     }
 
     pub fn new_id(&mut self) -> u64 {
@@ -86,7 +135,7 @@ impl Link {
     ) -> u64 {
         let id = self.new_id();
         if self.outbox.is_some() {
-            self.calls.insert(id, (Instant::now(), Box::new(then)));
+            self.calls.insert(id, Call { sent: Instant::now(), thread: None, then: Box::new(then) });
             self.tell(&ToServer::Call(id, request));
         } else {
             then(self, Err(Errno::EIO));
@@ -94,18 +143,30 @@ impl Link {
         id
     }
 
-    pub fn receive(&mut self, message: ToClient) {
-        match message {
-            ToClient::Answer(id, answer) => self.answer(id, answer),
-            ToClient::Share(ino) => {
-                self.files.entry(ino).and_modify(|file| file.is_alone = false);
-                self.tell(&ToServer::Shared(ino));
-            }
+    /// A call that may wait for the store, and that ends with `EINTR` if `thread` is killed meanwhile.
+    pub fn call_for(
+        &mut self,
+        thread: u32,
+        request: Request,
+        then: impl FnOnce(&mut Self, Result<Reply, Errno>) + Send + 'static,
+    ) {
+        let id = self.call(request, then);
+        if let Some(call) = self.calls.get_mut(&id) {
+            call.thread = Some(thread);
         }
     }
 
-    fn answer(&mut self, id: u64, mut answer: Answer) {
-        let Some((sent, then)) = self.calls.remove(&id) else { return };
+    /// Ends the calls of threads that have waited this long and are being killed. The server still carries them out.
+    pub fn release_killed_callers(&mut self, waited: Duration) {
+        let is_killed = |call: &Call| call.thread.is_some_and(|thread| self.threads.is_being_killed(thread));
+        let ended: Vec<_> = self.calls.extract_if(|_, call| call.sent.elapsed() > waited && is_killed(call)).collect();
+        for (_, call) in ended {
+            (call.then)(self, Err(Errno::EINTR));
+        }
+    }
+
+    pub fn answer(&mut self, id: u64, mut answer: Answer) {
+        let Some(Call { sent, then, .. }) = self.calls.remove(&id) else { return };
         match &mut answer {
             Ok(Reply::Attributes(attributes) | Reply::Opened { attributes, .. }) => {
                 attributes.lease = attributes.lease.saturating_sub(sent.elapsed());
@@ -121,15 +182,25 @@ impl Link {
     pub fn close(&mut self) {
         self.outbox = None;
         self.files.values_mut().for_each(|file| file.is_alone = false);
-        std::mem::take(&mut self.calls).into_values().for_each(|(_, then)| then(self, Err(Errno::EIO)));
+        std::mem::take(&mut self.calls).into_values().for_each(|call| (call.then)(self, Err(Errno::EIO)));
     }
 
-    pub fn opened(&mut self, handle: Handle, attributes: &Attributes, is_alone: bool, is_cached: bool) {
+    pub fn opened(
+        &mut self,
+        handle: Handle,
+        is_writable: bool,
+        attributes: &Attributes,
+        is_alone: bool,
+        is_cached: bool,
+    ) {
         let file = self.files.entry(attributes.ino).or_default();
-        (file.handles, file.is_alone) = (file.handles + 1, is_alone);
+        file.handles += 1;
+        file.writable_handles += usize::from(is_writable);
+        file.is_alone = is_alone;
         file.learn(attributes);
         let ahead = is_cached.then(Ahead::default);
-        self.handles.insert(handle, Opened { ino: attributes.ino, ahead, unconfirmed: 0, error: None, writer: None });
+        let opened = Opened { ino: attributes.ino, is_writable, ahead, unconfirmed: 0, error: None, long_writer: None };
+        self.handles.insert(handle, opened);
     }
 
     /// Whether the kernel's pages of a file are of an older version. The caller has them dropped.
@@ -138,55 +209,21 @@ impl Link {
     }
 
     pub fn release(&mut self, handle: Handle) {
-        if let Some(Opened { ino, .. }) = self.handles.remove(&handle)
-            && self.files.entry(ino).and_modify(|file| file.handles -= 1).or_default().handles == 0
+        self.write_calls.remove(&handle);
+        if let Some(opened) = self.handles.remove(&handle)
+            && let Some(file) = self.files.get_mut(&opened.ino)
         {
-            self.files.remove(&ino);
+            file.handles -= 1;
+            file.writable_handles -= usize::from(opened.is_writable);
+            if file.handles == 0 {
+                self.files.remove(&opened.ino);
+            }
         }
         self.call(Request::Release(handle), |_, _| {});
     }
 
     pub fn error_of(&self, handle: Handle) -> Result<(), Errno> {
         self.handles.get(&handle).and_then(|opened| opened.error).map_or(Ok(()), Err)
-    }
-
-    /// Has the handle's unfinished write taken back, if `is_killed` says so of its writer. Returns that thread.
-    pub fn abandon_if(&mut self, handle: Handle, is_killed: impl FnOnce(Writer) -> bool) -> Option<u32> {
-        let (thread, _) = self.handles.get_mut(&handle)?.writer.take_if(|writer| is_killed(*writer))?;
-        self.call(Request::Abandon(handle), |_, _| {});
-        Some(thread)
-    }
-
-    pub fn write(&mut self, handle: Handle, offset: Option<u64>, data: &[u8], reply: ReplyWrite) {
-        let Some(opened) = self.handles.get_mut(&handle) else { return reply.error(Errno::EBADF) };
-        if let Some(error) = opened.error {
-            return reply.error(error);
-        }
-        let (length, cost) = (data.len() as u32, data.len() + OVERHEAD);
-        let request = Request::Write { handle, offset, data: data.to_vec().into() };
-        if !self.files.get(&opened.ino).is_some_and(|file| file.is_alone) {
-            self.call(request, move |_, answer| match answer {
-                Ok(_) => reply.written(length),
-                Err(error) => reply.error(error),
-            });
-            return;
-        }
-        opened.unconfirmed += 1;
-        self.behind += cost;
-        if self.behind <= MAX_BEHIND {
-            reply.written(length)
-        } else {
-            self.held_back.push_back((reply, length))
-        }
-        self.call(request, move |link, answer| {
-            if let Some(opened) = link.handles.get_mut(&handle) {
-                (opened.unconfirmed, opened.error) = (opened.unconfirmed - 1, opened.error.or(answer.err()));
-            }
-            link.behind -= cost;
-            if link.behind <= MAX_BEHIND {
-                link.held_back.drain(..).for_each(|(reply, length)| reply.written(length));
-            }
-        });
     }
 }
 

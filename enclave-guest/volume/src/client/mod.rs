@@ -2,36 +2,32 @@
 
 mod ahead;
 mod fuse;
+mod inbox;
 mod link;
+mod page_cache;
 mod reading;
 mod replies;
 mod threads;
+mod write_call;
+mod writes;
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 
 use fuser::{Config, Session, SessionACL};
-use secmpi_proto::frame::receive;
 use tokio::io::{AsyncRead, AsyncWrite, BufReader};
 use tokio::sync::mpsc::unbounded_channel;
 use tokio::task::spawn_blocking;
 
 use self::fuse::Client;
+use self::inbox::Inbox;
 use self::link::{Link, locked};
+use self::page_cache::PageCache;
 use self::threads::Threads;
 use crate::messages::{ToServer, pump};
 
 pub struct Mount(Arc<Mutex<Link>>);
-
-/// However the stream's task ends, no process is left waiting.
-struct Closing(Arc<Mutex<Link>>);
-
-impl Drop for Closing {
-    fn drop(&mut self) {
-        locked(&self.0).close();
-    }
-}
 
 impl Mount {
     /// Serves the file system that was mounted with `device`, in which all belongs to `uid` and `gid`.
@@ -45,25 +41,23 @@ impl Mount {
         stream: S,
     ) -> io::Result<(Self, impl Future<Output = ()>)> {
         let (outbox, queue) = unbounded_channel();
-        let link = Arc::new(Mutex::new(Link::new(outbox)));
-        let (closing, client) = (Closing(link.clone()), Client::new(link.clone(), uid, gid, Threads(processes)));
-        let notifier = client.notifier.clone();
+        let link = Arc::new(Mutex::new(Link::new(outbox, Threads::new(processes))));
+        let (page_cache, page_worker) = PageCache::new();
+        let inbox = Inbox::new(link.clone(), page_cache.clone());
+        let client = Client::new(link.clone(), uid, gid, page_cache);
         let session = spawn_blocking(|| Session::from_fd(client, device, SessionACL::All, Config::default())).await??;
-        notifier.get_or_init(|| session.notifier());
+        page_worker.start(session.notifier())?;
         // It ends with the sandbox's mounts.
         std::thread::Builder::new().name("secmpi-volume".into()).spawn(|| session.run())?;
         let carry = async move {
             let (input, output) = tokio::io::split(stream);
-            let mut input = BufReader::with_capacity(64 << 10, input);
-            let listen = async {
-                while let Ok(message) = receive(&mut input).await {
-                    locked(&closing.0).receive(message);
-                }
+            let ending = tokio::select! {
+                ending = inbox.listen(BufReader::with_capacity(64 << 10, input)) => ending,
+                ending = pump(queue, output) => ending,
+                () = inbox.confirm_pauses() => Ok(()),
+                () = inbox.release_killed_threads() => Ok(()),
             };
-            tokio::select! {
-                () = listen => {}
-                _ = pump(queue, output) => {}
-            }
+            tracing::debug!("the stream to the volume's server has ended: {ending:?}");
         };
         Ok((Self(link), carry))
     }

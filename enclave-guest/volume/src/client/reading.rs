@@ -13,9 +13,9 @@ use crate::messages::{Handle, Ino, Kind, Name, Reply, Request};
 
 pub(super) type Listing = Arc<Mutex<Vec<(Name, Ino, Kind)>>>;
 
-pub(super) fn read_from_server(link: &mut Link, ino: Ino, Read { offset, size, reply }: Read) {
+pub(super) fn read_from_server(link: &mut Link, ino: Ino, Read { offset, size, reply }: Read, may_be_mapped: bool) {
     link.call(
-        Request::Read { ino, offset, size },
+        Request::Read { ino, offset, size, may_be_mapped },
         |_, answer| expect_reply!(answer, reply, Reply::Data(data) => reply.data(&data)),
     );
 }
@@ -27,7 +27,7 @@ pub(super) fn read_from_windows(link: &mut Link, ino: Ino, handle: Handle, arriv
     if let Some((index, data)) = arrived {
         ahead.arrived(index, data.map(|data| (file.version, data)));
     }
-    ahead.serve(file.version).into_iter().for_each(|read| read_from_server(link, ino, read));
+    ahead.serve(file.version).into_iter().for_each(|read| read_from_server(link, ino, read, false));
 }
 
 pub(super) fn list_rest(link: &mut Link, ino: Ino, after: Name, listing: Listing, offset: u64, reply: ReplyDirectory) {

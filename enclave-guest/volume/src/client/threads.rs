@@ -2,8 +2,11 @@
 
 use std::fs::File;
 use std::io::Read;
+use std::num::NonZeroUsize;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
 
+use lru::LruCache;
 use rustix::fs::{Mode, OFlags, openat};
 
 /// In the flags of a thread that a signal is ending.
@@ -11,14 +14,41 @@ const PF_SIGNALED: u64 = 0x400;
 /// The places of its flags and its pending signals in `stat`, after its name.
 const FLAGS: usize = 6;
 const PENDING: usize = 28;
+const MAX_OPEN_FILES: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 
-pub(super) struct Threads(pub OwnedFd);
+pub(super) struct Threads {
+    proc: OwnedFd,
+    /// The `io` files of the threads that wrote last, since each write needs a look at one.
+    io_files: LruCache<u32, File>,
+}
+
+fn read_write_count(io_file: &File) -> Option<u64> {
+    let mut text = [0; 256];
+    let length = io_file.read_at(&mut text, 0).ok()?;
+    str::from_utf8(&text[..length]).ok()?.lines().find_map(|line| line.strip_prefix("syscw: "))?.parse().ok()
+}
 
 impl Threads {
+    pub fn new(proc: OwnedFd) -> Self {
+        Self { proc, io_files: LruCache::new(MAX_OPEN_FILES) }
+    }
+
+    /// How many of a thread's `write` calls have returned. `None` if it has ended, or Linux does not say.
+    pub fn finished_writes(&mut self, id: u32) -> Option<u64> {
+        if let Some(count) = self.io_files.get(&id).and_then(read_write_count) {
+            return Some(count);
+        }
+        // The file at the top counts for the whole process.
+        let io_file = openat(&self.proc, format!("{id}/task/{id}/io"), OFlags::CLOEXEC, Mode::empty()).ok()?.into();
+        let count = read_write_count(&io_file);
+        self.io_files.put(id, io_file);
+        count
+    }
+
     /// The kernel does not say that it has given a write up, so this is the only sign.
     pub fn is_being_killed(&self, id: u32) -> bool {
         let look = || {
-            let file = openat(&self.0, format!("{id}/stat"), OFlags::CLOEXEC, Mode::empty()).ok()?;
+            let file = openat(&self.proc, format!("{id}/stat"), OFlags::CLOEXEC, Mode::empty()).ok()?;
             let mut stat = Vec::new();
             File::from(file).read_to_end(&mut stat).ok()?;
             let stat = String::from_utf8_lossy(&stat);

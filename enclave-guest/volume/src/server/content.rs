@@ -25,7 +25,9 @@ impl Content {
     pub fn stored(memory: &Rc<Memory>, chunks: Vec<Chunk>) -> Self {
         let mut content = Self::default();
         for chunk in chunks {
-            content.blocks.insert(content.size, Block::new(memory, Data::Stored(chunk)));
+            if !chunk.is_hole() {
+                content.blocks.insert(content.size, Block::new(memory, Data::Stored(chunk)));
+            }
             content.size += u64::from(chunk.length);
         }
         content

@@ -4,15 +4,20 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
-use secmpi_store::{self as store, Chunk, Entry, HardLink, Id, Store};
+use secmpi_store::{self as store, Chunk, Entry, HardLink, Id, Retention, Store};
 
 use super::blocks::{Block, Data};
 use super::content::Content;
 use super::tree::{Body, Tree};
 use crate::messages::{Ino, ROOT};
 
-/// Each changed directory, before those below it. A file's bytes are an `F`.
-pub(super) struct Cut<F = Content>(Vec<Changed<F>>);
+/// A file's bytes are an `F`.
+pub(super) struct Cut<F = Content> {
+    /// Each changed directory, before those below it.
+    changed: Vec<Changed<F>>,
+    /// The top directory, if nothing has changed.
+    saved_root: Option<store::Tree>,
+}
 
 struct Changed<F> {
     ino: Ino,
@@ -64,15 +69,11 @@ impl Cut {
             }
             all.push(Changed { ino, changes: directory.changes, entries });
         }
-        Self(all)
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        Self { changed: all, saved_root: tree.saved(ROOT) }
     }
 
     pub fn dirty_blocks(&self) -> impl Iterator<Item = Rc<Block>> {
-        let entries = self.0.iter().flat_map(|changed| &changed.entries);
+        let entries = self.changed.iter().flat_map(|changed| &changed.entries);
         let files =
             entries.filter_map(|(_, missing)| if let Missing::File(file) = missing { Some(file) } else { None });
         files.flat_map(|file| file.blocks.values()).filter(|block| block.is_dirty()).cloned()
@@ -85,14 +86,12 @@ impl Cut {
             Missing::Directory(ino) => (entry, Missing::Directory(ino)),
             Missing::File(content) => (entry, Missing::File(Chunks::of(&content))),
         };
-        let all = self.0.into_iter();
-        Cut(all
-            .map(|Changed { ino, changes, entries }| Changed {
-                ino,
-                changes,
-                entries: entries.into_iter().map(convert).collect(),
-            })
-            .collect())
+        let convert_directory = |Changed { ino, changes, entries }| Changed {
+            ino,
+            changes,
+            entries: entries.into_iter().map(convert).collect(),
+        };
+        Cut { changed: self.changed.into_iter().map(convert_directory).collect(), saved_root: self.saved_root }
     }
 }
 
@@ -121,10 +120,10 @@ impl Chunks {
 
 impl Cut<Chunks> {
     /// Blocks until the snapshot is durable.
-    pub fn write(self, store: &Store) -> Result<(Id, Saved)> {
+    pub fn write(self, store: &Store, retention: Retention) -> Result<(Id, Saved)> {
         let mut saved = HashMap::new();
         let find = |saved: &HashMap<Ino, (u64, store::Tree)>, ino| saved.get(&ino).map(|found| found.1);
-        for Changed { ino, changes, entries } in self.0.into_iter().rev() {
+        for Changed { ino, changes, entries } in self.changed.into_iter().rev() {
             let complete = |(entry, missing): (Entry, Missing<Chunks>)| {
                 let kind = match missing {
                     Missing::Nothing => return Ok(entry),
@@ -138,7 +137,8 @@ impl Cut<Chunks> {
             let entries: Vec<_> = entries.into_iter().map(complete).collect::<Result<_>>()?;
             saved.insert(ino, (changes, store.write_directory(&entries)?));
         }
-        Ok((store.snapshot(find(&saved, ROOT).context("the top directory is missing")?)?, Saved(saved)))
+        let root = self.saved_root.or(find(&saved, ROOT)).context("the top directory is missing")?;
+        Ok((store.save(root, retention)?, Saved(saved)))
     }
 }
 

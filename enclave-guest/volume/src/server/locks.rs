@@ -36,6 +36,10 @@ impl Locks {
         self.0.is_empty()
     }
 
+    pub fn has_holder_other_than(&self, node: usize) -> bool {
+        self.0.iter().any(|held| held.node != node)
+    }
+
     pub fn conflict(&self, node: usize, lock: &Lock) -> Option<Held> {
         let excludes = |held: &Held| lock.kind != libc::F_UNLCK && [held.lock.kind, lock.kind].contains(&libc::F_WRLCK);
         self.0.iter().find(|held| held.overlaps(lock) && !held.has_owner(node, lock) && excludes(held)).copied()

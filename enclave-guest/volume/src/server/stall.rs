@@ -9,6 +9,8 @@ use crate::messages::Ino;
 pub(super) enum Stall {
     /// With this `errno`, for good.
     Refused(i32),
+    /// It could lose data. It gets this `errno`, and the job fails with this message.
+    Unsafe(i32, String),
     /// This directory is still only in the store.
     Listing(Ino),
     /// This file's chunk is not in the cache.

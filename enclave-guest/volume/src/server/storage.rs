@@ -1,4 +1,4 @@
-//! The server's dealings with the store, which blocks, and what the owner is told of them.
+//! The server's dealings with the store, which blocks.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -7,26 +7,38 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures_util::future::{join_all, try_join_all};
-use secmpi_proto::status::VolumeStatus;
-use secmpi_store::{CHUNK_SIZE, Chunk, Store};
-use tokio::sync::watch;
+use secmpi_store::{CHUNK_SIZE, Chunk, Store, lock};
+use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::blocks::{Block, Data, Memory};
+use super::report::{Report, Trouble};
 
 /// How many threads compress, encrypt and send at once.
 const WORKERS: usize = 4;
 /// The cache, and what waits to be stored, each get a sixteenth of the memory, within these bounds.
 const BUDGET: (usize, usize) = (32 << 20, 128 << 20);
-const RETRY: Duration = Duration::from_secs(2);
+/// The most requests that wait for chunks at once. Theirs must fit in the cache together.
+const MAX_LOADING: usize = 16;
+/// The pause before the store is tried again.
+pub(super) const RETRY: Duration = Duration::from_secs(2);
+/// For this long, writes and `fsync` wait for a store that fails.
+const PATIENCE: Duration = Duration::from_secs(600);
+
+#[derive(Clone, Copy)]
+struct Outage {
+    since: Instant,
+    is_full: bool,
+}
 
 pub(super) struct Storage {
     store: Arc<Store>,
     pub memory: Rc<Memory>,
-    pub status: watch::Sender<VolumeStatus>,
-    /// The `errno` for writers, while the store fails.
-    pub error: Cell<Option<i32>>,
+    pub report: Report,
+    /// A request holds a permit while it gathers its chunks.
+    pub loading: Semaphore,
+    outage: Cell<Option<Outage>>,
 }
 
 impl Storage {
@@ -36,8 +48,9 @@ impl Storage {
         Self {
             store: Arc::new(store),
             memory: Memory::new(budget),
-            status: watch::Sender::default(),
-            error: Cell::new(None),
+            report: Report::default(),
+            loading: Semaphore::new(MAX_LOADING),
+            outage: Cell::new(None),
         }
     }
 
@@ -55,20 +68,28 @@ impl Storage {
     }
 
     /// Notes whether the store took what it was given.
-    pub fn note<T>(&self, result: &Result<T>) {
-        let error = result.as_ref().err();
-        self.error.set(error.map(|error| if secmpi_store::is_full(error) { libc::ENOSPC } else { libc::EIO }));
+    pub fn note_outcome<T>(&self, outcome: &Result<T>) {
+        let error = outcome.as_ref().err();
+        let since = self.outage.get().map_or_else(Instant::now, |outage| outage.since);
+        self.outage.set(error.map(|error| Outage { since, is_full: secmpi_store::is_full(error) }));
+        self.report.set_trouble(Trouble::StoreFails, error.map(describe_failure));
         self.memory.changed.notify_waiters();
-        let trouble = error.map(|error| format!("{error:#}"));
-        self.status
-            .send_if_modified(|status| std::mem::replace(&mut status.trouble, trouble).is_some() != error.is_some());
     }
 
-    /// The job was refused something that it asked for. Only the first counts.
-    pub fn note_fault(&self, fault: impl FnOnce() -> String) {
-        if self.status.borrow().fault.is_none() {
-            let fault = Some(fault());
-            self.status.send_modify(|status| status.fault = fault);
+    /// The `errno` for a write that needs the store now, unless it is to wait.
+    pub fn refusal(&self) -> Option<i32> {
+        let outage = self.outage.get()?;
+        if outage.is_full { Some(libc::ENOSPC) } else { (outage.since.elapsed() > PATIENCE).then_some(libc::EIO) }
+    }
+
+    /// It never returns.
+    pub async fn keep_lock_fresh(&self) {
+        loop {
+            sleep(lock::REFRESH_INTERVAL).await;
+            if let Err(error) = self.call(Store::refresh_lock).await {
+                // The old lock still stands, and there are several more attempts before restic calls it stale.
+                tracing::warn!("cannot refresh the volume's lock: {error:#}");
+            }
         }
     }
 
@@ -104,13 +125,21 @@ impl Storage {
                 continue;
             }
             let stored = self.store_batch(&batch).await;
-            self.note(&stored);
+            self.note_outcome(&stored);
             if stored.is_err() {
                 batch.into_iter().for_each(|block| self.memory.queue(&block));
                 sleep(RETRY).await;
             }
         };
         join_all((0..WORKERS).map(work)).await;
+    }
+}
+
+pub(super) fn describe_failure(error: &anyhow::Error) -> String {
+    if secmpi_store::is_full(error) {
+        format!("{error:#}; make room, for which `secmpi volume prune STORE --keep 1` works while the job is there")
+    } else {
+        format!("{error:#}")
     }
 }
 

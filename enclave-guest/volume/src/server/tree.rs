@@ -137,6 +137,14 @@ impl Tree {
         self.inodes.get(&ino)
     }
 
+    /// A directory as the store has it, unless something below it has changed since.
+    pub fn saved(&self, ino: Ino) -> Option<store::Tree> {
+        match &self.peek(ino)?.body {
+            Body::Directory(directory) => directory.saved,
+            _ => None,
+        }
+    }
+
     pub fn get(&mut self, ino: Ino) -> Attempt<&mut Inode> {
         self.inodes.get_mut(&ino).ok_or(Stall::Refused(libc::ESTALE))
     }

@@ -37,10 +37,6 @@ impl Write {
 }
 
 impl Unfinished {
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
     pub fn handles_of(&self, node: usize) -> Vec<Handle> {
         self.0.keys().filter(|(by, _)| *by == node).map(|&(_, handle)| handle).collect()
     }
@@ -56,9 +52,8 @@ impl Unfinished {
         self.0.entry(writer).or_insert(Write { ino, pieces: Vec::new(), size }).pieces.push((range, before));
     }
 
-    /// Notes a short write, or the last piece of a long one.
-    pub fn add_last(&mut self, writer: Writer, ino: Ino, range: Range<u64>) {
-        self.finish(writer);
+    /// Notes bytes that are there to stay: a short write, the last piece of a long one, or a mapping's pages.
+    pub fn overwritten(&mut self, ino: Ino, range: Range<u64>) {
         self.of(ino).for_each(|write| write.give_up(&range));
         self.extended(ino, range.end);
     }
@@ -104,54 +99,5 @@ impl Unfinished {
         }
         self.0.remove(&writer);
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_bytes::ByteBuf;
-
-    use super::super::blocks::Memory;
-    use super::super::files::Files;
-    use super::super::tree::{Body, Inode};
-    use super::*;
-    use crate::messages::{PIECE, Request, Time};
-
-    /// The runs of equal bytes in a file, after writes of `(writer, byte, offset, length)` of which some are killed.
-    fn after(writes: &[(u64, u8, usize, usize)], killed: &[u64]) -> Vec<(u8, usize)> {
-        let root = secmpi_store::Tree { id: secmpi_store::Id::random(), has_hard_links: false };
-        let mut files = Files::new(Tree::new(root, Memory::new(1 << 30), true, false));
-        let ino = files.tree.add(Inode::new(Body::File(Content::default()), 0o600, Time::default()));
-        let opens = (0..3).map(|handle| Request::Open { ino, handle, flags: libc::O_WRONLY });
-        let writes = writes.iter().map(|&(handle, byte, offset, length)| Request::Write {
-            handle,
-            offset: Some(offset as u64),
-            data: ByteBuf::from(vec![byte; length]),
-        });
-        for request in opens.chain(writes).chain(killed.iter().copied().map(Request::Abandon)) {
-            assert!(files.attempt(0, &request).is_ok());
-        }
-        assert!(files.unfinished.is_empty());
-        let data = files.tree.content(ino).ok().unwrap().read(0, u32::MAX).unwrap();
-        data.chunk_by(u8::eq).map(|run| (run[0], run.len())).collect()
-    }
-
-    #[test]
-    fn what_others_wrote_meanwhile_stays() {
-        let writes = [(0, 1, 0, 50), (1, 2, 10, PIECE), (0, 3, 70, 5), (1, 2, 10 + PIECE, PIECE)];
-        assert_eq!(after(&writes, &[1]), [(1, 50), (0, 20), (3, 5)]);
-    }
-
-    #[test]
-    fn two_killed_writers_leave_the_file_as_it_was() {
-        for killed in [[1, 2], [2, 1]] {
-            assert_eq!(after(&[(0, 1, 0, 50), (1, 2, 0, PIECE), (2, 3, 4 * PIECE, PIECE)], &killed), [(1, 50)]);
-        }
-    }
-
-    #[test]
-    fn a_write_that_ends_beyond_a_killed_one_keeps_the_file_long() {
-        let writes = [(1, 2, 0, PIECE), (2, 3, 2 * PIECE, PIECE), (2, 3, 3 * PIECE, 7)];
-        assert_eq!(after(&writes, &[1]), [(0, 2 * PIECE), (3, PIECE + 7)]);
     }
 }
