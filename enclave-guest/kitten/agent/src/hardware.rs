@@ -27,7 +27,13 @@ pub struct Context {
 
 pub trait Core {
     /// Runs a thread until it stops by itself, or is interrupted. Tells whether it was.
-    fn enter(&self, context: &mut Context) -> io::Result<bool>;
+    ///
+    /// # Safety
+    ///
+    /// The thread can read and write whatever its page tables map. So `context.table` must be the address of a live top
+    /// page table that maps only the rank's own pages and the rings that it shares, and no Rust reference to those
+    /// pages or tables may be in use during the call.
+    unsafe fn enter(&self, context: &mut Context) -> io::Result<bool>;
     /// Shares pages with another VM of this node, for good. Gives their handle.
     fn offer(&self, vm: u16, physical: u64, pages: usize) -> io::Result<u64>;
     /// Gives the physical address of the pages that another VM has offered.

@@ -1,7 +1,7 @@
 //! The system calls that a rank has beside Linux's. Each takes a buffer and its length, and fails with an `errno`.
 
-/// Fills the buffer with the rank's `Grant`, its inboxes and the 32 bytes of its node's key. Gives their length; if
-/// that is more than the buffer's, it was left alone.
+/// Fills the buffer with the rank's `Grant`, its inboxes, the address of its traffic counter and the 32 bytes of its
+/// node's key, in that order. Gives their length; if that is more than the buffer's, it was left alone.
 pub const GRANT: u64 = 0x5300;
 /// Takes a `Report`.
 pub const REPORT: u64 = 0x5301;

@@ -64,9 +64,9 @@ impl Driver {
 }
 
 impl Core for Driver {
-    fn enter(&self, context: &mut Context) -> io::Result<bool> {
-        // SAFETY: the request takes this. The context's tables hold only pages of the pool, to which no reference is
-        // held meanwhile, and the driver keeps the registers that a function must.
+    unsafe fn enter(&self, context: &mut Context) -> io::Result<bool> {
+        // SAFETY: this request takes a `Context`. The caller vouches for its page tables, and the driver keeps the
+        // registers that a function must.
         unsafe { device::request(&self.0, device::ENTER, (&raw mut *context).cast()) }.map(|reason| reason != 0)
     }
 

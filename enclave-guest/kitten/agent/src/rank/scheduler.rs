@@ -32,7 +32,10 @@ impl Rank {
                 if calls >= BURST || std::mem::take(&mut self.has_news) || self.vm.frames.agent_has_work() {
                     return Ok(Turn::Busy);
                 }
-                if self.vm.core.enter(&mut thread.context)? {
+                // SAFETY: every thread's table is that of `self.memory`, which is alive and maps only this rank's pages
+                // and rings. This method borrows the rank exclusively, so nothing holds a reference into them.
+                let was_interrupted = unsafe { self.vm.core.enter(&mut thread.context) }?;
+                if was_interrupted {
                     self.threads.rotate_left(1);
                     return Ok(Turn::Busy);
                 }

@@ -91,8 +91,8 @@ unsafe fn translate(table: u64, address: u64) -> Option<*mut u64> {
 }
 
 impl Core for Processor {
-    fn enter(&self, context: &mut Context) -> io::Result<bool> {
-        // SAFETY: the agent enters a rank with its own page table, and a step lies within one page.
+    unsafe fn enter(&self, context: &mut Context) -> io::Result<bool> {
+        // SAFETY: the caller vouches for the page table, and a step lies within one page.
         let step = unsafe { *translate(context.table, context.pc).unwrap().cast::<[u64; 8]>() };
         // SAFETY: as above.
         let would_fault = step[1] == STORE && unsafe { translate(context.table, step[2]) }.is_none();
