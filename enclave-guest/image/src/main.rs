@@ -1,6 +1,7 @@
 //! `secmpi image`: builds the enclave guest and predicts its measurements.
 
 mod build;
+mod hash;
 mod layout;
 mod manifest;
 mod measure;
@@ -8,7 +9,6 @@ mod pe;
 
 use std::process::ExitCode;
 
-use aws_lc_rs::digest;
 use clap::Parser;
 
 /// Build and measure guest images.
@@ -19,10 +19,6 @@ enum Command {
     Build(build::Args),
     /// Predict an image's measurements, and write the policy that admits it
     Measure(measure::Args),
-}
-
-fn sha256(data: &[u8]) -> [u8; 32] {
-    digest::digest(&digest::SHA256, data).as_ref().try_into().expect("SHA-256 has 32 bytes")
 }
 
 fn main() -> ExitCode {

@@ -9,7 +9,7 @@ use secmpi_wire::PublicKey;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::sha256;
+use crate::hash::sha256;
 
 pub(crate) const VERSION: u32 = 1;
 

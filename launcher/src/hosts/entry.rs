@@ -2,7 +2,7 @@
 
 use std::net::Ipv6Addr;
 
-use super::{Host, MAX_HOSTS, MAX_SLOTS};
+use super::host::{Host, MAX_HOSTS, MAX_SLOTS};
 
 /// What is wrong with one line or list item.
 #[derive(Debug, thiserror::Error)]

@@ -5,7 +5,9 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use super::entry::{Entry, Flaw};
-use super::{Error, Host, Hosts};
+use super::error::Error;
+use super::host::Host;
+use super::list::Hosts;
 
 const MAX_BYTES: u64 = 64 << 20;
 

@@ -1,50 +1,21 @@
 //! Which hosts a job runs on: from a list, a hostfile or a Slurm allocation. Also `secmpi hosts`.
 
 mod entry;
+mod error;
 mod file;
+mod host;
+mod list;
 mod slurm;
 
-use std::collections::HashMap;
-use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use serde::Serialize;
-
-use entry::{Entry, Flaw, identity};
+use entry::{Entry, identity};
+pub(crate) use error::Error;
 pub(crate) use file::{from_file, from_site, read_text};
+pub(crate) use host::Host;
+pub(crate) use list::Hosts;
 pub(crate) use slurm::{from_slurm, slurm_parts, srun, step};
-
-/// The most hosts in one job.
-const MAX_HOSTS: usize = 100_000;
-/// The most slots on one host.
-const MAX_SLOTS: u32 = 65_535;
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
-pub(crate) struct Host {
-    /// A name, or an address without brackets. It never starts with `-`, nor holds anything special to a shell.
-    pub(crate) host: String,
-    /// `None` leaves it to mpirun, which counts the host's cores.
-    pub(crate) slots: Option<u32>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) max_slots: Option<u32>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) user: Option<String>,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum Error {
-    #[error("cannot read the hostfile {}: {cause}", .path.display())]
-    Read { path: PathBuf, cause: io::Error },
-    #[error("{}:{line}: {flaw}", .path.display())]
-    Line { path: PathBuf, line: usize, flaw: Flaw },
-    #[error("{} names no host; write one on each line, such as `node1 slots=4`", .0.display())]
-    Empty(PathBuf),
-    #[error("--host: {0}")]
-    List(Flaw),
-    #[error("cannot understand Slurm's {variable}={value:?}; name the hosts with --host or --hostfile")]
-    Slurm { variable: &'static str, value: String },
-}
 
 /// Reads a list such as `a,b:4,user@c,[fd00::1]:2`. A host that is named twice gets the sum of its slots.
 pub(crate) fn from_list(list: &str) -> Result<Vec<Host>, Error> {
@@ -65,35 +36,6 @@ pub(crate) fn find(hosts: &[Host], wanted: &Host) -> Option<usize> {
             (0..).zip(names()).filter(|(_, name)| is_short_for(name, &wanted) || is_short_for(&wanted, name));
         alike.next().filter(|_| alike.next().is_none()).map(|(at, _)| at)
     })
-}
-
-/// Hosts in the order of their first mention.
-#[derive(Default)]
-pub(crate) struct Hosts {
-    pub(crate) list: Vec<Host>,
-    positions: HashMap<String, usize>,
-}
-
-impl Hosts {
-    /// The position of a host, which is added unless it is known.
-    pub(crate) fn include(&mut self, host: &Host) -> Result<usize, Error> {
-        if !self.positions.contains_key(&identity(&host.host)) {
-            self.add(Entry::from(host.clone())).map_err(Error::List)?;
-        }
-        Ok(self.positions[&identity(&host.host)])
-    }
-
-    fn add(&mut self, entry: Entry) -> Result<(), Flaw> {
-        let position = *self.positions.entry(identity(&entry.host.host)).or_insert(self.list.len());
-        match self.list.get_mut(position) {
-            Some(known) => entry.add_to(known),
-            None if position == MAX_HOSTS => Err(Flaw::TooManyHosts),
-            None => {
-                self.list.push(entry.host);
-                Ok(())
-            }
-        }
-    }
 }
 
 #[derive(clap::Args)]

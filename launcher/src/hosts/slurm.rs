@@ -4,7 +4,9 @@ use std::collections::HashMap;
 use std::process::Command;
 
 use super::entry::is_name;
-use super::{Error, Host, Hosts, MAX_HOSTS, MAX_SLOTS};
+use super::error::Error;
+use super::host::{Host, MAX_HOSTS, MAX_SLOTS};
+use super::list::Hosts;
 
 /// Where the slots stand, best first.
 const COUNTS: [&str; 2] = ["SLURM_TASKS_PER_NODE", "SLURM_JOB_CPUS_PER_NODE"];

@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use secmpi_attest::{Covers, Draft, Policy, Survey};
 
+use super::warnings::warn;
 use crate::attest::evidence::Files;
 use crate::attest::visit::{Visited, visit};
 use crate::nodes::Route;
@@ -84,7 +85,7 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
             "this draft accepts whatever those nodes run: use it only if you know them, and the way to them, to be sound",
         );
     }
-    Policy::parse(&text).iter().for_each(super::warn);
+    Policy::parse(&text).iter().for_each(warn);
     let Some(path) = &args.out else { return Ok(console::print_result(&text)?) };
     let written = std::fs::File::create_new(path).and_then(|mut file| file.write_all(text.as_bytes()));
     written.with_context(|| format!("cannot write the new file {}", path.display()))?;

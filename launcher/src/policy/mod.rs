@@ -1,6 +1,7 @@
 //! `secmpi policy`: drafts and checks policies.
 
 mod init;
+mod warnings;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -9,6 +10,7 @@ use anyhow::Result;
 use secmpi_attest::Policy;
 
 use crate::console;
+use warnings::warn;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -46,8 +48,4 @@ fn check(policy: &Policy) -> Result<ExitCode> {
         text.extend(pcrs.map(|(index, value)| format!("\n  PCR {index:<4}{value}")));
     }
     Ok(console::print_result(&text)?)
-}
-
-fn warn(policy: &Policy) {
-    policy.warnings().iter().for_each(|warning| console::note(format_args!("warning: {warning}")));
 }

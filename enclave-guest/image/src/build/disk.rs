@@ -9,7 +9,7 @@ use gpt::partition::Partition;
 use gpt::{GptConfig, partition_types};
 use uuid::Uuid;
 
-use crate::sha256;
+use crate::hash::sha256;
 
 const SECTOR: usize = 512;
 const MIB: usize = 1 << 20;

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::packages::Apt;
 use super::tool;
-use crate::sha256;
+use crate::hash::sha256;
 
 /// Debian 12's own edk2, of 2022, cannot put the kernel's hashes into an SEV-SNP launch.
 const SUITE: &str = "trixie";

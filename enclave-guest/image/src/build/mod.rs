@@ -7,6 +7,7 @@ mod disk;
 mod firmware;
 mod libraries;
 mod modules;
+mod options;
 mod packages;
 mod root;
 mod tool;
@@ -18,49 +19,17 @@ use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use secmpi_wire::PublicKey;
 use sev::measurement::sev_hashes::SevHashes;
 
+use crate::hash::sha256;
 use crate::manifest::{self, Manifest};
 use crate::pe::Pe;
-use crate::sha256;
+pub(crate) use options::Args;
 use packages::{Apt, Lock};
 use tree::Tree;
 
 const STUB: &str = "/usr/lib/systemd/boot/efi/linuxx64.efi.stub";
 const OS_RELEASE: &str = "ID=secmpi\nNAME=\"secmpi guest\"\n";
-
-#[derive(clap::Args)]
-pub(crate) struct Args {
-    /// Write the image to this directory
-    #[arg(long, value_name = "DIR")]
-    out: PathBuf,
-    /// Add a Debian package and what it depends on
-    #[arg(long, value_name = "NAME")]
-    package: Vec<String>,
-    /// Add a file (to /usr/local/bin) or a directory (to /opt), or put it at /DESTINATION
-    #[arg(long, value_name = "PATH[=/DESTINATION]")]
-    add: Vec<String>,
-    /// Load this kernel module at boot
-    #[arg(long, value_name = "NAME")]
-    module: Vec<String>,
-    /// Build an owner's public key in, as clouds need; without one, `secmpi vm up` names the owner
-    #[arg(long, value_name = "HEX")]
-    owner: Vec<PublicKey>,
-    /// Run jobs as root in the guest
-    #[arg(long)]
-    root_jobs: bool,
-    /// Use exactly the packages in an earlier image's packages.lock
-    #[arg(long, value_name = "FILE", conflicts_with = "package")]
-    lock: Option<PathBuf>,
-}
-
-impl Args {
-    /// In one order, so that the order of the options does not change the image.
-    fn owners(&self) -> Vec<PublicKey> {
-        self.owner.iter().map(|key| (key.to_string(), *key)).collect::<BTreeMap<_, _>>().into_values().collect()
-    }
-}
 
 pub(crate) fn run(args: &Args) -> Result<()> {
     prepare_output(&args.out)?;

@@ -9,8 +9,8 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::tool;
+use crate::hash::sha256;
 use crate::manifest::{self, VERSION};
-use crate::sha256;
 
 /// What every guest draws on. Only the files that it needs are taken from these and their dependencies.
 const BASE: &[&str] = &[

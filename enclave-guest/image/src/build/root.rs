@@ -7,9 +7,10 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::added::MOUNT_POINTS;
+use super::options::Args;
 use super::packages::Lock;
 use super::tree::{Content, Entry, Tree};
-use super::{Args, libraries, modules};
+use super::{libraries, modules};
 use crate::layout;
 
 /// What is taken from the base packages, by the start of its path. The libraries that these need follow.

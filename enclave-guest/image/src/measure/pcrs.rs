@@ -7,8 +7,9 @@ use std::path::Path;
 use anyhow::Result;
 use aws_lc_rs::digest::{Algorithm, SHA256, SHA384, digest};
 
+use crate::hash::sha256;
+use crate::manifest;
 use crate::pe::Pe;
-use crate::{manifest, sha256};
 
 /// After the image's own firmware, whose `tpm.c` measures itself and what it starts.
 pub(super) fn direct(image: &Path) -> Result<BTreeMap<u8, [u8; 32]>> {

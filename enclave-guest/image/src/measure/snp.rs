@@ -9,8 +9,8 @@ use sev::measurement::vcpu_types::CpuType;
 use sev::measurement::vmsa::{GuestFeatures, VMMType};
 use sev::parser::ByteParser;
 
+use crate::hash::sha256;
 use crate::manifest::{self, Manifest};
-use crate::sha256;
 
 /// SNPActive alone, which is what KVM sets for QEMU's guests.
 const FEATURES: GuestFeatures = GuestFeatures(1);

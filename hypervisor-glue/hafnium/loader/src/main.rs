@@ -4,6 +4,7 @@
 #![no_main]
 
 mod machine;
+mod start;
 mod tis;
 
 use ed25519_dalek::{Signature, SigningKey, VerifyingKey};
