@@ -1,7 +1,7 @@
 //! Every message between launcher, agent, rank and attestation service. What decodes must encode to a stable form.
 #![no_main]
 
-use secmpi_proto::{control, frame, plan, rank, session, status};
+use secmpi_proto::{control, frame, peer, plan, rank, request, session, status};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -19,11 +19,11 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         0 => check::<rank::Report>(bytes),
         1 => check::<rank::Grant>(bytes),
         2 => check::<control::Request>(bytes),
-        3 => check::<control::PeerRequest>(bytes),
-        4 => check::<control::Reply<plan::Facts>>(bytes),
+        3 => check::<peer::PeerRequest>(bytes),
+        4 => check::<request::Reply<plan::Facts>>(bytes),
         5 => check::<control::Output>(bytes),
         6 => check::<status::Status>(bytes),
-        7 => check::<session::Hello>(bytes),
+        7 => check::<session::Opening>(bytes),
         8 => check::<session::Record>(bytes),
         9 => drop(secmpi_attest::Request::from_bytes(bytes)),
         _ => drop(secmpi_attest::Response::from_bytes(bytes)),

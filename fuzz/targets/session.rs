@@ -8,7 +8,7 @@ use arbitrary::Arbitrary;
 use secmpi_fuzz::key;
 use secmpi_proto::control::Request;
 use secmpi_proto::frame;
-use secmpi_proto::session::{ALPN, Hello, Kind, Record};
+use secmpi_proto::session::{ALPN, Hello, Opening, SessionKind, Record};
 use secmpi_session::{Connection, Sessions};
 use secmpi_wire::tls;
 use tokio::io::AsyncWriteExt;
@@ -52,8 +52,8 @@ async fn run(steps: Vec<Step>) {
     let agent = secmpi_session::accept(far, Arc::new(key(1)), |_| true);
     let (owner, agent) = tokio::join!(connector.connect(tls::server_name(), near), agent);
     let (mut owner, sessions) = (owner.unwrap(), Sessions::default());
-    let hello = Hello { session: [0; 16], kind: Kind::Streams, patience: PATIENCE, attempt: 1, received: None };
-    frame::send(&mut owner, &hello).await.unwrap();
+    let hello = Hello { session: [0; 16], kind: SessionKind::Streams, patience: PATIENCE, attempt: 1, received: None };
+    frame::send(&mut owner, &Opening::Hello(hello)).await.unwrap();
     let (_, pipe) = sessions.admit(agent.unwrap()).await.unwrap().unwrap();
     let (_connection, mut incoming) = Connection::server(pipe);
 

@@ -9,7 +9,8 @@ use std::sync::{Mutex, MutexGuard};
 
 use rustix::stdio::stdin;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
-use secmpi_proto::control::WindowSize;
+use secmpi_proto::stdio::WindowSize;
+pub(crate) use secmpi_proto::text::counted;
 
 /// Notes beyond this many unwritten ones are dropped.
 const MAX_QUEUED: usize = 16_384;
@@ -71,11 +72,6 @@ pub(crate) fn by_message<'a>(messages: impl IntoIterator<Item = (&'a str, String
         }
     }
     groups.into_iter().map(|(names, message)| format!("{}: {message}", names.join(", "))).collect()
-}
-
-/// `count` with its noun, such as "1 node" or "2 nodes".
-pub(crate) fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 /// The size of the terminal, if both standard input and output are one.

@@ -9,6 +9,7 @@ mod external;
 mod hosts;
 mod install;
 mod job;
+mod logging;
 mod manual;
 mod nodes;
 mod policy;
@@ -16,6 +17,7 @@ mod receipt;
 mod vm;
 mod volume;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
@@ -24,6 +26,9 @@ use clap::{CommandFactory, Parser, Subcommand};
 #[derive(Parser)]
 #[command(name = "secmpi", version)]
 struct Cli {
+    /// Show what secmpi is doing, step by step, on standard error
+    #[arg(short, long)]
+    verbose: bool,
     #[command(subcommand)]
     command: Command,
 }
@@ -32,21 +37,25 @@ struct Cli {
 enum Command {
     // Jobs.
     /// Attest nodes and run an MPI program across them
-    Run(job::starting::RunArgs),
+    Run(job::commands::run::RunArgs),
     /// Attest nodes and open a shell in the first, where a plain mpirun is protected
-    Shell(job::starting::ShellArgs),
-    /// Return to a job: show its output, wait for its end and fetch its results
-    Attach(job::returning::AttachArgs),
+    Shell(job::commands::run::ShellArgs),
+    /// Follow a job to its end, and fetch its results unless another command does
+    Attach(job::commands::attach::AttachArgs),
     /// Show what your jobs are doing
-    Status(job::returning::StatusArgs),
+    Status(job::commands::status::Args),
+    /// Print a job's output so far, or its agents' logs
+    Logs(job::commands::logs::Args),
+    /// Run a command inside a job, such as a debugger
+    Exec(job::commands::exec::Args),
     /// End a job after a grace period, and fetch its results
-    Stop(job::returning::StopArgs),
+    Stop(job::commands::attach::StopArgs),
     /// Copy files from a job, which goes on
-    Fetch(job::returning::FetchArgs),
+    Fetch(job::commands::fetch::Args),
     #[command(hide = true)]
-    Feed(job::returning::BackgroundArgs),
+    Feed(job::commands::helpers::Args),
     #[command(hide = true)]
-    ServeStore(job::returning::BackgroundArgs),
+    ServeStore(job::commands::helpers::Args),
     /// Check the receipts of jobs
     #[command(subcommand)]
     Receipt(receipt::verify::Command),
@@ -95,14 +104,16 @@ enum Command {
 fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         // Jobs.
-        Command::Run(args) => job::starting::run(args),
-        Command::Shell(args) => job::starting::shell(args),
-        Command::Attach(args) => job::returning::attach(args),
-        Command::Status(args) => job::returning::status(args),
-        Command::Stop(args) => job::returning::stop(args),
-        Command::Fetch(args) => job::returning::fetch(args),
-        Command::Feed(args) => job::returning::feed(args),
-        Command::ServeStore(args) => job::returning::serve_store(args),
+        Command::Run(args) => job::commands::run::run(args),
+        Command::Shell(args) => job::commands::run::shell(args),
+        Command::Attach(args) => job::commands::attach::attach(args),
+        Command::Status(args) => job::commands::status::run(args),
+        Command::Logs(args) => job::commands::logs::run(args),
+        Command::Exec(args) => job::commands::exec::run(args),
+        Command::Stop(args) => job::commands::attach::stop(args),
+        Command::Fetch(args) => job::commands::fetch::run(args),
+        Command::Feed(args) => job::commands::helpers::feed(args),
+        Command::ServeStore(args) => job::commands::helpers::serve_store(args),
         Command::Receipt(command) => receipt::verify::run(command),
         Command::Volume(command) => volume::run(command),
 
@@ -131,7 +142,17 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
 }
 
 fn main() -> ExitCode {
-    dispatch(Cli::parse_from(job::arguments::reorder(std::env::args_os().collect())).command).unwrap_or_else(|error| {
+    let mut words: Vec<OsString> = std::env::args_os().collect();
+    // `reorder` wants the subcommand first. After `run`, `-v` is mpirun's own.
+    let is_verbose = words.get(1).is_some_and(|word| word == "-v" || word == "--verbose");
+    if is_verbose {
+        words.remove(1);
+    }
+    let cli = Cli::parse_from(job::arguments::reorder(words));
+    if is_verbose || cli.verbose {
+        logging::show_on_standard_error();
+    }
+    dispatch(cli.command).unwrap_or_else(|error| {
         console::note(format_args!("{error:#}"));
         ExitCode::FAILURE
     })

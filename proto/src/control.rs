@@ -1,15 +1,14 @@
-//! What the owner asks of an agent, and what the agents of a job ask of each other.
-//!
-//! Each request opens a stream of its own, and is answered there by a [`Reply`] of the type that its variant names.
-//! Streams simply end with their session, so whatever must show truncation has a last message of its own.
+//! What an owner asks of an agent, and the one thing that an agent asks of its owner.
 
 use std::ffi::OsString;
 
 use secmpi_wire::JobId;
 use serde::{Deserialize, Serialize};
 
-use crate::launch::Launch;
-use crate::plan::Plan;
+use crate::plan::{Facts, Plan};
+use crate::request::requests;
+use crate::status::{Outcome, Status, VolumeStatus};
+pub use crate::stdio::{Bytes, Input, Output, WindowSize};
 
 /// Where an agent listens for its owners and for the other agents of its job.
 pub const AGENT_PORT: u16 = 7420;
@@ -18,82 +17,91 @@ pub const BANNER: &[u8] = b"\nsecmpi-agent\n";
 /// What a login writes instead, if the agent that it was to lead to has ended.
 pub const NO_AGENT: &[u8] = b"\nsecmpi-agent is gone\n";
 
-/// The error is a message for the owner.
-pub type Reply<T> = Result<T, String>;
+requests! {
+    /// From an owner to an agent. All but the first four need a `Claim` or a `Resume` in the same session.
+    Request {
+        Attest => Bytes,
+        Claim => Facts,
+        Resume => Status,
+        Leave => (),
 
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Request {
-    /// One step of attestation, opaque here. It needs no claim. Replies [`Bytes`].
-    Attest { job: JobId, request: Bytes },
-    /// Takes an idle agent for a job. Replies [`crate::plan::Facts`].
-    Claim { job: JobId },
-    /// Returns to a job. To `drive` it ends the session that did so before. Replies [`crate::status::Status`].
-    Resume { job: JobId, drive: bool },
-    /// This needs a claim or a return in the same session.
-    Job(JobRequest),
+        Join => Warnings,
+        Run => (),
+        Stop => (),
+        TakeTurn => Status,
+        Finish => Status,
+        Erase => (),
+
+        SendInput => (),
+        Signal => (),
+        Resize => (),
+        Follow => (),
+        Watch => (),
+        GetStatus => Status,
+        GetAgentLog => String,
+        Exec => (),
+
+        OpenFiles => (),
+        Mount => StoreAccess,
+        ServeStore => (),
+        Snapshot => VolumeStatus,
+    }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub enum JobRequest {
-    /// Replies, once the node is linked to the first, with warnings as `Vec<String>`.
-    Join(Box<Plan>),
-    /// Starts the program on the first node. A detached one's output is kept even once it was shown. Replies `()`.
-    Run { program: Program, terminal: Option<WindowSize>, is_detached: bool },
-    /// Replies `()`. Then the owner sends [`Input`], and the stream ends once the node has taken it.
-    Input,
-    /// Replies whether the output is still whole, followed by the kept [`Output`]. The owner sends `()` for each piece
-    /// that it has shown.
-    Follow,
-    /// Signals the program. Replies `()`.
-    Signal(i32),
-    /// Replies `()`.
-    Resize(WindowSize),
-    /// Replies `()`. Then the stream leads to the file server in the job's private working directory.
-    Files,
-    /// Opens the plan's volume, on the first node before the others. A node that gets no ticket for the store has the
-    /// first serve it. Replies with why it reaches the store through the owner, if it does, as `Option<String>`.
-    Mount(Option<Bytes>),
-    /// Replies `()`: at once, or `only_if_needed` when no other command serves the store. Then the node asks the owner
-    /// for the store's files on this stream.
-    Store { only_if_needed: bool },
-    /// Has the first node store all of a finished job's volume. Replies [`crate::status::VolumeStatus`].
-    Snapshot,
-    /// Replies `()`, followed by a new [`crate::status::Status`] at each change.
-    Watch,
-    /// Gives the job's processes `SIGTERM` and their grace period. Replies `()` at once.
-    Stop,
-    /// Ends the job's processes, if need be for this failure, and keeps its files. Replies [`crate::status::Status`].
-    Finish(Option<String>),
-    /// Ends the job and removes all of it. Replies `()`.
-    Erase,
+requests! {
+    /// From a node without a network of its own to its owner.
+    OwnerRequest {
+        Forward => (),
+    }
 }
 
-/// What a node without a network of its own asks of its owner.
+/// One step of attestation, which is opaque here.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum OwnerRequest {
-    /// Replies `()`. Then the stream is joined to the allowed service of this index.
-    Forward(usize),
+pub struct Attest {
+    pub job: JobId,
+    pub request: Bytes,
 }
 
-/// Between the first node and another.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum PeerRequest {
-    /// The program starts. Replies `()`.
-    Start,
-    /// As [`JobRequest::Stop`].
-    Stop,
-    /// The job is over, perhaps for this failure. Replies `()`.
-    End(Option<String>),
-    /// Runs a launcher's shell command for a daemon. Replies `()`, followed by [`Output`].
-    Daemon(OsString),
-    /// Replies `()`. Then the stream is joined to a daemon's port, in a job without a private network.
-    DaemonPort(u16),
-    /// Replies `()`. Then the stream is a connection to this node's agent, for a node that cannot reach it directly.
-    Agent(usize),
-    /// Replies `()`. Then the stream leads to the volume's server.
-    Volume,
-    /// Starts a Kitten VM's rank. Replies `()`. Then the messages of [`crate::launch`] follow.
-    Rank(Launch),
+/// Takes an idle agent for a job. The session becomes a [`Role::Driver`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Claim {
+    pub job: JobId,
+}
+
+/// Returns to a job.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Resume {
+    pub job: JobId,
+    pub role: Role,
+}
+
+/// What a command is willing to do for a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Role {
+    /// It will fetch the results and erase the job. Of several such commands, the oldest that the node hears does so.
+    Driver,
+    /// It only looks.
+    Observer,
+}
+
+/// The last request of a session. Its reply shows that the agent has read all earlier ones.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Leave;
+
+/// Gives the node its plan. The reply comes once the node is linked to the first node.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Join(pub Box<Plan>);
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Warnings(pub Vec<String>);
+
+/// Starts the program. Only the first node takes this.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Run {
+    pub program: Program,
+    pub terminal: Option<WindowSize>,
+    /// The program then runs ahead of its readers, as far as the node has room for its output.
+    pub is_detached: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -103,26 +111,112 @@ pub enum Program {
     Shell(Option<OsString>),
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct WindowSize {
-    pub rows: u16,
-    pub columns: u16,
+/// Gives the job's processes `SIGTERM` and their grace period. The reply comes at once.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Stop;
+
+/// Waits until this command is the job's driver, and keeps it so for as long as the node hears it. The reply also
+/// comes if another command erases the job first.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct TakeTurn;
+
+/// Ends the job's processes and keeps its files. The reply comes when no process is left.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Finish {
+    /// A failure that the owner has found. It cuts a grace period short.
+    pub failure: Option<String>,
+    /// The nodes that the owner has proof are gone. Their peers have none, and would wait for them.
+    pub gone: Vec<usize>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Bytes(#[serde(with = "serde_bytes")] pub Vec<u8>);
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Input {
-    Data(Bytes),
-    /// Only this closes the program's input, so that it never takes a part for the whole.
-    End,
+/// Ends the job and removes all of it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Erase {
+    /// For the other commands that watch the job. There is none if the job was given up.
+    pub outcome: Option<Outcome>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Output {
-    Stdout(Bytes),
-    Stderr(Bytes),
-    /// The last message. A signal counts as 128 plus its number.
-    Exit(u8),
+/// After the reply the owner sends [`Input`], and the stream ends once the node has taken it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SendInput;
+
+/// Sends the program a signal.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Signal(pub i32);
+
+/// Sets the size of the program's terminal.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Resize(pub WindowSize);
+
+/// After the reply the node sends [`crate::stdio::LogEntry`]. The owner sends `()` for each piece that it has shown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Follow {
+    /// From where the job's driver left off to the program's end. A detached job's output starts at its beginning.
+    Unshown,
+    /// From the oldest that is kept to the program's end.
+    All,
+    /// From the oldest that is kept to the newest that there is now.
+    SoFar,
 }
+
+/// After the reply the node sends its [`Status`], and again at each change.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Watch;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct GetStatus;
+
+/// Asks for what the agent has logged since it was claimed for this job.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct GetAgentLog;
+
+/// Runs a command beside the job's program. After the reply the owner sends [`ExecInput`], and the node [`Output`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Exec {
+    /// The program comes first.
+    pub command: Vec<OsString>,
+    pub terminal: Option<WindowSize>,
+    /// The owner's `TERM`, which may be another than when the job started.
+    pub terminal_type: Option<OsString>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ExecInput {
+    Input(Input),
+    Signal(i32),
+    Resize(WindowSize),
+}
+
+/// After the reply the stream leads to the file server in the job's private working directory.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct OpenFiles;
+
+/// Opens the plan's volume, on the first node before the others.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Mount {
+    /// A node that gets no ticket for the store has the first node serve the volume.
+    pub ticket: Option<Bytes>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum StoreAccess {
+    /// The node reaches the store itself, or has no need to.
+    Direct,
+    /// The node reaches the store through the owner, for this reason.
+    ThroughOwner(String),
+}
+
+/// After the reply the node asks the owner for the store's files on this stream.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ServeStore {
+    /// The reply then waits until no other command serves the store.
+    pub only_if_needed: bool,
+}
+
+/// Has the first node store all of a finished job's volume.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Snapshot;
+
+/// After the reply the stream is joined to the allowed service of this index.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Forward(pub usize);

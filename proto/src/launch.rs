@@ -4,9 +4,9 @@ use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 
-use crate::control::{Bytes, Output};
+use crate::stdio::{Bytes, Output};
 
-/// A node's rank has the node's index in the roster.
+/// Starts a rank, which has its node's index in the roster. After the reply, [`FromRank`] and [`ToRank`] follow.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Launch {
     /// The number of ranks.

@@ -3,11 +3,16 @@
 pub mod control;
 pub mod frame;
 pub mod launch;
+pub mod liveness;
 pub mod login;
 pub mod mpirun_line;
 pub mod names;
+pub mod peer;
 pub mod plan;
 pub mod rank;
+pub mod request;
 pub mod routes;
 pub mod session;
 pub mod status;
+pub mod stdio;
+pub mod text;

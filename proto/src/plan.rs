@@ -17,7 +17,7 @@ pub const MAX_NODES: usize = 4096;
 /// The most outside services that a job may reach.
 pub const MAX_ALLOWED: usize = 250;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Facts {
     pub hostname: String,
     pub addresses: Vec<Address>,

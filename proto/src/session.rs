@@ -1,15 +1,16 @@
 //! What begins a TLS connection of a session, and what follows on it.
 
+use secmpi_wire::{PublicKey, Signature};
 use serde::{Deserialize, Serialize};
 
 /// Changes whenever a message between owner and agents does.
-pub const ALPN: &[u8] = b"secmpi-control/2";
+pub const ALPN: &[u8] = b"secmpi-control/3";
 /// The longest message of a session: an IP packet with its header for offloads.
 pub const MAX_MESSAGE: usize = (64 << 10) + 64;
 
 /// What a session carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Kind {
+pub enum SessionKind {
     Streams,
     Packets,
     /// Streams on which one node asks another for its evidence.
@@ -18,10 +19,22 @@ pub enum Kind {
 
 /// The client's first message on every connection.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Opening {
+    /// Begins or resumes a session. The server answers with a [`Welcome`].
+    Hello(Hello),
+    /// The client expected this key, and met another. The server answers with an `Option` of a [`Retirement`].
+    AskForRetirement(PublicKey),
+}
+
+/// An agent has a new key for each job. When it has erased a job, it signs this with that job's key.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Retirement(pub Signature);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Hello {
     /// Random, and the same on all connections of a session.
     pub session: [u8; 16],
-    pub kind: Kind,
+    pub kind: SessionKind,
     /// The seconds of silence after which both ends give up.
     pub patience: u32,
     /// Counts the session's connections, so that one that was given up cannot displace a later one.

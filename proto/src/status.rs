@@ -1,9 +1,10 @@
-//! One node's view of its job.
+//! One node's view of its job, and what the views of all nodes add up to.
 
 use serde::{Deserialize, Serialize};
 
-/// A job only moves down this list.
+/// The state of a job, as far as an owner needs to know it. A job only moves down this list.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Phase {
     #[default]
     Claimed,
@@ -17,13 +18,28 @@ pub enum Phase {
     Ending,
     /// No process is left. Files and output wait for the owner.
     Over,
+    Erased,
+}
+
+/// Which of the owner's commands will fetch the results, as seen by the command that gets the status.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum DrivenBy {
+    #[default]
+    Nobody,
+    You,
+    Another,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Status {
     pub phase: Phase,
+    pub driven_by: DrivenBy,
     pub was_started: bool,
     pub was_stopped: bool,
+    /// Processes still ran when the grace period ended, and were killed.
+    pub outlasted_grace: bool,
+    /// How long the program has run, or did run.
+    pub seconds_running: u64,
     /// On the first node, the exit status of a program that ended by itself. A signal counts as 128 plus its number.
     pub exit: Option<u8>,
     /// What ranks reported about their links. Each ends that run of mpirun.
@@ -40,6 +56,8 @@ pub struct Status {
     pub unattested: Option<String>,
     pub ranks: Ranks,
     pub traffic: Traffic,
+    /// How many commands `secmpi exec` has run on this node.
+    pub exec_commands: u64,
     /// The first few places outside the job that it tried to reach, each as `HOST:PORT`.
     pub blocked: Vec<String>,
     /// Some process was started in the private working directory, so results may be there.
@@ -48,38 +66,11 @@ pub struct Status {
     pub waits_for_reader: bool,
     pub has_open_input: bool,
     pub volume: VolumeStatus,
+    pub seconds_since_snapshot: Option<u64>,
     /// The node reaches the volume's store through its owner, who is away.
     pub waits_for_store: bool,
-}
-
-impl Status {
-    pub fn advance(&mut self, phase: Phase) {
-        self.was_started |= phase == Phase::Running && self.phase < phase;
-        self.phase = self.phase.max(phase);
-    }
-
-    /// Begins the grace period, unless the program has ended.
-    pub fn stop(&mut self) {
-        match self.phase {
-            Phase::Claimed | Phase::Joined => self.end(Some("the job was stopped before it started".into())),
-            Phase::Running => (self.phase, self.was_stopped) = (Phase::Stopping, true),
-            _ => {}
-        }
-    }
-
-    /// Has the job's processes ended, though not within their grace period. Only the first failure counts, and none
-    /// once the job has ended.
-    pub fn end(&mut self, failure: Option<String>) {
-        if self.phase < Phase::Ending {
-            self.failure = self.failure.take().or(failure);
-        }
-        match self.phase {
-            Phase::Stopping => {}
-            // Nothing has begun that would have to be ended.
-            Phase::Claimed => self.advance(Phase::Over),
-            _ => self.advance(Phase::Ending),
-        }
-    }
+    /// Once the job is erased, what the command that fetched its results found.
+    pub outcome: Option<Outcome>,
 }
 
 /// Of the node that serves a volume.
@@ -96,7 +87,10 @@ pub struct VolumeStatus {
 /// The processes that launchers started on a node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ranks {
+    /// How many ranks were meant to start on all nodes together, in those worlds whose rank 0 is on this node.
+    pub launched: u64,
     pub started: u64,
+    pub running: u64,
     pub with_sectcp: u64,
     /// Seen to exit with status 0.
     pub ended_well: u64,
@@ -113,4 +107,32 @@ pub struct Traffic {
     pub private_network: u64,
     /// The part of the private network's that is the program's own data, and not its launcher's.
     pub slow_path: u64,
+}
+
+/// How a job ended. Receipts and job records hold it under these names.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Outcome {
+    pub exit_status: u8,
+    /// Why the job was ended, if not by its program.
+    pub failure: Option<String>,
+    /// What ranks reported about their links.
+    pub faults: Vec<String>,
+    /// By sectcp.
+    pub bytes_encrypted: u64,
+    /// On the job's private network.
+    #[serde(default)]
+    pub bytes_private: u64,
+    /// How many commands `secmpi exec` ran in the job.
+    #[serde(default)]
+    pub exec_commands: u64,
+    /// The program was killed at the end of its grace period, so a file that it was writing may be incomplete.
+    #[serde(default)]
+    pub outlasted_grace: bool,
+    /// By the owner's clock.
+    pub ended: String,
+}
+
+/// The exit status that stands for a signal.
+pub const fn status_of_signal(signal: i32) -> u8 {
+    128 + signal as u8
 }

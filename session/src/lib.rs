@@ -5,17 +5,19 @@
 //! handshake, and both ends go on where the other left off. A [`Connection`] puts many streams on a pipe.
 
 mod buffered;
-mod carrier;
+mod calls;
 mod client;
-mod output;
 mod pipe;
 mod records;
+mod retirement;
 mod server;
 mod streams;
+mod tls;
 
-pub use carrier::{Carrier, ConnectError, accept, connect};
-pub use client::{Dial, dial, probe_when_cut};
-pub use output::Log;
-pub use pipe::{End, Health, Pipe, WINDOW};
+pub use calls::{CallError, accept_call, reply};
+pub use client::{Dial, dial, dial_once};
+pub use pipe::{Pipe, WINDOW};
+pub use retirement::{Retirements, expect_key};
 pub use server::Sessions;
-pub use streams::{Connection, Incoming, Stream, begin, reply, report_changes, splice};
+pub use streams::{Connection, Incoming, Stream, splice};
+pub use tls::{Carrier, accept, classify, connect};

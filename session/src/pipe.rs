@@ -7,6 +7,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use bytes::Bytes;
+use secmpi_proto::liveness::{FailureDetector, HEARTBEAT, Liveness, Loss};
 use secmpi_proto::session::MAX_MESSAGE;
 use tokio::sync::{Notify, watch};
 
@@ -14,47 +15,20 @@ use tokio::sync::{Notify, watch};
 pub const WINDOW: usize = 4 << 20;
 /// What keeping a message costs beyond its bytes.
 const OVERHEAD: usize = 64;
-const HEARTBEAT: Duration = Duration::from_secs(2);
-const SILENCE: Duration = Duration::from_secs(10);
-/// Less would be used up between two heartbeats.
-const LEAST_PATIENCE: Duration = Duration::from_secs(6);
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Health {
-    Up,
-    /// The peer has not been heard for a while, or not yet at all.
-    Silent,
-    /// The connection was closed or reset, and no other has taken its place.
-    Cut,
-    Ended(End),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum End {
-    /// One end gave the session up, and may well live on.
-    #[error("{0}")]
-    Closed(String),
-    #[error("no answer for {0} s")]
-    OutOfPatience(u32),
-    #[error("{0}")]
-    Dead(String),
-    /// Something arrived that cannot be trusted.
-    #[error("{0}")]
-    Broken(String),
-}
+/// An outage that is over within this time is not worth a word to the user.
+const BRIEF_OUTAGE: Duration = Duration::from_secs(5);
 
 /// A handle on a session, which lasts until it fails or either end closes it.
 #[derive(Clone)]
-pub struct Pipe(pub(crate) Arc<Shared>);
+pub struct Pipe(pub(crate) Arc<Session>);
 
-pub(crate) struct Shared {
+pub(crate) struct Session {
     state: Mutex<State>,
     /// There is something to write.
     pub work: Notify,
-    health: watch::Sender<Health>,
+    detector: watch::Sender<FailureDetector>,
     /// No connection is left, and none will be made.
     pub is_released: watch::Sender<bool>,
-    pub patience: u32,
 }
 
 /// The messages that are on their way in one direction.
@@ -71,12 +45,11 @@ pub(crate) struct State {
     pub outgoing: Queue,
     pub incoming: Queue,
     /// The cost of what was consumed since the peer was last told.
-    pub untold: usize,
+    pub unacknowledged: usize,
     pub owes_heartbeat: bool,
     pub sender: Option<Waker>,
     pub receiver: Option<Waker>,
-    pub last_miss: Option<String>,
-    silent_beats: u32,
+    pub last_connect_error: Option<String>,
     outages: u64,
 }
 
@@ -105,18 +78,17 @@ impl Queue {
 
 impl State {
     pub fn owes_count(&self) -> bool {
-        self.owes_heartbeat || self.untold >= WINDOW / 8
+        self.owes_heartbeat || self.unacknowledged >= WINDOW / 8
     }
 }
 
 impl Pipe {
     pub(crate) fn new(patience: u32) -> Self {
-        Self(Arc::new(Shared {
+        Self(Arc::new(Session {
             state: Mutex::default(),
             work: Notify::new(),
-            health: watch::Sender::new(Health::Silent),
+            detector: watch::Sender::new(FailureDetector::new(patience)),
             is_released: watch::Sender::new(false),
-            patience,
         }))
     }
 
@@ -128,7 +100,7 @@ impl Pipe {
     pub fn try_send(&self, message: Bytes) -> bool {
         assert!(message.len() <= MAX_MESSAGE);
         let mut state = self.state();
-        let fits = state.outgoing.has_room() && self.end().is_none();
+        let fits = state.outgoing.has_room() && self.loss().is_none();
         if fits {
             state.outgoing.push(message);
             self.0.work.notify_one();
@@ -139,7 +111,7 @@ impl Pipe {
     /// Ready when [`Self::try_send`] would take a message, or never will. Only one task may wait.
     pub(crate) fn poll_room(&self, context: &mut Context) -> Poll<()> {
         let mut state = self.state();
-        if state.outgoing.has_room() || self.end().is_some() {
+        if state.outgoing.has_room() || self.loss().is_some() {
             return Poll::Ready(());
         }
         state.sender = Some(context.waker().clone());
@@ -150,9 +122,9 @@ impl Pipe {
         let mut state = self.state();
         let Some(message) = state.incoming.pop() else {
             state.receiver = Some(context.waker().clone());
-            return if self.end().is_some() { Poll::Ready(None) } else { Poll::Pending };
+            return if self.loss().is_some() { Poll::Ready(None) } else { Poll::Pending };
         };
-        state.untold += message.len() + OVERHEAD;
+        state.unacknowledged += message.len() + OVERHEAD;
         if state.owes_count() {
             self.0.work.notify_one();
         }
@@ -164,12 +136,20 @@ impl Pipe {
         poll_fn(|context| self.poll_receive(context)).await
     }
 
-    pub fn health(&self) -> watch::Receiver<Health> {
-        self.0.health.subscribe()
+    pub fn liveness(&self) -> Liveness {
+        self.0.detector.borrow().liveness().clone()
     }
 
     pub fn is_up(&self) -> bool {
-        *self.0.health.borrow() == Health::Up
+        *self.0.detector.borrow().liveness() == Liveness::Up
+    }
+
+    /// Why the session has ended, if it has.
+    pub fn loss(&self) -> Option<Loss> {
+        match self.liveness() {
+            Liveness::Lost(loss) => Some(loss),
+            _ => None,
+        }
     }
 
     /// How often the session has ceased to be up.
@@ -178,39 +158,63 @@ impl Pipe {
     }
 
     /// Why the last attempt to make a connection failed.
-    pub fn last_miss(&self) -> Option<String> {
-        self.state().last_miss.clone()
+    pub fn last_connect_error(&self) -> Option<String> {
+        self.state().last_connect_error.clone()
     }
 
-    pub fn end(&self) -> Option<End> {
-        if let Health::Ended(end) = &*self.0.health.borrow() { Some(end.clone()) } else { None }
+    /// Waits until the peer's liveness is other than `known`, and returns it.
+    pub async fn changed_from(&self, known: &Liveness) -> Liveness {
+        let mut changes = self.0.detector.subscribe();
+        let detector = changes.wait_for(|detector| detector.liveness() != known).await;
+        detector.expect("this handle keeps the sender alive").liveness().clone()
     }
 
-    /// Waits until the session's health is as `wanted`, or it has ended.
-    pub async fn until(&self, wanted: impl Fn(&Health) -> bool) -> Result<(), End> {
-        let _ = self.health().wait_for(|health| wanted(health) || matches!(health, Health::Ended(_))).await;
-        self.end().map_or(Ok(()), Err)
+    /// Waits until the peer is heard, or fails if the session ends first.
+    pub async fn until_up(&self) -> Result<(), Loss> {
+        self.changed_from(&Liveness::Silent).await;
+        self.loss().map_or(Ok(()), Err)
     }
 
-    pub async fn ended(&self) -> End {
-        self.until(|_| false).await.expect_err("only its end is waited for")
+    /// Waits until the peer is silent, or fails if the session ends first.
+    pub async fn until_silent(&self) -> Result<(), Loss> {
+        self.changed_from(&Liveness::Up).await;
+        self.loss().map_or(Ok(()), Err)
     }
 
-    /// Tells when an outage has lasted long enough to be worth a word, and when it is over, until the session ends.
-    pub async fn report_outages(&self, is_silent: impl Fn(bool)) -> End {
-        while self.until(|health| *health != Health::Up).await.is_ok() {
-            let is_up = || self.until(|health| *health == Health::Up);
-            if tokio::time::timeout(SILENCE / 2, is_up()).await.is_err() {
-                is_silent(true);
-                let _ = is_up().await.inspect(|()| is_silent(false));
+    pub async fn until_lost(&self) -> Loss {
+        let mut liveness = self.liveness();
+        loop {
+            if let Liveness::Lost(loss) = liveness {
+                return loss;
+            }
+            liveness = self.changed_from(&liveness).await;
+        }
+    }
+
+    /// Calls `report` with `true` when an outage is no longer brief, and with `false` when that outage is over.
+    /// Returns when the session ends.
+    pub async fn report_outages(&self, report: impl Fn(bool)) -> Loss {
+        while self.until_silent().await.is_ok() {
+            let is_brief = tokio::time::timeout(BRIEF_OUTAGE, self.until_up()).await.is_ok();
+            if is_brief {
+                continue;
+            }
+            report(true);
+            if self.until_up().await.is_ok() {
+                report(false);
             }
         }
-        self.ended().await
+        self.until_lost().await
     }
 
     /// Ends the session, and tells the peer if it can be reached. The first reason given stays.
     pub fn close(&self, reason: &str) {
-        self.set(Health::Ended(End::Closed(reason.into())));
+        self.give_up(Loss::Closed(reason.into()));
+    }
+
+    /// Ends the session for something that is known about the peer. The first reason given stays.
+    pub fn give_up(&self, loss: Loss) {
+        self.observe(|detector| detector.give_up(loss));
     }
 
     /// Waits until the session has ended and its last connection is closed.
@@ -218,49 +222,35 @@ impl Pipe {
         let _ = self.0.is_released.subscribe().wait_for(|&is_released| is_released).await;
     }
 
-    pub(crate) fn set(&self, new: Health) {
+    /// Passes an observation to the failure detector, and wakes all who wait if the peer's liveness has changed.
+    pub(crate) fn observe(&self, observation: impl FnOnce(&mut FailureDetector)) {
         let mut state = self.state();
-        let is_changed = self.0.health.send_if_modified(|health| {
-            let changes = *health != new && !matches!(health, Health::Ended(_));
-            if changes {
-                state.outages += u64::from(*health == Health::Up);
-                *health = new;
+        let has_changed = self.0.detector.send_if_modified(|detector| {
+            let before = detector.liveness().clone();
+            observation(detector);
+            let has_changed = *detector.liveness() != before;
+            if has_changed && before == Liveness::Up {
+                state.outages += 1;
             }
-            changes
+            has_changed
         });
-        if is_changed {
+        if has_changed {
             [state.sender.take(), state.receiver.take()].into_iter().flatten().for_each(Waker::wake);
             self.0.work.notify_one();
         }
     }
 
-    pub(crate) fn heard(&self) {
-        self.state().silent_beats = 0;
-        if !self.is_up() {
-            self.set(Health::Up);
-        }
-    }
-
-    /// Returns when patience is used up. It counts beats, not time, so that a pause of this process is not blamed on
-    /// the peer.
-    pub(crate) async fn beat(&self) -> End {
-        let patience = Duration::from_secs(self.0.patience.into()).max(LEAST_PATIENCE);
+    /// Sends heartbeats, and counts those that the peer has missed. This never returns.
+    pub(crate) async fn keep_time(&self) {
         loop {
             tokio::time::sleep(HEARTBEAT).await;
-            let silence = {
-                let mut state = self.state();
-                state.owes_heartbeat = true;
-                state.incoming.messages.shrink_to_fit();
-                state.outgoing.messages.shrink_to_fit();
-                state.silent_beats += 1;
-                HEARTBEAT * state.silent_beats
-            };
+            let mut state = self.state();
+            state.owes_heartbeat = true;
+            state.incoming.messages.shrink_to_fit();
+            state.outgoing.messages.shrink_to_fit();
+            drop(state);
             self.0.work.notify_one();
-            if silence > patience {
-                return End::OutOfPatience(patience.as_secs() as u32);
-            } else if silence >= SILENCE && self.is_up() {
-                self.set(Health::Silent);
-            }
+            self.observe(FailureDetector::tick);
         }
     }
 }

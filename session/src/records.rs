@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use bytes::{BufMut, Bytes};
 use secmpi_proto::frame;
+use secmpi_proto::liveness::{FailureDetector, Loss};
 use secmpi_proto::session::{MAX_MESSAGE, Record};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::carrier::{Carrier, ConnectError};
-use crate::pipe::{End, Health, Pipe};
+use crate::pipe::Pipe;
+use crate::tls::{Carrier, classify};
 
 /// The bytes that are encrypted and written at once, which should stay in the cache meanwhile.
 const BATCH: usize = 120 << 10;
@@ -23,8 +24,8 @@ pub(crate) fn spawn(pipe: &Pipe, connections: impl Future<Output = ()> + Send + 
     tokio::spawn(async move {
         let limit = async {
             tokio::select! {
-                end = pipe.beat() => pipe.set(Health::Ended(end)),
-                _ = pipe.ended() => {}
+                () = pipe.keep_time() => {}
+                _ = pipe.until_lost() => {}
             }
             tokio::time::sleep(LINGER).await;
         };
@@ -43,9 +44,9 @@ pub(crate) async fn carry(pipe: &Pipe, carrier: Carrier, received: u64) {
         outgoing.consumed..=outgoing.total()
     };
     if !kept.contains(&received) {
-        return pipe.set(violation("a wrong count"));
+        return pipe.give_up(violation("a wrong count"));
     }
-    pipe.heard();
+    pipe.observe(FailureDetector::heard);
     // The last count may have been lost with the last connection.
     pipe.state().owes_heartbeat = true;
     let (mut input, output) = tokio::io::split(carrier.stream);
@@ -54,27 +55,31 @@ pub(crate) async fn carry(pipe: &Pipe, carrier: Carrier, received: u64) {
         let _ = write(pipe, output, received).await;
         pending().await
     };
-    let health = tokio::select! {
+    let ending = tokio::select! {
         biased;
         never = write => never,
-        read = read(pipe, &mut input) => read.unwrap_or_else(|error| match error.into() {
-            ConnectError::Altered => Health::Ended(End::Broken(ConnectError::Altered.to_string())),
-            _ => Health::Cut,
-        }),
+        ending = read(pipe, &mut input) => ending,
     };
-    pipe.set(health);
+    match ending.map_err(classify) {
+        Ok(loss) | Err(loss @ Loss::Untrusted(_)) => pipe.give_up(loss),
+        Err(cause) => {
+            tracing::debug!(%cause, "a session's connection broke");
+            pipe.observe(FailureDetector::disconnected);
+        }
+    }
 }
 
-fn violation(what: &str) -> Health {
-    Health::Ended(End::Broken(format!("the peer sent {what}")))
+fn violation(what: &str) -> Loss {
+    Loss::Untrusted(format!("the peer sent {what}"))
 }
 
-async fn read(pipe: &Pipe, input: &mut (impl AsyncRead + Unpin)) -> io::Result<Health> {
+/// Reads until the peer ends the session, or breaks its rules.
+async fn read(pipe: &Pipe, input: &mut (impl AsyncRead + Unpin)) -> io::Result<Loss> {
     loop {
         let record = frame::receive(input).await?;
-        pipe.heard();
+        pipe.observe(FailureDetector::heard);
         let waiting = match record {
-            Record::Bye(reason) => return Ok(Health::Ended(End::Closed(reason))),
+            Record::Bye(reason) => return Ok(Loss::Closed(reason)),
             Record::Message(length) if length as usize > MAX_MESSAGE => return Ok(violation("too long a message")),
             Record::Message(_) if !pipe.state().incoming.has_room() => return Ok(violation("more than its window")),
             Record::Message(length) => {
@@ -106,8 +111,8 @@ async fn write(pipe: &Pipe, mut output: impl AsyncWrite + Unpin, mut next: u64) 
     loop {
         let batch = batch(pipe, &mut next);
         if batch.is_empty() {
-            if let Some(end) = pipe.end() {
-                return frame::send(&mut output, &Record::Bye(end.to_string())).await;
+            if let Some(loss) = pipe.loss() {
+                return frame::send(&mut output, &Record::Bye(loss.to_string())).await;
             }
             pipe.0.work.notified().await;
             continue;
@@ -125,7 +130,7 @@ async fn write(pipe: &Pipe, mut output: impl AsyncWrite + Unpin, mut next: u64) 
 fn batch(pipe: &Pipe, next: &mut u64) -> Vec<Bytes> {
     let (mut state, mut batch, mut size) = (pipe.state(), Vec::new(), 0);
     if state.owes_count() {
-        (state.owes_heartbeat, state.untold) = (false, 0);
+        (state.owes_heartbeat, state.unacknowledged) = (false, 0);
         batch.push(frame::encode(&Record::Consumed(state.incoming.consumed)).into());
     }
     while size < BATCH

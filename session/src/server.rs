@@ -4,20 +4,25 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use secmpi_proto::frame;
-use secmpi_proto::session::{Hello, Kind, Welcome};
+use secmpi_proto::liveness::{FailureDetector, Loss};
+use secmpi_proto::session::{Opening, SessionKind, Welcome};
 use secmpi_wire::PublicKey;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use crate::carrier::{Carrier, ConnectError};
 use crate::pipe::Pipe;
 use crate::records;
+use crate::retirement::Retirements;
+use crate::tls::{Carrier, classify};
 
 /// A session is known by its client's key too, so no other client can take it over.
 type Name = (PublicKey, [u8; 16]);
 
 /// The living sessions of one server.
 #[derive(Clone, Default)]
-pub struct Sessions(Arc<Mutex<HashMap<Name, Waiting>>>);
+pub struct Sessions {
+    living: Arc<Mutex<HashMap<Name, Waiting>>>,
+    pub retirements: Retirements,
+}
 
 struct Waiting {
     attempt: u64,
@@ -26,9 +31,15 @@ struct Waiting {
 }
 
 impl Sessions {
-    /// Returns the session that a connection begins, or `None` if it resumes one.
-    pub async fn admit(&self, mut carrier: Carrier) -> Result<Option<(Kind, Pipe)>, ConnectError> {
-        let hello: Hello = frame::receive(&mut carrier.stream).await?;
+    /// Returns the session that a connection begins, or `None` if it resumes one or only asks a question.
+    pub async fn admit(&self, mut carrier: Carrier) -> Result<Option<(SessionKind, Pipe)>, Loss> {
+        let hello = match frame::receive(&mut carrier.stream).await.map_err(classify)? {
+            Opening::Hello(hello) => hello,
+            Opening::AskForRetirement(key) => {
+                frame::send(&mut carrier.stream, &self.retirements.find(key)).await.map_err(classify)?;
+                return Ok(None);
+            }
+        };
         let name = (carrier.peer, hello.session);
         if let Some(waiting) = self.lock().get_mut(&name) {
             if hello.attempt > waiting.attempt {
@@ -38,23 +49,24 @@ impl Sessions {
             return Ok(None);
         }
         if hello.received.is_some() {
-            frame::send(&mut carrier.stream, &Welcome::Unknown).await?;
+            frame::send(&mut carrier.stream, &Welcome::Unknown).await.map_err(classify)?;
             return Ok(None);
         }
-        let (pipe, (carriers, arrivals)) = (Pipe::new(hello.patience), unbounded_channel());
-        pipe.heard();
+        let pipe = Pipe::new(hello.patience);
+        let (carriers, arrivals) = unbounded_channel();
+        pipe.observe(FailureDetector::heard);
         self.lock().insert(name, Waiting { attempt: hello.attempt, carriers });
         records::spawn(&pipe, connections(pipe.clone(), carrier, arrivals));
         let (this, ending) = (self.clone(), pipe.clone());
         tokio::spawn(async move {
-            ending.ended().await;
+            ending.until_lost().await;
             this.lock().remove(&name);
         });
         Ok(Some((hello.kind, pipe)))
     }
 
     fn lock(&self) -> MutexGuard<'_, HashMap<Name, Waiting>> {
-        self.0.lock().expect("nothing panics while it holds the sessions")
+        self.living.lock().expect("nothing panics while it holds the sessions")
     }
 }
 

@@ -1,19 +1,14 @@
-//! Many byte streams on one session, each with its own flow control, and requests on them.
+//! Many byte streams on one session, each with its own flow control.
 
-use std::fmt::Display;
 use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes};
-use secmpi_proto::control::Reply;
-use secmpi_proto::frame::{receive, send};
 use secmpi_proto::session::MAX_MESSAGE;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{mpsc, oneshot};
 use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt};
 
 use crate::pipe::Pipe;
@@ -75,49 +70,11 @@ impl Connection {
         (Self { pipe, wanted }, incoming)
     }
 
-    /// Sends a request on a new stream, and returns its reply and the rest of the stream.
-    pub async fn call<T: DeserializeOwned>(&self, request: &impl Serialize) -> io::Result<(T, Stream)> {
-        let exchange = async {
-            let (wish, stream) = oneshot::channel();
-            let _ = self.wanted.send(wish);
-            let mut stream = stream.await.map_err(io::Error::other)?;
-            send(&mut stream, request).await?;
-            io::Result::Ok((receive::<Reply<T>>(&mut stream).await?, stream))
-        };
-        let (reply, stream) = exchange.await.map_err(|error| self.pipe.end().map_or(error, io::Error::other))?;
-        Ok((reply.map_err(io::Error::other)?, stream))
-    }
-}
-
-/// Sends the reply to a request. An error also ends the request here.
-pub async fn reply<T: Serialize, E: Display + From<io::Error>>(
-    stream: &mut (impl AsyncWrite + Unpin),
-    result: Result<T, E>,
-) -> Result<(), E> {
-    send(stream, &result.as_ref().map_err(|error| format!("{error:#}"))).await?;
-    result.map(drop)
-}
-
-/// Says whether a request whose answer is the rest of the stream was accepted.
-pub async fn begin<T, E: Display + From<io::Error>>(
-    stream: &mut (impl AsyncWrite + Unpin),
-    result: Result<T, E>,
-) -> Result<T, E> {
-    send(stream, &result.as_ref().map(drop).map_err(|error| format!("{error:#}"))).await?;
-    result
-}
-
-/// Accepts a request, and sends what `now` gives: at once, and after each change.
-pub async fn report_changes<T: Serialize>(
-    stream: &mut Stream,
-    changes: &watch::Sender<T>,
-    now: impl Fn() -> T,
-) -> io::Result<()> {
-    let mut changes = begin(stream, io::Result::Ok(changes.subscribe())).await?;
-    loop {
-        changes.mark_unchanged();
-        send(stream, &now()).await?;
-        changes.changed().await.map_err(io::Error::other)?;
+    pub(crate) async fn open_stream(&self) -> io::Result<Stream> {
+        let (opened, stream) = oneshot::channel();
+        // If the session has ended, the sender is dropped here, and the wait below fails.
+        let _ = self.wanted.send(opened);
+        stream.await.map_err(|_| io::Error::other("the session has no room for another stream"))
     }
 }
 

@@ -4,9 +4,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use secmpi_proto::control::{Request, SendInput};
 use secmpi_proto::frame;
-use secmpi_proto::session::{ALPN, Hello, Kind, MAX_MESSAGE, Record, Welcome};
-use secmpi_session::{ConnectError, Connection, End, Health, Pipe, Sessions, WINDOW};
+use secmpi_proto::liveness::Loss;
+use secmpi_proto::session::{ALPN, Hello, MAX_MESSAGE, Opening, Record, Retirement, SessionKind, Welcome};
+use secmpi_session::{Connection, Pipe, Sessions, WINDOW, expect_key};
 use secmpi_wire::{SigningKey, tls};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 use tokio::sync::{mpsc, watch};
@@ -40,6 +42,10 @@ fn key() -> Arc<SigningKey> {
     Arc::new(SigningKey::generate().unwrap())
 }
 
+fn out_of_patience() -> Loss {
+    Loss::Unreachable(format!("no answer for {PATIENCE} s"))
+}
+
 impl Network {
     fn new() -> (Self, mpsc::UnboundedReceiver<Pipe>) {
         let (begun, arrivals) = mpsc::unbounded_channel();
@@ -60,7 +66,7 @@ impl Network {
         tokio::spawn(async move {
             let key = this.server_key.lock().unwrap().clone();
             let admitted = this.sessions.admit(secmpi_session::accept(far, key, |_| true).await?).await?;
-            Ok::<_, ConnectError>(admitted.map(|(_, pipe)| this.begun.send(pipe).is_ok()))
+            Ok::<_, Loss>(admitted.map(|(_, pipe)| this.begun.send(pipe).is_ok()))
         });
         near
     }
@@ -73,15 +79,15 @@ impl Network {
             async move {
                 let weather = *this.weather.borrow();
                 match weather {
-                    Weather::Silent => Err(ConnectError::Unreachable("no route".into())),
-                    Weather::Refusing | Weather::Rejecting => Err(ConnectError::Refused("refused".into())),
-                    _ => secmpi_session::connect(this.connect(), own, move |peer| *peer == server).await,
+                    Weather::Silent => Err(Loss::Unreachable("no route".into())),
+                    Weather::Refusing | Weather::Rejecting => Err(Loss::Unreachable("refused".into())),
+                    _ => expect_key(secmpi_session::connect(this.connect(), own, |_| true).await?, server).await,
                 }
             }
             .boxed()
         };
-        let client = secmpi_session::dial(Kind::Packets, PATIENCE, None, dial);
-        client.until(|health| *health == Health::Up).await.unwrap();
+        let client = secmpi_session::dial(SessionKind::Packets, PATIENCE, None, dial);
+        client.until_up().await.unwrap();
         (network, client, arrivals.recv().await.unwrap())
     }
 
@@ -89,7 +95,7 @@ impl Network {
     async fn raw(&self, own: Arc<SigningKey>, hello: &Hello) -> (impl AsyncWriteExt + Unpin + use<>, Option<Welcome>) {
         let connector = tokio_rustls::TlsConnector::from(tls::client_config(own, ALPN, |_| true));
         let mut stream = connector.connect(tls::server_name(), self.connect()).await.unwrap();
-        frame::send(&mut stream, hello).await.unwrap();
+        frame::send(&mut stream, &Opening::Hello(hello.clone())).await.unwrap();
         let welcome = frame::receive(&mut stream).await.ok();
         (stream, welcome)
     }
@@ -129,12 +135,12 @@ async fn streams_lose_and_repeat_no_byte_however_often_the_connection_is_cut() {
     let ((connection, _), (_, mut incoming)) = (Connection::client(client), Connection::server(server));
     tokio::spawn(async move {
         let mut stream = incoming.recv().await.unwrap();
-        frame::receive::<()>(&mut stream).await.unwrap();
-        secmpi_session::reply(&mut stream, std::io::Result::Ok(())).await.unwrap();
+        frame::receive::<Request>(&mut stream).await.unwrap();
+        secmpi_session::reply::<SendInput>(&mut stream, Ok(())).await.unwrap();
         let (mut from, mut to) = tokio::io::split(stream);
         tokio::io::copy(&mut from, &mut to).await.unwrap();
     });
-    let (mut from, mut to) = tokio::io::split(connection.call::<()>(&()).await.unwrap().1);
+    let (mut from, mut to) = tokio::io::split(connection.open(SendInput).await.unwrap());
     let (sent, mut echoed) = (Vec::from_iter((0..1u32 << 20).flat_map(u32::to_le_bytes)), Vec::new());
     let send = async { to.write_all(&sent).await.and(to.shutdown().await) };
     tokio::try_join!(send, from.read_to_end(&mut echoed)).unwrap();
@@ -143,7 +149,7 @@ async fn streams_lose_and_repeat_no_byte_however_often_the_connection_is_cut() {
 
 #[tokio::test(start_paused = true)]
 async fn an_outage_is_reported_within_30_s_and_waited_out() {
-    for weather in [Weather::Silent, Weather::Rejecting] {
+    for weather in [Weather::Silent, Weather::Rejecting, Weather::Refusing] {
         let (network, client, server) = Network::session().await;
         let (reports, began, watched) = (Arc::new(Mutex::new(Vec::new())), Instant::now(), server.clone());
         let log = reports.clone();
@@ -165,32 +171,58 @@ async fn an_outage_is_reported_within_30_s_and_waited_out() {
 async fn patience_has_an_end_and_that_is_not_a_failed_authentication() {
     let (network, client, server) = Network::session().await;
     network.weather.send_replace(Weather::Silent);
-    assert_eq!([client.ended().await, server.ended().await], [const { End::OutOfPatience(PATIENCE) }; 2]);
+    assert_eq!([client.until_lost().await, server.until_lost().await], [(); 2].map(|()| out_of_patience()));
     assert!(!client.try_send("late".into()));
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_peer_that_is_known_to_be_dead_is_not_waited_for() {
+async fn refusals_are_no_proof_that_a_peer_is_gone() {
     let (network, client, _server) = Network::session().await;
     let began = Instant::now();
     network.weather.send_replace(Weather::Refusing);
-    assert_eq!(client.ended().await, End::Dead("its agent has ended".into()));
-    assert!(began.elapsed().as_secs() < 5);
+    assert_eq!(client.until_lost().await, out_of_patience());
+    assert!(began.elapsed().as_secs() >= PATIENCE.into());
+}
+
+/// Another key answers when the client next connects. Its server has retired the keys that `retire` names.
+async fn after_a_change_of_key(retire: impl Fn(Arc<SigningKey>) -> Arc<SigningKey>) -> Loss {
+    let (network, client, server) = Network::session().await;
+    let old_key = std::mem::replace(&mut *network.server_key.lock().unwrap(), key());
+    network.sessions.retirements.add(&retire(old_key));
+    network.weather.send_replace(Weather::Cutting(20_000));
+    client.try_send(vec![0; 30_000].into());
+    let loss = client.until_lost().await;
+    server.until_lost().await;
+    assert_eq!(server.receive().await, None, "the session went on with another key");
+    loss
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_session_does_not_resume_with_another_server() {
-    let (network, client, _server) = Network::session().await;
-    *network.server_key.lock().unwrap() = key();
-    network.weather.send_replace(Weather::Cutting(20_000));
-    client.try_send(vec![0; 30_000].into());
-    assert!(matches!(client.ended().await, End::Dead(why) if why.contains("another node answered")));
+async fn another_key_ends_a_session_only_with_the_old_keys_signature() {
+    assert_eq!(after_a_change_of_key(|old| old).await, Loss::Gone("its agent has erased the job".into()));
+    assert_eq!(after_a_change_of_key(|_| key()).await, out_of_patience());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retirement_that_another_key_has_signed_is_refused() {
+    let (near, far) = duplex(1 << 16);
+    let expected = key().public();
+    let impostor = async {
+        let own = key();
+        let acceptor = tokio_rustls::TlsAcceptor::from(tls::server_config(own.clone(), ALPN, |_| true));
+        let mut stream = acceptor.accept(far).await.unwrap();
+        let _: Opening = frame::receive(&mut stream).await.unwrap();
+        frame::send(&mut stream, &Some(Retirement(own.sign("key retirement", &expected.0)))).await.unwrap();
+        stream
+    };
+    let owner = async { expect_key(secmpi_session::connect(near, key(), |_| true).await?, expected).await };
+    assert!(matches!(tokio::join!(owner, impostor).0, Err(Loss::Unreachable(_))));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_session_resumes_neither_for_another_client_nor_on_an_earlier_attempt() {
     let ((network, mut arrivals), own) = (Network::new(), key());
-    let first = Hello { session: [7; 16], kind: Kind::Packets, patience: PATIENCE, attempt: 5, received: None };
+    let first = Hello { session: [7; 16], kind: SessionKind::Packets, patience: PATIENCE, attempt: 5, received: None };
     let _held = network.raw(own.clone(), &first).await;
     let again = Hello { attempt: 6, received: Some(0), ..first };
     assert!(matches!(network.raw(key(), &again).await.1, Some(Welcome::Unknown)));
@@ -206,7 +238,7 @@ async fn an_altered_byte_ends_the_session_and_is_not_passed_on() {
     exchange(&client, &server).await;
     network.weather.send_replace(Weather::Altering);
     client.try_send("word".into());
-    assert!(matches!(server.ended().await, End::Broken(why) if why.contains("authentication failed")));
+    assert!(matches!(server.until_lost().await, Loss::Untrusted(why) if why.contains("authentication failed")));
     assert_eq!(server.receive().await, None);
 }
 
@@ -228,7 +260,10 @@ async fn what_was_sent_before_a_farewell_arrives() {
     let (_network, client, server) = Network::session().await;
     client.try_send("last".into());
     client.close("done");
-    assert_eq!((server.receive().await.unwrap(), server.ended().await), ("last".into(), End::Closed("done".into())));
+    assert_eq!(
+        (server.receive().await.unwrap(), server.until_lost().await),
+        ("last".into(), Loss::Closed("done".into()))
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -240,9 +275,10 @@ async fn a_peer_that_ignores_the_limits_is_dropped() {
         (full.repeat(WINDOW / MAX_MESSAGE + 2), "more than its window"),
     ] {
         let (network, mut arrivals) = Network::new();
-        let hello = Hello { session: [7; 16], kind: Kind::Packets, patience: PATIENCE, attempt: 1, received: None };
+        let hello =
+            Hello { session: [7; 16], kind: SessionKind::Packets, patience: PATIENCE, attempt: 1, received: None };
         let (mut stream, _) = network.raw(key(), &hello).await;
         let _ = stream.write_all(&bytes).await.and(stream.flush().await);
-        assert_eq!(arrivals.recv().await.unwrap().ended().await, End::Broken(format!("the peer sent {what}")));
+        assert_eq!(arrivals.recv().await.unwrap().until_lost().await, Loss::Untrusted(format!("the peer sent {what}")));
     }
 }

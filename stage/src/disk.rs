@@ -10,11 +10,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, SeekFrom, Timespec, Timestamps, UTIME_OMIT, seek};
 use rustix::io::Errno;
+use secmpi_proto::text;
 
 use crate::file_system::{FileSystem, Metadata, OpenFile, Program};
 use crate::program_search;
 use crate::protocol::{Entry, EntryKind, MAX_PIECE, Time};
-use crate::text::{amount, cannot};
+use crate::text::cannot;
 
 /// Leads the name of a directory for files that are still on their way.
 pub(crate) const PARTIAL: &str = ".secmpi-partial-";
@@ -61,9 +62,9 @@ impl FileSystem for Disk {
         ensure!(
             needed <= free || found.f_blocks == 0,
             "no space for the files: they need {}, and {} has {} free",
-            amount(needed),
+            text::size(needed),
             directory.display(),
-            amount(free)
+            text::size(free)
         );
         Ok(())
     }

@@ -4,10 +4,10 @@ use std::cell::Cell;
 use std::io::IsTerminal;
 use std::time::Duration;
 
+use secmpi_proto::text::{self, counted};
 use tokio::time::Instant;
 
 use crate::file::File;
-use crate::text::{amount, counted};
 
 /// Says how far a long transfer has come: often on a terminal, seldom in a log.
 pub(crate) struct Progress<'a> {
@@ -31,7 +31,13 @@ impl<'a> Progress<'a> {
         if self.shown.get().elapsed() >= self.pause {
             self.shown.set(Instant::now());
             let total = self.total.max(done).max(1);
-            (self.note)(&format!("{}: {} of {} ({}%)", self.what, amount(done), amount(total), done * 100 / total));
+            (self.note)(&format!(
+                "{}: {} of {} ({}%)",
+                self.what,
+                text::size(done),
+                text::size(total),
+                done * 100 / total
+            ));
         }
     }
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use secmpi_proto::frame::send;
+use secmpi_proto::text::counted;
 
 use crate::content;
 use crate::disk::{self, Disk, PARTIAL, REPLACED, blocking};
@@ -13,7 +14,7 @@ use crate::file_system::FileSystem;
 use crate::nodes::{Nodes, ask, with_each};
 use crate::progress::{Progress, summary};
 use crate::protocol::{Entry, EntryKind, StagingRequest, receive_answer};
-use crate::text::{cannot, counted, shortened};
+use crate::text::{cannot, shortened};
 use crate::walk::{WalkedEntry, walk};
 
 /// Copies each `(source, name)` tree to every node. A source that is a link is followed; links within it are not.

@@ -63,7 +63,7 @@ fn a_node_that_is_lost_while_nobody_watches_ends_the_job_and_is_named() {
     sandbox.secmpi("attach").start().await_line("begun");
     // The node has its own process IDs, so this finds its agent alone.
     lab.admin(1, "for p in /proc/[0-9]*; do if grep -qx secmpi-agent $p/comm; then kill -9 ${p#/proc/}; fi; done");
-    await_status(sandbox, "failed: node0 lost its link to node1");
+    await_status(sandbox, "failed: lost node1: its agent has ended");
     sandbox.secmpi("attach").run().fails().prints("begun").says("node1");
     lab.assert_nothing_left();
 }
@@ -107,8 +107,8 @@ fn standing_agents_keep_a_detached_job_and_take_no_other_meanwhile() {
 #[test]
 fn a_job_record_of_a_newer_format_is_refused() {
     let sandbox = Sandbox::new();
-    sandbox.write("../home/.config/secmpi/jobs/abcd.json", r#"{"version": 3}"#);
-    sandbox.secmpi("attach abcd").run().fails().says("format version 3").says("upgrade secmpi");
+    sandbox.write("../home/.config/secmpi/jobs/abcd.json", r#"{"version": 4}"#);
+    sandbox.secmpi("attach abcd").run().fails().says("format version 4").says("upgrade secmpi");
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Jobs inside allocations of a real slurmctld and slurmd.
 
-use secmpi_tests::{Job, Lab, Mpi, Outcome, Run, Sandbox, repository};
+use secmpi_tests::{Job, Lab, Mpi, Outcome, PATIENCE, Run, Sandbox, eventually, repository};
 
 /// The third host runs the controller, and is where jobs are submitted.
 const LOGIN: usize = 2;
@@ -110,4 +110,46 @@ fn at_the_time_limit_the_checkpoint_is_written_and_fetched() {
         let checkpoint = std::fs::read_to_string(lab.sandbox.path(&format!("ck/{rank}"))).unwrap();
         assert_eq!(checkpoint, format!("{} of rank {rank}\n", saved.rsplit(' ').next().unwrap()));
     }
+}
+
+/// `secmpi` on the login host, outside any allocation.
+fn outside(lab: &Lab, words: &str) -> std::process::Command {
+    let mut command = lab.command(LOGIN, "secmpi");
+    command.words(words);
+    command
+}
+
+#[test]
+fn a_batch_job_is_watched_and_stopped_from_outside_without_a_new_slurm_job() {
+    let Some((lab, _daemons)) = slurm_lab() else { return };
+    let save = "sleep 2; echo whole > ck; exit";
+    lab.sandbox.script("app", &format!("trap '{save}' TERM; echo ready on $(hostname); while :; do sleep 0.1; done"));
+    let (id, mut log) = submit(&lab, "--grace 120 --receipt receipt.json --stage-in app --stage-out ck ./app");
+    log.await_lines(["ready on node0", "ready on node1"]);
+    let mut watcher = outside(&lab, "attach").start();
+    watcher.await_line("this one watches");
+
+    // With the agents' port closed to new connections, only a step within the allocation leads to them.
+    let wall = "type filter hook output priority 0; tcp dport 7420 tcp flags syn reject;";
+    lab.admin(LOGIN, &format!("nft 'table inet wall {{ chain out {{ {wall} }}; }}'"));
+    outside(&lab, "status").run().succeeds().prints("unattested  running\n");
+    lab.admin(LOGIN, "nft delete table inet wall");
+    lab.admin(LOGIN, "squeue --noheader --format='%i %T'").prints(&format!("{id} RUNNING\n"));
+
+    outside(&lab, "stop").run().succeeds().says("ended with status 143");
+    watcher.finish().exits(143);
+    log.await_lines(["its program has 120 s to end", "staged out", "ended with status 143"]);
+    assert_eq!(std::fs::read_to_string(lab.sandbox.path("ck")).unwrap(), "whole\n");
+    assert!(lab.sandbox.path("receipt.json").exists());
+    let next = lab.command(LOGIN, "sbatch").words("--parsable --output=/dev/null --wrap=true").run();
+    assert_eq!(next.stdout.trim().parse::<u32>().unwrap(), id.parse::<u32>().unwrap() + 1);
+}
+
+#[test]
+fn status_of_a_job_whose_allocation_has_ended_queues_nothing() {
+    let Some((lab, _daemons)) = slurm_lab() else { return };
+    allocated(&lab, "--nodes=2", "secmpi run --policy unattested --detach sleep 600 </dev/null").succeeds();
+    assert!(eventually(PATIENCE, || lab.admin(LOGIN, "squeue --noheader").stdout.is_empty()));
+    outside(&lab, "status").run().succeeds().prints("unreachable").prints("has expired");
+    lab.command(LOGIN, "sbatch").words("--parsable --output=/dev/null --wrap=true").run().prints("2\n");
 }

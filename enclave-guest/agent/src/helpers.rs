@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use secmpi_proto::control::{Output, Reply};
 use secmpi_proto::frame;
 use secmpi_proto::rank::SOCKET_VARIABLE;
+use secmpi_proto::request::Reply;
+use secmpi_proto::stdio::Output;
 use secmpi_wire::PublicKey;
 
 use crate::login;
@@ -69,7 +70,7 @@ fn rsh(host: String, line: OsString) -> Result<ExitCode> {
     let socket = PathBuf::from(std::env::var_os(SOCKET_VARIABLE).context("this process is in no job")?);
     let mut agent = UnixStream::connect(socket.with_file_name("launch")).context("cannot reach the agent")?;
     agent.write_all(&frame::encode(&(&host, line)))?;
-    frame::read::<Reply<()>>(&mut agent, MAX_PIECE)?.map_err(|refusal| anyhow!(refusal))?;
+    frame::read::<Reply<()>>(&mut agent, MAX_PIECE)??;
     loop {
         match frame::read(&mut agent, MAX_PIECE).map_err(|_| anyhow!("lost the daemon on {host}"))? {
             Output::Stdout(data) => io::stdout().write_all(&data.0)?,

@@ -1,12 +1,11 @@
 //! `secmpi-agent`: attests its node to an owner, and runs the node's part of one job at a time.
 
-mod agent;
 mod facts;
 mod helpers;
 mod job;
 mod login;
 mod mpi;
-mod owner;
+mod platform;
 mod runtime;
 mod service;
 mod settings;

@@ -1,56 +1,45 @@
-//! The two ways in which an agent lives, standing or for one job, and whom it lets in.
+//! The two ways in which an agent lives: standing, or for one job.
 
-use std::collections::VecDeque;
 use std::io::{self, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+use secmpi_node::Event;
+use secmpi_node_runtime::{AgentLog, Listener, Platform, spawn_logged};
 use secmpi_proto::control::AGENT_PORT;
 use secmpi_proto::login::FAILED;
 use secmpi_proto::plan::PortRange;
-use secmpi_session::{ConnectError, Sessions};
-use secmpi_wire::PublicKey;
 use socket2::{Domain, Socket, Type};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::task::{AbortHandle, spawn_local};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::timeout;
 
-use crate::agent::Agent;
-use crate::job::peers;
+use crate::login;
+use crate::platform::Linux;
 use crate::runtime::{ACCEPT_PAUSE, block_on};
-use crate::settings::{ServeArgs, SessionArgs};
-use crate::{login, owner};
-
-/// Beyond this many unfinished handshakes the oldest is dropped, so strangers cannot lock an owner out.
-const MAX_HANDSHAKES: usize = 256;
-/// Long enough for an emulated guest on a busy host.
-const HANDSHAKE_LIMIT: Duration = Duration::from_secs(60);
+use crate::settings::{ServeArgs, SessionArgs, Settings};
 
 /// Where its port is closed to the owner, an agent that has announced itself waits its turn for a login.
 const OWNER_LIMIT: Duration = Duration::from_secs(600);
 
-#[derive(Clone)]
-struct Door {
-    agent: Rc<Agent>,
-    sessions: Sessions,
-}
+type Agent = secmpi_node_runtime::Agent<Linux>;
 
 pub(crate) fn serve(args: ServeArgs) -> Result<()> {
     let settings = args.settings()?;
     let address = settings.listen.context("a standing agent has an address")?;
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     block_on(async {
-        let door = Door { agent: Agent::new(settings)?, sessions: Sessions::default() };
-        let address = door.open_to(bind(address).with_context(|| format!("cannot listen on {address}"))?)?;
-        let terminated = obey_signals(door.agent.clone())?;
+        let agent = start_agent(settings)?;
+        let mut terminations = signal(SignalKind::terminate())?;
+        let socket = bind(address).with_context(|| format!("cannot listen on {address}"))?;
+        let address = listen(&agent, socket)?;
         eprintln!("secmpi-agent: listening on {address}");
-        terminated.await;
-        door.agent.until_unused().await;
+        terminations.recv().await;
+        agent.until_unused().await;
         Ok(())
     })
 }
@@ -62,40 +51,52 @@ pub(crate) fn session(args: SessionArgs) -> Result<()> {
     unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) };
     let announces = args.announce;
     let served = block_on(async {
-        let listener = bind_for_peers(args.ports)?;
-        let door = Door { agent: Agent::new(args.settings())?, sessions: Sessions::default() };
-        drop(obey_signals(door.agent.clone())?);
-        let port = door.open_to(listener)?.port();
-        let logins = login::listen(door.agent.key().public())?;
-        spawn_local(door.clone().accept_from(async move || Ok((logins.accept().await?.0, None))));
+        let socket = bind_for_peers(args.ports)?;
+        let agent = start_agent(args.settings())?;
+        let port = listen(&agent, socket)?.port();
+        let logins = login::listen(agent.key().public())?;
+        spawn_logged("logins", accept_from(agent.clone(), async move || Ok(logins.accept().await?.0)));
         if announces {
-            login::announce(door.agent.key().public(), port, parent)?;
-            timeout(OWNER_LIMIT, door.agent.until_visited()).await.context("the owner did not come")?;
+            login::announce(agent.key().public(), port, parent)?;
+            timeout(OWNER_LIMIT, agent.until_visited()).await.context("the owner did not come")?;
         } else {
-            door.clone().admit(login::take_streams(parent)?, None).await.context("the owner did not authenticate")?;
+            let streams = login::take_streams(parent)?;
+            Listener::new(agent.clone()).admit(streams).await.context("the owner did not authenticate")?;
         }
-        door.agent.until_unused().await;
+        agent.until_unused().await;
         Ok(())
     });
-    served.inspect_err(|_| _ = announces.then(|| writeln!(io::stdout(), "\n{FAILED}")))
+    if served.is_err() && announces {
+        // The error itself goes to standard error, whether or not this line can be written.
+        let _ = writeln!(io::stdout(), "\n{FAILED}");
+    }
+    served
 }
 
-/// `SIGTERM` stops the job, and the returned future then resolves. `SIGUSR1` and `SIGUSR2` go to the program.
-fn obey_signals(agent: Rc<Agent>) -> io::Result<impl Future<Output = ()>> {
+fn start_agent(settings: Settings) -> Result<Rc<Agent>> {
+    let log = AgentLog::default();
+    tracing::subscriber::set_global_default(log.subscriber())?;
+    let owners = settings.owners.clone();
+    let agent = Agent::new(Linux::new(settings)?, owners, log)?;
     for number in [libc::SIGTERM, libc::SIGUSR1, libc::SIGUSR2] {
-        let (agent, mut arrivals) = (agent.clone(), signal(SignalKind::from_raw(number))?);
-        spawn_local(async move {
-            while arrivals.recv().await.is_some() {
-                match agent.job() {
-                    Some(job) if number == libc::SIGTERM => job.stop(),
-                    Some(job) => job.program.signal(number),
-                    None => {}
-                }
-            }
-        });
+        let arrivals = signal(SignalKind::from_raw(number))?;
+        spawn_logged("signals", obey_signal(agent.clone(), number, arrivals));
     }
-    let mut terminations = signal(SignalKind::terminate())?;
-    Ok(async move { _ = terminations.recv().await })
+    Ok(agent)
+}
+
+/// `SIGTERM` stops the job. Other signals go to its program.
+async fn obey_signal(agent: Rc<Agent>, number: i32, mut arrivals: Signal) -> Result<()> {
+    while arrivals.recv().await.is_some() {
+        let Some(job) = agent.job() else { continue };
+        tracing::info!(signal = number, "the agent has had a signal");
+        if number == libc::SIGTERM {
+            job.handle(Event::Stop);
+        } else {
+            agent.platform.signal(&job, number);
+        }
+    }
+    Ok(())
 }
 
 /// On the agent's port, else within `range`, else anywhere.
@@ -122,59 +123,33 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     TcpListener::from_std(socket.into())
 }
 
-impl Door {
-    fn open_to(&self, listener: TcpListener) -> io::Result<SocketAddr> {
-        let address = listener.local_addr()?;
-        self.agent.port.set(address.port());
-        spawn_local(self.clone().accept_from(async move || {
-            let (stream, from) = listener.accept().await?;
-            let _ = stream.set_nodelay(true);
-            Ok((stream, Some(from.ip().to_canonical())))
-        }));
-        Ok(address)
-    }
+/// Takes the connections of `socket` from now on. Returns its address.
+fn listen(agent: &Rc<Agent>, socket: TcpListener) -> io::Result<SocketAddr> {
+    let address = socket.local_addr()?;
+    agent.platform.port.set(address.port());
+    let accept = async move || {
+        let (stream, _) = socket.accept().await?;
+        // This fails only for a connection that is already broken, which its handshake will show.
+        let _ = stream.set_nodelay(true);
+        Ok(stream)
+    };
+    spawn_logged("listener", accept_from(agent.clone(), accept));
+    Ok(address)
+}
 
-    async fn accept_from<S>(self, accept: impl AsyncFn() -> io::Result<(S, Option<IpAddr>)>)
-    where
-        S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    {
-        let mut handshakes: VecDeque<AbortHandle> = VecDeque::new();
-        loop {
-            let accepted = accept().await;
-            handshakes.retain(|handshake| !handshake.is_finished());
-            if accepted.is_err() || handshakes.len() >= MAX_HANDSHAKES {
-                handshakes.pop_front().inspect(|oldest| oldest.abort());
-            }
-            match accepted {
-                Ok((stream, from)) => {
-                    let admission = timeout(HANDSHAKE_LIMIT, self.clone().admit(stream, from));
-                    handshakes.push_back(spawn_local(admission).abort_handle());
-                }
-                Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
+async fn accept_from<S>(agent: Rc<Agent>, accept: impl AsyncFn() -> io::Result<S>) -> Result<()>
+where
+    S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+{
+    let listener = Listener::new(agent);
+    loop {
+        match accept().await {
+            Ok(stream) => listener.take(stream),
+            Err(error) => {
+                tracing::warn!(%error, "cannot accept a connection");
+                listener.drop_oldest_handshake();
+                tokio::time::sleep(ACCEPT_PAUSE).await;
             }
         }
-    }
-
-    /// Admits the owners and the nodes of the present job. A session that begins is served in a task of its own.
-    async fn admit(
-        self,
-        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-        from: Option<IpAddr>,
-    ) -> Result<(), ConnectError> {
-        let (key, owners, job) = (self.agent.key(), self.agent.settings.owners.clone(), self.agent.job());
-        let grant = job.as_ref().and_then(|job| job.member().ok().map(|member| member.grant.clone()));
-        let is_known = move |peer: &PublicKey| {
-            owners.contains(peer) || grant.as_ref().is_some_and(|grant| grant.roster.position(peer).is_some())
-        };
-        let carrier = secmpi_session::accept(stream, key.clone(), is_known).await?;
-        let (peer, binding) = (carrier.peer, carrier.binding);
-        if !self.agent.settings.owners.contains(&peer) {
-            return peers::admit(job.expect("its roster admitted the peer"), carrier, from).await;
-        }
-        if let Some((_, pipe)) = self.sessions.admit(carrier).await? {
-            self.agent.add_owner(pipe.clone());
-            spawn_local(owner::serve(self.agent, pipe, peer, key.public(), binding));
-        }
-        Ok(())
     }
 }

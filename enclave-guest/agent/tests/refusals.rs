@@ -1,18 +1,16 @@
 //! Whom a standing agent refuses. These speak its protocol to the agent in `build/`, so run them with `make test`.
 
-use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use futures_util::FutureExt;
-use secmpi_proto::control::{JobRequest, PeerRequest, Program, Request};
+use secmpi_proto::control::{self, Claim, Erase, GetAgentLog, Join, Program, Resume, Role};
 use secmpi_proto::frame;
+use secmpi_proto::peer::{Notice, StartDaemon};
 use secmpi_proto::plan::{Facts, Placement, Plan, Times, WaysOut};
 use secmpi_proto::rank::{Grant, Report, VERSION};
-use secmpi_proto::session::Kind;
-use secmpi_proto::status::Status;
-use secmpi_session::{ConnectError, Connection, Sessions};
+use secmpi_proto::session::SessionKind;
+use secmpi_session::{CallError, Connection, Sessions};
 use secmpi_tests::{Job, Run, Sandbox, is_root, skip};
 use secmpi_wire::{Assurance, JobId, Member, PublicKey, Roster, SigningKey, Suite};
 use tokio::net::{TcpListener, TcpStream, UnixStream};
@@ -39,7 +37,7 @@ fn key() -> Arc<SigningKey> {
 }
 
 #[track_caller]
-fn assert_refused<T>(result: io::Result<T>, cause: &str) {
+fn assert_refused<T>(result: Result<T, CallError>, cause: &str) {
     let error = result.err().expect("a refusal").to_string();
     assert!(error.contains(cause), "{error}");
 }
@@ -62,13 +60,13 @@ impl Agent {
     async fn connect(&self, key: &Arc<SigningKey>) -> (Connection, PublicKey) {
         let stream = TcpStream::connect(&self.address).await.unwrap();
         let carrier = secmpi_session::connect(stream, key.clone(), |_| true).await.unwrap();
-        let (peer, never_again) = (carrier.peer, || async { Err(ConnectError::Gone("it was cut".into())) }.boxed());
-        (Connection::client(secmpi_session::dial(Kind::Streams, 60, Some(carrier), never_again)).0, peer)
+        let peer = carrier.peer;
+        (Connection::client(secmpi_session::dial_once(SessionKind::Streams, 60, carrier)).0, peer)
     }
 
     async fn claim(&self) -> Claimed {
         let ((owner, node), job, peer) = (self.connect(&self.owners[0]).await, JobId::random(), key());
-        let (Facts { port, .. }, _) = owner.call(&Request::Claim { job }).await.unwrap();
+        let Facts { port, .. } = owner.call(Claim { job }).await.unwrap();
         let member = |name: &str, key: PublicKey| Member { name: name.into(), key, level: Assurance::Unattested };
         let nodes = vec![member("a", node), member("b", peer.public())];
         Claimed {
@@ -93,7 +91,7 @@ impl Claimed {
         self.runtime_dir.join("job")
     }
 
-    async fn join(&self, roster: &Roster, key: &SigningKey, signer: PublicKey) -> io::Result<()> {
+    async fn join(&self, roster: &Roster, key: &SigningKey, signer: PublicKey) -> Result<(), CallError> {
         let place =
             Placement { hostname: "h".into(), addresses: Vec::new(), port: self.port, slots: None, max_slots: None };
         let plan = Plan {
@@ -117,11 +115,11 @@ impl Claimed {
             line: Default::default(),
             origin: Default::default(),
         };
-        self.owner.call::<Vec<String>>(&Request::Job(JobRequest::Join(Box::new(plan)))).await.map(drop)
+        self.owner.call(Join(Box::new(plan))).await.map(drop)
     }
 
     async fn erase(&self) {
-        self.owner.call::<()>(&Request::Job(JobRequest::Erase)).await.unwrap();
+        self.owner.call(Erase { outcome: None }).await.unwrap();
         assert!(!self.directory().exists());
     }
 }
@@ -129,8 +127,8 @@ impl Claimed {
 #[tokio::test]
 async fn a_foreign_owner_is_refused_in_the_handshake() {
     let agent = Agent::start();
-    let claim = Request::Claim { job: JobId::random() };
-    assert_refused(agent.connect(&key()).await.0.call::<Facts>(&claim).await, "not the key of one of its owners");
+    let claim = || Claim { job: JobId::random() };
+    assert_refused(agent.connect(&key()).await.0.call(claim()).await, "not the key of one of its owners");
     agent.claim().await.erase().await;
 }
 
@@ -138,21 +136,39 @@ async fn a_foreign_owner_is_refused_in_the_handshake() {
 async fn no_other_connection_can_take_or_touch_a_job() {
     let agent = Agent::start();
     let job = agent.joined().await;
-    let claim = Request::Claim { job: JobId::random() };
-    let resume = Request::Resume { job: job.roster.job, drive: false };
+    let claim = || Claim { job: JobId::random() };
+    let resume = || Resume { job: job.roster.job, role: Role::Observer };
 
     let other_owner = agent.connect(&agent.owners[1]).await.0;
-    assert_refused(other_owner.call::<Facts>(&claim).await, "busy with a job of another owner");
-    assert_refused(other_owner.call::<Status>(&resume).await, "busy with a job of another owner");
-    assert_refused(other_owner.call::<()>(&Request::Job(JobRequest::Erase)).await, "no job");
+    assert_refused(other_owner.call(claim()).await, "busy with a job of another owner");
+    assert_refused(other_owner.call(resume()).await, "busy with a job of another owner");
+    assert_refused(other_owner.call(Erase { outcome: None }).await, "no job");
+
+    assert_refused(other_owner.call(GetAgentLog).await, "no job");
+    let exec = control::Exec { command: vec!["true".into()], terminal: None, terminal_type: None };
+    assert_refused(other_owner.call(exec).await, "no job");
 
     let other_job = agent.connect(&agent.owners[0]).await.0;
-    assert_refused(other_job.call::<Facts>(&claim).await, "busy with job");
-    let twice = Request::Claim { job: job.roster.job };
-    assert_refused(other_job.call::<Facts>(&twice).await, "list each node once");
-    assert_refused(other_job.call::<()>(&Request::Job(JobRequest::Erase)).await, "no job");
-    other_job.call::<Status>(&resume).await.unwrap();
+    assert_refused(other_job.call(claim()).await, "busy with job");
+    let twice = || Claim { job: job.roster.job };
+    assert_refused(other_job.call(twice()).await, "list each node once");
+    assert_refused(other_job.call(Erase { outcome: None }).await, "no job");
+    other_job.call(resume()).await.unwrap();
     job.erase().await;
+}
+
+#[tokio::test]
+async fn an_owner_gets_no_log_of_the_next_owners_job() {
+    let agent = Agent::start();
+    let earlier = agent.joined().await;
+    assert!(earlier.owner.call(GetAgentLog).await.unwrap().contains("the job is joined"));
+    earlier.erase().await;
+
+    let next = agent.connect(&agent.owners[1]).await.0;
+    next.call(Claim { job: JobId::random() }).await.unwrap();
+    assert_refused(earlier.owner.call(GetAgentLog).await, "no job");
+    let log = next.call(GetAgentLog).await.unwrap();
+    assert!(log.contains("the node is claimed") && !log.contains("joined"), "{log}");
 }
 
 #[tokio::test]
@@ -170,8 +186,8 @@ async fn nothing_runs_without_the_right_roster() {
         assert_refused(job.join(&roster, owner, owner.public()).await, cause);
     }
     assert_refused(job.join(&job.roster, &key(), owner.public()).await, "not signed");
-    let run = Request::Job(JobRequest::Run { program: Program::Shell(None), terminal: None, is_detached: false });
-    assert_refused(job.owner.call::<()>(&run).await, "no roster");
+    let run = control::Run { program: Program::Shell(None), terminal: None, is_detached: false };
+    assert_refused(job.owner.call(run).await, "no roster");
 
     job.join(&job.roster, owner, owner.public()).await.unwrap();
     assert_refused(job.join(&job.roster, owner, owner.public()).await, "already has a roster");
@@ -183,16 +199,16 @@ async fn a_node_of_an_earlier_job_is_refused_and_each_job_has_a_new_key() {
     let agent = Agent::start();
     let earlier = agent.joined().await;
     let link = agent.connect(&earlier.peer).await.0;
-    link.call::<()>(&PeerRequest::Start).await.unwrap();
+    link.call(Notice::Start).await.unwrap();
     let early_owner = agent.connect(&agent.owners[0]).await.0;
     earlier.erase().await;
-    let claim = Request::Claim { job: JobId::random() };
-    assert_refused(early_owner.call::<Facts>(&claim).await, "was busy with another job");
-    assert!(link.call::<()>(&PeerRequest::Daemon("true".into())).await.is_err());
+    let claim = || Claim { job: JobId::random() };
+    assert_refused(early_owner.call(claim()).await, "was busy with another job");
+    assert!(link.call(StartDaemon("true".into())).await.is_err());
 
     let job = agent.joined().await;
     assert_ne!(job.roster.nodes[0].key, earlier.roster.nodes[0].key);
-    assert_refused(agent.connect(&earlier.peer).await.0.call::<()>(&PeerRequest::Start).await, "refused this key");
+    assert_refused(agent.connect(&earlier.peer).await.0.call(Notice::Start).await, "refused this key");
     job.erase().await;
 }
 
@@ -208,7 +224,10 @@ async fn a_node_links_only_to_the_first_nodes_key_and_tries_again_when_it_is_dro
         assert!(answer(key()).await.is_err(), "the agent shook hands with an impostor");
         drop(answer(job.peer.clone()).await.unwrap());
         let sessions = Sessions::default();
-        assert!(matches!(sessions.admit(answer(job.peer.clone()).await.unwrap()).await, Ok(Some((Kind::Streams, _)))));
+        assert!(matches!(
+            sessions.admit(answer(job.peer.clone()).await.unwrap()).await,
+            Ok(Some((SessionKind::Streams, _)))
+        ));
     };
     let (joined, ()) = tokio::join!(job.join(&job.roster, owner, owner.public()), first_node);
     joined.unwrap();

@@ -9,16 +9,23 @@ use crate::node::Node;
 
 /// Waits until the agent has taken the event, and returns whether the job is in its grace period. It allocates
 /// nothing and leaves `errno` alone, so it may run in a signal handler and after `fork`.
-pub(crate) fn tell(node: &Node, event: Arguments) -> bool {
+pub(crate) fn try_tell(node: &Node, event: Arguments) -> io::Result<bool> {
     let before = io::Error::last_os_error();
     let exchange = || {
-        let (mut line, mut answer) = (Cursor::new([0; 128]), [0]);
+        let mut line = Cursor::new([0; 128]);
         writeln!(line, "{event}")?;
         let mut agent = UnixStream::connect(&node.events)?;
         agent.write_all(&line.get_ref()[..line.position() as usize])?;
-        agent.read_exact(&mut answer).map(|()| answer == [1])
+        let mut answer = [0];
+        agent.read_exact(&mut answer)?;
+        Ok(answer == [1])
     };
-    let is_stopping = exchange().unwrap_or(false);
+    let result = exchange();
     fail(before.raw_os_error().unwrap_or(0));
-    is_stopping
+    result
+}
+
+/// As [`try_tell`], for an event whose loss cannot make a job pass: a rank that is not seen to end counts as failed.
+pub(crate) fn tell(node: &Node, event: Arguments) -> bool {
+    try_tell(node, event).unwrap_or(false)
 }

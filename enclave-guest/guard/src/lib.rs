@@ -5,6 +5,7 @@
 //!   `overrides`), and the settings and preloads survive `exec` (`exec`).
 //! * Launchers and their daemons start well prepared (`launcher`), know the node by the job's name for it (`hostname`),
 //!   tell the agent of each rank's start and end (`ranks`), and leave ranks their grace period (`grace`).
+//! * A debugger within the job may attach to any of its processes (`debuggers`).
 //! * MPI-IO across nodes is refused in a directory that they do not share (`shared_files`).
 //! * The link `/dev/shm/volume` outlasts a script that empties `/dev/shm` (`volume_link`).
 //! * Launchers' packets are marked (`sockets`).
@@ -13,6 +14,7 @@
 //! Outside a job every function is the C library's.
 
 mod agent;
+mod debuggers;
 mod environment;
 mod exec;
 mod fallback;
@@ -33,6 +35,7 @@ extern "C" fn load() {
     launcher::load();
     ranks::load();
     grace::load();
+    debuggers::load();
 }
 
 #[used]

@@ -7,10 +7,12 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::next::next;
-use crate::variables::name_of;
+use crate::variables::{name_of, value_of};
 use crate::{agent, node};
 
+/// Where launchers put a rank's number, and the size of its world. Hydra gives no size with `PMI_ID`.
 const RANK_VARIABLES: [&[u8]; 3] = [b"OMPI_COMM_WORLD_RANK", b"PMI_RANK", b"PMI_ID"];
+const SIZE_VARIABLES: [&[u8]; 2] = [b"OMPI_COMM_WORLD_SIZE", b"PMI_SIZE"];
 
 /// The process that last told the agent that it is a daemon. Its children inherit this.
 static DAEMON: AtomicU32 = AtomicU32::new(0);
@@ -29,12 +31,31 @@ pub(crate) fn note_daemon() {
     }
 }
 
-/// This process is about to become a program with this environment.
-pub(crate) fn note_start<'a>(mut entries: impl Iterator<Item = &'a CStr>) {
+/// This process is about to become a program with this environment. A rank that cannot be counted does not start.
+pub(crate) fn note_start<'a>(entries: impl Iterator<Item = &'a CStr> + Clone) {
     let Some(node) = node::daemon() else { return };
-    if DAEMON.load(Relaxed) == parent_id() && entries.any(|entry| RANK_VARIABLES.contains(&name_of(entry))) {
-        agent::tell(node, format_args!("rank {} {}", parent_id(), id()));
+    let daemon = parent_id();
+    if DAEMON.load(Relaxed) != daemon {
+        return;
     }
+    let Some(rank) = number_in(entries.clone(), &RANK_VARIABLES) else { return };
+    let told = match number_in(entries, &SIZE_VARIABLES) {
+        Some(size) => agent::try_tell(node, format_args!("rank {daemon} {} {rank} {size}", id())),
+        None => agent::try_tell(node, format_args!("rank {daemon} {}", id())),
+    };
+    match told {
+        Ok(false) => {}
+        // The job is being stopped, and this rank may be too late for the signal. It has nothing to save yet.
+        // SAFETY: this only ends the process.
+        Ok(true) => unsafe { libc::_exit(128 + libc::SIGTERM) },
+        Err(_) => node::refuse("a rank cannot start, since its agent cannot be told of it: see `secmpi logs --agents`"),
+    }
+}
+
+/// The value of the first of `names` that the environment has.
+fn number_in<'a>(entries: impl Iterator<Item = &'a CStr> + Clone, names: &[&[u8]]) -> Option<u32> {
+    let entry = names.iter().find_map(|name| entries.clone().find(|entry| name_of(entry) == *name))?;
+    value_of(entry).to_str().ok()?.parse().ok()
 }
 
 #[unsafe(no_mangle)]

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
-use futures_util::{FutureExt, StreamExt};
-use secmpi_proto::control::PeerRequest;
-use secmpi_session::{Carrier, ConnectError, Connection, Dial};
+use futures_util::{FutureExt, StreamExt, TryFutureExt};
+use secmpi_proto::liveness::Loss;
+use secmpi_proto::peer::ConnectToAgent;
+use secmpi_session::{Carrier, Connection, Dial, classify};
 use secmpi_wire::{PublicKey, SigningKey};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
@@ -27,8 +28,6 @@ pub struct Dialler {
     pub peer: PublicKey,
     /// In the order in which they are tried.
     pub addresses: Vec<SocketAddr>,
-    /// The address that is known to be the peer's. Only what happens there can show that the peer is dead.
-    pub known: Option<SocketAddr>,
     /// A link on which to ask for the node of this index, where firewalls open only the first node's port. The
     /// handshake is still with the peer, so the first node cannot read what it passes on.
     pub detour: Option<(Connection, usize)>,
@@ -36,15 +35,17 @@ pub struct Dialler {
 
 impl Dialler {
     pub fn into_dial(self) -> impl Dial {
-        let (known, this) = (Arc::new(Mutex::new(self.known)), Arc::new(self));
-        move || this.clone().race(known.clone()).boxed()
+        let last_good = Arc::new(Mutex::new(None));
+        let this = Arc::new(self);
+        move || this.clone().race(last_good.clone()).boxed()
     }
 
-    async fn race(self: Arc<Self>, known: Arc<Mutex<Option<SocketAddr>>>) -> Result<Carrier, ConnectError> {
-        let known = || known.lock().expect("nothing panics while it holds the address");
+    /// Tries all ways at once, each after its delay. The address that worked last has none.
+    async fn race(self: Arc<Self>, last_good: Arc<Mutex<Option<SocketAddr>>>) -> Result<Carrier, Loss> {
+        let last_good = || last_good.lock().expect("nothing panics while it holds the address");
         let mut attempts: FuturesUnordered<BoxFuture<_>> = FuturesUnordered::new();
         for (place, &address) in self.addresses.iter().enumerate() {
-            let delay = if *known() == Some(address) { Duration::ZERO } else { STAGGER * place as u32 };
+            let delay = if *last_good() == Some(address) { Duration::ZERO } else { STAGGER * place as u32 };
             let this = &self;
             attempts
                 .push(sleep(delay).then(move |()| this.directly(address)).map(move |got| (Some(address), got)).boxed());
@@ -52,39 +53,35 @@ impl Dialler {
         if let Some((link, node)) = &self.detour {
             attempts.push(sleep(DETOUR_DELAY).then(|()| self.by_detour(link, *node)).map(|got| (None, got)).boxed());
         }
-        let mut misses = Vec::new();
+        let mut failures = Vec::new();
         while let Some(attempt) = attempts.next().await {
             match attempt {
                 (address, Ok(carrier)) => {
-                    *known() = address;
+                    *last_good() = address;
                     return Ok(carrier);
                 }
-                (Some(address), Err(miss @ (ConnectError::Gone(_) | ConnectError::Refused(_))))
-                    if *known() == Some(address) =>
-                {
-                    return Err(miss);
-                }
-                (Some(address), Err(miss)) => misses.push(format!("{address}: {miss}")),
-                (None, Err(miss)) => misses.push(format!("through the first node: {miss}")),
+                (Some(address), Err(loss)) => failures.push(format!("{address}: {loss}")),
+                (None, Err(loss)) => failures.push(format!("through the first node: {loss}")),
             }
         }
-        Err(ConnectError::Unreachable(misses.join("; ")))
+        Err(Loss::Unreachable(failures.join("; ")))
     }
 
-    async fn directly(&self, address: SocketAddr) -> Result<Carrier, ConnectError> {
-        let stream = within(CONNECT_LIMIT, async { Ok(TcpStream::connect(address).await?) }).await?;
-        stream.set_nodelay(true)?;
+    async fn directly(&self, address: SocketAddr) -> Result<Carrier, Loss> {
+        let stream = within(CONNECT_LIMIT, async { TcpStream::connect(address).await.map_err(classify) }).await?;
+        stream.set_nodelay(true).map_err(classify)?;
         let peer = self.peer;
         within(HANDSHAKE_LIMIT, secmpi_session::connect(stream, self.key.clone(), move |key| *key == peer)).await
     }
 
-    async fn by_detour(&self, link: &Connection, node: usize) -> Result<Carrier, ConnectError> {
-        let stream = within(CONNECT_LIMIT, async { Ok(link.call::<()>(&PeerRequest::Agent(node)).await?.1) }).await?;
+    async fn by_detour(&self, link: &Connection, node: usize) -> Result<Carrier, Loss> {
+        let open = link.open(ConnectToAgent(node)).map_err(|error| Loss::Unreachable(error.to_string()));
+        let stream = within(CONNECT_LIMIT, open).await?;
         let peer = self.peer;
         within(HANDSHAKE_LIMIT, secmpi_session::connect(stream, self.key.clone(), move |key| *key == peer)).await
     }
 }
 
-async fn within<T>(limit: Duration, step: impl Future<Output = Result<T, ConnectError>>) -> Result<T, ConnectError> {
-    timeout(limit, step).await.unwrap_or_else(|_| Err(ConnectError::Unreachable("no answer".into())))
+async fn within<T>(limit: Duration, step: impl Future<Output = Result<T, Loss>>) -> Result<T, Loss> {
+    timeout(limit, step).await.unwrap_or_else(|_| Err(Loss::Unreachable("no answer".into())))
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use etherparse::{Icmpv4Type, PacketBuilder, SlicedPacket, TransportSlice};
 use secmpi_mesh::{Addresses, Dialler, Events, RESOLVER, Router, address_of};
-use secmpi_proto::session::Kind;
+use secmpi_proto::session::SessionKind;
 use secmpi_session::{Pipe, Sessions, WINDOW};
 use secmpi_wire::SigningKey;
 use simple_dns::{CLASS, Name, Packet, Question, RCODE, TYPE};
@@ -54,8 +54,8 @@ struct Agent {
 impl Events for Agent {
     fn open(&self, node: usize) -> Pipe {
         let (key, (peer, address)) = (self.nodes[self.own].0.clone(), &self.nodes[node]);
-        let dialler = Dialler { key, peer: peer.public(), addresses: vec![*address], known: None, detour: None };
-        let pipe = secmpi_session::dial(Kind::Packets, 600, None, dialler.into_dial());
+        let dialler = Dialler { key, peer: peer.public(), addresses: vec![*address], detour: None };
+        let pipe = secmpi_session::dial(SessionKind::Packets, 600, None, dialler.into_dial());
         let (router, served) = (self.router.clone(), pipe.clone());
         tokio::spawn(async move { router.serve(node, &served).await });
         pipe

@@ -5,7 +5,7 @@ use secmpi_attest::{Request, Response, Session};
 use secmpi_config::owner_key;
 use secmpi_wire::JobId;
 
-use crate::nodes::{Links, NodeArgs, Purpose, Route};
+use crate::nodes::{Links, NodeArgs, Route};
 
 /// Carries a request to one node, and brings its response.
 pub(crate) type Ask<'a> = &'a mut dyn FnMut(Request) -> Result<Response>;
@@ -30,7 +30,7 @@ impl Visited {
 pub(crate) fn visit<T>(name: &str, route: &Route, work: impl FnOnce(&Session, Ask) -> Result<T>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (links, job) = (Links::new(owner_key()?), JobId::random());
-    let link = runtime.block_on(links.open(name, route, Purpose::NewJob { ports: None }));
+    let link = runtime.block_on(links.open(name, route, None));
     link.map_err(Into::into)
         .and_then(|link| work(&link.session(job), &mut |request| runtime.block_on(link.ask(job, &request))))
         .with_context(|| format!("node {name}"))

@@ -41,6 +41,26 @@ pub(crate) fn slurm_parts() -> Result<HashMap<String, Option<usize>>, Error> {
     Ok(last_first.flat_map(|(part, hosts)| hosts.into_iter().map(move |host| (host.host, part))).collect())
 }
 
+/// Slurm's ID of the allocation that this process runs in, or of one part of it.
+pub(crate) fn slurm_job(part: Option<usize>) -> Option<String> {
+    match part {
+        Some(part) => variable(&format!("SLURM_JOB_ID_HET_GROUP_{part}")),
+        None => variable("SLURM_JOB_ID"),
+    }
+}
+
+/// As [`srun`], within the Slurm job of this ID, whichever allocation this process is in. Without an ID, srun would
+/// queue a new job. With one it never does, and fails if that job has ended.
+pub(crate) fn step_within(job: &str, host: &str) -> Command {
+    let mut srun = step(&[host.to_owned()], None);
+    srun.arg(format!("--jobid={job}")).arg("--unbuffered");
+    let own_allocation = |name: &str| name.starts_with("SLURM_JOB_ID") || name == "SLURM_HET_SIZE";
+    for (name, _) in std::env::vars_os().filter(|(name, _)| own_allocation(&name.to_string_lossy())) {
+        srun.env_remove(name);
+    }
+    srun
+}
+
 /// A [`step`] on one host, whose standard streams carry any bytes.
 pub(crate) fn srun(host: &Host) -> Command {
     let part = slurm_parts().ok().and_then(|parts| *parts.get(&host.host)?);

@@ -3,18 +3,19 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
-use futures_util::future::join_all;
+use anyhow::{Context, Result, bail};
+use futures_util::future::{join_all, select_all};
 use secmpi_attest::{Error, Policy, Verifier};
-use secmpi_proto::control::JobRequest;
-use secmpi_session::Health;
+use secmpi_proto::control::Finish;
+use secmpi_proto::liveness::Loss;
 use secmpi_wire::{JobId, SigningKey};
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
-use super::reach::{Absence, Job};
+use super::reach::Job;
 use crate::console::note;
 
+/// The pause before a verifier that did not answer is asked again.
 const SERVICE_PAUSE: Duration = Duration::from_secs(5);
 
 pub(super) async fn verifier(
@@ -29,22 +30,25 @@ pub(super) async fn verifier(
     })
 }
 
-/// A failure that says nothing about the node.
-fn is_the_verifiers(error: &anyhow::Error) -> bool {
+/// Whether this is a failure of the verifier's, which says nothing about the node.
+fn is_verifier_failure(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(Error::Service(_) | Error::Vendor(_)))
 }
 
-/// A node that is absent is left to whoever needs it. An attempt that an outage has spoilt does not count.
+/// A node that is lost is left to whoever needs it. An attempt that an outage has spoilt does not count.
 async fn attest(job: &Job, node: usize, verifier: &Verifier) -> Result<()> {
-    let (id, start) = (job.record.admission.job, job.record.nodes[node].route.start());
+    let id = job.record.admission.job;
+    let start = job.record.nodes[node].route.start();
     while let Ok(link) = job.link(node) {
         let pipe = &link.connection.pipe;
-        if pipe.until(|health| *health == Health::Up).await.is_ok() {
-            let outages = pipe.outages();
-            let result = link.attest(verifier, job.name(node), id, start).await;
-            if result.is_ok() || pipe.outages() == outages {
-                return result.map(drop);
-            }
+        if pipe.until_up().await.is_err() {
+            break;
+        }
+        let outages = pipe.outages();
+        match link.attest(verifier, job.name(node), id, start).await {
+            Ok(_) => break,
+            Err(error) if pipe.outages() == outages => return Err(error),
+            Err(error) => tracing::debug!(node = job.name(node), "an outage has spoilt an attestation: {error:#}"),
         }
     }
     Ok(())
@@ -56,18 +60,14 @@ fn refusal(job: &Job, node: usize, error: &anyhow::Error) -> String {
 
 /// Nothing of a node is accepted until it has passed. Returns the verifier, and for each node that failed, why.
 pub(super) async fn on_return(job: &Job) -> Result<(Verifier, Vec<(usize, String)>)> {
-    let (admission, service) = (&job.record.admission, job.record.service.clone());
-    let verifier = verifier(
-        service,
-        Policy::parse(job.record.own_policy.as_ref().unwrap_or(&admission.policy))?,
-        job.owner.clone(),
-        admission.job,
-    )
-    .await?;
+    let record = &job.record;
+    let policy = Policy::parse(record.own_policy.as_ref().unwrap_or(&record.admission.policy))?;
+    let verifier = verifier(record.service.clone(), policy, job.owner.clone(), record.admission.job).await?;
+    let results = join_all(job.nodes().map(|node| attest(job, node, &verifier))).await;
     let mut refused = Vec::new();
-    for (node, result) in join_all(job.nodes().map(|node| attest(job, node, &verifier))).await.into_iter().enumerate() {
+    for (node, result) in results.into_iter().enumerate() {
         match result {
-            Err(error) if is_the_verifiers(&error) => return Err(error).context("cannot attest the nodes again"),
+            Err(error) if is_verifier_failure(&error) => return Err(error).context("cannot attest the nodes again"),
             Err(error) => refused.push((node, refusal(job, node, &error))),
             Ok(()) => {}
         }
@@ -75,34 +75,47 @@ pub(super) async fn on_return(job: &Job) -> Result<(Verifier, Vec<(usize, String
     Ok((verifier, refused))
 }
 
-/// Ends the job on a node, and takes nothing more from it.
-pub(super) fn distrust(job: &Job, node: usize, why: &str) {
-    job.tell(node, JobRequest::Finish(Some(why.into())));
-    job.set_absent(node, Absence::Distrusted(why.into()));
+/// For a command that only observes: it fails if a node does, and leaves the job to its driver.
+pub(super) async fn require_all(job: &Job) -> Result<()> {
+    let (_, refused) = on_return(job).await?;
+    if let Some((_, why)) = refused.into_iter().next() {
+        bail!(why);
+    }
+    Ok(())
 }
 
-/// Returns why a node is no longer admitted. A verifier that does not answer is waited for like a node.
-pub(super) async fn keep_attesting(job: &Job, node: usize, verifier: &Verifier) -> String {
-    let patience = Duration::from_secs(job.record.times.patience.into());
-    let mut silent_since = None;
+/// Takes nothing more from a node. The job's driver also ends the job there.
+pub(super) fn distrust(job: &Job, node: usize, why: &str, is_driving: bool) -> Loss {
+    if is_driving {
+        job.tell(node, Finish { failure: Some(why.into()), gone: Vec::new() });
+    }
+    job.distrust(node, why)
+}
+
+/// Returns the first node that is no longer admitted, and why.
+pub(super) async fn keep_attesting(job: &Job, verifier: &Verifier) -> (usize, String) {
+    let each = job.nodes().map(|node| Box::pin(keep_attesting_node(job, node, verifier)));
+    let (why, node, _) = select_all(each).await;
+    (node, why)
+}
+
+/// A verifier that does not answer is waited for like a node.
+async fn keep_attesting_node(job: &Job, node: usize, verifier: &Verifier) -> String {
+    let patience = job.record.times.patience;
+    let mut failing_since: Option<Instant> = None;
     loop {
-        sleep(if silent_since.is_some() { SERVICE_PAUSE } else { verifier.interval() }).await;
-        match (attest(job, node, verifier).await, silent_since) {
-            (Ok(()), _) => silent_since = None,
-            (Err(error), None) if is_the_verifiers(&error) => {
-                note(format_args!(
-                    "cannot attest {} again ({error:#}); waiting up to {} s",
-                    job.name(node),
-                    patience.as_secs()
-                ));
-                silent_since = Some(Instant::now());
-            }
-            (Err(error), Some(since)) if is_the_verifiers(&error) && since.elapsed() < patience => {}
-            (Err(error), _) => {
-                let why = refusal(job, node, &error);
-                distrust(job, node, &why);
-                return why;
-            }
+        sleep(if failing_since.is_some() { SERVICE_PAUSE } else { verifier.interval() }).await;
+        let Err(error) = attest(job, node, verifier).await else {
+            failing_since = None;
+            continue;
+        };
+        let is_out_of_patience = failing_since.is_some_and(|since| since.elapsed().as_secs() >= patience.into());
+        if !is_verifier_failure(&error) || is_out_of_patience {
+            return refusal(job, node, &error);
+        }
+        if failing_since.is_none() {
+            note(format_args!("cannot attest {} again ({error:#}); waiting up to {patience} s", job.name(node)));
+            failing_since = Some(Instant::now());
         }
     }
 }

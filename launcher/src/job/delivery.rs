@@ -3,14 +3,14 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use secmpi_proto::status::Status;
+use secmpi_node::verdict::{Report, Verdict};
+use secmpi_proto::status::Outcome;
 use secmpi_stage::{Fetch, Results, State};
 
-use super::reach::{Absence, Job};
-use super::verdict::Verdict;
+use super::reach::Job;
 use super::volume;
 use crate::console::note;
-use crate::receipt::{self, Outcome};
+use crate::receipt;
 
 pub(super) struct Delivered {
     pub outcome: Outcome,
@@ -19,7 +19,7 @@ pub(super) struct Delivered {
 }
 
 /// The nodes that answered, and still have their files.
-pub(super) fn present(reports: &[Result<Status, Absence>]) -> Vec<usize> {
+pub(super) fn nodes_with_files(reports: &[Report]) -> Vec<usize> {
     (0..reports.len()).filter(|&node| reports[node].as_ref().is_ok_and(|status| !status.has_lost_files)).collect()
 }
 
@@ -34,7 +34,7 @@ pub(super) async fn fetch(job: &Job, from: &[usize], patterns: &[PathBuf], state
 }
 
 /// After an error nothing is lost, and this can be done again.
-pub(super) async fn deliver(job: &mut Job, reports: &[Result<Status, Absence>], verdict: Verdict) -> Result<Delivered> {
+pub(super) async fn deliver(job: &mut Job, reports: &[Report], verdict: Verdict) -> Result<Delivered> {
     let mut delivered = Delivered { outcome: verdict.outcome, is_in_doubt: false };
     volume::conclude(job, reports, &mut delivered.outcome).await?;
     let has_files = !job.record.stage_out.is_empty() || reports.iter().flatten().any(|one| one.uses_private_directory);
@@ -44,7 +44,7 @@ pub(super) async fn deliver(job: &mut Job, reports: &[Result<Status, Absence>], 
             (true, 0) => State::Succeeded,
             (true, _) => State::Failed,
         };
-        let results = fetch(job, &present(reports), &job.record.stage_out, state).await?;
+        let results = fetch(job, &nodes_with_files(reports), &job.record.stage_out, state).await?;
         let unmatched = results.unmatched.iter().map(|path| format!("no node has {}", path.display()));
         let shortfalls: Vec<String> =
             unmatched.chain(results.omitted.iter().map(|why| format!("not staged out: {why}"))).collect();

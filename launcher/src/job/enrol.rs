@@ -4,8 +4,9 @@ use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use secmpi_attest::{Mandate, Start, Verifier};
-use secmpi_proto::control::{JobRequest, Request};
+use secmpi_proto::control::Join;
 use secmpi_proto::plan::{Attestation, Facts, Plan};
+use secmpi_proto::text::counted;
 use secmpi_wire::{Assurance, JobId, SigningKey};
 use tokio::task::spawn_blocking;
 
@@ -13,8 +14,8 @@ use super::options::Options;
 use super::reach::{Job, all_nodes};
 use super::record::{self, Record};
 use super::{attesting, plan};
-use crate::console::{by_message, counted, note};
-use crate::nodes::{Link, Links, Nodes, Purpose, Target};
+use crate::console::{by_message, note};
+use crate::nodes::{Link, Links, Nodes, Target};
 use crate::receipt::Admission;
 
 pub(crate) const WITHOUT_NETWORK: &str = "without network namespaces there is no private network: Open MPI runs over sectcp, and every other Internet socket is refused";
@@ -50,9 +51,8 @@ pub(super) async fn admit(options: &Options, nodes: &Nodes, links: &Links, is_mp
     let verifier = attesting::verifier(options.attest.clone(), nodes.policy.clone(), links.owner.clone(), id).await?;
     let admit = async |(index, target): (usize, &Target)| -> Result<(Link, (Facts, secmpi_attest::Record))> {
         // The others can do without an open port.
-        let purpose = Purpose::NewJob { ports: options.ports.filter(|_| index == 0) };
-        let link = links.open(&target.name, &target.route, purpose).await?;
-        let (mut facts, _): (Facts, _) = link.connection.call(&Request::Claim { job: id }).await?;
+        let ports = options.ports.filter(|_| index == 0);
+        let (link, mut facts) = links.claim(&target.name, &target.route, ports, id).await?;
         plan::add_addresses(&mut facts, links.outside_addresses(&target.name, &target.route).await);
         let record = link.attest(&verifier, &target.name, id, target.route.start()).await?;
         Ok((link, (facts, record)))
@@ -87,16 +87,18 @@ pub(super) async fn admit(options: &Options, nodes: &Nodes, links: &Links, is_mp
     admission.allowed = plan.ways_out.allowed.iter().map(ToString::to_string).collect();
     admission.shared = plan.ways_out.shared.iter().map(|path| path.display().to_string()).collect();
 
-    let node = |(target, link): (&Target, &Link)| record::Node {
+    let node = |(target, link): (&Target, &Link)| record::RecordedNode {
         name: target.name.clone(),
         route: target.route.clone(),
         key: link.key,
+        addresses: link.announced.clone(),
     };
     let record = Record {
         version: record::VERSION,
         admission,
         nodes: nodes.targets.iter().zip(&connected).map(node).collect(),
         is_mpirun,
+        is_query: false,
         has_terminal: false,
         reads_terminal: false,
         service: options.attest.clone(),
@@ -131,7 +133,7 @@ fn caveat(level: Assurance) -> &'static str {
 
 /// The first node gets the roster first, since it admits the others by it.
 pub(super) async fn join(job: &Job, plan: &Plan) -> Result<()> {
-    let join = async |node| Ok(job.call::<Vec<String>>(node, JobRequest::Join(Box::new(plan.clone()))).await?.0);
+    let join = async |node| Ok(job.call(node, Join(Box::new(plan.clone()))).await?.0);
     let names = || job.nodes().map(|node| job.name(node));
     let mut warnings = all_nodes(names(), vec![join(0).await])?;
     warnings.extend(all_nodes(names().skip(1), join_all(job.nodes().skip(1).map(join)).await)?);

@@ -8,8 +8,9 @@ use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::stdio::stdin;
-use secmpi_proto::control::{Bytes, Input, JobRequest};
+use secmpi_proto::control::SendInput;
 use secmpi_proto::frame::send;
+use secmpi_proto::stdio::{Bytes, Input};
 use tokio::io::AsyncWriteExt;
 use tokio::task::spawn_blocking;
 
@@ -40,12 +41,18 @@ fn read(limit: Option<Timespec>) -> rustix::io::Result<Option<Input>> {
     }
 }
 
+/// The next piece of this process's input.
+pub(super) async fn next() -> Result<Input> {
+    let input = spawn_blocking(|| read(None)).await?.context("cannot read standard input")?;
+    Ok(input.expect("a read without a limit waits until there is something"))
+}
+
 /// Sends what `next` gives, and returns once the node has it all. Returns whether the program may still want more.
 async fn send_all(
     job: &Job,
     next: impl Fn() -> rustix::io::Result<Option<Input>> + Copy + Send + 'static,
 ) -> Result<bool> {
-    let ((), mut stream) = job.call(0, JobRequest::Input).await?;
+    let mut stream = job.open(0, SendInput).await?;
     let is_unfinished = loop {
         let Some(input) = spawn_blocking(next).await?.context("cannot read standard input")? else { break true };
         // The node ends the stream when the program takes no more.

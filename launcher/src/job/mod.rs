@@ -1,9 +1,10 @@
-//! A job's life on the owner's machine. [`starting`] and [`returning`] hold the commands, and both hand the job to the
-//! one state machine in [`driver`].
+//! A job on the owner's machine. [`commands`] holds what the user can ask for. The commands that see a job to its end
+//! carry out the steps of [`secmpi_node::driver::Driver`], which makes every decision.
 
 pub(crate) mod arguments;
 mod attesting;
 mod background;
+pub(crate) mod commands;
 mod delivery;
 mod driver;
 mod enrol;
@@ -11,16 +12,17 @@ mod follow;
 mod input;
 mod mpirun;
 mod options;
+mod output;
 mod placement;
 mod plan;
 mod reach;
 mod record;
-pub(crate) mod returning;
+mod reports;
+mod returning;
 mod shares;
 mod signals;
-pub(crate) mod starting;
+mod summary;
 pub(crate) mod trial;
-mod verdict;
 mod volume;
 
 pub(crate) use enrol::WITHOUT_NETWORK;

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use futures_util::future::join_all;
-use secmpi_proto::control::{JobRequest, Request};
-use secmpi_session::{End, Stream};
+use secmpi_proto::control::OpenFiles;
+use secmpi_proto::liveness::Loss;
+use secmpi_proto::request::Call;
+use secmpi_session::{CallError, Stream};
 use secmpi_wire::SigningKey;
-use serde::de::DeserializeOwned;
 
 use super::record::Record;
 use crate::console::{self, by_message};
@@ -18,35 +19,11 @@ pub(super) struct Job {
     pub record: Record,
     pub owner: Arc<SigningKey>,
     /// In the order of the record's nodes.
-    links: RefCell<Vec<Result<Link, Absence>>>,
-}
-
-/// Why a node has no part in what the owner does.
-#[derive(Clone, Debug, thiserror::Error)]
-pub(super) enum Absence {
-    /// It may be well, and hold results.
-    #[error("{0}")]
-    Away(String),
-    /// Whatever it held is gone.
-    #[error("{0}")]
-    Dead(String),
-    /// It may hold results, and nothing that it sends is accepted.
-    #[error("{0}")]
-    Distrusted(String),
-}
-
-impl Absence {
-    /// As the failure of the job that has this node.
-    pub fn describe(&self, name: &str) -> String {
-        match self {
-            Self::Distrusted(why) if why.starts_with(name) => why.clone(),
-            _ => format!("lost {name}: {self}"),
-        }
-    }
+    links: RefCell<Vec<Result<Link, Loss>>>,
 }
 
 impl Job {
-    pub fn new(record: Record, owner: Arc<SigningKey>, links: Vec<Result<Link, Absence>>) -> Self {
+    pub fn new(record: Record, owner: Arc<SigningKey>, links: Vec<Result<Link, Loss>>) -> Self {
         Self { record, owner, links: RefCell::new(links) }
     }
 
@@ -58,50 +35,67 @@ impl Job {
         &self.record.nodes[node].name
     }
 
-    pub fn link(&self, node: usize) -> Result<Link, Absence> {
+    pub fn link(&self, node: usize) -> Result<Link, Loss> {
         let link = self.links.borrow()[node].clone()?;
-        match link.connection.pipe.end() {
+        match link.connection.pipe.loss() {
             None => Ok(link),
-            Some(End::Dead(why)) => Err(Absence::Dead(why)),
-            Some(End::Broken(why)) => Err(Absence::Distrusted(why)),
-            Some(end) => Err(Absence::Away(end.to_string())),
+            Some(loss) => Err(loss),
         }
     }
 
-    pub fn set_absent(&self, node: usize, absence: Absence) {
-        self.links.borrow_mut()[node] = Err(absence);
+    /// From now on nothing is asked of this node, and nothing that it sends is accepted.
+    pub fn distrust(&self, node: usize, why: &str) -> Loss {
+        let loss = Loss::Untrusted(why.into());
+        self.links.borrow_mut()[node] = Err(loss.clone());
+        loss
+    }
+
+    /// Why a node did not do what it was asked. Whatever went wrong, it is no proof that the node has lost the job.
+    pub fn loss_after(&self, node: usize, error: impl std::fmt::Display) -> Loss {
+        self.link(node).err().unwrap_or_else(|| Loss::Unreachable(error.to_string()))
     }
 
     /// Sends a request to one node, and waits out any outage. The caller names the node in an error.
-    pub async fn call<T: DeserializeOwned>(&self, node: usize, request: JobRequest) -> Result<(T, Stream)> {
-        Ok(self.link(node)?.connection.call(&Request::Job(request)).await?)
+    pub async fn call<R: Call>(&self, node: usize, request: R) -> Result<R::Reply, CallError> {
+        self.link(node).map_err(CallError::Lost)?.connection.call(request).await
+    }
+
+    /// The same, for a request after whose reply more follows.
+    pub async fn open<R: Call<Reply = ()>>(&self, node: usize, request: R) -> Result<Stream, CallError> {
+        self.link(node).map_err(CallError::Lost)?.connection.open(request).await
     }
 
     /// Sends a request to all nodes at once, and returns each one's reply.
-    pub async fn call_all<T: DeserializeOwned>(&self, request: impl Fn() -> JobRequest) -> Vec<Result<T, Absence>> {
-        let call = async |node| match self.call(node, request()).await {
-            Ok((reply, _)) => Ok(reply),
-            Err(error) => Err(self.link(node).err().unwrap_or_else(|| Absence::Away(format!("{error:#}")))),
-        };
+    pub async fn call_all<R: Call>(&self, request: impl Fn() -> R) -> Vec<Result<R::Reply, Loss>> {
+        let call = async |node| self.call(node, request()).await.map_err(|error| self.loss_after(node, error));
         join_all(self.nodes().map(call)).await
     }
 
     /// Sends a request without waiting for its reply.
-    pub fn tell(&self, node: usize, request: JobRequest) {
-        if let Ok(link) = self.link(node) {
-            tokio::spawn(async move { link.connection.call::<()>(&Request::Job(request)).await.map(drop) });
-        }
+    pub fn tell<R>(&self, node: usize, request: R)
+    where
+        R: Call<Reply: Send, Message: Send + Sync> + Send + 'static,
+    {
+        let Ok(link) = self.link(node) else { return };
+        let name = self.name(node).to_owned();
+        tokio::spawn(async move {
+            if let Err(error) = link.connection.call(request).await {
+                tracing::debug!(node = name, %error, "a request has failed");
+            }
+        });
     }
 
-    pub fn tell_all(&self, request: impl Fn() -> JobRequest) {
+    pub fn tell_all<R>(&self, request: impl Fn() -> R)
+    where
+        R: Call<Reply: Send, Message: Send + Sync> + Send + 'static,
+    {
         self.nodes().for_each(|node| self.tell(node, request()));
     }
 
-    /// A line for each cause of absence among `replies`, with the nodes that it is about.
-    pub fn absences<T>(&self, replies: &[Result<T, Absence>]) -> Vec<String> {
-        let absent =
-            |(node, reply): (usize, &Result<T, Absence>)| Some((self.name(node), reply.as_ref().err()?.to_string()));
-        by_message(replies.iter().enumerate().filter_map(absent))
+    /// A line for each cause of loss among `replies`, with the nodes that it is about.
+    pub fn losses<T>(&self, replies: &[Result<T, Loss>]) -> Vec<String> {
+        let lost = self.nodes().zip(replies).filter_map(|(node, reply)| Some((node, reply.as_ref().err()?)));
+        by_message(lost.map(|(node, loss)| (self.name(node), loss.to_string())))
     }
 }
 
@@ -116,7 +110,7 @@ impl secmpi_stage::Nodes for Job {
     }
 
     async fn open(&self, node: usize) -> Result<impl tokio::io::AsyncRead + tokio::io::AsyncWrite + Unpin> {
-        Ok(self.call::<()>(node, JobRequest::Files).await?.1)
+        Ok(self.open(node, OpenFiles).await?)
     }
 
     fn note(&self, message: &str) {
@@ -126,7 +120,8 @@ impl secmpi_stage::Nodes for Job {
 
 /// All nodes' results, or an error that names the nodes that failed, with one line for each cause.
 pub(super) fn all_nodes<'a, T>(names: impl Iterator<Item = &'a str>, results: Vec<Result<T>>) -> Result<Vec<T>> {
-    let (mut values, mut failures) = (Vec::new(), Vec::new());
+    let mut values = Vec::new();
+    let mut failures = Vec::new();
     for (name, result) in names.zip(results) {
         match result {
             Ok(value) => values.push(value),

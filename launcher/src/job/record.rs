@@ -1,29 +1,35 @@
 //! What the owner knows of a job. It is kept in the `jobs` directory for as long as a node may hold the job.
 
 use std::fs::{self, DirBuilder};
+use std::net::SocketAddr;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use secmpi_node::verdict::ProgramKind;
 use secmpi_proto::plan::Times;
+use secmpi_proto::status::Outcome;
 use secmpi_stage::File;
 use secmpi_wire::{JobId, PublicKey};
 use serde::{Deserialize, Serialize};
 
 use crate::console::note;
 use crate::nodes::Route;
-use crate::receipt::{Admission, Outcome};
+use crate::receipt::Admission;
 use crate::volume::Lease;
 use secmpi_config::json_file;
 
-pub(super) const VERSION: u64 = 2;
+pub(super) const VERSION: u64 = 3;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Record {
     pub version: u64,
     pub admission: Admission,
-    pub nodes: Vec<Node>,
+    pub nodes: Vec<RecordedNode>,
     pub is_mpirun: bool,
+    /// mpirun is only asked something, such as its version, and launches no rank.
+    #[serde(default)]
+    pub is_query: bool,
     /// The program runs on a terminal of its node.
     #[serde(default)]
     pub has_terminal: bool,
@@ -52,10 +58,13 @@ pub(super) struct Record {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Node {
+pub(super) struct RecordedNode {
     pub name: String,
     pub route: Route,
     pub key: PublicKey,
+    /// Where its agent has said that it listens, if it has.
+    #[serde(default)]
+    pub addresses: Vec<SocketAddr>,
 }
 
 fn default_times() -> Times {
@@ -73,6 +82,18 @@ pub(super) fn path(job: JobId) -> Result<PathBuf> {
 impl Record {
     pub fn short_id(&self) -> String {
         format!("{:.8}", self.admission.job)
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.nodes.iter().map(|node| node.name.clone()).collect()
+    }
+
+    pub fn program_kind(&self) -> ProgramKind {
+        match (self.is_mpirun, self.is_query) {
+            (true, false) => ProgramKind::Mpirun,
+            (true, true) => ProgramKind::MpirunQuery,
+            (false, _) => ProgramKind::Shell,
+        }
     }
 
     pub fn save(&self) -> Result<()> {

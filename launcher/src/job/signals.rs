@@ -3,15 +3,11 @@
 use std::io;
 
 use futures_util::future::select_all;
+use secmpi_proto::status::status_of_signal;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 const ENDING_SIGNALS: [i32; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
 const OTHER_SIGNALS: [i32; 3] = [libc::SIGUSR1, libc::SIGUSR2, libc::SIGWINCH];
-
-/// The exit status that stands for a signal.
-pub(super) const fn status_of(signal: i32) -> u8 {
-    128 + signal as u8
-}
 
 pub(super) struct Signals(Vec<(i32, Signal)>);
 
@@ -38,12 +34,23 @@ impl Signals {
         self.0[index].0
     }
 
+    /// As [`Self::interruption`], for the end of a job. After `SIGTERM`, fetching is the thing to do with the time that
+    /// is left.
+    pub async fn interruption_but_sigterm(&mut self) -> u8 {
+        loop {
+            let code = self.interruption().await;
+            if code != status_of_signal(libc::SIGTERM) {
+                return code;
+            }
+        }
+    }
+
     /// Waits for a signal that ends a command, and returns the exit status that stands for it.
     pub async fn interruption(&mut self) -> u8 {
         loop {
             let number = self.next().await;
             if ENDING_SIGNALS.contains(&number) {
-                return status_of(number);
+                return status_of_signal(number);
             }
         }
     }

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
-use secmpi_proto::control::{Input, JobRequest, Output, Program};
+use secmpi_proto::control::{Finish, Follow, Program, Run, SendInput};
 use secmpi_proto::frame::{receive, send};
 use secmpi_proto::plan::{PortRange, Times};
-use secmpi_proto::status::Status;
+use secmpi_proto::stdio::{Input, LogEntry};
 use secmpi_stage::Paths;
 use secmpi_wire::{Assurance, Suite};
 
@@ -86,7 +86,9 @@ impl Trials {
                 trial = self.live(&nodes, &links, command, directory) => Ok(trial),
                 code = signals.interruption() => Err(code),
             };
-            links.end().await;
+            links.erase_claims().await;
+            links.leave().await;
+            links.end_logins().await;
             trial.unwrap_or_else(|code| std::process::exit(code.into()))
         })
     }
@@ -97,24 +99,27 @@ impl Trials {
         enrol::join(&job, &plan).await?;
         secmpi_stage::stage_in(&job, &Paths::check(&self.options.stage_in, &[])?.inputs).await?;
         let program = Program::Shell(Some(command.into()));
-        job.call::<()>(0, JobRequest::Run { program, terminal: None, is_detached: false }).await?;
-        send(&mut job.call::<()>(0, JobRequest::Input).await?.1, &Input::End).await?;
-        let (_, mut stream) = job.call::<bool>(0, JobRequest::Follow).await?;
-
-        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+        job.call(0, Run { program, terminal: None, is_detached: false }).await?;
+        send(&mut job.open(0, SendInput).await?, &Input::End).await?;
+        let mut stream = job.open(0, Follow::All).await?;
+        let mut stdout = Vec::new();
+        let mut stderr = Vec::new();
         let collect = async {
             while stdout.len() + stderr.len() < MAX_OUTPUT {
-                match receive(&mut stream).await.ok()? {
-                    Output::Stdout(data) => stdout.extend(data.0),
-                    Output::Stderr(data) => stderr.extend(data.0),
-                    Output::Exit(code) => return Some(code),
+                match receive(&mut stream).await? {
+                    LogEntry::Stdout(data) => stdout.extend(data.0),
+                    LogEntry::Stderr(data) => stderr.extend(data.0),
+                    LogEntry::Skipped(_) => continue,
+                    LogEntry::End => return Ok(true),
                 }
-                send(&mut stream, &()).await.ok()?;
+                send(&mut stream, &()).await?;
             }
-            None
+            std::io::Result::Ok(false)
         };
-        let code = tokio::time::timeout(TIME_LIMIT, collect).await.ok().flatten();
-        let statuses = job.call_all::<Status>(|| JobRequest::Finish(None)).await.into_iter().flatten();
+        let has_ended = matches!(tokio::time::timeout(TIME_LIMIT, collect).await, Ok(Ok(true)));
+        let reports = job.call_all(|| Finish { failure: None, gone: Vec::new() }).await;
+        let code = reports[0].as_ref().ok().and_then(|first| first.exit).filter(|_| has_ended);
+        let statuses = reports.into_iter().flatten();
         let faults: Vec<String> = statuses.flat_map(|status| status.faults.into_iter().chain(status.failure)).collect();
         let stderr = String::from_utf8_lossy(&stderr);
         let diagnoses = BTreeSet::from_iter(stderr.lines().filter_map(|line| line.strip_prefix("sectcp: ")));

@@ -5,18 +5,21 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures_util::future::join_all;
-use secmpi_proto::control::{Bytes, JobRequest, Request};
+use secmpi_node::verdict::Report;
+use secmpi_proto::control::{Mount, ServeStore, Snapshot, StoreAccess};
 use secmpi_proto::frame;
-use secmpi_proto::status::{Status, VolumeStatus};
+use secmpi_proto::liveness::Loss;
+use secmpi_proto::status::{Outcome, VolumeStatus};
+use secmpi_proto::stdio::Bytes;
 use secmpi_session::Connection;
 use secmpi_store::{Access, Id};
 use tokio::task::spawn_blocking;
 
 use super::options::Options;
-use super::reach::{Absence, Job, all_nodes};
+use super::reach::{Job, all_nodes};
 use super::{background, record};
 use crate::console::note;
-use crate::receipt::{self, Outcome};
+use crate::receipt;
 use crate::volume::Lease;
 
 /// The pause after the store's stream has ended.
@@ -46,10 +49,10 @@ pub(super) async fn mount(job: &Job, options: &Options) -> Result<()> {
     offer_store(job, true)?;
     let mount = async |node| {
         let ticket = (node == 0 || options.read_only).then(|| ticket.clone());
-        Ok(job.call::<Option<String>>(node, JobRequest::Mount(ticket)).await?.0)
+        Ok(job.call(node, Mount { ticket }).await?)
     };
     let names = || job.nodes().map(|node| job.name(node));
-    if let Some(why) = &all_nodes(names(), vec![mount(0).await])?[0] {
+    if let StoreAccess::ThroughOwner(why) = &all_nodes(names(), vec![mount(0).await])?[0] {
         note(format_args!("{} reaches the volume's store through this command: {why}", job.name(0)));
         if options.detach {
             let server = background::start("serve-store", job, Stdio::null()).context("cannot serve the store")?;
@@ -62,7 +65,7 @@ pub(super) async fn mount(job: &Job, options: &Options) -> Result<()> {
 /// Serves the store to the first node for as long as its session lasts. Only a driver takes another command's place.
 pub(super) fn offer_store(job: &Job, is_driver: bool) -> Result<()> {
     async fn serve(connection: &Connection, lease: &Lease, only_if_needed: bool) -> Result<()> {
-        let ((), stream) = connection.call(&Request::Job(JobRequest::Store { only_if_needed })).await?;
+        let stream = connection.open(ServeStore { only_if_needed }).await?;
         lease.serve(stream).await
     }
     let (Some(lease), Ok(link)) = (job.record.volume.clone(), job.link(0)) else { return Ok(()) };
@@ -73,7 +76,7 @@ pub(super) fn offer_store(job: &Job, is_driver: bool) -> Result<()> {
         loop {
             let served = serve(&link.connection, &lease, !is_driver).await;
             tokio::time::sleep(REOPEN).await;
-            if link.connection.pipe.end().is_some() {
+            if link.connection.pipe.loss().is_some() {
                 return;
             }
             if let Some(error) = served.err().filter(|_| !std::mem::replace(&mut has_warned, true)) {
@@ -89,36 +92,39 @@ async fn pin(lease: &Lease, status: &VolumeStatus) -> Result<()> {
     spawn_blocking(move || lease.advance(Id(snapshot))).await?
 }
 
-/// Acts on what has changed in the first node's report.
-pub(super) async fn follow(job: &Job, before: &VolumeStatus, now: &VolumeStatus) {
-    let Some(lease) = &job.record.volume else { return };
+/// Says what has changed about the store, between two reports of the first node.
+pub(super) fn show_trouble(before: &VolumeStatus, now: &VolumeStatus) {
     match (&before.trouble, &now.trouble) {
         (None, Some(why)) => note(format_args!("warning: the volume's store takes nothing: {why}")),
         (Some(_), None) => note("the volume's store works again"),
         _ => {}
     }
-    if now.snapshot != before.snapshot
-        && let Err(error) = pin(lease, now).await
+}
+
+/// Pins a snapshot of a job that runs. If that fails, a later one will be pinned.
+pub(super) async fn pin_or_warn(job: &Job, status: &VolumeStatus) {
+    if let Some(lease) = &job.record.volume
+        && let Err(error) = pin(lease, status).await
     {
         note(format_args!("warning: cannot pin the volume's snapshot: {error:#}"));
     }
 }
 
 /// Has the last snapshot taken, pins it and unlocks the volume. After an error this can be done again.
-pub(super) async fn conclude(job: &mut Job, reports: &[Result<Status, Absence>], outcome: &mut Outcome) -> Result<()> {
+pub(super) async fn conclude(job: &mut Job, reports: &[Report], outcome: &mut Outcome) -> Result<()> {
     let Some(lease) = job.record.volume.clone() else { return Ok(()) };
     let mut fault = reports.iter().flatten().find_map(|status| status.volume.fault.clone());
     if job.record.holds_volume() {
         match &reports[0] {
             Ok(first) if first.was_started => {
-                let saved = job.call::<VolumeStatus>(0, JobRequest::Snapshot).await;
-                let (last, _) = saved.context("cannot take the volume's last snapshot")?;
+                let saved = job.call(0, Snapshot).await;
+                let last = saved.context("cannot take the volume's last snapshot")?;
                 pin(&lease, &last).await.context("cannot pin the volume's last snapshot")?;
                 fault = last.fault.or(fault);
             }
-            Ok(_) | Err(Absence::Dead(_)) => {}
+            Ok(_) | Err(Loss::Gone(_)) => {}
             // It may yet write, or must not be believed. The job is kept, and so is its lock.
-            Err(Absence::Away(_) | Absence::Distrusted(_)) => return Ok(()),
+            Err(_) => return Ok(()),
         }
         let after = spawn_blocking(move || lease.release()).await??;
         job.record.admission.volume.iter_mut().for_each(|volume| volume.after = Some(after));

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use secmpi_proto::control::{BANNER, NO_AGENT};
+use secmpi_proto::liveness::Loss;
 use secmpi_proto::login::Announcement;
-use secmpi_session::ConnectError;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -31,8 +31,8 @@ pub(super) enum Greeting {
     Drained,
 }
 
-pub(super) fn no_answer() -> ConnectError {
-    ConnectError::Unreachable(format!("the agent did not answer within {} s", ANSWER_LIMIT.as_secs()))
+pub(super) fn no_answer() -> Loss {
+    Loss::Unreachable(format!("the agent did not answer within {} s", ANSWER_LIMIT.as_secs()))
 }
 
 /// `on_contact` is called when the node shows that the login is through.
@@ -40,7 +40,7 @@ pub(super) async fn await_agent(
     output: &mut (impl AsyncBufRead + Unpin),
     mut input: Option<&mut (impl AsyncWrite + Unpin)>,
     mut on_contact: impl FnMut(),
-) -> Result<Greeting, ConnectError> {
+) -> Result<Greeting, Loss> {
     let (mut output, mut has_asked) = (output.take(MAX_GREETING), false);
     loop {
         let line = tokio::select! {
@@ -49,7 +49,7 @@ pub(super) async fn await_agent(
             Some(()) = async { feed(input.as_mut().filter(|_| !has_asked)?).await } => return Ok(Greeting::Drained),
         };
         let Some(line) = line else {
-            return Err(ConnectError::Unreachable(
+            return Err(Loss::Unreachable(
                 if output.limit() == 0 { "it prints without end" } else { "it ended" }.into(),
             ));
         };
@@ -57,15 +57,15 @@ pub(super) async fn await_agent(
         if line.as_bytes() == BANNER.trim_ascii() {
             return Ok(Greeting::Banner);
         } else if line.as_bytes() == NO_AGENT.trim_ascii() {
-            return Err(ConnectError::Gone("its agent has ended".into()));
+            return Err(Loss::Gone("its agent has ended".into()));
         } else if let Some(announcement) = Announcement::parse(&line) {
             return Ok(Greeting::Announced(announcement));
         } else if line.starts_with(secmpi_qemu::GREETING_START) {
             return Ok(Greeting::VmHelper(line));
         } else if let Some(file) = bootstrap::wanted(&line) {
             let no_input = "a login script reads all of its input, so the agent cannot be sent: install secmpi there";
-            let input = input.as_mut().ok_or_else(|| ConnectError::Unreachable(no_input.into()))?;
-            bootstrap::send(file, input).await.map_err(|error| ConnectError::Unreachable(format!("{error:#}")))?;
+            let input = input.as_mut().ok_or_else(|| Loss::Unreachable(no_input.into()))?;
+            bootstrap::send(file, input).await.map_err(|error| Loss::Unreachable(format!("{error:#}")))?;
             has_asked = true;
         }
     }
@@ -96,15 +96,15 @@ async fn feed(input: &mut (impl AsyncWrite + Unpin)) -> Option<()> {
 mod tests {
     use super::*;
 
-    async fn greeted(mut output: &[u8]) -> Result<&[u8], ConnectError> {
+    async fn greeted(mut output: &[u8]) -> Result<&[u8], Loss> {
         await_agent(&mut output, Some(&mut Vec::new()), || {}).await.map(|_| output)
     }
 
     #[tokio::test]
     async fn what_a_login_script_prints_is_skipped() {
         assert_eq!(greeted(&[b"Welcome!\nno newline", BANNER, b"TLS"].concat()).await.unwrap(), b"TLS");
-        assert!(matches!(greeted(b"command not found\n").await, Err(ConnectError::Unreachable(_))));
-        assert!(matches!(greeted(&[b"Welcome!", NO_AGENT].concat()).await, Err(ConnectError::Gone(_))));
+        assert!(matches!(greeted(b"command not found\n").await, Err(Loss::Unreachable(_))));
+        assert!(matches!(greeted(&[b"Welcome!", NO_AGENT].concat()).await, Err(Loss::Gone(_))));
         assert_eq!(greeted(&vec![b'x'; 2 << 20]).await.unwrap_err().to_string(), "it prints without end");
     }
 }

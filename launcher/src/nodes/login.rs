@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use rustix::io::{FdFlags, fcntl_setfd};
+use secmpi_proto::liveness::Loss;
 use secmpi_proto::login::Announcement;
-use secmpi_session::ConnectError;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader, Join};
 use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command};
 use tokio::sync::{Semaphore, oneshot};
@@ -48,13 +48,10 @@ struct Login {
     messages: JoinHandle<()>,
 }
 
-pub(super) fn spawn(
-    command: &mut Command,
-) -> Result<(Child, ChildStdin, BufReader<ChildStdout>, ChildStderr), ConnectError> {
+pub(super) fn spawn(command: &mut Command) -> Result<(Child, ChildStdin, BufReader<ChildStdout>, ChildStderr), Loss> {
     let program = command.as_std().get_program().display().to_string();
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let mut child =
-        command.spawn().map_err(|error| ConnectError::Unreachable(format!("cannot run {program}: {error}")))?;
+    let mut child = command.spawn().map_err(|error| Loss::Unreachable(format!("cannot run {program}: {error}")))?;
     let (Some(input), Some(output), Some(errors)) = (child.stdin.take(), child.stdout.take(), child.stderr.take())
     else {
         unreachable!("all three were asked for");
@@ -88,7 +85,7 @@ impl Logins {
         name: &str,
         mut command: Command,
         lifeline: Option<Arc<OwnedFd>>,
-    ) -> Result<Option<Streams>, ConnectError> {
+    ) -> Result<Option<Streams>, Loss> {
         if let Some(lifeline) = lifeline {
             // SAFETY: this only makes a system call.
             unsafe { command.pre_exec(move || Ok(fcntl_setfd(lifeline.as_fd(), FdFlags::empty())?)) };
@@ -108,26 +105,26 @@ impl Logins {
     }
 
     /// Starts an agent by a login without input.
-    pub async fn announce(&self, name: &str, mut command: Command) -> Result<Announcement, ConnectError> {
+    pub async fn announce(&self, name: &str, mut command: Command) -> Result<Announcement, Loss> {
         let _turn = self.turn().await;
         let (child, input, mut output, errors) = spawn(&mut command)?;
         drop(input);
         self.add(name, child, errors);
         match await_agent(&mut output, None::<&mut ChildStdin>, || {}).await.map_err(|why| no_agent(&command, why))? {
             Greeting::Announced(announcement) => Ok(announcement),
-            _ => Err(ConnectError::Unreachable("the agent is of another version of secmpi".into())),
+            _ => Err(Loss::Unreachable("the agent is of another version of secmpi".into())),
         }
     }
 
     /// Returns to an agent. This is tried again and again during an outage, so what the login says is only returned.
-    pub async fn resume(&self, mut command: Command) -> Result<Streams, ConnectError> {
+    pub async fn resume(&self, mut command: Command) -> Result<Streams, Loss> {
         let mut turn = Some(self.turn().await);
         let (child, mut input, mut output, mut errors) = spawn(command.kill_on_drop(true))?;
         match await_agent(&mut output, Some(&mut input), || turn = None).await {
-            Err(ConnectError::Unreachable(why)) => {
+            Err(Loss::Unreachable(why)) => {
                 let mut said = String::new();
                 let _ = timeout(EXIT_LIMIT, errors.take(MAX_LINE).read_to_string(&mut said)).await;
-                Err(ConnectError::Unreachable(format!("the login failed: {}", said.lines().last().unwrap_or(&why))))
+                Err(Loss::Unreachable(format!("the login failed: {}", said.lines().last().unwrap_or(&why))))
             }
             Err(miss) => Err(miss),
             Ok(Greeting::Banner) => {
@@ -136,14 +133,14 @@ impl Logins {
                 self.keep(Login { child, messages });
                 Ok(tokio::io::join(output, input))
             }
-            Ok(_) => Err(ConnectError::Unreachable(
-                "a login script reads all of its input, and the agent's port is closed".into(),
-            )),
+            Ok(_) => {
+                Err(Loss::Unreachable("a login script reads all of its input, and the agent's port is closed".into()))
+            }
         }
     }
 
     /// Starts `secmpi-qemu serve` on a host. The login is the caller's to end, since it may have to outlast the guests.
-    pub async fn start_helper(&self, mut command: Command) -> Result<HelperLogin, ConnectError> {
+    pub async fn start_helper(&self, mut command: Command) -> Result<HelperLogin, Loss> {
         let mut turn = Some(self.turn().await);
         let (child, input, output, errors) = spawn(&mut command)?;
         let mut login = HelperLogin { input, output, child, last_words: tokio::spawn(last_words(errors)) };
@@ -153,11 +150,11 @@ impl Logins {
             // What such a program says about our input would only hide the cause.
             Ok(_) => {
                 login.end().await;
-                return Err(ConnectError::Unreachable("it is of another version of secmpi".into()));
+                return Err(Loss::Unreachable("it is of another version of secmpi".into()));
             }
             Err(error) => error.to_string(),
         };
-        Err(ConnectError::Unreachable(login.end().await.unwrap_or(cause)))
+        Err(Loss::Unreachable(login.end().await.unwrap_or(cause)))
     }
 
     /// Shows what the login says under this name.
@@ -208,9 +205,9 @@ async fn last_words(mut errors: ChildStderr) -> String {
     String::from_utf8_lossy(&said).trim().to_owned()
 }
 
-fn no_agent(command: &Command, why: ConnectError) -> ConnectError {
+fn no_agent(command: &Command, why: Loss) -> Loss {
     let program = command.as_std().get_program().display();
-    ConnectError::Unreachable(format!("{program} did not start the agent: check that the login works: {why}"))
+    Loss::Unreachable(format!("{program} did not start the agent: check that the login works: {why}"))
 }
 
 async fn show_messages(name: String, errors: impl AsyncRead + Unpin) {

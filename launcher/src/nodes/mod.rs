@@ -3,6 +3,7 @@
 mod bootstrap;
 mod cluster_directory;
 mod cluster_file;
+mod connector;
 mod greeting;
 mod guest_host;
 mod link;
@@ -14,7 +15,6 @@ mod route;
 mod step;
 mod supervisors;
 mod target;
-mod way;
 
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -33,7 +33,7 @@ pub(crate) use guest_host::{GuestHost, HostAccess, HostRecord};
 pub(crate) use link::{Link, Links};
 use provider::Provider;
 pub(crate) use remote_shell::RemoteShell;
-pub(crate) use route::{Purpose, Route};
+pub(crate) use route::Route;
 pub(crate) use target::Target;
 
 #[derive(clap::Args)]
@@ -160,7 +160,13 @@ impl NodeArgs {
         let rsh = RemoteShell::from_option(self.rsh.as_deref())?;
         let target = |host: Host| {
             let route = match (allocation.get(&host.host), &host.user) {
-                (Some(&part), None) => Route::Slurm { host: host.host.clone(), agent: agent.clone(), may_send, part },
+                (Some(&part), None) => Route::Slurm {
+                    host: host.host.clone(),
+                    agent: agent.clone(),
+                    may_send,
+                    part,
+                    slurm_job: hosts::slurm_job(part),
+                },
                 _ => Route::Login { command: rsh.login_to(&host), agent: agent.clone(), may_send },
             };
             Target { name: host.host, route, slots: host.slots, max_slots: host.max_slots, addresses: Vec::new() }

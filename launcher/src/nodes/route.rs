@@ -4,7 +4,7 @@ use std::net::Ipv6Addr;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use secmpi_attest::Start;
 use secmpi_proto::control::AGENT_PORT;
 use secmpi_proto::plan::PortRange;
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::bootstrap;
 use super::remote_shell::{command_of, through_login};
-use crate::hosts::{self, Host};
+use crate::hosts;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -38,6 +38,9 @@ pub(crate) enum Route {
         /// The host's part of a heterogeneous job.
         #[serde(default)]
         part: Option<usize>,
+        /// Slurm's ID of the allocation, or of the host's part of it.
+        #[serde(default)]
+        slurm_job: Option<String>,
     },
     Local {
         enter: Vec<String>,
@@ -47,7 +50,7 @@ pub(crate) enum Route {
 
 /// Why an agent is reached.
 #[derive(Clone, Copy)]
-pub(crate) enum Purpose {
+pub(super) enum Purpose {
     /// The agent may listen on one of these ports if its own is taken.
     NewJob { ports: Option<PortRange> },
     /// To return to the job that has this key on the node.
@@ -90,10 +93,10 @@ impl Route {
             Self::Standing { .. } => bail!("a standing agent needs no login"),
             Self::Login { command, agent, may_send } => through_login(command, &agent_words(agent, *may_send)?)?,
             Self::Local { enter, agent } => command_of(&[enter.clone(), agent_words(agent, false)?].concat())?,
-            Self::Slurm { host, agent, may_send, part } => {
+            Self::Slurm { host, agent, may_send, part, slurm_job } => {
                 let mut srun = match step_hosts {
                     Some(all) => hosts::step(all, *part),
-                    None => hosts::srun(&Host { host: host.clone(), ..Host::default() }),
+                    None => hosts::step_within(slurm_job.as_deref().context("the Slurm job's ID is unknown")?, host),
                 };
                 srun.args(agent_words(agent, *may_send)?);
                 srun
@@ -140,6 +143,7 @@ impl Route {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::hosts::Host;
     use crate::nodes::remote_shell::RemoteShell;
 
     #[test]

@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use secmpi_proto::liveness::Loss;
 use secmpi_proto::login::{Announcement, FAILED};
-use secmpi_session::ConnectError;
 use tokio::process::Command;
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
@@ -20,7 +20,7 @@ use super::login::{Logins, spawn};
 /// A job asks for all of its nodes within this time.
 const GATHERING: Duration = Duration::from_millis(50);
 
-type Waiting = HashMap<String, oneshot::Sender<Result<Announcement, ConnectError>>>;
+type Waiting = HashMap<String, oneshot::Sender<Result<Announcement, Loss>>>;
 
 /// The hosts that wait for a step, for each part of the allocation.
 #[derive(Clone, Default)]
@@ -34,7 +34,7 @@ impl Steps {
         part: Option<usize>,
         logins: &Logins,
         srun: impl FnOnce(&[String]) -> Result<Command> + Send + 'static,
-    ) -> Result<Announcement, ConnectError> {
+    ) -> Result<Announcement, Loss> {
         let (sender, announcement) = oneshot::channel();
         if self.with(part, |waiting| waiting.insert(host.into(), sender).is_none() && waiting.len() == 1) {
             let (steps, logins) = (self.clone(), logins.clone());
@@ -43,12 +43,12 @@ impl Steps {
                 let mut waiting = steps.with(part, std::mem::take);
                 let hosts = Vec::from_iter(waiting.keys().cloned());
                 if let Err(error) = async { run(srun(&hosts)?, &logins, &mut waiting).await }.await {
-                    let miss = ConnectError::Unreachable(format!("srun did not start the agent: {error:#}"));
+                    let miss = Loss::Unreachable(format!("srun did not start the agent: {error:#}"));
                     waiting.into_values().for_each(|sender| drop(sender.send(Err(miss.clone()))));
                 }
             });
         }
-        announcement.await.unwrap_or_else(|_| Err(ConnectError::Unreachable("it is named twice".into())))
+        announcement.await.unwrap_or_else(|_| Err(Loss::Unreachable("it is named twice".into())))
     }
 
     fn with<T>(&self, part: Option<usize>, change: impl FnOnce(&mut Waiting) -> T) -> T {

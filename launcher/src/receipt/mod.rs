@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use secmpi_attest::{Policy, Record, Time};
+use secmpi_proto::status::Outcome;
 use secmpi_stage::File;
 use secmpi_store::Id;
 use secmpi_wire::{Assurance, JobId, PublicKey, SignedRoster, SigningKey, Suite, sha256};
@@ -73,27 +74,9 @@ pub(crate) struct Volume {
 pub(crate) struct AdmittedNode {
     name: String,
     key: PublicKey,
-    level: Assurance,
+    pub level: Assurance,
     /// The evidence and its measurements.
     attestation: Record,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Outcome {
-    pub exit_status: u8,
-    /// Why the job was ended, if not by its program.
-    pub failure: Option<String>,
-    /// What ranks reported about their links.
-    pub faults: Vec<String>,
-    /// By sectcp.
-    pub bytes_encrypted: u64,
-    /// On the job's private network.
-    #[serde(default)]
-    pub bytes_private: u64,
-    /// How many commands `secmpi exec` ran in the job.
-    #[serde(default)]
-    pub exec_commands: u64,
-    pub ended: String,
 }
 
 pub(crate) fn now() -> String {

@@ -13,6 +13,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use secmpi_proto::text::counted;
 use tokio::io::BufReader;
 
 use self::merge::{Content, Item};
@@ -28,7 +29,7 @@ use crate::file_system::{FileSystem, set_attributes};
 use crate::nodes::{Nodes, ask, with_each};
 use crate::progress::{Progress, summary};
 use crate::protocol::{Answer, StagingRequest, send_list};
-use crate::text::{cannot, counted, shortened};
+use crate::text::{cannot, shortened};
 
 const FAILED: &str = "cannot stage out from";
 

@@ -1,12 +1,13 @@
 //! Which of the nodes' files are results, and what the owner is told of the rest.
 
+use secmpi_proto::text::counted;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
 use super::pattern::Patterns;
 use super::survey::{Known, Listed, Survey};
 use crate::protocol::EntryKind;
-use crate::text::{counted, shortened};
+use crate::text::shortened;
 
 /// What a fetch is about, before any name is given out.
 pub(super) struct FetchContext {

@@ -87,3 +87,13 @@ fn fetch_copies_from_a_running_job_and_leaves_it_running() {
     assert_eq!(site.read("ck"), "2\n");
     site.assert_given_up();
 }
+
+#[test]
+fn a_rank_that_would_start_during_the_grace_period_does_not() {
+    let site = Site::with_logins();
+    let script = "trap 'mpirun -np 2 sleep 600; exit' TERM; echo ready; while :; do sleep 0.1; done";
+    let mut job = site.secmpi(&format!("shell {} --grace 600 -c", site.nodes())).arg(script).start();
+    job.await_line("ready");
+    job.signal(Signal::TERM);
+    job.finish().exits(143).lacks("incomplete");
+}

@@ -28,15 +28,21 @@ impl Site {
 
     /// The owner is on the hosts' network.
     pub fn standing() -> Self {
-        let lab = Lab::new(Sandbox::new(), 4);
-        let owner = lab.sandbox.secmpi("attest key").run().stdout;
-        let serve =
-            format!("secmpi-agent serve --owner {owner} --user {}", lab.command(0, "id").arg("-un").run().stdout);
-        let mut agents = Vec::from([0, 1].map(|node| lab.command(node, "env").words(&serve).start()));
-        agents.iter_mut().for_each(|agent| drop(agent.await_line("listening")));
-        lab.sandbox
-            .write("cluster.toml", "version = 1\nnode = [{name = 'node0', slots = 1}, {name = 'node1', slots = 1}]");
-        Self { agents, lab }
+        let mut site = Self { agents: Vec::new(), lab: Lab::new(Sandbox::new(), 4) };
+        site.agents = Vec::from([0, 1].map(|node| site.start_agent(node)));
+        let cluster = "version = 1\nnode = [{name = 'node0', slots = 1}, {name = 'node1', slots = 1}]";
+        site.lab.sandbox.write("cluster.toml", cluster);
+        site
+    }
+
+    /// Starts a standing agent on a host.
+    pub fn start_agent(&self, node: usize) -> Job {
+        let owner = self.lab.sandbox.secmpi("attest key").run().stdout;
+        let user = self.lab.command(node, "id").arg("-un").run().stdout;
+        let serve = format!("secmpi-agent serve --owner {owner} --user {user}");
+        let mut agent = self.lab.command(node, "env").words(&serve).start();
+        agent.await_line("listening");
+        agent
     }
 
     pub fn is_standing(&self) -> bool {

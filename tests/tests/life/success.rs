@@ -79,3 +79,19 @@ fn the_receipt_holds_the_programs_digest_and_checks_the_results() {
     site.assert_ends(&site.run("./app").run(), 0);
     verify().succeeds().prints(&format!("program ./app, sha256 {}", &digest[..64]));
 }
+
+/// A script stands for a launcher that the guard cannot see into, or that loses a daemon without noticing.
+#[test]
+fn an_mpirun_that_exits_with_0_without_its_ranks_is_no_success() {
+    let site = Site::with_logins();
+    let run = |script: &str| {
+        let launcher = site.lab.sandbox.script("launcher", script);
+        site.run(&format!("--mpirun {} -np 2 true", launcher.display())).run()
+    };
+    site.assert_ends(run("true").says("no rank was seen to start"), 1);
+    // Rank 0 of a world of three reports its start and its end, as the guard does.
+    let report = |line: &str| format!("echo {line} | socat -t 60 - UNIX:${{SECMPI_AGENT_SOCKET%/*}}/events");
+    let outcome = run(&format!("{}; {}", report("rank 5 6 0 3"), report("ended 5 6 0")));
+    site.assert_ends(outcome.says("mpirun launched 3 ranks, and only 1 were seen to end well"), 1);
+    site.secmpi(&format!("run {} -- --version", site.nodes())).run().succeeds().prints("Open MPI");
+}

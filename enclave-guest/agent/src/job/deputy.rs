@@ -4,86 +4,97 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use futures_util::FutureExt;
 use secmpi_attest::{Error, Mandate, Policy, Request, Response, Session, Start, Step, Verifier};
-use secmpi_mesh::Dialler;
-use secmpi_proto::control::Bytes;
+use secmpi_node::Observation;
 use secmpi_proto::frame::receive;
+use secmpi_proto::peer::{AttestationRequest, Evidence};
 use secmpi_proto::plan::Attestation;
-use secmpi_proto::session::Kind;
+use secmpi_proto::session::SessionKind;
 use secmpi_proto::status::Phase;
-use secmpi_session::{ConnectError, Connection, Pipe, reply};
+use secmpi_proto::stdio::Bytes;
+use secmpi_session::{Connection, Pipe, reply};
+use tokio::runtime::Handle;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
+use super::peers;
 use super::state::Job;
 
 /// In seconds. An attempt that an outage spoils is simply made again at the next interval.
-const PATIENCE: u32 = 60;
+const PATIENCE: u32 = 20;
 
-/// `dialler` leads to the node `subject`.
-pub(super) async fn keep_attesting(job: Rc<Job>, subject: usize, dialler: impl Fn() -> Dialler) -> Result<()> {
-    let member = job.member()?;
-    let Some(attestation) = &member.plan.attestation else { return Ok(()) };
+pub(super) async fn keep_attesting(job: Rc<Job>) -> Result<()> {
+    let admission = job.admission()?;
+    let Some(attestation) = &admission.plan.attestation else { return Ok(()) };
+    let subject = (admission.node + 1) % admission.plan.nodes.len();
+    let name = admission.name(subject);
     while job.phase() < Phase::Ending {
         sleep(Duration::from_secs(attestation.interval)).await;
-        if job.driver().pipe.is_up() || job.phase() != Phase::Running {
+        if job.driver().is_some() || job.phase() != Phase::Running {
             continue;
         }
-        let (name, result) = (member.name(subject), attest(&job, attestation, subject, dialler()).await);
-        match result.as_ref().map_err(|error| (error.downcast_ref(), error)) {
-            Err((Some(Error::Refused(_) | Error::Collect(_) | Error::Unlisted(_)), error)) => {
-                job.end(Some(format!("{name} failed to attest again: {error:#}")));
-            }
+        match attest(&job, attestation, subject).await {
+            Ok(()) => job.observe(Observation::Unattested(None)),
+            Err(error) if is_refusal(&error) => job.fail(format!("{name} failed to attest again: {error:#}")),
             // The nodes may have no way to the service. The owner attests them before it accepts anything.
-            _ => {
-                let why =
-                    result.err().map(|error| format!("{} cannot have {name} attested: {error:#}", member.own_name()));
-                job.status.send_modify(|status| status.unattested = why);
+            Err(error) => {
+                let why = format!("{} cannot have {name} attested: {error:#}", admission.own_name());
+                tracing::warn!("{why}");
+                job.observe(Observation::Unattested(Some(why)));
             }
         }
     }
     Ok(())
 }
 
-async fn attest(job: &Job, attestation: &Attestation, subject: usize, dialler: Dialler) -> Result<()> {
-    let member = job.member()?;
-    let (signature, _) = *attestation.nodes.get(member.grant.node).context("it has no mandate")?;
-    let (_, is_standing) = attestation.nodes.get(subject).context("it has no mandate")?;
+fn is_refusal(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(Error::Refused(_) | Error::Collect(_) | Error::Unlisted(_)))
+}
+
+async fn attest(job: &Job, attestation: &Attestation, subject: usize) -> Result<()> {
+    let admission = job.admission()?;
+    let (signature, _) = *attestation.nodes.get(admission.node).context("it has no mandate")?;
+    let (_, is_standing) = *attestation.nodes.get(subject).context("it has no mandate")?;
     let mandate = Mandate { owner: job.owner, job: job.id, signature };
-    let (service, policy, key) = (attestation.service.clone(), Policy::parse(&attestation.policy)?, job.key.clone());
+    let service = attestation.service.clone();
+    let policy = Policy::parse(&attestation.policy)?;
+    let key = job.key.clone();
     let verifier = spawn_blocking(move || Verifier::deputy(&service, policy, key, mandate)).await??;
 
     // A session of its own, so that the evidence is bound to the very connection that it arrives on.
-    let carrier = dialler.into_dial()().await?;
+    let carrier = peers::dialler(job, subject)?.into_dial()().await?;
     let session = Session { job: job.id, owner: job.owner, node: carrier.peer, exporter: carrier.binding };
-    let never_again = || async { Err(ConnectError::Gone("the connection was cut".into())) }.boxed();
-    let (link, _) = Connection::client(secmpi_session::dial(Kind::Attestation, PATIENCE, Some(carrier), never_again));
-    let (name, start) = (member.name(subject).to_owned(), if *is_standing { Start::AtBoot } else { Start::AfterBoot });
-    let (runtime, asked) = (tokio::runtime::Handle::current(), link.clone());
-    let admitted = spawn_blocking(move || {
+    let pipe = secmpi_session::dial_once(SessionKind::Attestation, PATIENCE, carrier);
+    let (link, _) = Connection::client(pipe.clone());
+
+    let name = admission.name(subject).to_owned();
+    let start = if is_standing { Start::AtBoot } else { Start::AfterBoot };
+    let runtime = Handle::current();
+    let appraisal = spawn_blocking(move || {
         let mut request = verifier.begin(&name, &session, start)?;
         loop {
-            let (response, _): (Bytes, _) = runtime.block_on(asked.call(&Bytes(request.to_bytes())))?;
+            let response = runtime.block_on(link.call(Evidence(Bytes(request.to_bytes()))))?;
             match verifier.advance(&name, &Response::from_bytes(&response.0)?)? {
                 Step::Ask(next) => request = next,
                 Step::Admitted(_) => return Ok(()),
             }
         }
     });
-    let admitted = admitted.await;
-    link.pipe.close("the attestation is over");
-    admitted?
+    let result = appraisal.await;
+    pipe.close("the attestation is over");
+    result?
 }
 
-/// Answers another node's questions, in a session whose connection has this `binding`.
-pub(super) async fn answer(job: Rc<Job>, pipe: Pipe, binding: [u8; 32]) -> Result<()> {
-    let session = Session { job: job.id, owner: job.owner, node: job.key.public(), exporter: binding };
+/// Answers another node's questions, in a session whose connection has this `exporter`.
+pub(crate) async fn answer(job: Rc<Job>, pipe: Pipe, exporter: [u8; 32]) -> Result<()> {
+    let session = Session { job: job.id, owner: job.owner, node: job.key.public(), exporter };
     let (_link, mut incoming) = Connection::server(pipe);
     while let Some(mut stream) = incoming.recv().await {
-        let (attester, request) = (job.attester.clone(), Request::from_bytes(&receive::<Bytes>(&mut stream).await?.0)?);
+        let AttestationRequest::Evidence(Evidence(request)) = receive(&mut stream).await?;
+        let request = Request::from_bytes(&request.0)?;
+        let attester = job.local.attester.clone();
         let response = spawn_blocking(move || attester.answer(&session, &request).to_bytes()).await?;
-        reply(&mut stream, anyhow::Ok(Bytes(response))).await?;
+        reply::<Evidence>(&mut stream, Ok(Bytes(response))).await?;
     }
     Ok(())
 }

@@ -1,72 +1,79 @@
-//! Joining a job: the roster is checked, the sandbox made and furnished, and the first node reached.
+//! Joining a job: the sandbox is made and furnished, and the services that its processes need are started.
 
 use std::rc::Rc;
 
-use anyhow::{Result, ensure};
-use secmpi_proto::plan::Plan;
+use anyhow::Result;
+use secmpi_mesh::Router;
+use secmpi_node::Observation;
 use secmpi_proto::rank::SOCKETS;
-use secmpi_proto::status::Phase;
 use tokio::net::UnixStream;
 
 use super::setup::{build, check_preloads, furnish};
 use super::state::Job;
-use super::{daemons, deputy, life, peers, ranks, ways_out};
+use super::{daemons, deputy, guard_events, peers, ranks, ways_out};
 use crate::facts;
 use crate::runtime::ACCEPT_PAUSE;
 use crate::settings::Settings;
 
 /// Returns warnings for the owner.
-pub(crate) async fn join(job: &Rc<Job>, plan: Plan, settings: &Settings) -> Result<Vec<String>> {
-    let building = job.building.lock().await;
-    ensure!(job.phase() == Phase::Claimed, "the node already has a roster");
-    let (member, mut warnings) = build(job, plan, settings).await?;
-    let member = job.member.get_or_init(|| member);
-    drop(building);
-    job.advance(Phase::Joined);
-    job.spawn(life::live(job.clone()));
+pub(crate) async fn prepare(job: &Rc<Job>, settings: &Settings) -> Result<Vec<String>> {
+    let (member, mut warnings) = build(job, job.admission()?.plan.clone(), settings).await?;
+    let member = job.local.member.get_or_init(|| member);
+    tracing::info!(isolation = ?job.local.isolation, has_private_network = member.router.is_some(), "made the sandbox");
+    job.spawn("sandbox", watch_sandbox(job.clone()));
     if member.directory.starts_with(&member.plan.private_directory) && member.is_first() {
-        job.status.send_modify(|status| status.uses_private_directory = true);
+        job.observe(Observation::UsesPrivateDirectory);
     }
 
     furnish(member).await?;
     listen(job, "agent", ranks::serve).await?;
     listen(job, SOCKETS, ranks::hand_out_sockets).await?;
     listen(job, "launch", daemons::launch).await?;
-    listen(job, "events", daemons::take_event).await?;
+    listen(job, "events", guard_events::take).await?;
     match member.router.clone() {
-        Some(router) => {
-            let (routed, name) = (job.clone(), member.own_name().to_owned());
-            job.spawn(async move {
-                let error = router.run(peers::Network(routed.clone())).await;
-                routed.end(Some(format!("{name} lost its private network: {error}")));
-            });
-        }
-        None => listen(job, "channel", daemons::carry).await?,
+        Some(router) => job.spawn("router", route(job.clone(), router)),
+        None => listen(job, "channel", daemons::forward).await?,
     }
     ways_out::open(job).await?;
     check_preloads(member).await?;
-    if !member.is_first() {
-        peers::link_to_first(job).await?;
-    }
-    let (next, caller) = ((member.grant.node + 1) % member.plan.nodes.len(), job.clone());
-    job.spawn(deputy::keep_attesting(job.clone(), next, move || peers::dialler_with_detour(&caller, next)));
+
+    job.spawn("attestation", deputy::keep_attesting(job.clone()));
     warnings.extend(facts::warnings(member.sandbox.inspect(&member.plan.private_directory).await?.is_memory));
     Ok(warnings)
 }
 
+async fn watch_sandbox(job: Rc<Job>) -> Result<()> {
+    let member = job.local.member()?;
+    let why = member.sandbox.lost().await;
+    tracing::error!("the sandbox has ended");
+    job.fail(format!("{} lost the job's sandbox: {why}", member.own_name()));
+    Ok(())
+}
+
+async fn route(job: Rc<Job>, router: Router) -> Result<()> {
+    let error = router.run(peers::Network(job.clone())).await;
+    job.fail(format!("{} lost its private network: {error}", job.admission()?.own_name()));
+    Err(error.into())
+}
+
 /// Serves a socket in the job's private directory, to the job's user alone.
-async fn listen<F>(job: &Rc<Job>, name: &str, serve: fn(Rc<Job>, UnixStream) -> F) -> Result<()>
+async fn listen<F>(job: &Rc<Job>, name: &'static str, serve: fn(Rc<Job>, UnixStream) -> F) -> Result<()>
 where
     F: Future<Output = Result<()>> + 'static,
 {
-    let member = job.member()?;
-    let (listener, user, served) = (member.sandbox.listen(name).await?, member.user.clone(), job.clone());
-    job.spawn(async move {
+    let member = job.local.member()?;
+    let listener = member.sandbox.listen(name).await?;
+    let user = member.user.clone();
+    let served = job.clone();
+    job.spawn(name, async move {
         loop {
             match listener.accept().await {
-                Ok((stream, _)) if user.is_peer(&stream) => served.spawn(serve(served.clone(), stream)),
-                Ok(_) => {}
-                Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
+                Ok((stream, _)) if user.is_peer(&stream) => served.spawn(name, serve(served.clone(), stream)),
+                Ok(_) => tracing::warn!(socket = name, "refused a connection of another user"),
+                Err(error) => {
+                    tracing::warn!(socket = name, %error, "cannot accept a connection");
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                }
             }
         }
     });

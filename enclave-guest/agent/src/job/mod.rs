@@ -1,24 +1,23 @@
-//! One job on one node, from its claim until it is erased.
+//! What a job has on a Linux node: a sandbox, processes, a private network and perhaps a volume.
 
-mod daemons;
-mod deputy;
+pub(crate) mod daemons;
+pub(crate) mod deputy;
+pub(crate) mod exec;
 pub(crate) mod files;
-mod input;
+mod guard_events;
 pub(crate) mod join;
-mod ledger;
-mod life;
 mod member;
 mod mounted;
 mod names;
 pub(crate) mod peers;
 pub(crate) mod program;
 mod ranks;
-mod running;
 mod setup;
 mod state;
+mod terminal;
 mod traffic;
 pub(crate) mod volume;
 mod ways_out;
 mod workplace;
 
-pub(crate) use state::Job;
+pub(crate) use state::{Job, Resources};

@@ -22,7 +22,7 @@ use crate::settings::Settings;
 
 pub(super) async fn build(job: &Job, plan: Plan, settings: &Settings) -> Result<(Member, Vec<String>)> {
     let (roster, node) = plan.check(job.id, job.owner, job.key.public()).map_err(anyhow::Error::msg)?;
-    let mut mpi = Mpi::new(&plan, &roster, node, settings, job.isolation != Isolation::Bare);
+    let mut mpi = Mpi::new(&plan, &roster, node, settings, job.local.isolation != Isolation::Bare);
     let mpirun = &mpi.mpirun;
     ensure!(
         mpirun.is_relative() || mpirun.exists(),
@@ -35,7 +35,11 @@ pub(super) async fn build(job: &Job, plan: Plan, settings: &Settings) -> Result<
     ways_out::lay_out(&plan, &mut network).await?;
     let spec = Spec {
         user: settings.user.clone(),
-        isolation: if plan.has_private_network { Isolation::Full } else { job.isolation.min(Isolation::NoNetwork) },
+        isolation: if plan.has_private_network {
+            Isolation::Full
+        } else {
+            job.local.isolation.min(Isolation::NoNetwork)
+        },
         directory: plan.private_directory.clone(),
         backing: settings.runtime_dir.clone(),
         shares: workplace::shares(&plan),
@@ -45,7 +49,7 @@ pub(super) async fn build(job: &Job, plan: Plan, settings: &Settings) -> Result<
         volume: plan.volume.map(|volume| Volume { is_writable: volume.is_writable }),
     };
     let (sandbox, devices) = Sandbox::start(spec).await?;
-    job.volume.device.set(devices.fuse);
+    job.local.volume.device.set(devices.fuse);
     let prepare = async {
         let router = devices.tun.map(|device| Router::new(device, addresses)).transpose()?;
         let mut warnings = Vec::new();

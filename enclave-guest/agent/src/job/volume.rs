@@ -5,10 +5,13 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use secmpi_proto::control::{Bytes, PeerRequest};
+use secmpi_node::Observation;
+use secmpi_proto::control::{ServeStore, StoreAccess};
 use secmpi_proto::frame;
+use secmpi_proto::peer::OpenVolume;
 use secmpi_proto::status::{Phase, VolumeStatus};
-use secmpi_session::{Pipe, Stream, begin};
+use secmpi_proto::stdio::Bytes;
+use secmpi_session::{Pipe, Stream, accept_call, reply};
 use secmpi_store::{Store, Ticket};
 use secmpi_volume::{Mount, Server};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -21,103 +24,123 @@ const LOCAL_BUFFER: usize = 2 << 20;
 /// How often a command that stands by to serve the store is considered.
 const STANDBY: Duration = Duration::from_millis(500);
 
-/// Returns why the store is reached through the owner, if it is.
-pub(crate) async fn mount(job: Rc<Job>, ticket: Option<Bytes>) -> Result<Option<String>> {
-    let member = job.member()?;
-    let device = job.volume.device.take().context("the job has no volume to mount")?;
-    let obstacle = match ticket {
-        Some(ticket) => open(&job, frame::read(&mut &ticket.0[..], ticket.0.len())?).await?,
-        None => None,
+pub(crate) async fn mount(job: &Rc<Job>, ticket: Option<Bytes>) -> Result<StoreAccess> {
+    let device = job.local.volume.device.take().context("the job has no volume to mount")?;
+    let access = match ticket {
+        Some(ticket) => start_server(job, frame::read(&mut &ticket.0[..], ticket.0.len())?).await?,
+        None => StoreAccess::Direct,
     };
-    match job.volume.server() {
-        Ok(server) => {
-            let (near, far) = tokio::io::duplex(LOCAL_BUFFER);
-            job.spawn(server.serve(member.grant.node, far));
-            attach(&job, device, near).await?
-        }
-        Err(_) => {
-            let first = job.links.borrow().get(&0).cloned().context("there is no link to the first node")?;
-            attach(&job, device, first.call::<()>(&PeerRequest::Volume).await?.1).await?
-        }
+    if let Some(server) = job.local.volume.server.get().cloned() {
+        let node = job.admission()?.node;
+        let (near, far) = tokio::io::duplex(LOCAL_BUFFER);
+        job.spawn("volume's server", async move {
+            server.serve(node, far).await;
+            Ok(())
+        });
+        attach(job, device, near).await?;
+    } else {
+        let first = job.link(0).context("there is no link to the first node")?;
+        attach(job, device, first.open(OpenVolume).await?).await?;
     }
-    Ok(obstacle)
+    tracing::info!("mounted the volume");
+    Ok(access)
 }
 
-/// Starts a server, unless this is not the first node and cannot reach the store.
-async fn open(job: &Rc<Job>, ticket: Ticket) -> Result<Option<String>> {
-    let member = job.member()?;
-    let (plan, sought) = (member.plan.volume.context("the plan has no volume")?, ticket.clone());
-    let reached = match member.user.is_another() && ticket.address.is_directory() {
+/// A node other than the first that cannot reach the store starts no server, and uses the first node's.
+async fn start_server(job: &Rc<Job>, ticket: Ticket) -> Result<StoreAccess> {
+    let member = job.local.member()?;
+    let volume = &job.local.volume;
+    let plan = member.plan.volume.context("the plan has no volume")?;
+    let reached = if member.user.is_another() && ticket.address.is_directory() {
         // As root, it would read and write wherever an owner told it to.
-        true => Err(anyhow!("its agent is not the job's user")),
-        false => spawn_blocking(move || sought.reach()).await?,
+        Err(anyhow!("its agent is not the job's user"))
+    } else {
+        let ticket = ticket.clone();
+        spawn_blocking(move || ticket.reach()).await?
     };
-    let (objects, obstacle) = match reached {
-        Ok(objects) => (objects, None),
-        Err(_) if !member.is_first() => return Ok(None),
-        Err(why) => (job.volume.relay.objects(), Some(format!("{why:#}"))),
+    let (objects, access) = match reached {
+        Ok(objects) => (objects, StoreAccess::Direct),
+        Err(_) if !member.is_first() => return Ok(StoreAccess::Direct),
+        Err(why) => (volume.relay.objects(), StoreAccess::ThroughOwner(format!("{why:#}"))),
     };
-    job.volume.is_relayed.set(obstacle.is_some());
-    let store = spawn_blocking(move || Store::open(objects, &ticket)).await?.context("cannot open the volume")?;
-    let server = job.volume.server.get_or_init(|| Server::new(store, plan.is_writable, member.plan.nodes.len()));
+    volume.is_relayed.set(matches!(access, StoreAccess::ThroughOwner(_)));
 
-    let (watched, mut changes) = (job.clone(), server.status());
-    job.spawn(async move {
-        while changes.changed().await.is_ok() {
-            watched.status.send_modify(|status| status.volume = changes.borrow().clone());
-        }
+    let store = spawn_blocking(move || Store::open(objects, &ticket)).await?.context("cannot open the volume")?;
+    let server = volume.server.get_or_init(|| Server::new(store, plan.is_writable, member.plan.nodes.len()));
+    job.spawn("volume's status", report_status(job.clone(), server.clone()));
+    job.spawn(
+        "volume's snapshots",
+        keep_saving(job.clone(), server.clone(), Duration::from_secs(plan.interval.into())),
+    );
+    let server = server.clone();
+    job.spawn("volume's writes", async move {
+        server.drain().await;
+        Ok(())
     });
-    let drained = server.clone();
-    job.spawn(async move { drained.drain().await });
-    job.spawn(keep_saving(job.clone(), server.clone(), Duration::from_secs(plan.interval.into())));
-    Ok(obstacle)
+    Ok(access)
+}
+
+async fn report_status(job: Rc<Job>, server: Rc<Server>) -> Result<()> {
+    let mut changes = server.status();
+    loop {
+        let status = changes.borrow_and_update().clone();
+        job.observe(Observation::Volume(status));
+        changes.changed().await?;
+    }
 }
 
 /// A job that never starts leaves the volume as it was, whatever was staged in.
-async fn keep_saving(job: Rc<Job>, server: Rc<Server>, interval: Duration) {
-    let _ = job.status.subscribe().wait_for(|status| status.was_started).await;
-    // The owner may be away, and then learns later how this went.
-    let last = async {
+async fn keep_saving(job: Rc<Job>, server: Rc<Server>, interval: Duration) -> Result<()> {
+    job.until_started().await;
+    let take_last_snapshot = async {
         job.until(Phase::Over).await;
-        server.finish().await
+        if server.finish().await.is_err() {
+            // The owner asks for it again, and is then told why it fails.
+            tracing::warn!("the volume's last snapshot has failed");
+        }
     };
-    let _ = tokio::join!(server.take_snapshots(interval), last);
+    tokio::join!(server.take_snapshots(interval), take_last_snapshot);
+    Ok(())
 }
 
 async fn attach(job: &Rc<Job>, device: [OwnedFd; 2], stream: impl AsyncRead + AsyncWrite + 'static) -> Result<()> {
-    let user = &job.member()?.user;
+    let user = &job.local.member()?.user;
     let (mount, carry) = Mount::start(device, (user.uid, user.gid), stream).await.context("cannot serve the volume")?;
-    let (carried, name) = (job.clone(), job.member()?.own_name().to_owned());
-    job.spawn(async move {
+    let mounted = job.clone();
+    job.spawn("volume's mount", async move {
         carry.await;
-        carried.end(Some(format!("{name} lost the volume's server")));
+        mounted.fail(format!("{} lost the volume's server", mounted.admission()?.own_name()));
+        Ok(())
     });
     let ending = job.clone();
-    job.spawn(async move {
+    job.spawn("volume's unmount", async move {
         ending.until(Phase::Over).await;
         mount.done();
+        Ok(())
     });
     Ok(())
 }
 
-pub(super) async fn serve(job: &Job, node: usize, mut stream: Stream) -> Result<()> {
-    let server = begin(&mut stream, job.volume.server()).await?;
+/// Serves the volume to the mount of another node.
+pub(crate) async fn serve(job: &Job, node: usize, mut stream: Stream) -> Result<()> {
+    let server = accept_call::<OpenVolume, _>(&mut stream, job.local.volume.server()).await?;
     server.serve(node, stream).await;
     Ok(())
 }
 
-pub(crate) async fn ask_owner(job: &Job, mut stream: Stream, owner: &Pipe, only_if_needed: bool) -> Result<()> {
-    while only_if_needed && !job.volume.waits_for_store() {
+/// Reaches the store through the command that has the session `owner`.
+pub(crate) async fn use_owners_store(job: &Job, owner: &Pipe, request: ServeStore, mut stream: Stream) -> Result<()> {
+    let volume = &job.local.volume;
+    while request.only_if_needed && !volume.waits_for_store() {
         tokio::time::sleep(STANDBY).await;
     }
-    job.volume.carrier.replace(Some(owner.clone()));
-    begin(&mut stream, anyhow::Ok(())).await?;
-    Ok(job.volume.relay.carry(stream).await?)
+    volume.carrier.replace(Some(owner.clone()));
+    reply::<ServeStore>(&mut stream, Ok(())).await?;
+    Ok(volume.relay.carry(stream).await?)
 }
 
-/// It is made to the end even if the owner leaves.
-pub(crate) async fn snapshot(job: Rc<Job>) -> Result<VolumeStatus> {
-    let server = job.volume.server()?;
+pub(crate) async fn take_last_snapshot(job: Rc<Job>) -> Result<VolumeStatus> {
+    let server = job.local.volume.server()?;
     server.finish().await?;
     Ok(server.status().borrow().clone())
 }

@@ -4,7 +4,8 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
-use secmpi_proto::control::OwnerRequest;
+use secmpi_node::Observation;
+use secmpi_proto::control::Forward;
 use secmpi_proto::plan::{MAX_ALLOWED, Plan, Service};
 use secmpi_sandbox::{ConnectionAttempts, Network};
 use tokio::io::copy_bidirectional;
@@ -56,54 +57,59 @@ pub(super) async fn lay_out(plan: &Plan, network: &mut Network) -> Result<()> {
 }
 
 pub(super) async fn open(job: &Rc<Job>) -> Result<()> {
-    let member = job.member()?;
+    let member = job.local.member()?;
     let allowed = &member.plan.ways_out.allowed;
     for (index, service) in allowed.iter().enumerate() {
         let listener = member.sandbox.listen_tcp((inside(allowed, service), service.port).into()).await;
-        job.spawn(accept(job.clone(), listener.with_context(|| format!("cannot open --allow {service}"))?, index));
+        job.spawn(
+            "--allow",
+            accept(job.clone(), listener.with_context(|| format!("cannot open --allow {service}"))?, index),
+        );
     }
     if !allowed.is_empty() {
-        job.spawn(note_other_ports(job.clone(), member.sandbox.connection_attempts().await?));
+        job.spawn("other ports", note_other_ports(job.clone(), member.sandbox.connection_attempts().await?));
     }
     Ok(())
 }
 
 /// A licence server, for one, sends its client on to a second port.
 async fn note_other_ports(job: Rc<Job>, attempts: ConnectionAttempts) -> Result<()> {
-    let allowed = &job.member()?.plan.ways_out.allowed;
+    let allowed = &job.local.member()?.plan.ways_out.allowed;
     loop {
         let to = attempts.next().await?;
         let mut there = allowed.iter().filter(|service| inside(allowed, service) == *to.ip() && !to.ip().is_loopback());
         if let Some(Service { host, .. }) = there.clone().next().filter(|_| !there.any(|one| one.port == to.port())) {
-            job.note_blocked(format!("{host}:{}", to.port()));
+            job.observe(Observation::Blocked(format!("{host}:{}", to.port())));
         }
     }
 }
 
-async fn accept(job: Rc<Job>, listener: TcpListener, index: usize) {
+async fn accept(job: Rc<Job>, listener: TcpListener, index: usize) -> Result<()> {
     loop {
         match listener.accept().await {
-            Ok((stream, _)) => job.spawn(forward(job.clone(), stream, index)),
+            Ok((stream, _)) => job.spawn("--allow", forward(job.clone(), stream, index)),
             Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
         }
     }
 }
 
 async fn forward(job: Rc<Job>, mut inside: TcpStream, index: usize) -> Result<()> {
-    let plan = &job.member()?.plan;
+    let plan = &job.local.member()?.plan;
     inside.set_nodelay(true)?;
     let carry = async {
         if plan.ways_out.through_owner {
-            let ((), mut outside) = job.driver().call(&OwnerRequest::Forward(index)).await?;
+            let owner = job.driver().context("no command of the owner's is there to connect")?;
+            let mut outside = owner.open(Forward(index)).await?;
             return anyhow::Ok(copy_bidirectional(&mut inside, &mut outside).await?);
         }
         let mut outside = TcpStream::connect(&resolve(plan, &plan.ways_out.allowed[index]).await?[..]).await?;
         outside.set_nodelay(true)?;
         Ok(copy_bidirectional(&mut inside, &mut outside).await?)
     };
-    if carry.await.is_err() {
+    let carried = carry.await;
+    if carried.is_err() {
         // A reset, so that the program cannot take a broken connection for the end of an answer.
         inside.set_zero_linger()?;
     }
-    Ok(())
+    carried.map(drop)
 }

@@ -6,14 +6,16 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use futures_util::future::try_join_all;
-use secmpi_proto::control::{Bytes, Output, PeerRequest};
+use secmpi_node::Event;
+use secmpi_node_runtime::Input;
 use secmpi_proto::frame::{receive, send};
 use secmpi_proto::launch::{FromRank, Launch, ToRank};
 use secmpi_proto::mpirun_line;
 use secmpi_proto::status::Phase;
-use tokio::io::{AsyncRead, AsyncWrite, WriteHalf};
+use secmpi_proto::stdio::{Bytes, Output};
+use tokio::io::{AsyncRead, AsyncWrite, ReadHalf, WriteHalf};
 use tokio::sync::mpsc;
 
 use crate::host;
@@ -69,103 +71,107 @@ fn ranks(arguments: &[OsString], vms: usize) -> Result<Vec<Launch>> {
     Ok(ranks.into_iter().map(|launch| Launch { size, ..launch }).collect())
 }
 
-pub(crate) async fn start(job: Rc<Job>, arguments: Vec<OsString>, is_detached: bool) -> Result<()> {
-    let member = job.member()?;
-    ensure!(member.node == 0 && job.phase() == Phase::Joined, "the job already has its program");
-    let launches = ranks(&arguments, member.addresses.len())?;
-    job.advance(Phase::Running);
-    if is_detached {
-        job.output.keep_what_was_shown();
-    }
-    let started = start_ranks(&job, launches).await;
-    let failure = started.as_ref().err().map(|error| format!("{error:#}"));
-    let served = job.clone();
-    job.spawn(async move {
-        let status = match started {
-            Ok(ranks) => serve(&served, ranks).await,
-            Err(error) => Err(error),
-        };
-        served.end(status.as_ref().err().map(|error| format!("{error:#}")));
-        served.until(Phase::Over).await;
-        served.output.push(Output::Exit(status.unwrap_or(1))).await;
-    });
-    failure.map_or(Ok(()), |why| bail!(why))
-}
+pub(crate) async fn start(job: &Rc<Job>, arguments: &[OsString], input: Input) -> Result<()> {
+    let admission = job.admission()?;
+    let mut launches = ranks(arguments, admission.plan.nodes.len())?.into_iter();
+    let own_launch = launches.next().context("name the program to run")?;
+    let own_rank = host::start(job, own_launch, Some(input))?;
+    let (near, far) = tokio::io::duplex(64 << 10);
+    job.spawn("rank", host::attend(job.clone(), own_rank, far));
 
-async fn start_ranks(job: &Rc<Job>, launches: Vec<Launch>) -> Result<Vec<ToVm>> {
-    // From here on the other nodes must keep the job too, whatever becomes of the owner.
-    let (member, links) = (job.member()?, job.links.borrow().clone());
-    try_join_all(links.values().map(async |link| link.call::<()>(&PeerRequest::Start).await.map(drop))).await?;
-    let start = async |(node, launch): (usize, Launch)| -> Result<ToVm> {
-        if node > 0 {
-            let link = links.get(&node).with_context(|| format!("there is no link to {}", member.name(node)))?;
-            let called = link.call::<()>(&PeerRequest::Rank(launch)).await;
-            return Ok(Box::pin(called.with_context(|| member.name(node).to_owned())?.1) as ToVm);
-        }
-        let (near, far) = tokio::io::duplex(64 << 10);
-        job.spawn(host::attend(job.clone(), host::start(job, launch)?, far));
-        Ok(Box::pin(near))
+    let start_remote = async |(node, launch): (usize, Launch)| -> Result<ToVm> {
+        let name = admission.name(node);
+        let link = job.link(node).with_context(|| format!("there is no link to {name}"))?;
+        let stream = link.open(launch).await.with_context(|| name.to_owned())?;
+        Ok(Box::pin(stream) as ToVm)
     };
-    try_join_all(launches.into_iter().enumerate().map(start)).await
+    let mut vms: Vec<ToVm> = vec![Box::pin(near)];
+    vms.extend(try_join_all((1..).zip(launches).map(start_remote)).await?);
+
+    let served = job.clone();
+    job.spawn("launcher", async move {
+        let status = serve(&served, vms).await;
+        served.until(Phase::Over).await;
+        served.write_output(Output::Exit(status)).await;
+        Ok(())
+    });
+    Ok(())
 }
 
-/// Gives the status of the first rank that fails, or 0.
-async fn serve(job: &Rc<Job>, ranks: Vec<ToVm>) -> Result<u8> {
-    let ((heard, mut words), mut writers) = (mpsc::channel(1), Vec::new());
-    for (rank, stream) in ranks.into_iter().enumerate() {
-        let ((mut reader, writer), heard) = (tokio::io::split(stream), heard.clone());
+/// Serves the ranks until they have all ended, or the job has. Returns the status of the first that fails, or 0.
+async fn serve(job: &Rc<Job>, vms: Vec<ToVm>) -> u8 {
+    let (sender, mut messages) = mpsc::channel(1);
+    let mut writers = Vec::new();
+    for (rank, stream) in vms.into_iter().enumerate() {
+        let (reader, writer) = tokio::io::split(stream);
         writers.push(writer);
-        job.spawn(async move {
-            while let Ok(word) = receive::<FromRank>(&mut reader).await
-                && heard.send((rank, word)).await.is_ok()
-            {}
-        });
+        job.spawn("rank's messages", collect(rank, reader, sender.clone()));
     }
-    drop(heard);
-    let (mut signals, mut entries) = (job.signals.subscribe(), vec![None::<Bytes>; writers.len()]);
-    let (mut ended, mut status) = (Vec::new(), 0);
+    drop(sender);
+
+    let mut signals = job.local.signals.subscribe();
+    let mut entries = vec![None::<Bytes>; writers.len()];
+    let mut ended = Vec::new();
+    let mut status = None;
     let mut is_over = std::pin::pin!(async {
         job.until(Phase::Over).await;
         tokio::time::sleep(LINGER).await;
     });
     loop {
-        let (rank, word) = tokio::select! {
+        let message = tokio::select! {
             biased;
             Ok(()) = signals.changed() => {
                 let order = ToRank::Signal(*signals.borrow());
                 tell_all(&mut writers, &order).await;
                 continue;
             }
-            word = words.recv() => match word {
-                Some(word) => word,
-                None => break,
-            },
-            () = &mut is_over => break,
+            message = messages.recv() => message,
+            () = &mut is_over => None,
         };
-        match word {
+        let Some((rank, message)) = message else { break };
+        match message {
             FromRank::Output(Output::Exit(code)) => {
                 ended.push(rank);
-                if job.phase() == Phase::Running && (code != 0 || ended.len() == writers.len()) {
-                    status = code;
-                    job.status.send_modify(|job| job.exit = Some(code));
-                    job.end(None);
+                let decides_the_job = code != 0 || ended.len() == writers.len();
+                if decides_the_job && status.is_none() {
+                    status = Some(code);
+                    job.handle(Event::OutputClosed);
+                    job.handle(Event::ProgramExited(code));
                 }
             }
-            FromRank::Output(piece) => job.output.push(piece).await,
+            FromRank::Output(piece) => job.write_output(piece).await,
             FromRank::Exchange(entry) => entries[rank] = Some(entry),
         }
-        if let Some(&gone) = ended.first().filter(|_| entries.iter().any(Option::is_some)) {
-            job.end(Some(format!("{} exited while other ranks wait for it", job.member()?.name(gone))));
+
+        let is_exchanging = entries.iter().any(Option::is_some);
+        if is_exchanging
+            && status.is_none()
+            && let Some(&gone) = ended.first()
+        {
+            let name = job.admission().map_or("a rank", |admission| admission.name(gone));
+            job.fail(format!("{name} exited while other ranks wait for it"));
         } else if entries.iter().all(Option::is_some) {
-            tell_all(&mut writers, &ToRank::Exchanged(entries.iter_mut().filter_map(Option::take).collect())).await;
+            let exchanged = entries.iter_mut().filter_map(Option::take).collect();
+            tell_all(&mut writers, &ToRank::Exchanged(exchanged)).await;
         }
     }
-    Ok(status)
+    status.unwrap_or(1)
 }
 
-/// A rank that has ended takes no orders.
+async fn collect(rank: usize, mut reader: ReadHalf<ToVm>, messages: mpsc::Sender<(usize, FromRank)>) -> Result<()> {
+    loop {
+        let message = receive(&mut reader).await?;
+        let is_last = matches!(message, FromRank::Output(Output::Exit(_)));
+        let is_wanted = messages.send((rank, message)).await.is_ok();
+        if is_last || !is_wanted {
+            return Ok(());
+        }
+    }
+}
+
 async fn tell_all(ranks: &mut [WriteHalf<ToVm>], order: &ToRank) {
     for rank in ranks {
+        // A rank that has ended takes no orders.
         let _ = send(rank, order).await;
     }
 }

@@ -71,7 +71,9 @@ impl Case {
     }
 
     pub fn flags(&self) -> String {
-        let is_long = matches!(self.fault, Fault::LongOutage(_));
+        // Nothing proves that a standing agent has died, so it is waited for as in an outage.
+        let may_kill_standing_agent = self.is_standing && matches!(self.fault, Fault::Process(..));
+        let is_long = may_kill_standing_agent || matches!(self.fault, Fault::LongOutage(_));
         format!("--grace 2 --patience {}", if is_long { SHORT_PATIENCE } else { 60 })
     }
 

@@ -192,10 +192,10 @@ fn a_rank_that_fails_ends_the_job_and_its_files_still_come() {
     cluster.user.secmpi("shell --cluster . --policy unattested -c true").run().exits(1).says("has no shell");
     cluster.run("./leaves").run().succeeds();
 
-    let mut job = cluster.run("./waits").start();
+    let mut job = cluster.run("--patience 8 ./waits").start();
     assert!(eventually(PATIENCE, || cluster.user.secmpi("status").run().stdout.contains("running")));
     cluster.world.crash(VMS[1]);
-    job.finish().exits(1).says("lost 2/0");
+    job.finish().exits(1).says("lost its link to 2/0").says("the nodes keep the job");
 }
 
 #[test]

@@ -1,0 +1,143 @@
+//! `secmpi attach` and `secmpi stop`. Each watches a job that another command drives, and drives one that none does.
+
+use std::io::IsTerminal;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use secmpi_node::driver::{Driver, Exit, Reason, Verb};
+use secmpi_node::verdict::Report;
+use secmpi_proto::control::{Erase, Role, Stop};
+use secmpi_proto::status::{DrivenBy, Phase};
+use secmpi_stage::Paths;
+
+use crate::console::note;
+use crate::job::follow::Relation;
+use crate::job::reach::Job;
+use crate::job::record::{self, Record};
+use crate::job::returning::with_job;
+use crate::job::signals::Signals;
+use crate::job::{attesting, driver, volume};
+
+#[derive(clap::Args)]
+pub(crate) struct AttachArgs {
+    /// The job's ID, or its beginning [default: the only job]
+    job: Option<String>,
+    /// Bring back what this path or pattern names, instead of what the job was started with; repeat it for more
+    #[arg(long, value_name = "PATH")]
+    stage_out: Vec<PathBuf>,
+    /// Write the results here [default: where the job was started]
+    #[arg(long, value_name = "DIR")]
+    results: Option<PathBuf>,
+    /// Write the job's signed receipt here [default: as the job was started]
+    #[arg(long, value_name = "FILE")]
+    receipt: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct StopArgs {
+    /// The job's ID, or its beginning [default: the only job]
+    job: Option<String>,
+    /// End it at once, drop its output and results, and forget it even if some nodes cannot be reached
+    #[arg(long)]
+    force: bool,
+}
+
+pub(crate) fn attach(args: AttachArgs) -> Result<ExitCode> {
+    let mut record = Record::find(args.job.as_deref())?;
+    let has_own_wishes = !args.stage_out.is_empty() || args.results.is_some() || args.receipt.is_some();
+    if let Some(results) = args.results {
+        record.results = std::path::absolute(results)?;
+    }
+    if let Some(receipt) = args.receipt {
+        record.receipt = Some(std::path::absolute(receipt)?);
+    }
+    if !args.stage_out.is_empty() {
+        record.stage_out = Paths::check(&[], &args.stage_out)?.outputs;
+    }
+    with_job(record, Role::Driver, async |job, reports| {
+        let exit = see_to_its_end(job, reports, Verb::Attach).await?;
+        if has_own_wishes && matches!(exit.reason, Reason::EndedElsewhere(_)) {
+            bail!("--stage-out, --results and --receipt had no effect, since that command used its own");
+        }
+        Ok(exit.code)
+    })
+}
+
+pub(crate) fn stop(args: StopArgs) -> Result<ExitCode> {
+    let record = Record::find(args.job.as_deref())?;
+    if args.force {
+        return with_job(record, Role::Observer, async |job, _| give_up(&job).await);
+    }
+    with_job(record, Role::Driver, async |job, reports| {
+        let exit = see_to_its_end(job, reports, Verb::Stop).await?;
+        let has_lost_work = match &exit.reason {
+            Reason::Delivered { outcome, .. } | Reason::EndedElsewhere(Some(outcome)) => outcome.outlasted_grace,
+            _ => true,
+        };
+        Ok((exit.is_kept || has_lost_work).into())
+    })
+}
+
+async fn give_up(job: &Job) -> Result<u8> {
+    for (node, reply) in job.call_all(|| Erase { outcome: None }).await.into_iter().enumerate() {
+        if let Some(loss) = reply.err().filter(|loss| loss.may_hold_results()) {
+            let keep = job.record.times.keep;
+            note(format_args!("{}: {loss}; it erases what it holds {keep} s after the job's end", job.name(node)));
+        }
+    }
+    job.record.forget();
+    Ok(0)
+}
+
+async fn see_to_its_end(mut job: Job, mut reports: Vec<Report>, verb: Verb) -> Result<Exit> {
+    let mut signals = Signals::new()?;
+    let names = job.record.names();
+    let program = job.record.program_kind();
+    if let Some(outcome) = job.record.outcome.clone().filter(|_| job.record.version == record::VERSION) {
+        let mut driver = Driver::resume(verb, names, program, reports, Some(outcome));
+        return Ok(driver::conclude(&mut job, &mut driver, &mut signals).await);
+    }
+    let Some(nearest) = reports.iter().flatten().next() else {
+        let why = job.losses(&reports).join("\n");
+        let id = job.record.short_id();
+        bail!("{why}\nno node answers for the job: try again, or forget it with `secmpi stop --force {id}`");
+    };
+    let is_driving = nearest.driven_by == DrivenBy::You;
+
+    let attested = tokio::select! {
+        attested = attesting::on_return(&job) => attested,
+        code = signals.interruption() => {
+            driver::say_how_to_return(&job);
+            return Ok(Exit { code, is_kept: true, reason: Reason::Left(None) });
+        }
+    };
+    let (verifier, refused) = attested.inspect_err(|_| driver::say_how_to_return(&job))?;
+    for (node, why) in refused {
+        if !is_driving {
+            bail!(why);
+        }
+        reports[node] = Err(attesting::distrust(&job, node, &why, is_driving));
+    }
+
+    if !is_driving {
+        note("another secmpi command drives the job, and will fetch its results; this one watches");
+    }
+    volume::offer_store(&job, is_driving)?;
+    if verb == Verb::Stop {
+        job.tell_all(|| Stop);
+    }
+    let takes_input = is_driving && verb == Verb::Attach && takes_over_input(&job, &reports[0]);
+    let mut driver = Driver::resume(verb, names, program, reports, None);
+    Ok(driver::drive(&mut job, &mut driver, Relation::Returned { takes_input }, &verifier, &mut signals).await)
+}
+
+/// A terminal can take the place of the one that the job was started from. Nothing can take a pipe's.
+fn takes_over_input(job: &Job, first: &Report) -> bool {
+    let is_input_open = first.as_ref().is_ok_and(|first| first.has_open_input && first.phase == Phase::Running);
+    let takes_input = is_input_open && job.record.reads_terminal && std::io::stdin().is_terminal();
+    if is_input_open && !takes_input {
+        note("the program's input has not ended; if nothing carries it any more, a program that reads it will wait");
+    }
+    takes_input
+}

@@ -1,0 +1,125 @@
+//! Making one connection to an agent.
+
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::select_ok;
+use secmpi_proto::liveness::Loss;
+use secmpi_proto::login::Announcement;
+use secmpi_proto::plan::PortRange;
+use secmpi_session::{Carrier, classify, expect_key};
+use secmpi_wire::{PublicKey, SigningKey};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpStream, ToSocketAddrs};
+use tokio::time::timeout;
+
+use super::greeting::{ANSWER_LIMIT, no_answer};
+use super::login::Logins;
+use super::route::{Purpose, Route};
+use super::step::Steps;
+
+pub(super) const CONNECT_LIMIT: Duration = Duration::from_secs(20);
+/// For an agent's own port, where a login is the other way. A firewall may drop what goes there.
+const DIRECT_LIMIT: Duration = Duration::from_secs(5);
+
+/// All that it takes to make a connection to one agent.
+#[derive(Clone)]
+pub(super) struct Connector {
+    pub name: String,
+    pub route: Route,
+    pub owner: Arc<SigningKey>,
+    pub logins: Logins,
+    pub steps: Steps,
+    /// Where the agent listens, if it has said so.
+    pub announced: Arc<OnceLock<Vec<SocketAddr>>>,
+}
+
+impl Connector {
+    /// Reaches an agent for a new job, and starts it first unless it is a standing one.
+    pub async fn start(&self, ports: Option<PortRange>, lifeline: Option<Arc<OwnedFd>>) -> Result<Carrier, Loss> {
+        let owner = self.owner.public();
+        let Announcement { key, addresses, .. } = match &self.route {
+            Route::Standing { address } => return self.shake_hands(dial_standing(address).await?, None).await,
+            Route::Slurm { host, part, .. } => {
+                let route = self.route.clone();
+                let srun = move |hosts: &[String]| Ok(route.announcing(hosts, owner, ports)?.into());
+                self.steps.start(host, *part, &self.logins, srun).await?
+            }
+            Route::Login { .. } | Route::Local { .. } => {
+                let command = self.route.command(owner, Purpose::NewJob { ports }).map_err(unreachable)?;
+                if let Some(streams) = self.logins.start(&self.name, command.into(), lifeline).await? {
+                    return self.shake_hands(streams, None).await;
+                }
+                // This login cannot carry a session, so a second one starts an agent that says where it listens.
+                let command = self.route.announcing(&[], owner, ports).map_err(unreachable)?;
+                self.logins.announce(&self.name, command.into()).await?
+            }
+        };
+        self.announced.get_or_init(|| addresses);
+        self.resume(key).await
+    }
+
+    /// Reaches the agent that has `key`. Only a login, or that agent's own signature, can tell that it is gone.
+    pub async fn resume(&self, key: PublicKey) -> Result<Carrier, Loss> {
+        if let Route::Standing { address } = &self.route {
+            let carrier = self.shake_hands(dial_standing(address).await?, None).await?;
+            return timeout(ANSWER_LIMIT, expect_key(carrier, key)).await.unwrap_or_else(|_| Err(no_answer()));
+        }
+        if let Some(carrier) = self.try_announced_addresses(key).await {
+            return Ok(carrier);
+        }
+        tracing::debug!(node = self.name, "logging in to return to the agent");
+        let command = self.route.command(self.owner.public(), Purpose::Resume { key }).map_err(unreachable)?;
+        let streams = self.logins.resume(command.into()).await?;
+        self.shake_hands(streams, Some(key)).await
+    }
+
+    async fn try_announced_addresses(&self, key: PublicKey) -> Option<Carrier> {
+        let addresses = self.announced.get().filter(|addresses| !addresses.is_empty())?;
+        let attempts = addresses.iter().map(|address| self.try_address(*address, key).boxed());
+        match select_ok(attempts).await {
+            Ok((carrier, _)) => Some(carrier),
+            Err(loss) => {
+                tracing::debug!(node = self.name, %loss, "cannot reach the agent's own port");
+                None
+            }
+        }
+    }
+
+    async fn try_address(&self, address: SocketAddr, key: PublicKey) -> Result<Carrier, Loss> {
+        let stream = open(address, DIRECT_LIMIT).await.map_err(classify)?;
+        self.shake_hands(stream, Some(key)).await
+    }
+
+    /// Shakes hands with the agent that has this key, or with any.
+    async fn shake_hands(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        key: Option<PublicKey>,
+    ) -> Result<Carrier, Loss> {
+        let is_wanted = move |peer: &PublicKey| key.is_none_or(|key| key == *peer);
+        let handshake = secmpi_session::connect(stream, self.owner.clone(), is_wanted);
+        timeout(ANSWER_LIMIT, handshake).await.unwrap_or_else(|_| Err(no_answer()))
+    }
+}
+
+fn unreachable(error: anyhow::Error) -> Loss {
+    Loss::Unreachable(format!("{error:#}"))
+}
+
+async fn open(address: impl ToSocketAddrs, limit: Duration) -> std::io::Result<TcpStream> {
+    let stream = timeout(limit, TcpStream::connect(address)).await??;
+    stream.set_nodelay(true)?;
+    Ok(stream)
+}
+
+async fn dial_standing(address: &str) -> Result<TcpStream, Loss> {
+    open(address, CONNECT_LIMIT).await.map_err(|error| {
+        Loss::Unreachable(format!(
+            "cannot reach an agent at {address}: check that it runs and its port is open: {error}"
+        ))
+    })
+}

@@ -1,0 +1,59 @@
+//! What the agents of a job ask of each other.
+
+use std::ffi::OsString;
+
+use serde::{Deserialize, Serialize};
+
+use crate::launch::Launch;
+use crate::request::requests;
+use crate::stdio::Bytes;
+
+requests! {
+    /// Between the first node and another.
+    PeerRequest {
+        Notice => (),
+        StartDaemon => (),
+        ConnectToDaemon => (),
+        ConnectToAgent => (),
+        OpenVolume => (),
+        Launch => (),
+    }
+}
+
+requests! {
+    /// Between a node and the one whose evidence it carries to the attestation service.
+    AttestationRequest {
+        Evidence => Bytes,
+    }
+}
+
+/// A step in the job's life that the other nodes must take too.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Notice {
+    /// The program is about to start. From now on the node must keep the job, whatever becomes of the owner.
+    Start,
+    /// The grace period begins.
+    Stop,
+    /// The job is over, perhaps for this failure.
+    End(Option<String>),
+}
+
+/// Runs a launcher's shell command for a daemon. After the reply the node sends [`crate::stdio::Output`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct StartDaemon(pub OsString);
+
+/// After the reply the stream is joined to this port of a daemon, in a job without a private network.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ConnectToDaemon(pub u16);
+
+/// After the reply the stream is a connection to the agent of this node, for a node that cannot reach it directly.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ConnectToAgent(pub usize);
+
+/// After the reply the stream leads to the volume's server.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct OpenVolume;
+
+/// One step of attestation, which is opaque here.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Evidence(pub Bytes);
