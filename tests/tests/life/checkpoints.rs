@@ -91,9 +91,17 @@ fn fetch_copies_from_a_running_job_and_leaves_it_running() {
 #[test]
 fn a_rank_that_would_start_during_the_grace_period_does_not() {
     let site = Site::with_logins();
-    let script = "trap 'mpirun -np 2 sleep 600; exit' TERM; echo ready; while :; do sleep 0.1; done";
-    let mut job = site.secmpi(&format!("shell {} --grace 600 -c", site.nodes())).arg(script).start();
+    let late = |command| format!("trap 'exec mpirun -np 1 {command}' TERM; echo ready; while :; do sleep 0.1; done");
+    let launcher = site.lab.sandbox.script("launcher", &late("sleep 600"));
+    let mut job = site.run(&format!("--grace 600 --mpirun {} true", launcher.display())).start();
     job.await_line("ready");
     job.signal(Signal::TERM);
-    job.finish().exits(143).lacks("incomplete");
+    job.finish().fails().lacks("incomplete");
+
+    // In a shell it is the script's own answer to the signal.
+    let mut shell =
+        site.secmpi(&format!("shell {} -c", site.nodes().replace(",node1:1", ""))).arg(late("echo saved")).start();
+    shell.await_line("ready");
+    shell.signal(Signal::TERM);
+    shell.finish().exits(143).prints("saved");
 }

@@ -40,6 +40,10 @@ pub(super) async fn take(job: Rc<Job>, mut stream: UnixStream) -> Result<()> {
                 _ => None,
             };
             record(RankEvent::RankStarted { daemon: daemon.parse()?, rank: rank.parse()?, place });
+            // A shell may well answer `SIGTERM` with a new mpirun that saves its work.
+            if !job.admission()?.plan.is_mpirun {
+                return Ok(stream.write_u8(false.into()).await?);
+            }
         }
         ["ended", daemon, child, status] => {
             let status = status.parse()?;
