@@ -14,7 +14,7 @@ use crate::holes::ZEROS;
 use crate::id::Id;
 use crate::key::Key;
 use crate::lock::Lock;
-use crate::objects::{Address, Objects};
+use crate::objects::{Address, Name, Objects};
 use crate::repository::Repository;
 use crate::snapshot::Snapshot;
 use crate::walk::unreadable_files;
@@ -64,6 +64,7 @@ impl Writing {
 
 /// An open volume. It caches no contents; its index takes about 100 bytes of memory for each chunk in the store.
 pub struct Store {
+    repository: Repository,
     blobs: Blobs,
     root: Tree,
     writing: Option<Writing>,
@@ -87,7 +88,7 @@ impl Store {
             None => None,
         };
         let must_claim = writing.as_ref().is_some_and(|writing| writing.lock.holder().is_writing_job);
-        Ok(Self { blobs: Blobs::load(repository.clone(), must_claim)?, root, writing })
+        Ok(Self { repository: repository.clone(), blobs: Blobs::load(repository.clone(), must_claim)?, root, writing })
     }
 
     /// The top directory of the snapshot that was opened. The format gives it no mode or times.
@@ -103,6 +104,11 @@ impl Store {
     /// All `chunk.length` bytes. The error names the store's damaged file; the caller adds the user's.
     pub fn read(&self, chunk: &Chunk) -> Result<Vec<u8>> {
         self.blobs.read(BlobType::Data, chunk.id)
+    }
+
+    /// Fails if the whole store is out of reach. Only otherwise does a failed read mean damage.
+    pub fn probe(&self) -> Result<()> {
+        self.repository.objects.read(Name::CONFIG).map(drop).context("cannot reach the store")
     }
 
     /// Stores `data` of any length, and returns its chunks in order, which can be read at once.

@@ -94,6 +94,26 @@ for _ in range(50):
 }
 
 #[test]
+fn ranks_that_mix_mappings_and_writes_get_what_one_buffer_would_hold() {
+    let program = "
+import random
+size, choose = 1 << 20, random.Random(1)
+file, mapping = mapped('mixed', size)
+expected = bytearray(size)
+for round in range(6):
+    cuts = sorted(choose.sample(range(size), 100))
+    for start, end in zip(cuts, cuts[1:]):
+        writer, uses_write, data = choose.randrange(ranks), choose.randrange(4) == 0, bytes([choose.randrange(3)])
+        expected[start:end] = data = data * (end - start)
+        if writer == rank and uses_write: os.pwrite(file, data, start)
+        elif writer == rank: mapping[start:end] = data
+    mapping.flush(), barrier()
+    assert mapping[:] == expected and os.pread(file, size, 0) == expected, round
+    barrier()";
+    python(&with_volume(), "--snapshot-every 1 -np 4", program).run().succeeds();
+}
+
+#[test]
 fn nodes_that_change_the_same_byte_of_a_mapping_fail_the_job() {
     let program = "
 _, counter = mapped('counter', 8)
@@ -227,6 +247,20 @@ os.write(file, b'kept'), os.fsync(file)";
     assert_eq!(get(&sandbox, "log"), b"kept");
     assert_eq!(fs::read_dir(sandbox.path("store/snapshots")).unwrap().count(), 2);
     assert!(!snapshots(&sandbox)[1].contains("fsync"));
+}
+
+#[test]
+fn a_read_waits_out_an_outage_and_a_process_that_waits_can_be_killed() {
+    let sandbox = with_volume();
+    sh(&sandbox, "mkdir in; echo kept >in/put; secmpi volume put store in").succeeds();
+    let script = "touch log; echo begun; read line
+        timeout --foreground -s KILL 1 ls in & timeout --foreground -s KILL 1 sync log; wait; echo killed; cat in/put";
+    let mut job = sandbox.secmpi("shell --local 1 --volume store -c").arg(script).start();
+    job.await_line("begun");
+    sh(&sandbox, "mv store away").succeeds();
+    job.send("\n").await_line("killed");
+    sh(&sandbox, "mv away store").succeeds();
+    job.finish().succeeds().prints("kept");
 }
 
 #[test]

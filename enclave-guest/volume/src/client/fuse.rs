@@ -72,12 +72,13 @@ impl Client {
         locked(&self.link)
     }
 
-    fn for_entry(&self, request: Request, reply: ReplyEntry) {
+    /// Returns the call's ID.
+    fn for_entry(&self, request: Request, reply: ReplyEntry) -> u64 {
         let owner = self.owner;
         self.link().call(request, move |_, answer| {
             let answer = answer.map(|it| if let Reply::Absent(lease) = it { Reply::Attributes(absent(lease)) } else { it });
             expect_reply!(answer, reply, Reply::Attributes(found) => reply.entry(&found.lease, &file_attr(&found, owner), GENERATION))
-        });
+        })
     }
 
     fn for_attributes(&self, request: Request, reply: ReplyAttr) {
@@ -156,8 +157,9 @@ impl Filesystem for Client {
         Ok(())
     }
 
-    fn lookup(&self, _: &Caller, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        self.for_entry(Request::Lookup(place(parent, name)), reply);
+    fn lookup(&self, caller: &Caller, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let call = self.for_entry(Request::Lookup(place(parent, name)), reply);
+        self.link().set_caller(call, caller.pid());
     }
 
     fn getattr(&self, _: &Caller, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
@@ -280,7 +282,7 @@ impl Filesystem for Client {
 
     fn read(
         &self,
-        _: &Caller,
+        caller: &Caller,
         INodeNo(ino): INodeNo,
         FileHandle(handle): FileHandle,
         offset: u64,
@@ -294,11 +296,13 @@ impl Filesystem for Client {
         let fills_page_cache = process.is_none();
         if fills_page_cache && let Some(file) = link.files.get_mut(&ino).filter(|file| file.writable_handles > 0) {
             file.may_be_mapped = true;
-            return read_from_server(link, ino, read, true);
+            read_from_server(link, ino, read, true);
+            return;
         }
         let ahead = link.handles.get_mut(&handle).and_then(|opened| opened.ahead.as_mut());
         let Some((ahead, file)) = ahead.zip(link.files.get(&ino)) else {
-            return read_from_server(link, ino, read, false);
+            let call = read_from_server(link, ino, read, false);
+            return link.set_caller(call, caller.pid());
         };
         for index in ahead.add(read, file.size, &self.windows) {
             let request = Request::Read { ino, offset: index * WINDOW, size: WINDOW as u32, may_be_mapped: false };
@@ -410,14 +414,16 @@ impl Filesystem for Client {
         reply.opened(FileHandle(self.link().new_id()), FopenFlags::empty());
     }
 
-    fn readdir(&self, _: &Caller, ino: INodeNo, handle: FileHandle, offset: u64, reply: ReplyDirectory) {
+    fn readdir(&self, caller: &Caller, ino: INodeNo, handle: FileHandle, offset: u64, reply: ReplyDirectory) {
         let known = locked(&self.listings).get(&handle.0).cloned();
         match known.filter(|_| offset > 0) {
             Some(listing) => show(&listing, offset, reply),
             None => {
                 let listing = Listing::default();
                 locked(&self.listings).insert(handle.0, listing.clone());
-                list_rest(&mut self.link(), ino.0, Name::new(), listing, offset, reply);
+                let mut link = self.link();
+                let call = list_rest(&mut link, ino.0, Name::new(), listing, offset, reply);
+                link.set_caller(call, caller.pid());
             }
         }
     }

@@ -151,6 +151,11 @@ impl Link {
         then: impl FnOnce(&mut Self, Result<Reply, Errno>) + Send + 'static,
     ) {
         let id = self.call(request, then);
+        self.set_caller(id, thread);
+    }
+
+    /// Makes a call that was just sent one like those of [`Self::call_for`].
+    pub fn set_caller(&mut self, id: u64, thread: u32) {
         if let Some(call) = self.calls.get_mut(&id) {
             call.thread = Some(thread);
         }

@@ -13,11 +13,16 @@ use crate::messages::{Handle, Ino, Kind, Name, Reply, Request};
 
 pub(super) type Listing = Arc<Mutex<Vec<(Name, Ino, Kind)>>>;
 
-pub(super) fn read_from_server(link: &mut Link, ino: Ino, Read { offset, size, reply }: Read, may_be_mapped: bool) {
+pub(super) fn read_from_server(
+    link: &mut Link,
+    ino: Ino,
+    Read { offset, size, reply }: Read,
+    may_be_mapped: bool,
+) -> u64 {
     link.call(
         Request::Read { ino, offset, size, may_be_mapped },
         |_, answer| expect_reply!(answer, reply, Reply::Data(data) => reply.data(&data)),
-    );
+    )
 }
 
 /// Serves a handle's reads from its windows, after one has perhaps `arrived`.
@@ -27,10 +32,17 @@ pub(super) fn read_from_windows(link: &mut Link, ino: Ino, handle: Handle, arriv
     if let Some((index, data)) = arrived {
         ahead.arrived(index, data.map(|data| (file.version, data)));
     }
-    ahead.serve(file.version).into_iter().for_each(|read| read_from_server(link, ino, read, false));
+    ahead.serve(file.version).into_iter().for_each(|read| _ = read_from_server(link, ino, read, false));
 }
 
-pub(super) fn list_rest(link: &mut Link, ino: Ino, after: Name, listing: Listing, offset: u64, reply: ReplyDirectory) {
+pub(super) fn list_rest(
+    link: &mut Link,
+    ino: Ino,
+    after: Name,
+    listing: Listing,
+    offset: u64,
+    reply: ReplyDirectory,
+) -> u64 {
     link.call(Request::List(ino, after), move |link, answer| {
         expect_reply!(answer, reply, Reply::Entries { parent, entries, is_last } => {
             let mut all = locked(&listing);
@@ -41,11 +53,11 @@ pub(super) fn list_rest(link: &mut Link, ino: Ino, after: Name, listing: Listing
             all.extend(entries);
             drop(all);
             match last {
-                Some(last) => list_rest(link, ino, last, listing, offset, reply),
+                Some(last) => _ = list_rest(link, ino, last, listing, offset, reply),
                 None => show(&listing, offset, reply),
             }
         })
-    });
+    })
 }
 
 pub(super) fn show(listing: &Listing, offset: u64, mut reply: ReplyDirectory) {

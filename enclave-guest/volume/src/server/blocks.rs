@@ -9,6 +9,8 @@ use lru::LruCache;
 use secmpi_store::{CHUNK_SIZE, Chunk};
 use tokio::sync::{Notify, OnceCell};
 
+use super::patches::Patches;
+
 /// What keeping a block costs beyond its bytes.
 const OVERHEAD: usize = 256;
 
@@ -18,6 +20,7 @@ pub(super) type Bytes = Arc<Vec<u8>>;
 pub(super) enum Data {
     Dirty(Bytes),
     Stored(Chunk),
+    Patched(Chunk, Arc<Patches>),
 }
 
 /// Its bytes change only while nothing else holds it, so a snapshot takes it by holding it.
@@ -41,7 +44,11 @@ pub(super) struct Memory {
 
 impl Data {
     fn cost(&self) -> usize {
-        if let Self::Dirty(bytes) = self { bytes.capacity() + OVERHEAD } else { 0 }
+        match self {
+            Self::Dirty(bytes) => bytes.capacity() + OVERHEAD,
+            Self::Stored(_) => 0,
+            Self::Patched(_, patches) => patches.cost() + OVERHEAD,
+        }
     }
 }
 
@@ -63,36 +70,82 @@ impl Block {
     pub fn len(&self) -> u64 {
         match &*self.data.borrow() {
             Data::Dirty(bytes) => bytes.len() as u64,
-            Data::Stored(chunk) => chunk.length.into(),
+            Data::Stored(chunk) | Data::Patched(chunk, _) => chunk.length.into(),
         }
     }
 
+    /// Whether it has bytes that the store lacks.
     pub fn is_dirty(&self) -> bool {
-        matches!(*self.data.borrow(), Data::Dirty(_))
+        !matches!(*self.data.borrow(), Data::Stored(_))
     }
 
-    /// The error is the chunk that must first be in the cache.
-    pub fn bytes(&self) -> Result<Bytes, Chunk> {
+    /// Its bytes without any patches. The error is the chunk that must first be in the cache.
+    pub fn base(&self) -> Result<Bytes, Chunk> {
         match self.data() {
             Data::Dirty(bytes) => Ok(bytes),
-            Data::Stored(chunk) => self.memory.slot(chunk).get().cloned().ok_or(chunk),
+            Data::Stored(chunk) | Data::Patched(chunk, _) => self.memory.cached(chunk).ok_or(chunk),
         }
     }
 
-    fn edit(self: &mut Rc<Self>, change: impl FnOnce(&mut Vec<u8>)) -> Result<(), Chunk> {
-        if Rc::strong_count(self) > 1 || !self.is_dirty() {
-            *self = Self::new(&self.memory, Data::Dirty(self.bytes()?));
+    /// Fills `part` with its bytes from `offset` on. `base` is what [`Self::base`] gave.
+    pub fn read(&self, base: &[u8], offset: usize, part: &mut [u8]) {
+        part.copy_from_slice(&base[offset..][..part.len()]);
+        if let Data::Patched(_, patches) = &*self.data.borrow() {
+            patches.apply(offset, part);
+        }
+    }
+
+    /// Changes its data in place, or that of a new block with `copy` if there is one.
+    fn replace_or_edit(self: &mut Rc<Self>, copy: Option<Data>, change: impl FnOnce(&mut Data)) {
+        if let Some(copy) = copy {
+            *self = Self::new(&self.memory, copy);
         }
         let data = &mut *self.data.borrow_mut();
         let before = data.cost();
-        if let Data::Dirty(bytes) = data {
-            change(Arc::make_mut(bytes));
-        }
+        change(data);
         self.memory.account(before, data.cost());
+    }
+
+    fn edit(self: &mut Rc<Self>, change: impl FnOnce(&mut Vec<u8>)) -> Result<(), Chunk> {
+        let copy = match self.data() {
+            Data::Dirty(_) if Rc::strong_count(self) == 1 => None,
+            Data::Dirty(_) | Data::Stored(_) => Some(Data::Dirty(self.base()?)),
+            Data::Patched(_, patches) => {
+                let mut bytes = self.base()?.to_vec();
+                patches.apply(0, &mut bytes);
+                Some(Data::Dirty(Arc::new(bytes)))
+            }
+        };
+        self.replace_or_edit(copy, |data| {
+            if let Data::Dirty(bytes) = data {
+                change(Arc::make_mut(bytes));
+            }
+        });
         Ok(())
     }
 
+    /// Keeps a write as a patch if it is small enough. Returns whether it did.
+    fn patch(self: &mut Rc<Self>, offset: usize, bytes: &[u8]) -> bool {
+        let length = self.len() as usize;
+        let fits = |patches: &Patches| offset + bytes.len() <= length && patches.have_room_for(bytes.len(), length);
+        let copy = match self.data() {
+            Data::Stored(chunk) if fits(&Patches::default()) => Some(Data::Patched(chunk, Arc::default())),
+            // A snapshot that holds this block replaces its chunk, which `prune` may then remove.
+            Data::Patched(_, patches) if fits(&patches) && Rc::strong_count(self) == 1 => None,
+            _ => return false,
+        };
+        self.replace_or_edit(copy, |data| {
+            if let Data::Patched(_, patches) = data {
+                Arc::make_mut(patches).add(offset, bytes);
+            }
+        });
+        true
+    }
+
     pub fn write(self: &mut Rc<Self>, offset: usize, data: &[u8]) -> Result<(), Chunk> {
+        if self.patch(offset, data) {
+            return Ok(());
+        }
         self.edit(|bytes| {
             let end = offset + data.len();
             if end > bytes.capacity() {
@@ -165,6 +218,11 @@ impl Memory {
         let mut backlog = self.backlog.borrow_mut();
         let mut due = std::iter::from_fn(|| backlog.pop_front_if(|_| self.dirty.get() >= self.budget / 2));
         due.find_map(|block| block.upgrade().filter(|block| block.is_dirty()))
+    }
+
+    /// This pushes nothing out of the cache.
+    pub fn cached(&self, chunk: Chunk) -> Option<Bytes> {
+        self.cache.borrow_mut().get(&chunk)?.get().cloned()
     }
 
     pub fn slot(&self, chunk: Chunk) -> Rc<OnceCell<Bytes>> {

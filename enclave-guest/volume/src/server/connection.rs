@@ -105,7 +105,7 @@ impl Connection {
             Request::WriteBack { .. } => self.answer(id, self.complete(id, &request).await, None),
             Request::Write { handle, .. } => {
                 let answer = self.complete(id, &request).await;
-                let ino = self.state.files.borrow().ino(self.node, handle).ok();
+                let ino = self.state.files.borrow().ino(self.node, handle).ok().filter(|_| answer.is_ok());
                 let Some(recalls) = ino.and_then(|ino| self.open_recalls(ino)) else {
                     return self.answer(id, answer, None);
                 };
@@ -140,7 +140,7 @@ impl Connection {
     }
 
     fn open_recalls(&self, ino: Ino) -> Option<OpenRecalls> {
-        self.state.files.borrow().mappings.open_recalls(self.node, ino)
+        self.state.files.borrow().mappings.open_recalls(ino)
     }
 
     async fn await_answers(&self, recalls: OpenRecalls) {
@@ -233,7 +233,7 @@ impl Connection {
         let unlisted = files.borrow_mut().tree.directory(ino).ok().and_then(|it| it.unlisted.clone().zip(it.saved));
         let Some((once, tree)) = unlisted else { return Ok(()) };
         let fill = async || {
-            let listing = self.state.storage.call(move |store| store.list(tree)).await?;
+            let listing = self.state.storage.read(move |store| store.list(tree)).await?;
             files.borrow_mut().tree.fill(ino, listing).map_err(|_| anyhow!("its hard links do not agree"))
         };
         once.get_or_try_init(fill).await.map(drop)

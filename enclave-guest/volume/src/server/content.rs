@@ -47,13 +47,12 @@ impl Content {
 
     pub fn read(&self, offset: u64, size: u32) -> Result<Vec<u8>, Chunk> {
         let (start, end) = (offset.min(self.size), offset.saturating_add(size.into()).min(self.size));
-        let parts = self.within(start, end).map(|(at, block)| Ok((at, block.bytes()?)));
-        let parts: Vec<(u64, Bytes)> = parts.collect::<Result<_, _>>()?;
+        let parts = self.within(start, end).map(|(at, block)| Ok((at, block, block.base()?)));
+        let parts: Vec<_> = parts.collect::<Result<_, _>>()?;
         let mut data = vec![0; (end - start) as usize];
-        for (at, bytes) in parts {
-            let (from, to) = (start.max(at), end.min(at + bytes.len() as u64));
-            data[(from - start) as usize..(to - start) as usize]
-                .copy_from_slice(&bytes[(from - at) as usize..(to - at) as usize]);
+        for (at, block, base) in parts {
+            let (from, to) = (start.max(at), end.min(at + block.len()));
+            block.read(&base, (from - at) as usize, &mut data[(from - start) as usize..(to - start) as usize]);
         }
         Ok(data)
     }
@@ -75,15 +74,12 @@ impl Content {
         let (mut position, end, mut steps) = (offset, offset + data.len() as u64, Vec::new());
         while position < end {
             let (at, reach) = self.place_for(position);
-            let old = self.blocks.get(&at);
-            let stored = old.filter(|block| !block.is_dirty()).map(|block| block.bytes()).transpose()?;
-            steps.push((at, position..reach.min(end), stored));
+            // Every old chunk must be in the cache before anything changes. Nothing below pushes one out.
+            self.blocks.get(&at).map(|old| old.base()).transpose()?;
+            steps.push((at, position..reach.min(end)));
             position = reach;
         }
-        for (at, range, stored) in steps {
-            if let Some(bytes) = stored {
-                self.blocks.insert(at, Block::new(memory, Data::Dirty(bytes)));
-            }
+        for (at, range) in steps {
             let block = self.blocks.entry(at).or_insert_with(|| Block::new(memory, Data::Dirty(Bytes::default())));
             block.write(
                 (range.start - at) as usize,
@@ -113,6 +109,19 @@ mod tests {
     use super::*;
 
     #[test]
+    fn scattered_small_writes_to_a_stored_file_can_wait_for_the_snapshot() {
+        let memory = Memory::new(8 << 20);
+        let chunk = Chunk { id: Id::random(), length: CELL as u32 };
+        memory.keep(chunk, vec![0; CELL as usize].into());
+        let mut content = Content::stored(&memory, vec![chunk; 100]);
+        for step in 0..500 {
+            content.write(&memory, step % 100 * CELL + step / 100 * 8192, &[1; 4096]).unwrap();
+        }
+        assert!(memory.next_to_store().is_none());
+        assert_eq!(content.read(99 * CELL + 4095, 2).unwrap(), [1, 0]);
+    }
+
+    #[test]
     fn random_changes_match_a_plain_buffer_and_leave_a_copy_alone() {
         let (memory, mut seed) = (Memory::new(1 << 30), 1u64);
         let mut below = |limit: u64| {
@@ -131,7 +140,11 @@ mod tests {
                     plain.truncate(offset as usize);
                 }
                 1 => content.blocks.values().filter(|block| block.is_dirty()).for_each(|block| {
-                    block.set_stored(Chunk { id: Id::random(), length: block.len() as u32 });
+                    let chunk = Chunk { id: Id::random(), length: block.len() as u32 };
+                    let mut bytes = vec![0; chunk.length as usize];
+                    block.read(&block.base().unwrap(), 0, &mut bytes);
+                    block.set_stored(chunk);
+                    memory.keep(chunk, bytes.into());
                 }),
                 2 => copy = (content.clone(), plain.clone()),
                 _ => {

@@ -195,7 +195,7 @@ impl Files {
         let offset = offset.unwrap_or(content.size);
         require(offset.saturating_add(data.len() as u64) <= MAX_FILE, libc::EFBIG)?;
         let range = offset..offset + data.len() as u64;
-        self.mappings.before_write(node, ino, range.clone(), content).map_err(|chunk| Stall::Chunk(ino, chunk))?;
+        self.mappings.before_change(None, ino, range.clone(), content).map_err(|chunk| Stall::Chunk(ino, chunk))?;
         let before = (data.len() == PIECE).then(|| content.part(&range));
         content.write(&memory, offset, data).map_err(|chunk| Stall::Chunk(ino, chunk))?;
         match before {
@@ -229,7 +229,9 @@ impl Files {
             }
         };
         let range = offset..offset + pages.len() as u64;
-        self.mappings.before_write(node, ino, range.clone(), content).map_err(|chunk| Stall::Chunk(ino, chunk))?;
+        self.mappings
+            .before_change(Some(node), ino, range.clone(), content)
+            .map_err(|chunk| Stall::Chunk(ino, chunk))?;
         content.write(&memory, offset, &merged).map_err(|chunk| Stall::Chunk(ino, chunk))?;
         self.mappings.note_write_back(node, ino, offset, pages);
         self.unfinished.overwritten(ino, range);
@@ -381,6 +383,14 @@ mod tests {
             assert!(write_back(&mut files, node, ino, page).is_ok());
         }
         assert_eq!(files.tree.content(ino).ok().unwrap().read(0, 9).unwrap(), [0, 3, 4, 5]);
+    }
+
+    #[test]
+    fn a_page_that_is_written_back_undoes_no_write_of_its_own_node() {
+        let (mut files, ino) = mapped_on_two_nodes();
+        assert!(files.attempt(0, &Request::Write { handle: 1, offset: Some(0), data: ByteBuf::from([1]) }).is_ok());
+        assert!(write_back(&mut files, 0, ino, [0, 2, 0, 0]).is_ok());
+        assert_eq!(files.tree.content(ino).ok().unwrap().read(0, 9).unwrap(), [1, 2, 0, 0]);
     }
 
     #[test]

@@ -47,7 +47,7 @@ impl PageSet {
 /// What one node's kernel has of one file.
 #[derive(Default)]
 struct View {
-    /// The pages that it has read, and that no other node has changed since.
+    /// The pages that it has read, and that have not changed since except through it.
     current: PageSet,
     /// The number of the last recall that it was sent for this file, or 0.
     last_recall: u64,
@@ -112,9 +112,18 @@ impl Mappings {
         }
     }
 
-    /// `writer` is about to change these bytes of `content`. The error is a chunk that must first be in the cache.
-    pub fn before_write(&mut self, writer: usize, ino: Ino, bytes: Range<u64>, content: &Content) -> Result<(), Chunk> {
-        for (node, pages) in self.copies_elsewhere(writer, ino, &bytes) {
+    /// These bytes of `content` are about to change. The error is a chunk that must first be in the cache.
+    ///
+    /// `source` is the node from whose pages the change comes, if it does. A `write` passes its own node's pages by, so
+    /// those fall behind like any others.
+    pub fn before_change(
+        &mut self,
+        source: Option<usize>,
+        ino: Ino,
+        bytes: Range<u64>,
+        content: &Content,
+    ) -> Result<(), Chunk> {
+        for (node, pages) in self.current_copies(source, ino, &bytes) {
             let twins: Vec<_> = pages.iter().map(|&page| read_page(content, page)).collect::<Result<_, _>>()?;
             for (&page, twin) in pages.iter().zip(twins) {
                 self.twins.put((ino, node, page), twin);
@@ -126,14 +135,14 @@ impl Mappings {
 
     /// `writer` has cut these bytes off. They get no twins, since no change to them could be merged.
     pub fn note_truncation(&mut self, writer: usize, ino: Ino, bytes: Range<u64>) {
-        for (node, pages) in self.copies_elsewhere(writer, ino, &bytes) {
+        for (node, pages) in self.current_copies(Some(writer), ino, &bytes) {
             self.recall(node, ino, &pages);
         }
     }
 
-    /// Each node but `writer` that has current copies of these bytes, with its pages in order.
-    fn copies_elsewhere(&self, writer: usize, ino: Ino, bytes: &Range<u64>) -> Vec<(usize, Vec<u64>)> {
-        let others = self.views.get(&ino).into_iter().flatten().filter(|(node, _)| **node != writer);
+    /// Each node but `except` that has current copies of these bytes, with its pages in order.
+    fn current_copies(&self, except: Option<usize>, ino: Ino, bytes: &Range<u64>) -> Vec<(usize, Vec<u64>)> {
+        let others = self.views.get(&ino).into_iter().flatten().filter(|(node, _)| Some(**node) != except);
         let copies = others.map(|(&node, view)| (node, view.current.within(pages_of(bytes))));
         copies.filter(|(_, pages)| !pages.is_empty()).collect()
     }
@@ -196,10 +205,9 @@ impl Mappings {
         self.counts.entry(node).or_default().answered += 1;
     }
 
-    /// The recalls of this file that nodes other than `asker` have yet to answer, if there are any.
-    pub fn open_recalls(&self, asker: usize, ino: Ino) -> Option<OpenRecalls> {
-        let others = self.views.get(&ino)?.iter().filter(|(node, _)| **node != asker);
-        let recalls = OpenRecalls(others.map(|(&node, view)| (node, view.last_recall)).collect());
+    /// The recalls of this file that nodes have yet to answer, if there are any.
+    pub fn open_recalls(&self, ino: Ino) -> Option<OpenRecalls> {
+        let recalls = OpenRecalls(self.views.get(&ino)?.iter().map(|(&node, view)| (node, view.last_recall)).collect());
         (!self.are_answered(&recalls)).then_some(recalls)
     }
 

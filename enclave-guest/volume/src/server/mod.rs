@@ -9,6 +9,7 @@ mod lease;
 mod locks;
 mod mappings;
 mod names;
+mod patches;
 mod report;
 mod saver;
 mod stall;

@@ -11,6 +11,7 @@ use tokio::sync::watch;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Trouble {
     StoreFails,
+    StoreOutOfReach,
     LockLost,
     SnapshotLate,
 }

@@ -59,10 +59,31 @@ impl Storage {
         spawn_blocking(move || call(&store)).await?
     }
 
+    /// Reads from the store, and waits for that if it is out of reach.
+    pub async fn read<T: Send + 'static>(
+        &self,
+        read: impl Fn(&Store) -> Result<T> + Copy + Send + 'static,
+    ) -> Result<T> {
+        let began = Instant::now();
+        let mut outcome = self.call(read).await;
+        if outcome.is_err() {
+            while let Err(error) = self.call(Store::probe).await {
+                self.report.set_trouble(Trouble::StoreOutOfReach, Some(format!("{error:#}")));
+                if began.elapsed() > PATIENCE {
+                    return Err(error);
+                }
+                sleep(RETRY).await;
+            }
+            outcome = self.call(read).await;
+        }
+        self.report.set_trouble(Trouble::StoreOutOfReach, None);
+        outcome
+    }
+
     /// Brings a chunk into the cache.
     pub async fn load(&self, chunk: Chunk) -> Result<()> {
         let slot = self.memory.slot(chunk);
-        let bytes = slot.get_or_try_init(|| self.call(move |store| store.read(&chunk).map(Arc::new))).await?;
+        let bytes = slot.get_or_try_init(|| self.read(move |store| store.read(&chunk).map(Arc::new))).await?;
         self.memory.keep(chunk, bytes.clone());
         Ok(())
     }
@@ -93,11 +114,36 @@ impl Storage {
         }
     }
 
+    async fn without_patches(&self, data: Data) -> Result<Data> {
+        let Data::Patched(chunk, patches) = data else { return Ok(data) };
+        let stored = match self.memory.cached(chunk) {
+            Some(bytes) => Ok(bytes.to_vec()),
+            None => self.read(move |store| store.read(&chunk)).await,
+        };
+        match stored {
+            Ok(mut bytes) => {
+                patches.apply(0, &mut bytes);
+                Ok(Data::Dirty(Arc::new(bytes)))
+            }
+            // The chunk was whole when it was patched. Its file is lost, which must not keep all others from the store.
+            Err(error) => {
+                self.call(Store::probe).await?;
+                self.report
+                    .fail(|| format!("changes to a file were lost, since {error:#}; `secmpi volume check` names it"));
+                Ok(Data::Stored(chunk))
+            }
+        }
+    }
+
     async fn store_batch(&self, batch: &[Rc<Block>]) -> Result<()> {
-        let data: Vec<_> = batch.iter().map(|block| block.data()).collect();
+        let mut data = Vec::with_capacity(batch.len());
+        for block in batch {
+            data.push(self.without_patches(block.data()).await?);
+        }
         let write = |store: &Store, data| match data {
             Data::Dirty(bytes) => store.write_chunk(&bytes),
             Data::Stored(chunk) => Ok(chunk),
+            Data::Patched(..) => unreachable!("its patches were applied"),
         };
         let chunks: Vec<_> = self.call(move |store| data.into_iter().map(|data| write(store, data)).collect()).await?;
         batch.iter().zip(chunks).for_each(|(block, chunk)| block.set_stored(chunk));
