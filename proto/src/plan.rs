@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fmt;
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::SystemTime;
@@ -89,6 +89,11 @@ pub struct Origin {
     pub closed_file_system: Option<String>,
     /// The shares that exist on the owner's machine. They may be meant for results alone, so a node may lack them.
     pub shares: Vec<PathBuf>,
+    /// Variables that must not reach the job, though an agent may have inherited them from the owner.
+    pub withheld: Vec<OsString>,
+    /// The owner's soft limits in bytes, with `u64::MAX` for unlimited. `None` leaves the node's.
+    pub core_limit: Option<u64>,
+    pub stack_limit: Option<u64>,
 }
 
 /// What mpirun would have read on the owner's machine.
@@ -129,7 +134,10 @@ pub struct Attestation {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Placement {
     pub hostname: String,
+    /// Those that the job's traffic may use.
     pub addresses: Vec<Address>,
+    /// Every address that the node has. A program may know it by any of them.
+    pub all_addresses: Vec<IpAddr>,
     pub port: u16,
     /// `None` leaves it to the launcher, which counts the cores.
     pub slots: Option<u32>,

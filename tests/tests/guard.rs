@@ -101,7 +101,9 @@ fn a_transport_that_the_loader_would_skip_stops_the_job() {
 
 #[test]
 fn mpirun_does_not_start_without_the_guards_settings() {
-    let script = r#"rm "$(dirname "$SECMPI_AGENT_SOCKET")/guard"; mpirun echo unguarded"#;
+    // The job cannot delete the settings, so a container covers them with a socket, which does not open.
+    let script = "bwrap --unshare-user --dev-bind / / --ro-bind $SECMPI_AGENT_SOCKET ${SECMPI_AGENT_SOCKET%/*}/guard \
+                  mpirun echo unguarded";
     let sandbox = Sandbox::new();
     let outcome = sandbox.secmpi("shell --local 1").args(["-c", script]).run();
     outcome

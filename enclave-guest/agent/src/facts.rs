@@ -9,7 +9,7 @@ use nix::ifaddrs::{InterfaceAddress, getifaddrs};
 use nix::{net::if_::InterfaceFlags, sys::socket::SockaddrStorage};
 use secmpi_proto::plan::Facts;
 use secmpi_proto::routes::{Address, MAX_ADDRESSES};
-use secmpi_sandbox::{Ability, Isolation};
+use secmpi_sandbox::{Ability, Interface, Isolation};
 
 pub(crate) fn gather(port: u16, ability: &Ability, runtime_dir: Option<&Path>) -> Result<Facts> {
     let is_bare = ability.isolation == Isolation::Bare;
@@ -41,6 +41,35 @@ pub(crate) fn addresses() -> io::Result<Vec<Address>> {
     found.sort_by_key(Address::is_host_local);
     found.truncate(MAX_ADDRESSES);
     Ok(found)
+}
+
+/// The node's hardware interfaces, and any other that has an IPv4 address.
+pub(crate) fn interfaces() -> io::Result<Vec<Interface>> {
+    let mut found: Vec<Interface> = Vec::new();
+    for entry in getifaddrs()?.filter(|entry| !entry.flags.contains(InterfaceFlags::IFF_LOOPBACK)) {
+        // An address may have a label, such as `eth0:1`.
+        let name = entry.interface_name.split(':').next().unwrap_or_default();
+        let index = found.iter().position(|known| known.name == name).unwrap_or(found.len());
+        if index == found.len() {
+            found.push(Interface { name: name.into(), hardware_address: None, addresses: Vec::new() });
+        }
+        if let Some(link) = entry.address.as_ref().and_then(SockaddrStorage::as_link_addr) {
+            found[index].hardware_address =
+                link.addr().filter(|bytes| link.halen() == bytes.len() && is_unicast(bytes));
+        } else if let Some(Address { ip: IpAddr::V4(ip), prefix, .. }) = address(entry) {
+            found[index].addresses.push((ip, prefix));
+        }
+    }
+    let is_hardware = |name: &str| Path::new("/sys/class/net").join(name).join("device").exists();
+    found.retain(|interface| !interface.addresses.is_empty() || is_hardware(&interface.name));
+    found.sort_by_key(|interface| interface.addresses.is_empty());
+    found.truncate(MAX_ADDRESSES);
+    Ok(found)
+}
+
+/// Only such an Ethernet address can be given to a device.
+fn is_unicast(address: &[u8; 6]) -> bool {
+    address[0] & 1 == 0 && *address != [0; 6]
 }
 
 fn address(entry: InterfaceAddress) -> Option<Address> {

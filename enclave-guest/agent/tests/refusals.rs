@@ -92,8 +92,14 @@ impl Claimed {
     }
 
     async fn join(&self, roster: &Roster, key: &SigningKey, signer: PublicKey) -> Result<(), CallError> {
-        let place =
-            Placement { hostname: "h".into(), addresses: Vec::new(), port: self.port, slots: None, max_slots: None };
+        let place = Placement {
+            hostname: "h".into(),
+            addresses: Vec::new(),
+            all_addresses: Vec::new(),
+            port: self.port,
+            slots: None,
+            max_slots: None,
+        };
         let plan = Plan {
             roster: roster.sign(key).unwrap(),
             signer,

@@ -12,7 +12,7 @@ pub const RESOLVER: Ipv4Addr = Ipv4Addr::new(198, 18, 255, 254);
 #[derive(Clone, Debug, Default)]
 pub struct Addresses {
     pub nodes: usize,
-    /// Further addresses of nodes: those that the owner gave as their names.
+    /// Further addresses of nodes: those that they have outside the job.
     pub aliases: HashMap<Ipv4Addr, usize>,
 }
 

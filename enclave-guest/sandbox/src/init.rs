@@ -34,15 +34,20 @@ fn enter(plan: &Plan, keeper: &OwnedFd) -> Result<()> {
     if plan.isolation != Isolation::Bare {
         view::detach()?;
         // Programs look themselves up in `/proc` by their IDs, so these must agree.
-        if getpid().is_init() && !view::renew("proc", "/proc")? {
-            std::process::exit(NO_FRESH_PROC);
+        if getpid().is_init() {
+            let has_own_proc = view::renew("proc", "/proc")?;
+            if !has_own_proc || processes::randomize_ids().is_err() {
+                std::process::exit(NO_FRESH_PROC);
+            }
         }
     }
     Ok(())
 }
 
 fn serve(plan: &Plan, keeper: &OwnedFd) -> Result<std::convert::Infallible> {
-    let tun = plan.network.as_ref().map(|network| network::enter(network, plan.user.gid)).transpose()?;
+    let network = plan.network.as_ref().map(|network| network::enter(network, plan.user.gid)).transpose()?;
+    // The likenesses of the node's interfaces are up for as long as they are open.
+    let (tun, _interfaces) = network.unzip();
     capabilities::become_user(&plan.user).context("cannot become the job's user")?;
     let real = |share: &RawPath| share.canonicalize().with_context(|| format!("cannot share {}", share.display()));
     let shares: Vec<PathBuf> = plan.shares.iter().map(real).collect::<Result<_>>()?;

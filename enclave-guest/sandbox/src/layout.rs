@@ -13,7 +13,7 @@ pub(crate) const WORK: &str = "/run/secmpi/work";
 /// The same in every job, since software that was installed there names its own path.
 pub const VOLUME: &str = "/run/secmpi/volume";
 /// A link to [`VOLUME`]. Software that was installed in a volume under release 0.2.0 names this path.
-pub(crate) const VOLUME_LINK: &str = "/dev/shm/volume";
+pub const VOLUME_LINK: &str = "/dev/shm/volume";
 
 // The rest are names within the job's directory.
 

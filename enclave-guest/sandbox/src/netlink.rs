@@ -1,7 +1,7 @@
 //! The few requests of rtnetlink(7) that set up a network namespace.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::OwnedFd;
 
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netdevice, recv, send, socket_with};
@@ -50,6 +50,10 @@ impl Netlink {
         self.change_link(device, 0, &attribute(libc::IFLA_MTU, &mtu.to_ne_bytes()))
     }
 
+    pub fn set_hardware_address(&self, device: u32, address: [u8; 6]) -> io::Result<()> {
+        self.change_link(device, 0, &attribute(libc::IFLA_ADDRESS, &address))
+    }
+
     /// Without a link-local address, a device solicits no router.
     pub fn forgo_ipv6_address(&self, device: u32) -> io::Result<()> {
         let mode = attribute(libc::AF_INET6 as u16, &attribute(IFLA_INET6_ADDR_GEN_MODE, &[IN6_ADDR_GEN_MODE_NONE]));
@@ -68,6 +72,14 @@ impl Netlink {
         };
         let header = [family as u8, prefix, libc::IFA_F_NODAD as u8, scope];
         self.request(libc::RTM_NEWADDR, CREATE, &[&header, &device.to_ne_bytes(), &attribute(libc::IFA_LOCAL, &octets)])
+    }
+
+    /// Packets for the address's subnet still take the default route.
+    pub fn add_address_without_route(&self, device: u32, address: Ipv4Addr, prefix: u8) -> io::Result<()> {
+        let header = [libc::AF_INET as u8, prefix, 0, libc::RT_SCOPE_UNIVERSE];
+        let local = attribute(libc::IFA_LOCAL, &address.octets());
+        let flags = attribute(libc::IFA_FLAGS, &libc::IFA_F_NOPREFIXROUTE.to_ne_bytes());
+        self.request(libc::RTM_NEWADDR, CREATE, &[&header, &device.to_ne_bytes(), &local, &flags])
     }
 
     pub fn add_default_route(&self, device: u32) -> io::Result<()> {

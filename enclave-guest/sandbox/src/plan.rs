@@ -2,28 +2,15 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 
 use anyhow::{Context, Result, ensure};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
 use crate::layout::{SHM, WORK, WORK_CONTENTS};
+use crate::limits::{Limits, first_file_limit};
 use crate::message::RawPath;
 use crate::spec::{Isolation, Network, Spec, Volume};
 use crate::user::User;
-
-static FILE_LIMIT: OnceLock<Rlimit> = OnceLock::new();
-
-fn first_file_limit() -> Rlimit {
-    *FILE_LIMIT.get_or_init(|| getrlimit(Resource::Nofile))
-}
-
-/// Lets this process open as many files as it may. Jobs still get the limit that it was started with.
-pub fn raise_file_limit() {
-    let limit = first_file_limit();
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
-}
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Plan {
@@ -41,12 +28,13 @@ pub(crate) struct Plan {
     pub scratch: Vec<RawPath>,
     pub lasting: Vec<RawPath>,
     pub temporary: Option<RawPath>,
+    pub limits: Limits,
     pub file_limit: Option<u64>,
 }
 
 impl Plan {
     pub fn new(spec: Spec) -> Result<Self> {
-        let Spec { user, isolation, directory, backing, shares, automounts, network, volume, workplace } = spec;
+        let Spec { user, isolation, directory, backing, shares, automounts, network, volume, workplace, limits } = spec;
         ensure!(
             volume.is_none() || isolation != Isolation::Bare,
             "a volume needs user namespaces, which this node does not allow: see `secmpi doctor`"
@@ -68,6 +56,7 @@ impl Plan {
             scratch: workplace.scratch.iter().map(RawPath::new).collect(),
             lasting: workplace.lasting.iter().map(RawPath::new).collect(),
             temporary: workplace.temporary.map(RawPath::new),
+            limits,
             file_limit: first_file_limit().current,
         };
         if let Some(backing) = backing {

@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 
 use crate::layout::SHM;
+use crate::limits::Limits;
 use crate::sandbox::Sandbox;
 use crate::spec::{Isolation, Network, Spec, Workplace};
 use crate::user::User;
@@ -31,6 +32,7 @@ async fn attempt(user: &User, isolation: Isolation) -> Result<()> {
         hostname: "probe".into(),
         hosts: Vec::new(),
         aliases: Vec::new(),
+        interfaces: Vec::new(),
         resolver: Ipv4Addr::LOCALHOST,
     });
     let directory = Path::new(SHM).join("secmpi-probe");
@@ -43,6 +45,7 @@ async fn attempt(user: &User, isolation: Isolation) -> Result<()> {
         automounts: Vec::new(),
         network,
         volume: None,
+        limits: Limits::default(),
         workplace: Workplace { in_place: Some("/".into()), ..Workplace::default() },
     };
     Sandbox::start(spec).await?.0.destroy().await;

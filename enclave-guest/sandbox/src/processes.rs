@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::Read;
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, Read};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -57,6 +58,14 @@ pub(crate) fn signal(signal: Signal, is_meant: impl Fn(&Stat) -> bool) {
             let _ = pidfd_send_signal(directory, signal);
         }
     }
+}
+
+/// Has this new PID namespace count on from a random ID. Programs name files after their IDs, as in `/tmp/x.$$`, and
+/// two jobs on one node would otherwise get the same. It fails on a kernel without `CONFIG_CHECKPOINT_RESTORE`.
+pub(crate) fn randomize_ids() -> io::Result<()> {
+    let limit: u64 = fs::read_to_string("/proc/sys/kernel/pid_max")?.trim().parse().map_err(io::Error::other)?;
+    let last = 1 + RandomState::new().hash_one(()) % (limit - 1);
+    fs::write("/proc/sys/kernel/ns_last_pid", last.to_string())
 }
 
 pub(crate) fn is_empty() -> bool {

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-/// Verbs, Slingshot, Omni-Path, True Scale, Aries and BXI.
-const PREFIXES: [&str; 6] = ["infiniband", "cxi", "hfi1", "ipath", "kgni", "bxi"];
+/// Verbs, Slingshot, Omni-Path, True Scale, Aries, BXI, and NVLink between nodes.
+const PREFIXES: [&str; 7] = ["infiniband", "cxi", "hfi1", "ipath", "kgni", "bxi", "nvidia-caps-imex-channels"];
 
 fn entries(directory: &str) -> Vec<PathBuf> {
     let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();

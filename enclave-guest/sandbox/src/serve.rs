@@ -70,7 +70,9 @@ impl Server<'_> {
             Call::Inspect(path) => return Ok(message::send(caller, &Reply::Ok(self.inspect(&path)?), &[])?),
             Call::Spawn(program) => {
                 let streams = brought.try_into().map_err(|_| anyhow!("a standard stream is missing"))?;
-                let pid = spawn::start(program, streams, self.plan.file_limit, caller)?;
+                let limits =
+                    if self.leaves_nothing { self.plan.limits.without_core_service() } else { self.plan.limits };
+                let pid = spawn::start(program, streams, limits, self.plan.file_limit, caller)?;
                 while let Ok((number, _)) = message::receive(caller) {
                     if let Ok(signal) = signal_from(number) {
                         processes::signal(signal, |process| process.group == pid);

@@ -8,8 +8,9 @@ use std::sync::{Condvar, Mutex, MutexGuard};
 
 use anyhow::{Context, Result};
 use rustix::fs::{Access, Mode, access};
-use rustix::process::{Resource, Rlimit, Signal, WaitOptions, getrlimit, setrlimit, wait};
+use rustix::process::{Signal, WaitOptions, wait};
 
+use crate::limits::Limits;
 use crate::message::{self, Program, Reply};
 
 /// The socket that each child's status goes to. It is locked during a start, so that no status is taken too early.
@@ -43,7 +44,13 @@ pub(crate) fn restore_signal_actions() {
 }
 
 /// Sends `caller` the process's ID now, and its status when it ends.
-pub(crate) fn start(program: Program, streams: [OwnedFd; 3], file_limit: Option<u64>, caller: &OwnedFd) -> Result<i32> {
+pub(crate) fn start(
+    program: Program,
+    streams: [OwnedFd; 3],
+    limits: Limits,
+    file_limit: Option<u64>,
+    caller: &OwnedFd,
+) -> Result<i32> {
     let Program { name, arguments, environment, directory, umask, terminal } = program;
     access(&*directory, Access::EXEC_OK).with_context(|| format!("cannot enter {}", directory.display()))?;
     let [stdin, stdout, stderr] = streams;
@@ -56,7 +63,7 @@ pub(crate) fn start(program: Program, streams: [OwnedFd; 3], file_limit: Option<
             rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
         }
         rustix::process::umask(Mode::from_bits_truncate(umask));
-        setrlimit(Resource::Nofile, Rlimit { current: file_limit, ..getrlimit(Resource::Nofile) })?;
+        limits.apply(file_limit)?;
         // For when init and the keeper are killed together, where there is no PID namespace.
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
         restore_signal_actions();

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::limits::Limits;
 use crate::user::User;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Debug, Serialize, Deserialize)]
@@ -37,6 +38,7 @@ pub struct Spec {
     /// Mounts a FUSE file system at [`crate::VOLUME`], which the host program must serve.
     pub volume: Option<Volume>,
     pub workplace: Workplace,
+    pub limits: Limits,
 }
 
 /// A job either works in place, and writes to the node's files as any process does, or leaves nothing on the node. Then
@@ -76,6 +78,16 @@ pub struct Network {
     pub aliases: Vec<IpAddr>,
     /// The only name server.
     pub resolver: Ipv4Addr,
+    pub interfaces: Vec<Interface>,
+}
+
+/// A likeness of one of the node's interfaces. It only bears addresses: every packet takes the private network.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Interface {
+    pub name: String,
+    pub hardware_address: Option<[u8; 6]>,
+    /// Each with the length of its prefix.
+    pub addresses: Vec<(Ipv4Addr, u8)>,
 }
 
 #[derive(Debug)]

@@ -13,10 +13,12 @@ use crate::bind::{Held, bind, cover, cover_with_options, make_read_only, make_ro
 use crate::layout::{MOUNT_POINTS, SESSION, SHM, TEMPORARY, VOLUME, VOLUME_LINK, WORK, WORK_CONTENTS};
 use crate::mounts::{Mount, Mounts, is_below};
 use crate::plan::Plan;
+use crate::spec::Network;
 use crate::{directory, names, network, rdma, scratch};
 
 /// Mounts that stay writable in every job, since they hold no files.
-const KERNEL_INTERFACES: [&str; 3] = ["/proc", "/sys", "/dev/pts"];
+const KERNEL_INTERFACES: [&str; 4] = ["/proc", "/sys", "/dev/pts", MESSAGE_QUEUES];
+const MESSAGE_QUEUES: &str = "/dev/mqueue";
 /// The size of a tmpfs that has no limit.
 const UNLIMITED: u64 = 0;
 
@@ -25,7 +27,7 @@ pub(crate) fn detach() -> Result<()> {
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).context("cannot change mounts")
 }
 
-/// Mounts `/proc` or `/sys` anew, to show this process's namespaces. The kernel refuses where parts of the old one are
+/// Mounts `/proc`, `/sys` or `/dev/mqueue` anew, to show this process's namespaces. The kernel refuses where parts of the old one are
 /// masked, as in Docker; that gives `false`.
 pub(crate) fn renew(kind: &str, point: &str) -> Result<bool> {
     let mounts = Mounts::read()?;
@@ -39,8 +41,12 @@ pub(crate) fn renew(kind: &str, point: &str) -> Result<bool> {
 /// Returns the job's directory as a writable one, which the job itself does not see.
 pub(crate) fn build(plan: &Plan, shares: &[PathBuf], leaves_nothing: bool) -> Result<Held> {
     close_mounts(shares, |mount| mount.is_way_out(shares))?;
-    if plan.network.is_some() {
-        show_own_devices()?;
+    if let Some(network) = &plan.network {
+        show_own_devices(network)?;
+    }
+    // This directory lists the queues of the IPC namespace that mounted it.
+    if Path::new(MESSAGE_QUEUES).is_dir() {
+        renew("mqueue", MESSAGE_QUEUES)?;
     }
     hide_rdma()?;
     // Held first, since the next steps cover the node's /dev/shm.
@@ -131,7 +137,7 @@ fn add_mount_points(plan: &Plan, store: &Held) -> Result<()> {
 }
 
 /// `/sys` lists the network devices of the namespace that mounted it.
-fn show_own_devices() -> Result<()> {
+fn show_own_devices(network: &Network) -> Result<()> {
     // Control groups, for one, tell hwloc which processors the job may use.
     let mut below: Vec<PathBuf> = Vec::new();
     for mount in Mounts::read()?.visible {
@@ -147,9 +153,15 @@ fn show_own_devices() -> Result<()> {
     if class.is_dir() && devices.is_dir() {
         cover(class, 0o755)?;
         cover(devices, 0o755)?;
-        for name in ["lo", network::DEVICE] {
+        let likenesses = network.interfaces.iter().map(|interface| interface.name.as_str());
+        for name in ["lo", network::DEVICE].into_iter().chain(likenesses) {
             fs::create_dir(devices.join(name))?;
             symlink(devices.join(name), class.join(name))?;
+        }
+        for interface in &network.interfaces {
+            let Some(address) = interface.hardware_address else { continue };
+            let text = address.map(|byte| format!("{byte:02x}")).join(":");
+            fs::write(devices.join(&interface.name).join("address"), text + "\n")?;
         }
     }
     Ok(())

@@ -9,7 +9,7 @@ use secmpi_proto::mpirun_line::{self, Flag, Part};
 use secmpi_proto::plan::Line;
 
 use super::options::Options;
-use super::{mpirun, placement};
+use super::{credentials, mpirun, placement};
 
 /// The command line with secmpi's options first, then `--`. Nothing moves from the program onwards, nor from an option
 /// that mpirun does not know. Options that name hosts count as mpirun's: they may belong to one program of several.
@@ -68,6 +68,7 @@ pub(super) fn read(words: &[OsString], options: &mut Options) -> Result<(Vec<OsS
             bail!("{launcher} on this machine does not know {unknown}: correct it, or name the nodes before it");
         }
     }
+    options.exported.extend(credentials::exported_by(&parts, &line.files));
     let arguments = mpirun_line::join(&parts);
     ensure!(!arguments.is_empty(), "name the program to run");
     Ok((secmpi_stage::staged_arguments(arguments, &options.stage_in), line))

@@ -5,6 +5,7 @@ pub(crate) mod arguments;
 mod attesting;
 mod background;
 pub(crate) mod commands;
+mod credentials;
 mod delivery;
 mod driver;
 mod enrol;

@@ -19,7 +19,7 @@ pub(super) struct Options {
     /// Write the job's signed receipt, in JSON
     #[arg(long, value_name = "FILE")]
     pub receipt: Option<PathBuf>,
-    /// Use this mpirun, or MPICH's mpiexec, at the same path on every node [default: the one in PATH]
+    /// Use this mpirun, or MPICH's mpiexec, at the same path on every node, staged or in the volume [default: the one in PATH]
     #[arg(long, value_name = "PATH")]
     pub mpirun: Option<PathBuf>,
     /// Encrypt MPI's traffic with aegis-128x2, aegis-128x4 (faster with AVX-512), aes-256-gcm or chacha20-poly1305
@@ -49,6 +49,9 @@ pub(super) struct Options {
     /// Let the job write below this path, in clear, where it would be read-only; repeat it for more
     #[arg(long, value_name = "PATH")]
     pub share: Vec<PathBuf>,
+    /// Send this variable although it looks like a credential; repeat it for more
+    #[arg(short = 'x', value_name = "NAME")]
+    pub exported: Vec<String>,
     /// Wait this long for a node that has fallen silent
     #[arg(long, value_name = "SECONDS", default_value_t = Times::DEFAULT.patience, value_parser = value_parser!(u32).range(1..=MAX_PATIENCE))]
     pub patience: u32,

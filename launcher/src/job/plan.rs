@@ -3,14 +3,15 @@
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::net::IpAddr;
-use std::path::PathBuf;
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::Result;
+use rustix::process::{Resource, getrlimit};
 use secmpi_proto::plan::{Facts, Line, Origin, Placement, Plan, Service, Volume, WaysOut};
 use secmpi_proto::routes::{Address, MAX_ADDRESSES};
 
 use super::options::Options;
-use super::shares;
+use super::{credentials, shares};
 use crate::nodes::{Nodes, Route, Target};
 use crate::receipt::Admission;
 
@@ -28,6 +29,8 @@ const SLURMS_OWN: [&str; 6] = [
     "SLURM_NODEID",
 ];
 
+const DEFAULT_STACK_LIMIT: u64 = 8 << 20;
+
 pub(super) fn make(
     options: &Options,
     nodes: &Nodes,
@@ -40,6 +43,7 @@ pub(super) fn make(
     let place = |(target, facts): (&Target, &Facts)| Placement {
         hostname: facts.hostname.clone(),
         addresses: addresses(target, facts),
+        all_addresses: facts.addresses.iter().map(|address| address.ip).collect(),
         port: facts.port,
         slots: target.slots.or(default_slots),
         max_slots: target.max_slots,
@@ -47,7 +51,9 @@ pub(super) fn make(
     // The owner's own settings come later, and so win.
     let defaults = defaults(nodes.spread, facts).into_iter().map(|(name, value)| (name.into(), value.into()));
     let in_slurm = nodes.targets.iter().all(|target| matches!(target.route, Route::Slurm { .. }));
-    let stays = |name: &OsString| is_local(name) || (in_slurm && SLURMS_OWN.iter().any(|own| name == own));
+    let withheld = credentials::withheld(&options.exported);
+    let is_slurms_own = |name: &OsString| in_slurm && SLURMS_OWN.iter().any(|own| name == own);
+    let stays = |name: &OsString| is_local(name) || is_slurms_own(name) || withheld.contains(name);
     let environment = defaults.chain(std::env::vars_os().filter(|(name, _)| !stays(name))).collect();
     let parent = facts.iter().find_map(|facts| facts.parent_directory.clone()).unwrap_or_else(|| "/dev/shm".into());
     let shared: Vec<PathBuf> = options.share.iter().map(std::path::absolute).collect::<Result<_, _>>()?;
@@ -56,11 +62,12 @@ pub(super) fn make(
         closed_file_system: shares::closed_file_system(&here, &shared)?,
         shares: shared.iter().filter(|share| share.exists()).cloned().collect(),
         directory: Some(here.clone()),
+        withheld,
+        core_limit: Some(soft_limit(Resource::Core)),
+        // Sites raise the stack's limit on their nodes alone, and an owner who has the default has not asked for it.
+        stack_limit: Some(soft_limit(Resource::Stack)).filter(|limit| *limit != DEFAULT_STACK_LIMIT),
     };
-    let mpirun = options.mpirun.as_ref().map(|path| match path.components().count() {
-        1 => Ok(path.clone()),
-        _ => std::path::absolute(path),
-    });
+    let mpirun = options.mpirun.as_ref().map(|path| mpirun_on_nodes(path, options));
     let volume =
         options.volume.as_ref().map(|_| Volume { is_writable: !options.read_only, interval: options.snapshot_every });
     Ok(Plan {
@@ -85,6 +92,34 @@ pub(super) fn make(
         origin,
         made: std::time::SystemTime::now(),
     })
+}
+
+/// Tells the owner which variables stay behind, apart from those that always do.
+pub(super) fn announce_credentials(options: &Options) {
+    let mut withheld = credentials::withheld(&options.exported);
+    withheld.retain(|name| !is_local(name));
+    credentials::announce(&withheld);
+}
+
+fn soft_limit(resource: Resource) -> u64 {
+    getrlimit(resource).current.unwrap_or(u64::MAX)
+}
+
+/// A relative path stays relative if it leads to a file that the job brings with it. The nodes then look for it in the
+/// job's working directory.
+fn mpirun_on_nodes(path: &Path, options: &Options) -> Result<PathBuf> {
+    let is_bare_name = path.components().count() == 1;
+    if is_bare_name {
+        return Ok(path.to_owned());
+    }
+    let absolute = std::path::absolute(path)?;
+    let stays_below = |path: &Path| path.is_relative() && !path.components().any(|part| part == Component::ParentDir);
+    let holds_it = |input: &PathBuf| {
+        stays_below(input) && std::path::absolute(input).is_ok_and(|input| absolute.starts_with(input))
+    };
+    let is_staged = options.stage_in.iter().any(holds_it);
+    let is_in_volume = options.volume.is_some() && !path.exists();
+    Ok(if stays_below(path) && (is_staged || is_in_volume) { path.to_owned() } else { absolute })
 }
 
 /// Each service once, in the order that the nodes count them in.

@@ -58,6 +58,7 @@ impl Trials {
             stage_out,
             allow: Vec::new(),
             share: Vec::new(),
+            exported: Vec::new(),
             patience: PATIENCE,
             grace: Times::DEFAULT.grace,
             // A trial has no record, so nobody could come for it.

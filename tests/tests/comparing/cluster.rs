@@ -25,7 +25,7 @@ pub struct Cluster {
     /// Shell code that the owner runs before each workflow.
     pub profile: String,
     runs: Cell<usize>,
-    _remote_shell: Job,
+    remote_shell: Job,
 }
 
 /// One run of a workflow.
@@ -37,15 +37,18 @@ pub struct Finished {
 
 impl Cluster {
     pub fn new() -> Self {
-        let lab = Lab::new(Sandbox::new(), 2);
+        Self::on(Lab::new(Sandbox::new(), 2))
+    }
+
+    pub fn on(lab: Lab) -> Self {
         // One host cannot enter another, so mpirun's remote shell hands its command over through a named pipe.
         lab.admin(0, "mkfifo commands");
         lab.sandbox.script("relay", &format!("shift; echo \"$*\" >{}", lab.sandbox.path("commands").display()));
         lab.sandbox.script("login", &format!(r#"cd; exec {} "$@""#, lab.sandbox.path("rsh").display()));
         lab.sandbox.write("hosts", "node0 slots=1\nnode1 slots=1\n");
         let serve = r#"while :; do line=$(cat commands); sh -c "$line" </dev/null & done"#;
-        let _remote_shell = lab.command(1, "sh").args(["-c", serve]).start();
-        Self { lab, profile: String::new(), runs: Cell::new(0), _remote_shell }
+        let remote_shell = lab.command(1, "sh").args(["-c", serve]).start();
+        Self { lab, profile: String::new(), runs: Cell::new(0), remote_shell }
     }
 
     /// Runs a shell script in a new directory. Its `mpirun` starts one rank on each host. `options` are secmpi's.
@@ -67,6 +70,12 @@ impl Cluster {
         let mut shell = if mode == Mode::Stock { self.stock_shell() } else { sandbox.command("bash") };
         let script = format!("cd {}\n{}\n{line}", directory.display(), self.profile);
         Finished { outcome: shell.args(["-ec", &script]).run(), directory }
+    }
+
+    /// Stops the hosts, and returns every packet that passed between them.
+    pub fn into_capture(self) -> Vec<u8> {
+        drop(self.remote_shell);
+        self.lab.into_capture()
     }
 
     fn stock_shell(&self) -> Command {

@@ -5,3 +5,5 @@
 
 mod cluster;
 mod files;
+mod machine;
+mod names;

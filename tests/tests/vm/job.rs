@@ -46,7 +46,9 @@ fn plain_mpirun_and_raw_sockets_cross_two_attested_guests_with_nothing_in_clear(
     posix.succeeds().prints("posix ok: 2 ranks on 2 hosts");
     user.secmpi("volume get store MARKER-file got").run().succeeds();
     assert_is_io_file(&fs::read(user.path("got")).unwrap(), 2);
-    guests.shell("cluster", CONFINEMENT).slowly().succeeds().prints("user 1000").prints("checked").lacks("OPEN");
+    // With every path shared, only the guest itself confines the job.
+    let confined = guests.shell("cluster", CONFINEMENT).words("--share /").slowly();
+    confined.succeeds().prints("user 1000").prints("checked").lacks("OPEN");
 
     for node in ["node0", "node1"] {
         let console = fs::read(user.path(&format!("cluster/guests/{node}/console.log"))).unwrap();

@@ -41,7 +41,8 @@ fn nothing_lasts_even_for_root() {
 
     // It also asks the host to save the guest anew.
     let attack = format!("{VANDAL}{STORE_IN_TPM}{STORE_IN_TPM}echo checkpoint >/dev/ttyS1");
-    guests.shell("cluster", &attack).slowly().succeeds().prints("tried\ntpm 000\ntpm 14c").lacks("CHANGED");
+    let attacked = guests.shell("cluster", &attack).words("--share /").slowly();
+    attacked.succeeds().prints("tried\ntpm 000\ntpm 14c").lacks("CHANGED");
     predictions::assert_borne_out(&guests);
     guests.reset("");
     guests.shell("cluster", &format!("ls /; {STORE_IN_TPM}")).slowly().succeeds().prints("tpm 000").lacks("implant");

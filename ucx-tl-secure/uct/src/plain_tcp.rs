@@ -15,7 +15,7 @@ use std::mem::{replace, transmute};
 use std::sync::OnceLock;
 
 /// The private network's device, and its name for UCP, which gives two transports of one name the same address.
-const DEVICE: &CStr = c"eth0";
+const DEVICE: &CStr = c"secmpi0";
 const ALIAS: &CStr = c"private";
 /// In the flags that begin `uct_tcp_device_addr_t`. The address family and the address follow.
 const HAS_SECTCP: u8 = 0x80;

@@ -6,11 +6,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use rustix::process::{Resource, getrlimit};
 use secmpi_mesh::Router;
 use secmpi_proto::control::Output;
 use secmpi_proto::plan::{Line, Plan};
 use secmpi_proto::rank::Grant;
-use secmpi_sandbox::{Isolation, Sandbox, Spec, Volume};
+use secmpi_sandbox::{Isolation, Limits, Sandbox, Spec, VOLUME, VOLUME_LINK, Volume};
 use secmpi_shim::REAL_SUFFIX;
 
 use super::member::{Member, Started};
@@ -24,14 +25,16 @@ pub(super) async fn build(job: &Job, plan: Plan, settings: &Settings) -> Result<
     let (roster, node) = plan.check(job.id, job.owner, job.key.public()).map_err(anyhow::Error::msg)?;
     let mut mpi = Mpi::new(&plan, &roster, node, settings, job.local.isolation != Isolation::Bare);
     let mpirun = &mpi.mpirun;
+    let is_in_volume = plan.volume.is_some() && (mpirun.starts_with(VOLUME) || mpirun.starts_with(VOLUME_LINK));
+    let comes_with_the_job = is_in_volume || mpirun.starts_with(&plan.private_directory);
     ensure!(
-        mpirun.is_relative() || mpirun.exists(),
+        mpirun.is_relative() || comes_with_the_job || mpirun.exists(),
         "there is no {}: every node needs MPI at the same path",
         mpirun.display()
     );
 
-    let hostnames: Vec<&str> = plan.nodes.iter().map(|node| node.hostname.as_str()).collect();
-    let (mut network, addresses) = names::lay_out(&mpi.names, &hostnames, node);
+    let outside = names::Outside::read().context("cannot list the node's interfaces")?;
+    let (mut network, addresses) = names::lay_out(&mpi.names, &plan.nodes, node, &outside);
     ways_out::lay_out(&plan, &mut network).await?;
     let spec = Spec {
         user: settings.user.clone(),
@@ -45,6 +48,7 @@ pub(super) async fn build(job: &Job, plan: Plan, settings: &Settings) -> Result<
         shares: workplace::shares(&plan),
         automounts: likely_paths(&plan, &mpi),
         network: plan.has_private_network.then_some(network),
+        limits: Limits { core: plan.origin.core_limit, stack: plan.origin.stack_limit },
         workplace: workplace::describe(&plan, &mpi),
         volume: plan.volume.map(|volume| Volume { is_writable: volume.is_writable }),
     };
@@ -52,7 +56,7 @@ pub(super) async fn build(job: &Job, plan: Plan, settings: &Settings) -> Result<
     job.local.volume.device.set(devices.fuse);
     let prepare = async {
         let router = devices.tun.map(|device| Router::new(device, addresses)).transpose()?;
-        let mut warnings = Vec::new();
+        let mut warnings = Vec::from_iter(warn_of_stack_limit(&plan));
         let directory = workplace::working_directory(&sandbox, &plan, &mut warnings).await?;
         workplace::set_temporary_directories(&sandbox, &plan, &mut mpi, &mut warnings).await;
         anyhow::Ok((router, directory, warnings))
@@ -77,6 +81,15 @@ pub(super) async fn build(job: &Job, plan: Plan, settings: &Settings) -> Result<
         has_private_network: plan.has_private_network,
     });
     Ok((Member { plan, grant, user: settings.user.clone(), mpi, sandbox, router, directory }, warnings))
+}
+
+/// A program that has less stack than its owner asked for may crash without saying why.
+fn warn_of_stack_limit(plan: &Plan) -> Option<String> {
+    let hard_limit = getrlimit(Resource::Stack).maximum?;
+    (plan.origin.stack_limit? > hard_limit).then(|| {
+        let kibibytes = hard_limit / 1024;
+        format!("`ulimit -s` is {kibibytes}, the node's hard limit, and less than yours; an administrator can raise it")
+    })
 }
 
 fn likely_paths(plan: &Plan, mpi: &Mpi) -> Vec<PathBuf> {

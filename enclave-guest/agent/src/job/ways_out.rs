@@ -43,7 +43,9 @@ pub(super) async fn lay_out(plan: &Plan, network: &mut Network) -> Result<()> {
     ensure!(allowed.len() <= MAX_ALLOWED, "a job may have at most {MAX_ALLOWED} --allow");
     for service in allowed {
         let address = inside(allowed, service);
-        let is_node = |(node, name): &(IpAddr, String)| *node == address || name.eq_ignore_ascii_case(&service.host);
+        let is_node = |(node, name): &(IpAddr, String)| {
+            *node == address || name.split(' ').any(|name| name.eq_ignore_ascii_case(&service.host))
+        };
         ensure!(!nodes.iter().any(is_node), is_a_node(service));
         if !plan.ways_out.through_owner {
             resolve(plan, service).await?;

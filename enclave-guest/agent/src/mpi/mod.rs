@@ -14,6 +14,7 @@ use std::path::{Path, PathBuf};
 use secmpi_proto::names::for_launchers;
 use secmpi_proto::plan::Plan;
 use secmpi_proto::rank::{ALL_TRANSPORTS, SOCKET_VARIABLE};
+use secmpi_sandbox::VOLUME;
 use secmpi_wire::Roster;
 
 use crate::settings::Settings;
@@ -41,7 +42,9 @@ impl Mpi {
             roster.nodes.iter().enumerate().map(|(index, node)| for_launchers(&node.name, index)).collect();
         let mut all = Needs::default();
         all.forced.push((SOCKET_VARIABLE.into(), directory.join("agent").display().to_string()));
-        let mpirun = plan.mpirun.clone().or_else(|| settings.mpirun.clone()).unwrap_or_else(|| "mpirun".into());
+        // NCCL would cross nodes over NVLink, in clear.
+        all.forced.push(("NCCL_MNNVL_ENABLE".into(), "0".into()));
+        let mpirun = owners_mpirun(plan).or_else(|| settings.mpirun.clone()).unwrap_or_else(|| "mpirun".into());
         let site = ucx::Site::read(plan, &mpirun);
         for needs in [site.needs(plan, node), open_mpi::needs(plan, &names), mpich::needs(plan, &names)] {
             all.files.extend(needs.files);
@@ -77,6 +80,16 @@ impl Mpi {
     }
 }
 
+/// A relative path is one in the volume or among the staged files.
+fn owners_mpirun(plan: &Plan) -> Option<PathBuf> {
+    let path = plan.mpirun.as_ref()?;
+    if path.components().count() == 1 {
+        return Some(path.clone());
+    }
+    let start = if plan.volume.is_some() { VOLUME.into() } else { plan.private_directory.join("work") };
+    Some(start.join(path).components().collect())
+}
+
 /// A shell starts each daemon, and need not pass on what it cannot name: `my.opt`, or a function that bash exported.
 fn dropped_by_shells((name, value): &(OsString, OsString)) -> Option<String> {
     let name = name.to_str()?;
@@ -88,6 +101,7 @@ fn dropped_by_shells((name, value): &(OsString, OsString)) -> Option<String> {
 fn environment(plan: &Plan, settings: &Settings, mpirun: &Path, needs: &Needs) -> BTreeMap<OsString, OsString> {
     let mut variables: BTreeMap<_, _> = std::env::vars_os().collect();
     let own_path = variables.get(OsStr::new("PATH")).cloned().unwrap_or_else(|| DEFAULT_PATH.into());
+    variables.retain(|name, _| !plan.origin.withheld.contains(name));
     variables.extend(settings.user.login.iter().map(|(name, value)| (name.into(), value.clone())));
     variables.extend(needs.defaults.iter().map(|(name, value)| (name.into(), value.into())));
     variables.extend(plan.environment.iter().cloned());

@@ -16,7 +16,7 @@ pub(super) fn needs(plan: &Plan, names: &[String]) -> Needs {
         ("HYDRA_LAUNCHER", "rsh".into()),
         ("HYDRA_LAUNCHER_EXEC", path(RSH)),
         ("HYDRA_RMK", "user".into()),
-        ("HYDRA_IFACE", "eth0".into()),
+        ("HYDRA_IFACE", secmpi_sandbox::DEVICE.into()),
     ];
     Needs {
         files: vec![

@@ -39,13 +39,12 @@ pub(super) fn needs(plan: &Plan, names: &[String]) -> Needs {
     forced.extend(traps.map(|name| (name.into(), "secmpi_guard_is_not_preloaded".into())));
     let every_node = names.iter().zip(&plan.nodes).map(|(name, node)| host_line(name, node.slots, node.max_slots));
     let hosts = plan.line.default_hosts.clone().unwrap_or_else(|| every_node.collect());
-    // Without a private network, the guard makes up a device.
-    let device = if plan.has_private_network { "eth0" } else { "secmpi0" };
     Needs {
         files: vec![(HOSTFILE, hosts, 0o600)],
         forced,
         defaults: Vec::new(),
-        in_daemons: daemon_settings(&plan.private_directory, device),
+        // Without a private network, the guard makes up a device of this name.
+        in_daemons: daemon_settings(&plan.private_directory, secmpi_sandbox::DEVICE),
     }
 }
 

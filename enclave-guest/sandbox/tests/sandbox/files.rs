@@ -12,6 +12,7 @@ use crate::node::{is_root, on_node};
 const LATER: &str = "mkdir later; mkfifo go; (cat go; remote later; touch local/mounted) >/dev/null 2>&1 &";
 const RDMA: &str = "
     mkdir dev; mount -t tmpfs none dev; mkdir dev/{shm,net,infiniband}; touch dev/{null,net/tun,infiniband/uverbs0,cxi0}
+    mkdir dev/nvidia-caps-imex-channels; touch dev/nvidia-caps-imex-channels/channel0
     for name in null net/tun; do mount -n --bind /dev/$name dev/$name; done
     mount --make-rprivate /; mount -n --rbind dev /dev";
 
@@ -248,6 +249,7 @@ fn rdma_devices_do_not_open() {
             } else {
                 assert_eq!(job.says("find /dev/infiniband /sys/class -name uverbs0 -o -name mlx5_0").await, "");
             }
+            job.refuses("cat /dev/nvidia-caps-imex-channels/channel0", "channel0: ").await;
             job.refuses("cat /dev/cxi0", "Permission denied").await;
             job.says("cat /dev/null").await;
             job.end().await;

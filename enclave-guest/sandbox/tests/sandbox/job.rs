@@ -22,6 +22,7 @@ pub fn spec(isolation: Isolation) -> Spec {
         hostname: "first".into(),
         hosts: vec![([198, 18, 0, 1].into(), "first".into()), ([198, 18, 0, 2].into(), "second".into())],
         aliases: vec![[198, 19, 0, 1].into()],
+        interfaces: Vec::new(),
         resolver: [198, 18, 255, 254].into(),
     });
     Spec {
@@ -33,6 +34,7 @@ pub fn spec(isolation: Isolation) -> Spec {
         automounts: Vec::new(),
         network,
         volume: None,
+        limits: Default::default(),
         workplace: Workplace { in_place: Some(here("")), ..Workplace::default() },
     }
 }

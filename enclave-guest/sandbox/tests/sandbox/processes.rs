@@ -193,7 +193,7 @@ fn a_node_with_masked_proc_and_sys_still_gives_a_network() {
     let docker = "mount --bind -o ro /proc/sys /proc/sys; mount -t tmpfs none /sys/kernel; ip link add outer type veth";
     on_node(&format!("mount -t sysfs none /sys; {docker}"), async || {
         let job = Job::new(Isolation::Full).await;
-        assert_eq!(job.says("ls /sys/class/net; cat /proc/$$/comm").await, "eth0 lo sh");
+        assert_eq!(job.says("ls /sys/class/net; cat /proc/$$/comm").await, "lo secmpi0 sh");
         let _process = job.start(ESCAPE).await;
         eventually(|| named("sleep").len() == 2).await;
         job.end().await;

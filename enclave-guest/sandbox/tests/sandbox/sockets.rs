@@ -69,8 +69,8 @@ fn a_socket_that_is_passed_in_works() {
 fn every_packet_for_elsewhere_comes_out_of_the_tun() {
     on_node("", async || {
         let job = Job::new(Isolation::Full).await;
-        assert!(job.says("ip link show eth0").await.contains("LOWER_UP> mtu 65520"));
-        assert_eq!(job.says("ip -6 address show eth0; ls /sys/class/net; hostname").await, "eth0 lo first");
+        assert!(job.says("ip link show secmpi0").await.contains("LOWER_UP> mtu 65520"));
+        assert_eq!(job.says("ip -6 address show secmpi0; ls /sys/class/net; hostname").await, "lo secmpi0 first");
         assert_eq!(job.says("cd /proc/sys/net/ipv4; cat tcp_retries2 tcp_syn_retries").await, "255 127");
         job.says(&python("socket(AF_INET, SOCK_DGRAM, IPPROTO_ICMP); socket(AF_INET6).bind((\"::1\", 0))")).await;
         for (name, address) in [("second", [198, 18, 0, 2]), ("198.51.100.1", [198, 51, 100, 1])] {
@@ -79,7 +79,7 @@ fn every_packet_for_elsewhere_comes_out_of_the_tun() {
             let length = rustix::io::read(job.tun.as_ref().unwrap(), &mut packet).unwrap();
             assert_eq!((length, &packet[26..30], &packet[38..42]), (42, &address[..], &b"data"[..]));
         }
-        job.refuses("ip link set eth0 down", "not permitted").await;
+        job.refuses("ip link set secmpi0 down", "not permitted").await;
 
         let listener = job.sandbox.listen_tcp("198.19.0.1:443".parse().unwrap()).await.unwrap();
         job.says(&python("create_connection((\"198.19.0.1\", 443)).send(b\"x\")")).await;

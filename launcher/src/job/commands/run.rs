@@ -68,6 +68,7 @@ fn start(options: &Options, program: Program, line: Line) -> Result<ExitCode> {
     let paths = Paths::check(&options.stage_in, &options.stage_out)?;
     options.check_names()?;
     options.check_results()?;
+    crate::job::plan::announce_credentials(options);
     options.receipt.as_deref().map(receipt::check_destination).transpose()?;
     let owner = secmpi_config::owner_key()?;
     let nodes = options.nodes.resolve(options.capture.as_deref())?;
