@@ -144,17 +144,18 @@ impl Logins {
         let mut turn = Some(self.turn().await);
         let (child, input, output, errors) = spawn(&mut command)?;
         let mut login = HelperLogin { input, output, child, last_words: tokio::spawn(last_words(errors)) };
-        let cause = match await_agent(&mut login.output, Some(&mut login.input), || turn = None).await {
-            Ok(Greeting::VmHelper(line)) if line == secmpi_qemu::GREETING => return Ok(login),
+        let greeting = await_agent(&mut login.output, Some(&mut login.input), || turn = None).await;
+        if matches!(&greeting, Ok(Greeting::VmHelper(line)) if line == secmpi_qemu::GREETING) {
+            return Ok(login);
+        }
+        let said = login.end().await;
+        let cause = match greeting {
             Ok(Greeting::Drained) => "a login script reads all of its input".to_owned(),
-            // What such a program says about our input would only hide the cause.
-            Ok(_) => {
-                login.end().await;
-                return Err(Loss::Unreachable("it is of another version of secmpi".into()));
-            }
-            Err(error) => error.to_string(),
+            Ok(_) => "it is of another version of secmpi".to_owned(),
+            // Only here does the login know more than we do.
+            Err(error) => said.unwrap_or_else(|| error.to_string()),
         };
-        Err(Loss::Unreachable(login.end().await.unwrap_or(cause)))
+        Err(Loss::Unreachable(cause))
     }
 
     /// Shows what the login says under this name.
