@@ -24,7 +24,7 @@ pub(crate) struct Memory {
     pub pool: u64,
 }
 
-type Outcome = Result<(), Error>;
+type FdtResult = Result<(), Error>;
 
 pub(crate) fn manifest(node: &NodeLayout, primary_address: u64, primary_in_initrd: bool) -> Vec<u8> {
     tree(&[], |root| {
@@ -124,7 +124,7 @@ fn kitten_arguments(ticks: u32, kernel_memory: u64, heap: u64, argument: &str) -
     format!("console=secmpi_log sched_hz={ticks} kmem_size={kernel_memory} {program}")
 }
 
-fn common(root: &mut FdtWriter, cores: u16, memory: Range<u64>, arguments: &str, initrd: Range<u64>) -> Outcome {
+fn common(root: &mut FdtWriter, cores: u16, memory: Range<u64>, arguments: &str, initrd: Range<u64>) -> FdtResult {
     root.property_string("compatible", "linux,dummy-virt")?;
     root.property_u32("#address-cells", 2)?;
     root.property_u32("#size-cells", 2)?;
@@ -156,7 +156,7 @@ fn common(root: &mut FdtWriter, cores: u16, memory: Range<u64>, arguments: &str,
     })
 }
 
-fn interrupt_controller(node: &mut FdtWriter, compatible: &str, cells: u32) -> Outcome {
+fn interrupt_controller(node: &mut FdtWriter, compatible: &str, cells: u32) -> FdtResult {
     node.property_string("compatible", compatible)?;
     node.property_null("interrupt-controller")?;
     node.property_u32("#address-cells", 0)?;
@@ -164,7 +164,7 @@ fn interrupt_controller(node: &mut FdtWriter, compatible: &str, cells: u32) -> O
     node.property_phandle(INTERRUPT_CONTROLLER)
 }
 
-fn tree(reserved: &[FdtReserveEntry], fill: impl FnOnce(&mut FdtWriter) -> Outcome) -> Vec<u8> {
+fn tree(reserved: &[FdtReserveEntry], fill: impl FnOnce(&mut FdtWriter) -> FdtResult) -> Vec<u8> {
     let written = FdtWriter::new_with_mem_reserv(reserved).and_then(|mut writer| {
         child(&mut writer, "", fill)?;
         writer.finish()
@@ -172,7 +172,7 @@ fn tree(reserved: &[FdtReserveEntry], fill: impl FnOnce(&mut FdtWriter) -> Outco
     written.expect("the names are ours, or have been checked")
 }
 
-fn child(parent: &mut FdtWriter, name: &str, fill: impl FnOnce(&mut FdtWriter) -> Outcome) -> Outcome {
+fn child(parent: &mut FdtWriter, name: &str, fill: impl FnOnce(&mut FdtWriter) -> FdtResult) -> FdtResult {
     let node = parent.begin_node(name)?;
     fill(parent)?;
     parent.end_node(node)

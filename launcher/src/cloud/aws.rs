@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use secmpi_proto::control::AGENT_PORT;
 use serde_json::Value;
 
-use super::provider::{Cloud, Instance, Order, PEER_PORTS, Site, try_all};
+use super::provider::{Cloud, Instance, LaunchOrder, PEER_PORTS, Site, try_all};
 use super::tool::{Tool, address, items, text};
 
 /// The waiter of `aws` gives up after ten minutes, which an import often exceeds.
@@ -59,7 +59,7 @@ impl Aws {
     }
 
     /// Returns the AMI's ID.
-    fn upload(&self, order: &Order) -> Result<String> {
+    fn upload(&self, order: &LaunchOrder) -> Result<String> {
         let (id, bucket) = (&*self.site.id, self.bucket()?);
         self.aws.change("s3 cp {} s3://{}/{}.raw --only-show-errors", &[&order.disk.to_string_lossy(), bucket, id])?;
         let import = "ec2 import-snapshot --description {} --client-token {} --disk-container {}";
@@ -135,7 +135,7 @@ impl Cloud for Aws {
         text(&self.aws.query("sts get-caller-identity", &[])?["Account"])
     }
 
-    fn check(&self, order: &Order) -> Result<u64> {
+    fn check(&self, order: &LaunchOrder) -> Result<u64> {
         self.aws.read("s3api head-bucket --bucket {}", &[self.bucket()?])?;
         self.check_account()?;
         self.aws.read("iam get-role --role-name vmimport", &[]).context("VM Import needs its role")?;
@@ -152,7 +152,7 @@ impl Cloud for Aws {
         machine["VCpuInfo"]["DefaultVCpus"].as_u64().context("it has no vCPUs")
     }
 
-    fn create(&self, order: &Order) -> Result<Vec<Instance>> {
+    fn create(&self, order: &LaunchOrder) -> Result<Vec<Instance>> {
         let (id, image) = (&*self.site.id, self.upload(order)?);
         let group =
             self.aws.change("ec2 create-security-group --group-name {} --description {}", &[id, "secmpi nodes"])?;

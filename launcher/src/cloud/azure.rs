@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use secmpi_proto::control::AGENT_PORT;
 
 use super::guest::padded;
-use super::provider::{Cloud, Instance, Order, Site};
+use super::provider::{Cloud, Instance, LaunchOrder, Site};
 use super::tool::{Tool, address, items, text};
 
 pub(super) struct Azure {
@@ -22,7 +22,7 @@ impl Azure {
     }
 
     /// Returns the image's resource ID.
-    fn upload(&self, order: &Order) -> Result<String> {
+    fn upload(&self, order: &LaunchOrder) -> Result<String> {
         let scratch = order.scratch.to_string_lossy();
         if !self.az.dry_run {
             padded(order.disk, &order.scratch.join("disk.raw"), 1 << 20)?;
@@ -60,7 +60,7 @@ impl Cloud for Azure {
         text(&self.az.query("account show", &[])?["id"])
     }
 
-    fn check(&self, order: &Order) -> Result<u64> {
+    fn check(&self, order: &LaunchOrder) -> Result<u64> {
         let (Site { account, location, .. }, machine) = (&self.site, order.machine);
         self.az.beside("qemu-img").read("--version", &[])?;
         let list = "vm list-skus --location {} --size {} --resource-type virtualMachines --subscription {}";
@@ -73,7 +73,7 @@ impl Cloud for Azure {
         capability("vCPUs").and_then(|count| count.parse().ok()).context("it has no vCPUs")
     }
 
-    fn create(&self, order: &Order) -> Result<Vec<Instance>> {
+    fn create(&self, order: &LaunchOrder) -> Result<Vec<Instance>> {
         let image = self.upload(order)?;
         // Azure's default rules already let the nodes reach each other.
         self.change("network nsg create --resource-group ID --name ID", &[])?;

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use secmpi_proto::control::AGENT_PORT;
 
 use super::guest::padded;
-use super::provider::{Cloud, Instance, Order, PEER_PORTS, Site, try_all};
+use super::provider::{Cloud, Instance, LaunchOrder, PEER_PORTS, Site, try_all};
 use super::tool::{Tool, address, items, text};
 
 pub(super) struct Gcp {
@@ -14,7 +14,7 @@ pub(super) struct Gcp {
 
 impl Gcp {
     /// Google takes a file named `disk.raw`, of whole GiB, from a bucket.
-    fn upload(&self, order: &Order) -> Result<()> {
+    fn upload(&self, order: &LaunchOrder) -> Result<()> {
         let (id, project) = (&*self.site.id, &*self.site.account);
         let (scratch, region) =
             (order.scratch.to_string_lossy(), self.site.location.rsplit_once('-').unwrap_or_default().0);
@@ -70,7 +70,7 @@ impl Cloud for Gcp {
         Ok(project)
     }
 
-    fn check(&self, order: &Order) -> Result<u64> {
+    fn check(&self, order: &LaunchOrder) -> Result<u64> {
         let Site { account, location, .. } = &self.site;
         ensure!(order.machine.starts_with("n2d-"), "only Google's N2D machines have SEV-SNP");
         // Certificates name a project by its ID.
@@ -83,7 +83,7 @@ impl Cloud for Gcp {
             .context("it has no vCPUs")
     }
 
-    fn create(&self, order: &Order) -> Result<Vec<Instance>> {
+    fn create(&self, order: &LaunchOrder) -> Result<Vec<Instance>> {
         let Site { id, account, location, .. } = &self.site;
         self.upload(order)?;
         let owner =

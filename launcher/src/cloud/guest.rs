@@ -11,7 +11,7 @@ use secmpi_config::owner_key;
 use secmpi_wire::{Assurance, PublicKey};
 use serde::Deserialize;
 
-use super::provider::{Instance, Provider, Site};
+use super::provider::{CloudVendor, Instance, Site};
 use crate::external;
 
 const NAME: &str = "guest";
@@ -37,15 +37,15 @@ impl Guest {
     pub fn policy(&self, site: &Site, nodes: &[Instance]) -> Result<String> {
         let image = Image { name: NAME.into(), pcrs: from_hex(&self.pcrs)?, ..Image::default() };
         let draft = match site.provider {
-            Provider::Gcp => {
+            CloudVendor::Gcp => {
                 let google_projects = vec![site.account.clone()];
                 Draft { minimum: Assurance::Measured, images: vec![image], google_projects, ..Draft::default() }
             }
-            Provider::Azure => {
+            CloudVendor::Azure => {
                 let image = Image { snp_covers: Some(Covers::Paravisor), any_signed_paravisor: true, ..image };
                 Draft { images: vec![image], ..Draft::default() }
             }
-            Provider::Aws => {
+            CloudVendor::Aws => {
                 let image = Image { pcrs: BTreeMap::new(), nitro_pcrs: from_hex(&self.nitro_pcrs)?, ..image };
                 let aws_instances = nodes.iter().map(|node| node.id.clone()).collect();
                 Draft { minimum: Assurance::Measured, images: vec![image], aws_instances, ..Draft::default() }

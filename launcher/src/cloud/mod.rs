@@ -18,7 +18,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 
 use directory::Directory;
-use provider::{Cloud, Provider, Site};
+use provider::{Cloud, CloudVendor, Site};
 use tool::Tool;
 
 #[derive(clap::Subcommand)]
@@ -36,7 +36,7 @@ pub(crate) struct DownArgs {
     cluster: PathBuf,
     /// Refuse unless the cluster is on this cloud
     #[arg(long)]
-    provider: Option<Provider>,
+    provider: Option<CloudVendor>,
     /// Look for what is left, and only print how it would be deleted
     #[arg(long)]
     dry_run: bool,
@@ -53,9 +53,11 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
 fn driver(site: &Site, dry_run: bool) -> Box<dyn Cloud> {
     let (site, tool) = (site.clone(), |program, common: &[&str]| Tool::new(program, common, dry_run));
     match site.provider {
-        Provider::Gcp => Box::new(gcp::Gcp { gcloud: tool("gcloud", &["--quiet"]), site }),
-        Provider::Azure => Box::new(azure::Azure { az: tool("az", &["--only-show-errors", "--output", "json"]), site }),
-        Provider::Aws => {
+        CloudVendor::Gcp => Box::new(gcp::Gcp { gcloud: tool("gcloud", &["--quiet"]), site }),
+        CloudVendor::Azure => {
+            Box::new(azure::Azure { az: tool("az", &["--only-show-errors", "--output", "json"]), site })
+        }
+        CloudVendor::Aws => {
             Box::new(aws::Aws { aws: tool("aws", &["--output", "json", "--region", &site.location]), site })
         }
     }

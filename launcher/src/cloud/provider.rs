@@ -13,13 +13,13 @@ pub(super) const PEER_PORTS: (u16, u16) = (AGENT_PORT, AGENT_PORT + 256);
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Provider {
+pub(crate) enum CloudVendor {
     Gcp,
     Azure,
     Aws,
 }
 
-impl fmt::Display for Provider {
+impl fmt::Display for CloudVendor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
     }
@@ -29,7 +29,7 @@ impl fmt::Display for Provider {
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Site {
     pub version: u64,
-    pub provider: Provider,
+    pub provider: CloudVendor,
     /// `secmpi` and 12 hex digits, which every cloud takes as the name of anything.
     pub id: String,
     /// Google's project, Azure's subscription or AWS's account.
@@ -39,7 +39,7 @@ pub(super) struct Site {
     pub bucket: Option<String>,
 }
 
-pub(super) struct Order<'a> {
+pub(super) struct LaunchOrder<'a> {
     pub disk: &'a Path,
     /// A directory for converted copies of the disk.
     pub scratch: &'a Path,
@@ -60,9 +60,9 @@ pub(super) trait Cloud {
     /// The account that the cloud's command uses by itself.
     fn default_account(&self) -> Result<String>;
     /// Checks all that can be checked without making anything, and returns the machine's number of vCPUs.
-    fn check(&self, order: &Order) -> Result<u64>;
+    fn check(&self, order: &LaunchOrder) -> Result<u64>;
     /// A dry run returns no node.
-    fn create(&self, order: &Order) -> Result<Vec<Instance>>;
+    fn create(&self, order: &LaunchOrder) -> Result<Vec<Instance>>;
     fn console(&self, node: &Instance) -> Result<String>;
     fn delete(&self) -> Result<()>;
 }

@@ -11,7 +11,7 @@ use secmpi_proto::plan::MAX_NODES;
 
 use super::directory::{Directory, VERSION};
 use super::guest::Guest;
-use super::provider::{Cloud, Instance, Order, Provider, Site};
+use super::provider::{Cloud, CloudVendor, Instance, LaunchOrder, Site};
 use super::tool::printable;
 use crate::console;
 
@@ -21,7 +21,7 @@ const CONSOLE_LINES: usize = 15;
 pub(crate) struct Args {
     /// Start the nodes on this cloud
     #[arg(long)]
-    provider: Provider,
+    provider: CloudVendor,
     /// The directory that `secmpi image build --owner KEY` wrote
     #[arg(long, value_name = "DIR")]
     image: PathBuf,
@@ -77,12 +77,17 @@ fn network(text: &str) -> Result<String> {
 
 pub(super) fn run(args: &Args, driver: fn(&Site, bool) -> Box<dyn Cloud>) -> Result<()> {
     let place = args.cluster.display();
-    ensure!(args.bucket.is_none() || args.provider == Provider::Aws, "only AWS takes --bucket");
+    ensure!(args.bucket.is_none() || args.provider == CloudVendor::Aws, "only AWS takes --bucket");
     let (guest, disk, scratch) =
         (Guest::measure(&args.image)?, absolute(args.image.join("disk.img"))?, tempfile::tempdir()?);
     ensure!(disk.is_file(), "{} is missing: build the image again", disk.display());
-    let order =
-        Order { disk: &disk, scratch: scratch.path(), machine: args.machine(), nodes: args.nodes, owner: &args.allow };
+    let order = LaunchOrder {
+        disk: &disk,
+        scratch: scratch.path(),
+        machine: args.machine(),
+        nodes: args.nodes,
+        owner: &args.allow,
+    };
     let is_free = || !Directory::has_nodes(&args.cluster);
     ensure!(is_free(), "{place} holds a cluster: take that down, or name another directory");
 
@@ -134,9 +139,9 @@ pub(super) fn run(args: &Args, driver: fn(&Site, bool) -> Box<dyn Cloud>) -> Res
 impl Args {
     fn machine(&self) -> &str {
         self.machine.as_deref().unwrap_or(match self.provider {
-            Provider::Gcp => "n2d-standard-2",
-            Provider::Azure => "Standard_DC2as_v5",
-            Provider::Aws => "m6a.large",
+            CloudVendor::Gcp => "n2d-standard-2",
+            CloudVendor::Azure => "Standard_DC2as_v5",
+            CloudVendor::Aws => "m6a.large",
         })
     }
 }

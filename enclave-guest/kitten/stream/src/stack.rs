@@ -41,7 +41,7 @@ impl Key {
     }
 }
 
-struct State {
+struct StackState {
     carrier: Box<dyn Carrier>,
     connections: BTreeMap<Key, Connection>,
     backlogs: BTreeMap<u8, VecDeque<Key>>,
@@ -50,7 +50,7 @@ struct State {
 
 /// Nothing moves unless someone calls [`Stack::poll`]. Clones share their streams.
 #[derive(Clone)]
-pub struct Stack(Arc<Mutex<State>>);
+pub struct Stack(Arc<Mutex<StackState>>);
 
 /// A byte stream that never blocks. Dropping it closes it.
 pub struct Stream {
@@ -62,7 +62,7 @@ impl Stack {
     /// `first_number` should be random, so that a peer does not take a new stream for one of an earlier life.
     pub fn new(carrier: impl Carrier + 'static, first_number: u32) -> Self {
         let (connections, backlogs) = Default::default();
-        Self(Arc::new(Mutex::new(State {
+        Self(Arc::new(Mutex::new(StackState {
             carrier: Box::new(carrier),
             connections,
             backlogs,
@@ -112,12 +112,12 @@ impl Stack {
         self.state().connections.values().all(Connection::is_settled)
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, StackState> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl State {
+impl StackState {
     fn transmit(&mut self) -> io::Result<()> {
         let now = Instant::now();
         for (key, connection) in &mut self.connections {
