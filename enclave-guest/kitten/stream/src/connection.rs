@@ -1,8 +1,12 @@
 //! One stream's state: go-back-N with a receive window. It does no I/O, and is given the time.
 //!
-//! A silent peer is retried for ever, since a rank may compute for hours without polling.
+//! Data is sent again only when the peer says that some is missing. Silence brings a probe, which carries our position
+//! and so makes the peer say that. Many VMs may share one slow core, and to send a window again whenever an
+//! acknowledgement is late would fill their queues with duplicates.
+//!
+//! A silent peer is probed for ever, since a rank may compute for hours without polling.
 
-use crate::segment::{END, MAX_DATA, OPEN, PROBE, RESET, Segment};
+use crate::segment::{END, MAX_DATA, MISSING, OPEN, PROBE, RESET, Segment};
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read};
 use std::time::{Duration, Instant};
@@ -27,8 +31,10 @@ pub(crate) struct Connection {
     peer_ended: bool,
     heard: bool,
     owes_acknowledgement: bool,
-    /// Acknowledgements in a row that brought nothing new. Three suggest a loss.
-    repeats: u32,
+    /// The peer's last segment lay beyond what we have received.
+    is_missing_data: bool,
+    /// We have sent a probe since we last went back or made progress.
+    is_probing: bool,
     /// Going back again before this position is acknowledged would only answer our own duplicates.
     recovering_until: u64,
     retry_at: Option<Instant>,
@@ -50,7 +56,8 @@ impl Connection {
             peer_ended: false,
             heard: !opener,
             owes_acknowledgement: true,
-            repeats: 0,
+            is_missing_data: false,
+            is_probing: false,
             recovering_until: 0,
             retry_at: None,
             retry_after: FIRST_RETRY,
@@ -103,11 +110,14 @@ impl Connection {
             return self.fail(ErrorKind::ConnectionReset);
         }
         if !std::mem::replace(&mut self.heard, true) {
-            (self.retry_at, self.retry_after) = (None, FIRST_RETRY);
+            self.restart_timer();
         }
         let bare = segment.data.is_empty() && !segment.has(OPEN | END | PROBE);
         self.owes_acknowledgement |= !bare;
-        self.note_progress(segment, bare);
+        self.note_progress(segment);
+        if !bare {
+            self.is_missing_data = segment.position > self.received;
+        }
         let Some(fresh) =
             self.received.checked_sub(segment.position).and_then(|seen| segment.data.get(seen as usize..))
         else {
@@ -123,19 +133,26 @@ impl Connection {
         self.received += fresh.len() as u64 + u64::from(self.peer_ended);
     }
 
-    fn note_progress(&mut self, segment: &Segment, bare: bool) {
+    fn note_progress(&mut self, segment: &Segment) {
         self.peer_limit = self.peer_limit.max(segment.limit);
         if (self.acknowledged + 1..=self.last()).contains(&segment.received) {
             self.outgoing.drain(..self.outgoing.len().min((segment.received - self.acknowledged) as usize));
             self.acknowledged = segment.received;
             self.next = self.next.max(self.acknowledged);
-            (self.repeats, self.retry_at, self.retry_after) = (0, None, FIRST_RETRY);
-        } else if bare && segment.received == self.acknowledged && self.next > self.acknowledged {
-            self.repeats = self.repeats.saturating_add(1);
-            if self.repeats == 3 && self.acknowledged >= self.recovering_until {
-                self.go_back();
-            }
+            self.is_probing = false;
+            self.restart_timer();
         }
+        let reports_loss = segment.has(MISSING) && segment.received == self.acknowledged;
+        // While we recover, reports still come for what we sent before. Only the answer to a probe is news.
+        let is_news = self.acknowledged >= self.recovering_until || self.is_probing;
+        if reports_loss && is_news {
+            self.go_back();
+        }
+    }
+
+    fn restart_timer(&mut self) {
+        self.retry_at = None;
+        self.retry_after = FIRST_RETRY;
     }
 
     /// The next segment to send, encoded. `label` gives its port, number and direction.
@@ -145,8 +162,9 @@ impl Connection {
         }
         let overdue = self.retry_at.is_some_and(|time| time <= now);
         if overdue {
-            self.go_back();
-            (self.retry_at, self.retry_after) = (None, LAST_RETRY.min(self.retry_after * 2));
+            self.is_probing = true;
+            self.retry_at = None;
+            self.retry_after = LAST_RETRY.min(self.retry_after * 2);
         }
         if !self.heard || !self.is_settled() {
             self.retry_at.get_or_insert(now + self.retry_after);
@@ -161,7 +179,11 @@ impl Connection {
         self.next += length as u64 + u64::from(ends);
         (self.owes_acknowledgement, self.announced_limit) = (false, self.limit());
         let flag = |flag, set| if set { flag } else { 0 };
-        let flags = label.flags | flag(OPEN, !self.heard) | flag(END, ends) | flag(PROBE, overdue);
+        let flags = label.flags
+            | flag(OPEN, !self.heard)
+            | flag(END, ends)
+            | flag(PROBE, overdue)
+            | flag(MISSING, self.is_missing_data);
         let header = Segment { flags, position, received: self.received, limit: self.announced_limit, ..label };
         let mut encoded = header.encode();
         self.copy_outgoing((position - self.acknowledged) as usize, length, &mut encoded);
@@ -179,6 +201,8 @@ impl Connection {
     fn go_back(&mut self) {
         self.recovering_until = self.recovering_until.max(self.next);
         self.next = self.acknowledged;
+        self.is_probing = false;
+        self.restart_timer();
     }
 
     fn written(&self) -> u64 {
@@ -191,5 +215,63 @@ impl Connection {
 
     fn limit(&self) -> u64 {
         self.received + (CAPACITY - self.incoming.len()) as u64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn due(connection: &mut Connection, now: Instant) -> Vec<Vec<u8>> {
+        let label = Segment { flags: 0, port: 1, number: 1, position: 0, received: 0, limit: 0, data: &[] };
+        std::iter::from_fn(|| connection.transmit(label, now)).collect()
+    }
+
+    fn deliver(segments: &[Vec<u8>], to: &mut Connection) {
+        for segment in segments {
+            to.receive(&Segment::decode(segment).unwrap());
+        }
+    }
+
+    fn data_in(segments: &[Vec<u8>]) -> usize {
+        segments.iter().map(|segment| Segment::decode(segment).unwrap().data.len()).sum()
+    }
+
+    #[test]
+    fn a_slow_path_carries_each_byte_once() {
+        const LENGTH: usize = 200_000;
+        let mut sender = Connection::new(true);
+        let mut receiver = Connection::new(false);
+        assert_eq!(sender.write(&[7; LENGTH]).unwrap(), LENGTH);
+        let mut now = Instant::now();
+        let mut carried = 0;
+        for _round_trip in 0..10 {
+            // The sender's timer fires three times before anything arrives.
+            let mut queued = Vec::new();
+            for _ in 0..4 {
+                queued.extend(due(&mut sender, now));
+                now += LAST_RETRY;
+            }
+            carried += data_in(&queued);
+            deliver(&queued, &mut receiver);
+            deliver(&due(&mut receiver, now), &mut sender);
+        }
+        assert!(sender.is_settled());
+        assert_eq!(carried, LENGTH);
+    }
+
+    #[test]
+    fn a_probe_finds_that_the_last_segment_was_lost() {
+        let mut sender = Connection::new(true);
+        let mut receiver = Connection::new(false);
+        sender.write(b"last").unwrap();
+        let start = Instant::now();
+        assert_eq!(data_in(&due(&mut sender, start)), 4);
+
+        let later = start + FIRST_RETRY;
+        deliver(&due(&mut sender, later), &mut receiver);
+        deliver(&due(&mut receiver, later), &mut sender);
+        deliver(&due(&mut sender, later), &mut receiver);
+        assert_eq!(receiver.read(&mut [0; 8]).unwrap(), 4);
     }
 }

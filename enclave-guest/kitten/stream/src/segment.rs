@@ -26,6 +26,8 @@ pub(crate) const END: u8 = 4;
 pub(crate) const PROBE: u8 = 8;
 /// The sender does not know the stream.
 pub(crate) const RESET: u8 = 16;
+/// The sender has seen a gap after what it has received, and asks for all from there again.
+pub(crate) const MISSING: u8 = 32;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Segment<'a> {
