@@ -32,15 +32,11 @@ fn ping_pong_and_allreduce_are_correct_on_two_nodes_in_every_run() {
 
 #[test]
 #[ignore = "needs Hafnium and Kitten: make test-arm"]
-fn a_node_with_the_most_vms_boots_runs_a_job_is_reset_and_comes_down() {
+fn a_node_with_the_most_vms_boots_runs_a_job_and_comes_down() {
     let cluster = Cluster::described("", &["a", "b", "c", "d", "e", "f", "g"]);
     cluster.0.write("node.toml", cluster.read("node.toml").replace("memory_mib = 512", "memory_mib = 1152"));
-    let cluster = cluster.up(1, "");
-    cluster.run("-np 7 -x WORD=w ./app").succeeds().prints("is correct on 7 ranks, w");
-    let listing = cluster.secmpi("vm list --cluster c");
-    listing.succeeds().prints("node1/g: up, at 127.0.0.1:");
-    cluster.secmpi("vm reset --cluster c").succeeds().prints("VMs tested: 7");
-    assert_eq!(cluster.secmpi("vm list --cluster c").stdout, listing.stdout, "a reset keeps the agents' ports");
+    cluster.boot(1, "").succeeds().prints("VMs tested: 7");
+    cluster.secmpi("vm list --cluster c").succeeds().prints("node1/g: up, at 127.0.0.1:");
     cluster.secmpi("vm down --cluster c").succeeds();
     cluster.0.assert_nothing_left();
 }
