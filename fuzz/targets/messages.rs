@@ -1,7 +1,7 @@
 //! Every message between launcher, agent, rank and attestation service. What decodes must encode to a stable form.
 #![no_main]
 
-use secmpi_proto::{control, frame, peer, plan, rank, request, session, status};
+use secmpi_proto::{control, frame, peer, plan, rank, request, session, status, stdio};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -21,7 +21,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         2 => check::<control::Request>(bytes),
         3 => check::<peer::PeerRequest>(bytes),
         4 => check::<request::Reply<plan::Facts>>(bytes),
-        5 => check::<control::Output>(bytes),
+        5 => check::<stdio::Output>(bytes),
         6 => check::<status::Status>(bytes),
         7 => check::<session::Opening>(bytes),
         8 => check::<session::Record>(bytes),

@@ -8,6 +8,8 @@
 //! A command that returns to a job begins at `Follow`. Only `Finish` leads to a verdict, and only `Erase` and
 //! `Abandon` take anything from a node. From every other step the command may exit and leave the job as it is.
 
+use std::fmt;
+
 use secmpi_proto::liveness::Loss;
 use secmpi_proto::status::{DrivenBy, Outcome, Phase, Status};
 
@@ -41,6 +43,25 @@ pub enum Step {
     /// The same, for a job whose program never started.
     Abandon(Abort),
     Exit(Exit),
+}
+
+/// For the log.
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Admit => write!(f, "admit the nodes"),
+            Self::Prepare => write!(f, "prepare the nodes"),
+            Self::Start => write!(f, "start the program"),
+            Self::Follow => write!(f, "follow the job"),
+            Self::TakeTurn { node } => write!(f, "wait until node {node} names this command as the driver"),
+            Self::Finish { .. } => write!(f, "end the job's processes"),
+            Self::AwaitOutput => write!(f, "wait for the rest of the output"),
+            Self::Deliver(_) => write!(f, "fetch the results"),
+            Self::Erase(_) => write!(f, "erase the job"),
+            Self::Abandon(_) => write!(f, "erase the job, which has not started"),
+            Self::Exit(_) => write!(f, "exit"),
+        }
+    }
 }
 
 #[derive(Clone, Debug)]

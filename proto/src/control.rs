@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::plan::{Facts, Plan};
 use crate::request::requests;
 use crate::status::{Outcome, Status, VolumeStatus};
-pub use crate::stdio::{Bytes, Input, Output, WindowSize};
+use crate::stdio::{Bytes, Input, WindowSize};
 
 /// Where an agent listens for its owners and for the other agents of its job.
 pub const AGENT_PORT: u16 = 7420;
@@ -37,7 +37,6 @@ requests! {
         Resize => (),
         Follow => (),
         Watch => (),
-        GetStatus => Status,
         GetAgentLog => String,
         Exec => (),
 
@@ -163,14 +162,12 @@ pub enum Follow {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Watch;
 
-#[derive(Debug, Serialize, Deserialize)]
-pub struct GetStatus;
-
 /// Asks for what the agent has logged since it was claimed for this job.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct GetAgentLog;
 
-/// Runs a command beside the job's program. After the reply the owner sends [`ExecInput`], and the node [`Output`].
+/// Runs a command beside the job's program. After the reply the owner sends [`ExecInput`], and the node
+/// [`crate::stdio::Output`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Exec {
     /// The program comes first.

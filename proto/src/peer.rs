@@ -16,6 +16,7 @@ requests! {
         ConnectToDaemon => (),
         ConnectToAgent => (),
         OpenVolume => (),
+        OpenSync => (),
         Launch => (),
     }
 }
@@ -53,6 +54,10 @@ pub struct ConnectToAgent(pub usize);
 /// After the reply the stream leads to the volume's server.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct OpenVolume;
+
+/// After the reply the stream leads to a helper that lists, sends or receives the files of the private directory.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct OpenSync;
 
 /// One step of attestation, which is opaque here.
 #[derive(Debug, Serialize, Deserialize)]

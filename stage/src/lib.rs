@@ -15,6 +15,7 @@ pub mod protocol;
 mod send;
 mod serve;
 mod store;
+pub mod sync;
 mod text;
 mod walk;
 

@@ -40,6 +40,9 @@ pub(crate) enum Helper {
     /// Serves the files below a directory on standard input and output.
     #[command(hide = true)]
     Files { base: PathBuf },
+    /// Lists, sends or receives the files below a directory, for the job's first node.
+    #[command(hide = true)]
+    Sync { base: PathBuf },
 }
 
 impl Helper {
@@ -52,6 +55,7 @@ impl Helper {
                 ensure!(secmpi_proto::login::digest(&prefix()?)? == digest, "its files are not those that were sent")
             }
             Self::Relay { key } => block_on(login::relay(key))?,
+            Self::Sync { base } => block_on(async { secmpi_stage::sync::serve(&base, standard_streams()?).await })?,
             Self::Files { base } => block_on(async { secmpi_stage::serve(&base, standard_streams()?).await })?,
         }
         Ok(ExitCode::SUCCESS)

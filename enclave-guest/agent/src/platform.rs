@@ -20,7 +20,7 @@ use secmpi_wire::PublicKey;
 use tokio::task::{spawn_blocking, spawn_local};
 
 use crate::facts;
-use crate::job::{Job, Resources, daemons, deputy, exec, files, join, peers, program, volume};
+use crate::job::{Job, Resources, daemons, deputy, exec, files, join, peers, program, sync, volume};
 use crate::settings::Settings;
 
 pub(crate) struct Linux {
@@ -127,6 +127,7 @@ impl Platform for Linux {
             PeerRequest::StartDaemon(StartDaemon(line)) => daemons::run(&job, line, stream).await,
             PeerRequest::ConnectToDaemon(ConnectToDaemon(port)) => daemons::connect(&job, port, stream).await,
             PeerRequest::ConnectToAgent(ConnectToAgent(node)) => peers::relay(self, job, node, stream).await,
+            PeerRequest::OpenSync(_) => sync::serve(&job, stream).await,
             PeerRequest::OpenVolume(_) => volume::serve(&job, from, stream).await,
             _ => refuse(stream, Refusal::Unsupported("mpirun starts the ranks on this node".into())).await,
         }

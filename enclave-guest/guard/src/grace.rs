@@ -2,14 +2,15 @@
 //! while the job is being stopped it does not hear that signal, and what it sends its ranks has to wait.
 
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use libc::{SIGTERM, sighandler_t, siginfo_t};
 
+use crate::agent;
 use crate::next::next;
-use crate::{agent, node};
+use crate::node::{self, Node};
 
 const POLL: Duration = Duration::from_millis(20);
 
@@ -19,6 +20,9 @@ type Handler = unsafe extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
 /// What the launcher wants done on `SIGTERM`.
 static HANDLER: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
 
+/// Whether this launcher has had a `SIGTERM`. Its children inherit this.
+static WAS_TERMINATED: AtomicBool = AtomicBool::new(false);
+
 pub(crate) fn load() {
     if node::daemon().is_some() {
         // SAFETY: this installs the filter below, in front of the default action.
@@ -26,7 +30,18 @@ pub(crate) fn load() {
     }
 }
 
+/// Whether the job is being stopped, and this launcher is older than that. One that a script starts in answer to the
+/// signal is left to do its work.
+pub(crate) fn is_stopping_this_launcher() -> bool {
+    WAS_TERMINATED.load(Relaxed) && node::daemon().is_some_and(is_stopping)
+}
+
+fn is_stopping(node: &Node) -> bool {
+    agent::tell(node, format_args!("stopping?"))
+}
+
 unsafe extern "C" fn filter(number: c_int, info: *mut siginfo_t, context: *mut c_void) {
+    WAS_TERMINATED.store(true, Relaxed);
     if node::daemon().is_some_and(|node| agent::tell(node, format_args!("terminated"))) {
         return;
     }
@@ -78,8 +93,7 @@ unsafe extern "C" fn signal(number: c_int, handler: sighandler_t) -> sighandler_
 /// When the first rank exits after its checkpoint, the launcher sets out to kill those that are still writing theirs.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn kill(pid: libc::pid_t, number: c_int) -> c_int {
-    let is_stopping = |node| matches!(number, SIGTERM | libc::SIGKILL) && agent::tell(node, format_args!("killing"));
-    if node::daemon().is_some_and(is_stopping) {
+    if matches!(number, SIGTERM | libc::SIGKILL) && node::daemon().is_some_and(is_stopping) {
         if number == SIGTERM {
             return 0;
         }

@@ -6,6 +6,7 @@
 //! * Launchers and their daemons start well prepared (`launcher`), know the node by the job's name for it (`hostname`),
 //!   tell the agent of each rank's start and end (`ranks`), and leave ranks their grace period (`grace`).
 //! * A debugger within the job may attach to any of its processes (`debuggers`).
+//! * In a staged shell, the nodes' directories are made the same before and after each mpirun (`sync`).
 //! * MPI-IO across nodes is refused in a directory that they do not share (`shared_files`).
 //! * The link `/dev/shm/volume` outlasts a script that empties `/dev/shm` (`volume_link`).
 //! * Launchers' packets are marked (`sockets`).
@@ -27,6 +28,7 @@ mod overrides;
 mod ranks;
 mod shared_files;
 mod sockets;
+mod sync;
 mod variables;
 mod volume_link;
 
@@ -36,6 +38,7 @@ extern "C" fn load() {
     ranks::load();
     grace::load();
     debuggers::load();
+    sync::load();
 }
 
 #[used]

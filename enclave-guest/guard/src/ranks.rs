@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::next::next;
 use crate::variables::{name_of, value_of};
-use crate::{agent, node};
+use crate::{agent, grace, node, sync};
 
 /// Where launchers put a rank's number, and the size of its world. Hydra gives no size with `PMI_ID`.
 const RANK_VARIABLES: [&[u8]; 3] = [b"OMPI_COMM_WORLD_RANK", b"PMI_RANK", b"PMI_ID"];
@@ -44,10 +44,10 @@ pub(crate) fn note_start<'a>(entries: impl Iterator<Item = &'a CStr> + Clone) {
         None => agent::try_tell(node, format_args!("rank {daemon} {}", id())),
     };
     match told {
-        Ok(false) => {}
+        Ok(false) if !grace::is_stopping_this_launcher() => {}
         // The job is being stopped, and this rank may be too late for the signal. It has nothing to save yet.
         // SAFETY: this only ends the process.
-        Ok(true) => unsafe { libc::_exit(128 + libc::SIGTERM) },
+        Ok(_) => unsafe { libc::_exit(128 + libc::SIGTERM) },
         Err(_) => node::refuse("a rank cannot start, since its agent cannot be told of it: see `secmpi logs --agents`"),
     }
 }
@@ -78,6 +78,7 @@ extern "C" fn note_exit() {
     if let Some(node) = node::daemon().filter(|_| DAEMON.load(Relaxed) == id()) {
         agent::tell(node, format_args!("exit {}", id()));
     }
+    sync::note_exit();
 }
 
 #[used]

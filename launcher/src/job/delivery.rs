@@ -50,7 +50,10 @@ pub(super) async fn deliver(job: &mut Job, reports: &[Report], verdict: Verdict)
             unmatched.chain(results.omitted.iter().map(|why| format!("not staged out: {why}"))).collect();
         shortfalls.iter().for_each(note);
         if !results.left_behind.is_empty() {
-            note(format_args!("left behind on the nodes:\n  {}", results.left_behind.join("\n  ")));
+            note(format_args!(
+                "no --stage-out names these, so they are not fetched, and are erased with the job:\n  {}",
+                results.left_behind.join("\n  ")
+            ));
         }
         if let Some(first) = shortfalls.into_iter().next() {
             delivered.is_in_doubt = !results.left_behind.is_empty() || !results.omitted.is_empty();

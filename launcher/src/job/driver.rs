@@ -38,7 +38,7 @@ pub(super) async fn drive(
 pub(super) async fn conclude(job: &mut Job, driver: &mut Driver, signals: &mut Signals) -> Exit {
     loop {
         let step = driver.step().clone();
-        tracing::debug!(?step, "the next step");
+        tracing::debug!("next step: {step}");
         let work = async {
             match step {
                 Step::Deliver(verdict) => Ok(deliver(job, driver.reports(), verdict).await),

@@ -60,7 +60,7 @@ pub(super) async fn follow(
 
     while matches!(driver.step(), Step::Follow | Step::TakeTurn { .. } | Step::Finish { .. } | Step::AwaitOutput) {
         let step = driver.step().clone();
-        tracing::debug!(?step, "the next step");
+        tracing::debug!("next step: {step}");
         let mut request = pin!(carry_out(job, &step));
         let mut signal = pin!(await_signal(job, &step, relation, &reports, signals));
         let mut has_signalled = false;

@@ -7,8 +7,8 @@ use anyhow::Result;
 use secmpi_node::output::OutputLog;
 use secmpi_node::{Event, Membership};
 use secmpi_proto::control::{
-    Attest, Claim, Erase, Finish, GetAgentLog, GetStatus, Join, Leave, Request, Resume, Run, SendInput, Signal, Stop,
-    TakeTurn, Warnings, Watch,
+    Attest, Claim, Erase, Finish, GetAgentLog, Join, Leave, Request, Resume, Run, SendInput, Signal, Stop, TakeTurn,
+    Warnings, Watch,
 };
 use secmpi_proto::frame::{receive, send};
 use secmpi_proto::liveness::{Liveness, Loss};
@@ -192,7 +192,6 @@ impl<P: Platform> OwnerSession<P> {
             }
             Request::Follow(from) => output::follow(&job, command, from, stream).await?,
             Request::Watch(Watch) => self.report_changes(&job, stream).await?,
-            Request::GetStatus(GetStatus) => reply::<GetStatus>(&mut stream, Ok(self.status(&job))).await?,
             Request::GetAgentLog(GetAgentLog) => {
                 // After this job the log is the next job's, which may have another owner.
                 let log =

@@ -7,3 +7,4 @@ mod cluster;
 mod files;
 mod machine;
 mod names;
+mod steps;

@@ -105,3 +105,17 @@ fn a_rank_that_would_start_during_the_grace_period_does_not() {
     shell.signal(Signal::TERM);
     shell.finish().exits(143).prints("saved");
 }
+
+#[test]
+fn an_mpirun_that_is_stopped_before_it_has_started_its_ranks_starts_none() {
+    let site = Site::with_logins();
+    // mpirun waits at the named pipe, and gets its line only after the signal.
+    let script = "mkfifo line
+        (trap 'echo -np 1 sleep 600 >&3; exit' TERM; exec 3>line; echo ready; sleep 600 & wait) &
+        exec mpirun --app line";
+    let nodes = site.nodes().replace(",node1:1", "");
+    let mut shell = site.secmpi(&format!("shell {nodes} --grace 600 -c")).arg(script).start();
+    shell.await_line("ready");
+    shell.signal(Signal::TERM);
+    shell.finish().exits(143).lacks("incomplete");
+}

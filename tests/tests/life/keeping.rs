@@ -23,7 +23,10 @@ fn after_a_misspelt_path_the_message_gives_the_command_that_fetches_the_results(
 #[test]
 fn a_pattern_takes_its_files_and_the_rest_is_named() {
     let site = Site::with_logins();
-    site.assert_ends(site.script("--stage-out *.dat", WRITE).run().says("left behind").says("results/node1"), 0);
+    site.assert_ends(
+        site.script("--stage-out *.dat", WRITE).run().says("erased with the job").says("results/node1"),
+        0,
+    );
     assert!(site.has("node0.dat") && site.has("node1.dat") && !site.has("results"));
     site.assert_given_up();
 }

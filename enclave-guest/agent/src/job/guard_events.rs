@@ -14,6 +14,7 @@ use tokio::net::UnixStream;
 use tokio::time::timeout;
 
 use super::state::Job;
+use super::sync;
 
 /// How long a launcher may take to end after a `SIGTERM` for it alone.
 const END_LIMIT: Duration = Duration::from_secs(15);
@@ -51,6 +52,7 @@ pub(super) async fn take(job: Rc<Job>, mut stream: UnixStream) -> Result<()> {
             record(RankEvent::ChildEnded { daemon: daemon.parse()?, child: child.parse()?, exit });
         }
         ["exit", daemon] => record(RankEvent::DaemonExits(daemon.parse()?)),
+        ["sync"] => sync::run(&job).await,
         ["strayed"] => job.observe(Observation::UsesPrivateDirectory),
         ["blocked", wanted] => job.observe(Observation::Blocked(wanted.into())),
         ["terminated"] => {
@@ -61,7 +63,7 @@ pub(super) async fn take(job: Rc<Job>, mut stream: UnixStream) -> Result<()> {
             }
         }
         // The launcher only wants the answer.
-        ["killing"] => {}
+        ["stopping?"] => {}
         _ => bail!("the guard sent an unknown event"),
     }
     let is_in_grace = job.phase() == Phase::Stopping;

@@ -17,7 +17,7 @@ use crate::settings::Settings;
 
 /// Returns warnings for the owner.
 pub(crate) async fn prepare(job: &Rc<Job>, settings: &Settings) -> Result<Vec<String>> {
-    let (member, mut warnings) = build(job, job.admission()?.plan.clone(), settings).await?;
+    let (member, mut warnings) = build(job, settings).await?;
     let member = job.local.member.get_or_init(|| member);
     tracing::info!(isolation = ?job.local.isolation, has_private_network = member.router.is_some(), "made the sandbox");
     job.spawn("sandbox", watch_sandbox(job.clone()));

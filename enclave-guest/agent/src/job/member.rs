@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use secmpi_mesh::Router;
-use secmpi_proto::control::{Bytes, Output};
 use secmpi_proto::plan::Plan;
 use secmpi_proto::rank::Grant;
+use secmpi_proto::stdio::{Bytes, Output};
 use secmpi_sandbox::{Command, Process, Sandbox, User};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe::{Receiver, Sender};

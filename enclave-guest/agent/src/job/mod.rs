@@ -14,6 +14,7 @@ pub(crate) mod program;
 mod ranks;
 mod setup;
 mod state;
+pub(crate) mod sync;
 mod terminal;
 mod traffic;
 pub(crate) mod volume;

@@ -18,6 +18,7 @@ use tokio::time::sleep;
 
 use super::member::{Member, Outputs, Started};
 use super::state::{Job, live_member};
+use super::sync;
 use super::terminal::Terminal;
 
 /// How often, in the grace period, the sandbox is asked whether a process is left.
@@ -41,6 +42,7 @@ async fn spawn(job: &Job, program: Program, size: Option<WindowSize>) -> Result<
         }
         Program::Shell(line) => line,
     };
+    sync::begin(job).await?;
     let arguments = line.map(|line| vec!["-c".into(), line]).unwrap_or_default();
     let Some(size) = size else { return member.start(shell(member), arguments).await };
     let terminal = Terminal::open(size)?;
@@ -74,6 +76,7 @@ async fn attend(job: Rc<Job>, process: Rc<Process>, mut outputs: Outputs) -> Res
         let code = process.wait().await;
         tracing::info!(code, "the program has exited");
         job.local.program.take();
+        sync::finish(&job).await;
         job.handle(Event::ProgramExited(code));
         job.until(Phase::Over).await;
         code

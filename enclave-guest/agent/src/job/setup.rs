@@ -8,9 +8,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, getrlimit};
 use secmpi_mesh::Router;
-use secmpi_proto::control::Output;
 use secmpi_proto::plan::{Line, Plan};
 use secmpi_proto::rank::Grant;
+use secmpi_proto::stdio::Output;
 use secmpi_sandbox::{Isolation, Limits, Sandbox, Spec, VOLUME, VOLUME_LINK, Volume};
 use secmpi_shim::REAL_SUFFIX;
 
@@ -21,8 +21,11 @@ use crate::mpi::{AGENT, Mpi, PRELOADS};
 use crate::runtime::prefix;
 use crate::settings::Settings;
 
-pub(super) async fn build(job: &Job, plan: Plan, settings: &Settings) -> Result<(Member, Vec<String>)> {
-    let (roster, node) = plan.check(job.id, job.owner, job.key.public()).map_err(anyhow::Error::msg)?;
+pub(super) async fn build(job: &Job, settings: &Settings) -> Result<(Member, Vec<String>)> {
+    let admission = job.admission()?;
+    let plan = admission.plan.clone();
+    let roster = admission.roster.clone();
+    let node = admission.node;
     let mut mpi = Mpi::new(&plan, &roster, node, settings, job.local.isolation != Isolation::Bare);
     let mpirun = &mpi.mpirun;
     let is_in_volume = plan.volume.is_some() && (mpirun.starts_with(VOLUME) || mpirun.starts_with(VOLUME_LINK));

@@ -1,6 +1,6 @@
 //! What a Linux node keeps for one job, beside the state that every kind of node has.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +11,8 @@ use secmpi_attest::Attester;
 use secmpi_proto::request::Refusal;
 use secmpi_proto::status::Status;
 use secmpi_sandbox::{Isolation, Process};
-use tokio::sync::watch;
+use secmpi_stage::sync::Synchroniser;
+use tokio::sync::{Mutex, watch};
 use tokio::time::timeout;
 
 use super::member::Member;
@@ -35,6 +36,9 @@ pub(crate) struct Resources {
     /// On the first node, the program while it runs.
     pub(super) program: RefCell<Option<Rc<Process>>>,
     pub(super) terminal: OnceCell<Terminal>,
+    /// On the first node of a staged shell.
+    pub(super) synchroniser: Mutex<Option<Synchroniser>>,
+    pub(super) has_synchronised: Cell<bool>,
 }
 
 impl Resources {
@@ -48,6 +52,8 @@ impl Resources {
             connected_ranks: watch::Sender::new(0),
             program: RefCell::new(None),
             terminal: OnceCell::new(),
+            synchroniser: Mutex::new(None),
+            has_synchronised: Cell::new(false),
         }
     }
 

@@ -5,9 +5,9 @@ use std::io;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 
-use secmpi_proto::control::Bytes;
 use secmpi_proto::frame;
 use secmpi_proto::rank::{Grant, MAX_GRANT, Report};
+use secmpi_proto::stdio::Bytes;
 use secmpi_stream::calls::Inbox;
 use secmpi_stream::{Address, Stack};
 use secmpi_wire::SigningKey;

@@ -127,7 +127,7 @@ async fn launch(mut launch: Launch<'_>, nodes: &Nodes, links: &Links, signals: &
 
 /// Tells the driver how a step before the program's start has ended. Returns the step's result if it succeeded.
 async fn take_step<T>(driver: &mut Driver, signals: &mut Signals, step: impl Future<Output = Result<T>>) -> Option<T> {
-    tracing::debug!(step = ?driver.step(), "the next step");
+    tracing::debug!("next step: {}", driver.step());
     let (event, value) = tokio::select! {
         result = step => match result {
             Ok(value) => (Event::Succeeded, Some(value)),

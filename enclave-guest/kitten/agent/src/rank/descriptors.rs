@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use libc::{EBADF, EINVAL, O_RDONLY, O_WRONLY};
-use secmpi_proto::control::{Bytes, Output};
+use secmpi_proto::stdio::{Bytes, Output};
 
 use super::outcome::CallResult;
 use crate::files::{InodeRef, Outcome, require};

@@ -5,8 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::rc::Rc;
 
 use libc::{EBADF, EINVAL, EISDIR, ESPIPE, O_ACCMODE, O_APPEND, O_RDONLY, O_WRONLY};
-use secmpi_proto::control::Bytes;
 use secmpi_proto::launch::FromRank;
+use secmpi_proto::stdio::Bytes;
 use tokio::sync::mpsc::error::TryRecvError;
 
 use super::descriptors::{MAX_DESCRIPTORS, OpenFile, Target};

@@ -1,10 +1,10 @@
 //! The calls by which a rank reaches its job's other ranks.
 
 use libc::{EAGAIN, EINVAL, EIO, EMSGSIZE};
-use secmpi_proto::control::Bytes;
 use secmpi_proto::frame;
 use secmpi_proto::launch::FromRank;
 use secmpi_proto::rank::MAX_REPORT;
+use secmpi_proto::stdio::Bytes;
 use secmpi_stream::calls::{self, Inbox, RING_PAGES};
 use secmpi_stream::frame::{MAILBOX_SIZE, from_mailbox, to_mailbox};
 use secmpi_stream::{AGENT_PORT, port_of};
