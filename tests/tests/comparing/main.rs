@@ -3,6 +3,7 @@
 //! Each test runs one workflow under stock mpirun in a shared directory, and under secmpi in place, staged and on a
 //! volume.
 
+mod applications;
 mod cluster;
 mod files;
 mod machine;
