@@ -30,8 +30,8 @@ pub enum Loss {
     /// One end closed the session on purpose. The peer may be well, and hold results.
     #[error("{0}")]
     Closed(String),
-    /// Authenticated evidence shows that the peer holds nothing of the job any more. Either the login that leads to
-    /// its node found no agent, or the peer signed that it has erased the job.
+    /// Authenticated evidence shows that the peer holds nothing of the job any more. The login that leads to its node
+    /// found no agent, or its VM's supervisor saw that stop, or the peer signed that it has erased the job.
     #[error("{0}")]
     Gone(String),
     /// The peer may hold results, but nothing that it sends is accepted.

@@ -35,6 +35,7 @@ pub(super) fn links(owner: SigningKey, options: &Options, nodes: &Nodes) -> Resu
     (links.patience, links.allowed) = (options.patience, plan::allowed(options));
     links.limit_logins(options.nodes.logins);
     links.lifeline = nodes.provider.lifeline()?;
+    links.consult_supervisors(nodes.provider.supervised_by()?.as_deref());
     Ok(links)
 }
 
@@ -94,6 +95,7 @@ pub(super) async fn admit(options: &Options, nodes: &Nodes, links: &Links, is_mp
         addresses: link.announced.clone(),
     };
     let record = Record {
+        supervised_by: nodes.provider.supervised_by()?,
         version: record::VERSION,
         admission,
         nodes: nodes.targets.iter().zip(&connected).map(node).collect(),

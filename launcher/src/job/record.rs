@@ -26,6 +26,9 @@ pub(super) struct Record {
     pub version: u64,
     pub admission: Admission,
     pub nodes: Vec<RecordedNode>,
+    /// The cluster directory of the nodes, if they are VMs that secmpi has started.
+    #[serde(default)]
+    pub supervised_by: Option<PathBuf>,
     pub is_mpirun: bool,
     /// mpirun is only asked something, such as its version, and launches no rank.
     #[serde(default)]

@@ -52,6 +52,7 @@ pub(super) fn with_job(
     enrol::allow_descriptors_for(record.nodes.len());
     let mut links = Links::new(secmpi_config::owner_key()?);
     links.patience = record.times.patience;
+    links.consult_supervisors(record.supervised_by.as_deref());
     links.allowed = record.admission.allowed.iter().filter_map(|service| service.parse().ok()).collect();
     block_on(async {
         let (job, reports) = resume(record, &links, role).await;

@@ -14,12 +14,14 @@ use secmpi_session::{Carrier, classify, expect_key};
 use secmpi_wire::{PublicKey, SigningKey};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, ToSocketAddrs};
-use tokio::time::timeout;
+use tokio::sync::Mutex;
+use tokio::time::{sleep, timeout};
 
 use super::greeting::{ANSWER_LIMIT, no_answer};
 use super::login::Logins;
 use super::route::{Purpose, Route};
 use super::step::Steps;
+use super::supervisors::Supervisors;
 
 pub(super) const CONNECT_LIMIT: Duration = Duration::from_secs(20);
 /// For an agent's own port, where a login is the other way. A firewall may drop what goes there.
@@ -33,6 +35,8 @@ pub(super) struct Connector {
     pub owner: Arc<SigningKey>,
     pub logins: Logins,
     pub steps: Steps,
+    /// Those of the nodes' VMs, if they have any.
+    pub supervisors: Option<Arc<Mutex<Supervisors>>>,
     /// Where the agent listens, if it has said so.
     pub announced: Arc<OnceLock<Vec<SocketAddr>>>,
 }
@@ -62,11 +66,16 @@ impl Connector {
         self.resume(key).await
     }
 
-    /// Reaches the agent that has `key`. Only a login, or that agent's own signature, can tell that it is gone.
+    /// Reaches the agent that has `key`. Only a login, its VM's supervisor or its own signature can tell that it is gone.
     pub async fn resume(&self, key: PublicKey) -> Result<Carrier, Loss> {
         if let Route::Standing { address } = &self.route {
-            let carrier = self.shake_hands(dial_standing(address).await?, None).await?;
-            return timeout(ANSWER_LIMIT, expect_key(carrier, key)).await.unwrap_or_else(|_| Err(no_answer()));
+            return tokio::select! {
+                loss = self.until_its_vm_has_stopped() => Err(loss),
+                carrier = self.resume_standing(address, key) => match carrier {
+                    Err(loss) if loss.may_hold_results() => Err(self.loss_of_its_vm().await.unwrap_or(loss)),
+                    carrier => carrier,
+                },
+            };
         }
         if let Some(carrier) = self.try_announced_addresses(key).await {
             return Ok(carrier);
@@ -75,6 +84,34 @@ impl Connector {
         let command = self.route.command(self.owner.public(), Purpose::Resume { key }).map_err(unreachable)?;
         let streams = self.logins.resume(command.into()).await?;
         self.shake_hands(streams, Some(key)).await
+    }
+
+    async fn resume_standing(&self, address: &str, key: PublicKey) -> Result<Carrier, Loss> {
+        let carrier = self.shake_hands(dial_standing(address).await?, None).await?;
+        timeout(ANSWER_LIMIT, expect_key(carrier, key)).await.unwrap_or_else(|_| Err(no_answer()))
+    }
+
+    /// A VM that has stopped has lost its memory, and with that the job.
+    async fn loss_of_its_vm(&self) -> Option<Loss> {
+        let supervisors = self.supervisors.as_ref()?;
+        let ask = async { supervisors.lock().await.stop_cause(&self.name).await };
+        match timeout(CONNECT_LIMIT, ask).await.ok()? {
+            Ok(cause) => Some(Loss::Gone(format!("its VM has stopped: {}", cause?))),
+            Err(error) => {
+                tracing::debug!(node = self.name, "cannot ask its supervisor: {error:#}");
+                None
+            }
+        }
+    }
+
+    /// For an attempt that hangs, as one does when the VM stops behind an open port.
+    async fn until_its_vm_has_stopped(&self) -> Loss {
+        loop {
+            sleep(DIRECT_LIMIT).await;
+            if let Some(loss) = self.loss_of_its_vm().await {
+                return loss;
+            }
+        }
     }
 
     async fn try_announced_addresses(&self, key: PublicKey) -> Option<Carrier> {

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,6 +21,7 @@ use secmpi_proto::stdio::Bytes;
 use secmpi_session::{CallError, Carrier, Connection, Incoming, Pipe, Stream, accept_call};
 use secmpi_wire::{JobId, PublicKey, SigningKey};
 use tokio::net::TcpStream;
+use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
@@ -29,6 +31,7 @@ use super::login::Logins;
 use super::outside;
 use super::route::Route;
 use super::step::Steps;
+use super::supervisors::Supervisors;
 use crate::console::note;
 
 /// How long a command that is leaving waits for an agent to confirm that it has read all.
@@ -58,6 +61,7 @@ pub(crate) struct Links {
     connections: RefCell<Vec<Connection>>,
     logins: Logins,
     steps: Steps,
+    supervisors: Option<Arc<Mutex<Supervisors>>>,
 }
 
 impl Links {
@@ -70,12 +74,18 @@ impl Links {
             connections: RefCell::default(),
             logins: Logins::default(),
             steps: Steps::default(),
+            supervisors: None,
         }
     }
 
     /// Sets how many logins may be under way at once.
     pub fn limit_logins(&mut self, at_once: u16) {
         self.logins = Logins::new(at_once);
+    }
+
+    /// When a node is out of reach, the supervisors of this cluster directory are asked whether its VM has stopped.
+    pub fn consult_supervisors(&mut self, directory: Option<&Path>) {
+        self.supervisors = directory.map(|directory| Arc::new(Mutex::new(Supervisors::of(directory))));
     }
 
     /// The addresses by which this machine knows a node.
@@ -91,6 +101,7 @@ impl Links {
             owner: self.owner.clone(),
             logins: self.logins.clone(),
             steps: self.steps.clone(),
+            supervisors: self.supervisors.clone(),
             announced: Arc::default(),
         }
     }

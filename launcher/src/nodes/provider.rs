@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::supervisors;
+use super::supervisors::Supervisors;
 use crate::console;
 
 /// How long a failed job waits for supervisors to tell what became of their nodes.
@@ -38,12 +38,18 @@ impl Provider {
         }
     }
 
+    /// The absolute path of the cluster directory whose supervisors can tell that a node has stopped.
+    pub fn supervised_by(&self) -> Result<Option<PathBuf>> {
+        let Self::Supervised(directory) = self else { return Ok(None) };
+        Ok(Some(std::path::absolute(directory)?))
+    }
+
     /// After a job has failed: why nodes have stopped, a line each. It is the hosts' word, and proves nothing.
     ///
     /// This runs an async runtime of its own, so it cannot be called from within one.
     pub fn stopped_nodes(&self) -> Vec<String> {
         let Self::Supervised(directory) = self else { return Vec::new() };
-        let asked = async { tokio::time::timeout(EXPLANATION_LIMIT, supervisors::stopped_nodes(directory)).await? };
+        let asked = async { tokio::time::timeout(EXPLANATION_LIMIT, Supervisors::of(directory).troubles()).await? };
         console::block_on(asked).unwrap_or_else(|error| {
             tracing::debug!("cannot ask the supervisors of {}: {error:#}", directory.display());
             Vec::new()

@@ -1,12 +1,13 @@
-//! Asks the supervisors of a cluster directory why its nodes have stopped.
+//! Asks the supervisors of a cluster directory whether its nodes have stopped, and why.
 
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use futures_util::future::join_all;
 use secmpi_glue::supervisor::{NodeState, NodeStatus, SupervisorClient, SupervisorError};
 use secmpi_qemu::Call;
+use tokio::task::spawn_blocking;
 
 use super::cluster_directory::ClusterDirectory;
 use super::guest_host::GuestHost;
@@ -14,53 +15,96 @@ use super::guest_host::GuestHost;
 /// A VM's connections close a moment before its supervisor knows why, so it is asked several times.
 const ATTEMPTS: usize = 20;
 const PAUSE: Duration = Duration::from_millis(100);
+/// Many nodes may fall silent together, and one answer serves them all for this long.
+const ANSWER_LIFETIME: Duration = Duration::from_secs(1);
 
-/// A line for each thing that is wrong. Hosts that cannot be reached add none.
-pub(super) async fn stopped_nodes(directory: &Path) -> Result<Vec<String>> {
-    let directory = ClusterDirectory::at(directory);
-    let mut other_hosts = match directory.other_hosts()? {
-        Some(records) => GuestHost::all(records),
-        None => Vec::new(),
-    };
-    for host in &mut other_hosts {
-        host.may_prompt = false;
+pub(super) struct Supervisors {
+    directory: ClusterDirectory,
+    /// Their logins stay open between questions. `None` until the first.
+    other_hosts: Option<Vec<GuestHost>>,
+    last_answer: Option<(Instant, Answer)>,
+}
+
+#[derive(Default)]
+struct Answer {
+    nodes: Vec<NodeStatus>,
+    /// A line for each supervisor that has ended.
+    absences: Vec<String>,
+}
+
+impl Supervisors {
+    pub fn of(directory: &Path) -> Self {
+        Self { directory: ClusterDirectory::at(directory), other_hosts: None, last_answer: None }
     }
-    for _ in 0..ATTEMPTS {
-        let lines = match directory.local_supervisor() {
-            Some(state) => ask_this_machine(&directory, &state)?,
-            None => ask_other_hosts(&mut other_hosts).await,
-        };
-        if !lines.is_empty() {
-            return Ok(lines);
+
+    /// Why the VM `name` has stopped, if its supervisor says that it has.
+    pub async fn stop_cause(&mut self, name: &str) -> Result<Option<String>> {
+        if self.last_answer.as_ref().is_none_or(|(when, _)| when.elapsed() > ANSWER_LIFETIME) {
+            let answer = self.ask().await?;
+            self.last_answer = Some((Instant::now(), answer));
         }
-        tokio::time::sleep(PAUSE).await;
+        let mut nodes = self.last_answer.iter().flat_map(|(_, answer)| &answer.nodes);
+        let node = nodes.find(|node| node.name == name);
+        Ok(node.and_then(|node| node.state.stop_cause()).map(String::from))
     }
-    Ok(Vec::new())
-}
 
-fn ask_this_machine(directory: &ClusterDirectory, state: &Path) -> Result<Vec<String>> {
-    match SupervisorClient::connect_if_running(state)? {
-        Some(mut supervisor) => Ok(explain(&supervisor.nodes()?)),
-        None => Ok(vec![format!("cluster {}: {}", directory.path.display(), SupervisorError::NotRunning)]),
+    /// A line for each thing that is wrong. Hosts that cannot be reached add none.
+    pub async fn troubles(&mut self) -> Result<Vec<String>> {
+        for _ in 0..ATTEMPTS {
+            let answer = self.ask().await?;
+            let lines = [explain(&answer.nodes), answer.absences].concat();
+            if !lines.is_empty() {
+                return Ok(lines);
+            }
+            tokio::time::sleep(PAUSE).await;
+        }
+        Ok(Vec::new())
     }
-}
 
-/// Removes the hosts that do not answer, so that they are not tried again.
-async fn ask_other_hosts(hosts: &mut Vec<GuestHost>) -> Vec<String> {
-    let answers = join_all(hosts.iter_mut().map(|host| host.ask::<Option<Vec<NodeStatus>>>(Call::List))).await;
-    let mut lines = Vec::new();
-    for (host, answer) in std::mem::take(hosts).into_iter().zip(answers) {
-        match answer {
-            Ok(Some(nodes)) => lines.extend(explain(&nodes)),
-            Ok(None) => lines.push(format!("{:#}", host.blame(SupervisorError::NotRunning.into()))),
-            Err(error) => {
-                tracing::debug!("cannot ask a supervisor: {error:#}");
-                continue;
+    async fn ask(&mut self) -> Result<Answer> {
+        let Some(state) = self.directory.local_supervisor() else { return self.ask_other_hosts().await };
+        let list = move || SupervisorClient::connect_if_running(&state)?.map(|mut client| client.nodes()).transpose();
+        let mut answer = Answer::default();
+        match spawn_blocking(list).await?? {
+            Some(nodes) => answer.nodes = nodes,
+            None => {
+                let directory = self.directory.path.display();
+                answer.absences.push(format!("cluster {directory}: {}", SupervisorError::NotRunning));
             }
         }
-        hosts.push(host);
+        Ok(answer)
     }
-    lines
+
+    /// Forgets the hosts that do not answer, so that no login is tried over and over.
+    async fn ask_other_hosts(&mut self) -> Result<Answer> {
+        let mut hosts = match self.other_hosts.take() {
+            Some(hosts) => hosts,
+            None => GuestHost::all(self.directory.other_hosts()?.unwrap_or_default()),
+        };
+        for host in &mut hosts {
+            host.may_prompt = false;
+        }
+        let replies = join_all(hosts.iter_mut().map(list_nodes)).await;
+        let answering = self.other_hosts.insert(Vec::new());
+        let mut answer = Answer::default();
+        for (host, reply) in hosts.into_iter().zip(replies) {
+            match reply {
+                Ok(Some(nodes)) => answer.nodes.extend(nodes),
+                Ok(None) => answer.absences.push(format!("{:#}", host.blame(SupervisorError::NotRunning.into()))),
+                Err(error) => {
+                    tracing::debug!("cannot ask a supervisor: {error:#}");
+                    continue;
+                }
+            }
+            answering.push(host);
+        }
+        Ok(answer)
+    }
+}
+
+/// `None` if the host's supervisor has ended.
+async fn list_nodes(host: &mut GuestHost) -> Result<Option<Vec<NodeStatus>>> {
+    host.ask(Call::List).await
 }
 
 fn explain(nodes: &[NodeStatus]) -> Vec<String> {
