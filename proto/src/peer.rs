@@ -13,6 +13,7 @@ requests! {
     PeerRequest {
         Notice => (),
         StartDaemon => (),
+        RemoteShell => (),
         ConnectToDaemon => (),
         ConnectToAgent => (),
         OpenVolume => (),
@@ -42,6 +43,16 @@ pub enum Notice {
 /// Runs a launcher's shell command for a daemon. After the reply the node sends [`crate::stdio::Output`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct StartDaemon(pub OsString);
+
+/// Runs a command of the job's `ssh`. After the reply the caller sends [`crate::stdio::Input`], and the node
+/// [`crate::stdio::Output`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RemoteShell {
+    /// The first node passes the request on if this is another.
+    pub node: usize,
+    /// Without one, the shell reads its commands from its input.
+    pub line: Option<OsString>,
+}
 
 /// After the reply the stream is joined to this port of a daemon, in a job without a private network.
 #[derive(Debug, Serialize, Deserialize)]

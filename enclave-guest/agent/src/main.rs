@@ -9,6 +9,7 @@ mod platform;
 mod runtime;
 mod service;
 mod settings;
+mod ssh;
 
 use std::process::ExitCode;
 
@@ -45,6 +46,12 @@ fn dispatch(command: Command) -> Result<ExitCode> {
 fn main() -> ExitCode {
     if std::env::args_os().nth(1).is_some_and(|verb| verb == secmpi_sandbox::INIT_VERB) {
         return secmpi_sandbox::init();
+    }
+    let words = Vec::from_iter(std::env::args_os().skip(1));
+    if let Some((verb, words)) = words.split_first()
+        && verb == "ssh"
+    {
+        return ssh::main(words);
     }
     dispatch(Cli::parse().command).unwrap_or_else(|error| {
         eprintln!("secmpi-agent: {error:#}");

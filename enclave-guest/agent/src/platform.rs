@@ -20,7 +20,7 @@ use secmpi_wire::PublicKey;
 use tokio::task::{spawn_blocking, spawn_local};
 
 use crate::facts;
-use crate::job::{Job, Resources, daemons, deputy, exec, files, join, peers, program, sync, volume};
+use crate::job::{Job, Resources, daemons, deputy, exec, files, join, peers, program, remote_shell, sync, volume};
 use crate::settings::Settings;
 
 pub(crate) struct Linux {
@@ -125,6 +125,7 @@ impl Platform for Linux {
     ) -> Result<()> {
         match request {
             PeerRequest::StartDaemon(StartDaemon(line)) => daemons::run(&job, line, stream).await,
+            PeerRequest::RemoteShell(request) => remote_shell::serve(&job, request, stream).await,
             PeerRequest::ConnectToDaemon(ConnectToDaemon(port)) => daemons::connect(&job, port, stream).await,
             PeerRequest::ConnectToAgent(ConnectToAgent(node)) => peers::relay(self, job, node, stream).await,
             PeerRequest::OpenSync(_) => sync::serve(&job, stream).await,

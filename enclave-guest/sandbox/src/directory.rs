@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{Access, StatVfsMountFlags, access, statvfs};
 
-use crate::layout::{DATA, SCRATCH, SESSION, SHM, TEMPORARY, WORK_CONTENTS, WORK_LINK};
+use crate::layout::{DATA, PROGRAMS, SCRATCH, SESSION, SHM, TEMPORARY, WORK_CONTENTS, WORK_LINK};
 use crate::mounts::Mounts;
 use crate::plan::Plan;
 use crate::spec::Isolation;
@@ -80,7 +80,7 @@ pub(crate) fn make<'a>(plan: &'a Plan, made: &mut Vec<&'a Path>) -> Result<()> {
 pub(crate) fn fill(plan: &Plan, path: &Path) -> Result<()> {
     let attempt = || {
         fs::set_permissions(path, Permissions::from_mode(0o700))?;
-        for name in [SESSION, TEMPORARY, DATA, WORK_CONTENTS, SCRATCH] {
+        for name in [SESSION, TEMPORARY, PROGRAMS, DATA, WORK_CONTENTS, SCRATCH] {
             make_private(&path.join(name))?;
         }
         fs::set_permissions(path.join(DATA), Permissions::from_mode(0o500))?;

@@ -20,6 +20,8 @@ pub const VOLUME_LINK: &str = "/dev/shm/volume";
 /// The sockets and shared memory of MPI's launchers and ranks.
 pub(crate) const SESSION: &str = "session";
 pub(crate) const TEMPORARY: &str = "tmp";
+/// It comes first in the job's `PATH`.
+pub const PROGRAMS: &str = "bin";
 /// A link to the private working directory.
 pub(crate) const WORK_LINK: &str = "work";
 /// The working directory's parent, which takes no new entry: a file there would be erased with the job.

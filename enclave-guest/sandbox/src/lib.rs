@@ -36,7 +36,7 @@ mod view;
 pub use connection_attempts::ConnectionAttempts;
 pub use directory::bare_parent;
 pub use keeper::init;
-pub use layout::{VOLUME, VOLUME_LINK};
+pub use layout::{PROGRAMS, VOLUME, VOLUME_LINK};
 pub use limits::{Limits, raise_file_limit};
 pub use mounts::network_file_system;
 pub use network::DEVICE;

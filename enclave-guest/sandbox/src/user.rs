@@ -22,7 +22,7 @@ pub struct User {
     /// Its groups, if the host program is another user.
     groups: Option<Vec<u32>>,
     /// The names are empty if the node knows none.
-    pub(crate) name: OsString,
+    pub name: OsString,
     pub(crate) group_name: OsString,
     pub(crate) home: OsString,
 }

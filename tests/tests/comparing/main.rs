@@ -8,4 +8,5 @@ mod cluster;
 mod files;
 mod machine;
 mod names;
+mod remote_shell;
 mod steps;

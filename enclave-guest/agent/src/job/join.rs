@@ -10,10 +10,10 @@ use tokio::net::UnixStream;
 
 use super::setup::{build, check_preloads, furnish};
 use super::state::Job;
-use super::{daemons, deputy, guard_events, peers, ranks, ways_out};
-use crate::facts;
+use super::{daemons, deputy, guard_events, peers, ranks, remote_shell, ways_out};
 use crate::runtime::ACCEPT_PAUSE;
 use crate::settings::Settings;
+use crate::{facts, ssh};
 
 /// Returns warnings for the owner.
 pub(crate) async fn prepare(job: &Rc<Job>, settings: &Settings) -> Result<Vec<String>> {
@@ -29,6 +29,7 @@ pub(crate) async fn prepare(job: &Rc<Job>, settings: &Settings) -> Result<Vec<St
     listen(job, "agent", ranks::serve).await?;
     listen(job, SOCKETS, ranks::hand_out_sockets).await?;
     listen(job, "launch", daemons::launch).await?;
+    listen(job, ssh::SOCKET, remote_shell::serve_client).await?;
     listen(job, "events", guard_events::take).await?;
     match member.router.clone() {
         Some(router) => job.spawn("router", route(job.clone(), router)),

@@ -3,11 +3,11 @@
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
-use secmpi_mesh::Router;
+use secmpi_mesh::{Addresses, Router};
 use secmpi_proto::plan::Plan;
 use secmpi_proto::rank::Grant;
 use secmpi_proto::stdio::{Bytes, Output};
@@ -26,6 +26,7 @@ pub(crate) struct Member {
     pub user: User,
     pub mpi: Mpi,
     pub sandbox: Sandbox,
+    pub addresses: Addresses,
     pub router: Option<Router>,
     /// Where the job's processes start.
     pub directory: PathBuf,
@@ -69,19 +70,27 @@ impl Member {
     }
 
     pub async fn start(&self, program: impl AsRef<OsStr>, arguments: Vec<OsString>) -> Result<Started> {
-        self.start_in(&self.real_directory(), program.as_ref(), arguments).await
+        self.start_with(program.as_ref(), arguments, |_| {}).await
     }
 
     /// Starts one of the agent's helpers. It needs nothing of the job's working directory, which may be gone.
     pub async fn start_helper(&self, arguments: Vec<OsString>) -> Result<Started> {
         let directory = &self.plan.private_directory;
-        self.start_in(directory, directory.join(AGENT).as_ref(), arguments).await
+        self.start_with(directory.join(AGENT).as_ref(), arguments, |command| command.directory = directory.clone())
+            .await
     }
 
-    async fn start_in(&self, directory: &Path, program: &OsStr, arguments: Vec<OsString>) -> Result<Started> {
+    /// As [`Self::start`], with a change to the command.
+    pub async fn start_with(
+        &self,
+        program: &OsStr,
+        arguments: Vec<OsString>,
+        change: impl FnOnce(&mut Command),
+    ) -> Result<Started> {
         let ((stdin, input), (output, stdout), (errors, stderr)) = (io::pipe()?, io::pipe()?, io::pipe()?);
         let streams = [stdin.into(), stdout.into(), stderr.into()];
-        let command = Command { directory: directory.into(), ..self.command(program, arguments, streams) };
+        let mut command = self.command(program, arguments, streams);
+        change(&mut command);
         let outputs = Outputs([Some(reader(output)?), Some(reader(errors)?)]);
         Ok(Started { input: writer(input)?, outputs, process: self.sandbox.spawn(command).await? })
     }

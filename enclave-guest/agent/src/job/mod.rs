@@ -12,6 +12,7 @@ mod names;
 pub(crate) mod peers;
 pub(crate) mod program;
 mod ranks;
+pub(crate) mod remote_shell;
 mod setup;
 mod state;
 pub(crate) mod sync;

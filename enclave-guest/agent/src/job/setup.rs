@@ -58,7 +58,7 @@ pub(super) async fn build(job: &Job, settings: &Settings) -> Result<(Member, Vec
     let (sandbox, devices) = Sandbox::start(spec).await?;
     job.local.volume.device.set(devices.fuse);
     let prepare = async {
-        let router = devices.tun.map(|device| Router::new(device, addresses)).transpose()?;
+        let router = devices.tun.map(|device| Router::new(device, addresses.clone())).transpose()?;
         let mut warnings = Vec::from_iter(warn_of_stack_limit(&plan));
         let directory = workplace::working_directory(&sandbox, &plan, &mut warnings).await?;
         workplace::set_temporary_directories(&sandbox, &plan, &mut mpi, &mut warnings).await;
@@ -83,7 +83,7 @@ pub(super) async fn build(job: &Job, settings: &Settings) -> Result<(Member, Vec
         patience: plan.times.patience,
         has_private_network: plan.has_private_network,
     });
-    Ok((Member { plan, grant, user: settings.user.clone(), mpi, sandbox, router, directory }, warnings))
+    Ok((Member { plan, grant, user: settings.user.clone(), mpi, sandbox, addresses, router, directory }, warnings))
 }
 
 /// A program that has less stack than its owner asked for may crash without saying why.

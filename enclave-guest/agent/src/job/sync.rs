@@ -1,5 +1,5 @@
 //! In a staged shell, each node has a directory of its own. A script expects one that they share, so the directories are
-//! made the same before and after each mpirun.
+//! made the same before and after each mpirun, and each command of the job's `ssh`.
 
 use anyhow::{Context, Result};
 use secmpi_proto::peer::OpenSync;

@@ -2,6 +2,7 @@
 //!
 //! Every MPI gets its settings in every job, since a shell may run any of them.
 
+mod intel;
 mod mpich;
 mod needs;
 mod open_mpi;
@@ -19,7 +20,7 @@ use secmpi_wire::Roster;
 
 use crate::settings::Settings;
 pub(crate) use needs::AGENT;
-use needs::Needs;
+use needs::{Needs, SSH};
 
 /// Their names in the installation and in the job's private directory.
 pub(crate) const PRELOADS: [&str; 2] = ["libsecmpi_guard.so", "libuct_sectcp.so"];
@@ -46,12 +47,16 @@ impl Mpi {
         all.forced.push(("NCCL_MNNVL_ENABLE".into(), "0".into()));
         let mpirun = owners_mpirun(plan).or_else(|| settings.mpirun.clone()).unwrap_or_else(|| "mpirun".into());
         let site = ucx::Site::read(plan, &mpirun);
-        for needs in [site.needs(plan, node), open_mpi::needs(plan, &names), mpich::needs(plan, &names)] {
+        for needs in
+            [site.needs(plan, node), open_mpi::needs(plan, &names), mpich::needs(plan, &names), intel::needs(plan)]
+        {
             all.files.extend(needs.files);
             all.forced.extend(needs.forced);
             all.defaults.extend(needs.defaults);
             all.in_daemons.extend(needs.in_daemons);
         }
+
+        all.files.push((SSH, format!("#!/bin/sh\nexec {} ssh \"$@\"\n", directory.join(AGENT).display()), 0o700));
 
         let mut guard = vec![format!("name {}", names[node])];
         guard.push(format!("contained UCX_TLS={}", ALL_TRANSPORTS.to_string_lossy()));
@@ -122,6 +127,7 @@ fn environment(plan: &Plan, settings: &Settings, mpirun: &Path, needs: &Needs) -
     };
     let preloads = PRELOADS.map(|name| plan.private_directory.join(name));
     extend("PATH", mpirun.parent().map(Path::as_os_str), &[&own_path]);
+    extend("PATH", Some(plan.private_directory.join(secmpi_sandbox::PROGRAMS).as_os_str()), &[]);
     extend("LD_PRELOAD", None, &preloads.each_ref().map(|path| path.as_os_str()));
     // AddressSanitizer would refuse to run behind a preload.
     extend("ASAN_OPTIONS", Some("verify_asan_link_order=0".as_ref()), &[]);

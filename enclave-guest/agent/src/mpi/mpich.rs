@@ -4,7 +4,7 @@ use secmpi_proto::plan::Plan;
 
 use super::needs::{AGENT, Needs};
 
-const HOSTFILE: &str = "hydra-hosts";
+pub(super) const HOSTFILE: &str = "hydra-hosts";
 /// Hydra takes a program without arguments as its remote shell. Under `-launcher ssh` it passes `-x` first.
 const RSH: &str = "rsh";
 

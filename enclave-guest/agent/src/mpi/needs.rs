@@ -2,6 +2,8 @@
 
 /// The agent's own program, in the job's private directory.
 pub(crate) const AGENT: &str = "secmpi-agent";
+/// The job's `ssh`, likewise.
+pub(super) const SSH: &str = "bin/ssh";
 
 #[derive(Default)]
 pub(super) struct Needs {
