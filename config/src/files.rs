@@ -8,17 +8,36 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use tempfile::NamedTempFile;
 
-/// Room for a bundle of 30,000 chips' certificates.
+/// The most bytes of evidence or of certificates. It is room for a bundle of 30,000 chips' certificates.
 const MAX_FILE: u64 = 64 << 20;
+/// The most bytes of a policy or another text. A parser of TOML needs up to a hundred times as much memory.
+pub(crate) const MAX_TEXT: u64 = 4 << 20;
 
-/// Reads a whole file, unless it is larger than any that secmpi needs.
+/// Reads a whole file of evidence or certificates.
 pub fn read(path: &Path) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut bytes));
-    match read.map_err(|cause| Error::file(path, cause))? as u64 {
-        ..=MAX_FILE => Ok(bytes),
-        _ => Err(Error::file(path, format_args!("the file is larger than the limit of {} MiB", MAX_FILE >> 20))),
+    read_at_most(path, MAX_FILE)
+}
+
+/// Reads a whole file, or refuses it for having more than `limit` bytes. A device or a pipe is read only that far.
+pub fn read_at_most(path: &Path, limit: u64) -> Result<Vec<u8>> {
+    let unreadable = |cause| Error::file(path, cause);
+    let file = File::open(path).map_err(unreadable)?;
+    let stated_size = file.metadata().map_err(unreadable)?.len();
+    if stated_size > limit {
+        return Err(Error::file(path, too_large(limit)));
     }
+    // With room for all of it, a secret leaves no copy in a buffer that it has outgrown.
+    let mut bytes = Vec::with_capacity(stated_size as usize + 1);
+    file.take(limit + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+    if bytes.len() as u64 > limit {
+        return Err(Error::file(path, too_large(limit)));
+    }
+    Ok(bytes)
+}
+
+pub(crate) fn too_large(limit: u64) -> String {
+    let size = if limit >= 1 << 20 { format!("{} MiB", limit >> 20) } else { format!("{} KiB", limit >> 10) };
+    format!("the file is larger than the limit of {size}")
 }
 
 /// Reads UTF-8, or what a byte-order mark names, as Windows writes it. The flag says that some bytes were replaced.
@@ -35,7 +54,7 @@ pub fn text(bytes: &[u8]) -> Option<Cow<'_, str>> {
 
 /// Reads a text file of the user's.
 pub fn read_text(path: &Path) -> Result<String> {
-    text(&read(path)?).map(Cow::into_owned).ok_or_else(|| Error::file(path, "this is not UTF-8 text"))
+    text(&read_at_most(path, MAX_TEXT)?).map(Cow::into_owned).ok_or_else(|| Error::file(path, "this is not UTF-8 text"))
 }
 
 /// A file of mode 0600 beside `path` that holds `bytes`, ready to be renamed so that `path` is never half written.

@@ -1,7 +1,8 @@
 //! Versioned JSON files, written whole or not at all.
 
 use std::collections::HashSet;
-use std::io::{Read, Write};
+use std::fs::File;
+use std::io::{self, BufReader, Read, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -9,6 +10,9 @@ use serde::de::{Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tempfile::NamedTempFile;
+
+use crate::abridge::abridge;
+use crate::files::too_large;
 
 /// Above the evidence of the largest job.
 const MAX_SIZE: u64 = 1 << 30;
@@ -36,17 +40,19 @@ pub fn write(path: &Path, value: &impl Serialize) -> Result<()> {
     let written = file.write_all(text.as_bytes()).and_then(|()| file.as_file().sync_data());
     written.and_then(|()| Ok(file.persist(path)?)).with_context(|| format!("cannot write {}", path.display()))?;
     // Not every file system can sync a directory.
-    let _ = std::fs::File::open(directory_of(path)).and_then(|directory| directory.sync_all());
+    let _ = File::open(directory_of(path)).and_then(|directory| directory.sync_all());
     Ok(())
 }
 
 /// Reads a file whose `version` is `newest` or an older one.
 pub fn read(path: &Path, newest: u64) -> Result<Value> {
     let parse = || {
-        let mut text = Vec::new();
-        std::fs::File::open(path)?.take(MAX_SIZE).read_to_end(&mut text)?;
-        serde_json::from_slice::<UniqueKeys>(&text)?;
-        let value: Value = serde_json::from_slice(&text)?;
+        let file = File::open(path)?;
+        ensure!(file.metadata()?.len() <= MAX_SIZE, too_large(MAX_SIZE));
+        // The syntax is checked while the file is read, so that one that is not JSON is refused at its first bytes.
+        let mut recorder = Recorder { file, text: Vec::new() };
+        serde_json::from_reader::<_, UniqueKeys>(BufReader::new(&mut recorder))?;
+        let value: Value = serde_json::from_slice(&recorder.text)?;
         let version = value["version"].as_u64().filter(|&version| version > 0).context("it has no format version")?;
         ensure!(
             version <= newest,
@@ -55,6 +61,23 @@ pub fn read(path: &Path, newest: u64) -> Result<Value> {
         Ok(value)
     };
     parse().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Keeps all that is read from a file, up to [`MAX_SIZE`].
+struct Recorder {
+    file: File,
+    text: Vec<u8>,
+}
+
+impl Read for Recorder {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.file.read(buffer)?;
+        if (self.text.len() + length) as u64 > MAX_SIZE {
+            return Err(io::Error::other(too_large(MAX_SIZE)));
+        }
+        self.text.extend_from_slice(&buffer[..length]);
+        Ok(length)
+    }
 }
 
 /// Any JSON in which no object repeats a key. Readers differ on which of two they take, and a signature covers one.
@@ -90,7 +113,7 @@ impl<'de> Visitor<'de> for UniqueKeys {
         let mut keys = HashSet::new();
         while let Some((key, Self)) = fields.next_entry::<String, Self>()? {
             if let Some(repeated) = keys.replace(key) {
-                return Err(A::Error::custom(format_args!("it has the key {repeated:?} twice")));
+                return Err(A::Error::custom(abridge(format_args!("it has the key {repeated:?} twice"))));
             }
         }
         Ok(self)

@@ -10,6 +10,7 @@ use zeroize::Zeroizing;
 
 const MAGIC: &str = "secmpi-secret-key";
 const VERSION: &str = "1";
+const MAX_KEY_FILE: u64 = 4 << 10;
 
 /// The key that owns this user's jobs and nodes, made on first use.
 pub fn owner_key() -> Result<SigningKey> {
@@ -25,7 +26,7 @@ pub fn load_or_create_key(path: &Path) -> Result<SigningKey> {
     if mode & 0o077 != 0 {
         return Err(Error::file(path, "other users have access to this secret key; run `chmod 600` on it"));
     }
-    let bytes = Zeroizing::new(std::fs::read(path).map_err(|cause| Error::file(path, cause))?);
+    let bytes = Zeroizing::new(files::read_at_most(path, MAX_KEY_FILE)?);
     let words: Vec<&str> = str::from_utf8(&bytes).unwrap_or_default().split_whitespace().collect();
     let mut seed = Zeroizing::new([0; 32]);
     match words[..] {

@@ -3,13 +3,21 @@
 use serde::de::DeserializeOwned;
 use toml::Value;
 
+use crate::files::MAX_TEXT;
+
 /// The most characters of a line that an error shows.
 const MAX_QUOTE: usize = 200;
+/// Each table costs the parser about 2 KiB, and two bytes of text can open one.
+const MAX_TABLE_MARKS: usize = 250_000;
 
 #[derive(Debug, thiserror::Error)]
 pub enum VersionedError {
     #[error("{0}")]
     Syntax(String),
+    #[error("it is larger than the limit of {} MiB", MAX_TEXT >> 20)]
+    TooLarge,
+    #[error("it has more than {MAX_TABLE_MARKS} dots and opening brackets, which is the limit")]
+    TooManyTables,
     #[error("its version is in quotes; write `version = {0}`")]
     Quoted(u32),
     #[error("it must begin with `version = {0}`")]
@@ -37,6 +45,13 @@ impl From<toml::de::Error> for VersionedError {
 
 /// Checks the version first, since a newer file may have keys that are unknown here.
 pub fn versioned_toml<T: DeserializeOwned>(text: &str, known: u32) -> Result<T, VersionedError> {
+    // Not every text comes from a file of its own: a receipt holds a policy.
+    if text.len() as u64 > MAX_TEXT {
+        return Err(VersionedError::TooLarge);
+    }
+    if text.matches(['.', '[', '{']).count() > MAX_TABLE_MARKS {
+        return Err(VersionedError::TooManyTables);
+    }
     match text.parse::<toml::Table>()?.get("version") {
         Some(&Value::Integer(found)) if found == i64::from(known) => Ok(toml::from_str(text)?),
         Some(&Value::Integer(found)) => Err(VersionedError::Other { found, known }),

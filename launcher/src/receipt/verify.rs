@@ -67,7 +67,8 @@ pub(crate) fn run(Command::Verify { file, owner, policy, files }: Command) -> Re
     let owner = owner.map_or_else(|| secmpi_config::owner_key().map(|key| key.public()), Ok)?;
     let further = policy.as_deref().map(Policy::load).transpose()?;
     let invalid = || format!("{} is not valid", file.display());
-    let Receipt { version, admission, outcome, staged_in, staged_out } = open(value, owner).with_context(invalid)?;
+    let Receipt { version, admission, outcome, staged_in, staged_out } =
+        open(value, owner).map_err(abridged).with_context(invalid)?;
     let rules = Rules::of_format(version);
     appraise(&admission, rules, further.as_ref()).with_context(invalid)?;
     files.as_deref().map(|directory| check_results(&staged_out, directory)).transpose()?;
@@ -108,6 +109,11 @@ pub(crate) fn run(Command::Verify { file, owner, policy, files }: Command) -> Re
     lines.extend(outcome.failure.iter().chain(&outcome.faults).map(|what| format!("failed: {what}")));
     lines.iter().try_for_each(|line| print(line))?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// An error about a malformed field quotes that field, however long it is.
+fn abridged(error: anyhow::Error) -> anyhow::Error {
+    anyhow::Error::msg(secmpi_config::abridge(format_args!("{error:#}")))
 }
 
 fn check_results(files: &[File], directory: &Path) -> Result<()> {
