@@ -86,6 +86,7 @@ pub enum Check {
     Assurance,
     AliasCheck,
     Paravisor,
+    Attributes,
 }
 
 impl Check {

@@ -29,6 +29,7 @@ pub use collect::attester::{Attester, check_host_data};
 pub use collect::hafnium::{HafniumAttester, HafniumBoot};
 pub use error::{Check, Error, Refusal, Result};
 pub use evidence::{MAX_MESSAGE, Request, Response};
+pub use pcr::pcrs_of_every_image;
 pub use policy::bulletins::Floor;
 pub use policy::draft::Draft;
 pub use policy::image::{Covers, GUEST_FIRMWARE, Image, TdxImage};
@@ -39,6 +40,7 @@ pub use service::{
     admission::Step,
     audit::{AuditSummary, check_audit_log},
     bundle::Bundle,
+    capture::Capture,
     fetch::fetch_report,
     mandate::Mandate,
     saved::{Finding, Saved, inspection::Inspection, quote::SavedQuote},

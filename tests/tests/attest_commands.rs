@@ -138,6 +138,17 @@ fn a_policy_is_drafted_from_all_the_hosts_of_a_list_or_none() {
 }
 
 #[test]
+fn a_policy_drafted_from_an_image_alone_is_for_sev_snp() {
+    let sandbox = Sandbox::new();
+    sandbox.script("measure", "echo \"# $*\"");
+    let install = "install -D $(command -v secmpi) own/bin/secmpi; install -D measure own/libexec/secmpi/secmpi-image";
+    sandbox.command("sh").args(["-ec", install]).run().succeeds();
+    let init = |words: &str| sandbox.command(sandbox.path("own/bin/secmpi")).words("policy init").words(words).run();
+    init("--image image").succeeds().prints("--vcpus 1,2,4,8,").says("-- --vcpus N");
+    init("--image image -- --vcpus 12").succeeds().prints("image --vcpus 12");
+}
+
+#[test]
 fn the_shipped_policies_are_valid_and_a_typing_error_is_not() {
     let sandbox = Sandbox::new();
     for level in ["confidential", "simulated", "unattested"] {

@@ -1,11 +1,16 @@
 //! `secmpi cloud` against stand-ins for the clouds' commands, in a network that reaches nothing else.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::process::Command;
 
+use secmpi_attest::pcrs_of_every_image;
 use secmpi_attest::synthetic::nitro::{self, Aws};
-use secmpi_attest::synthetic::{VENDORS_VARIABLE, save};
-use secmpi_tests::{Job, Lab, Outcome, Run, Sandbox, repository, skip, which};
+use secmpi_attest::synthetic::vtpm::{AzureHost, Google, Vtpm};
+use secmpi_attest::synthetic::{Maker, STAND_INS_VARIABLE, save};
+use secmpi_tests::{Job, Lab, Outcome, Run, Sandbox, built, repository, skip, which};
+use secmpi_wire::PublicKey;
+use serde_json::{Value, json};
 
 const PROVIDERS: [&str; 3] =
     ["gcp --zone us-central1-a", "azure --location westeurope", "aws --region us-east-2 --bucket mine"];
@@ -13,53 +18,93 @@ const DOWN: &str = "cloud down --cluster lab";
 /// What another cluster has made.
 const OTHERS: [&str; 4] = ["group", "image", "images", "instances"];
 
+/// PCR 2 in the real quote of a host of Azure's whose firmware measures its own drivers.
+const AZURE_DRIVERS: &str = "31bab2da1c9a8a6059eac59a4b7e5dec065190a834fce18beb34bf5ccd3e3443";
+
+/// Three clouds' commands, and two nodes that can answer as any of those clouds' VMs do.
 struct Sky {
     agents: Vec<Job>,
     addresses: String,
     lab: Lab,
+    owners: [PublicKey; 1],
+    aws: Aws,
+    google: Google,
+    amd: Maker,
+}
+
+/// What `secmpi image measure` would predict, given the values of the PCRs that depend on the image.
+fn predicted<const N: usize>(kernel: [u8; N], initrd: [u8; N]) -> BTreeMap<u8, String> {
+    let pcrs = pcrs_of_every_image().into_iter().chain([(4, kernel), (9, initrd)]);
+    pcrs.map(|(index, value)| (index, hex::encode(value))).collect()
 }
 
 impl Sky {
-    /// Two nodes, whose agents answer as NitroTPM's instances do.
     fn new() -> Self {
-        let (lab, aws) = (Lab::new(Sandbox::synthetic(), 2), Aws::default());
+        let lab = Lab::new(Sandbox::synthetic(), 2);
         let sandbox = &lab.sandbox;
         let owner = sandbox.secmpi("attest key").run().succeeds().stdout.trim().to_owned();
-        sandbox.write("stand-in", fs::read(repository("tests/cloud/stand-in")).unwrap());
-        let pcrs = |size| format!(r#"{{"4": "{}", "9": "{}"}}"#, "04".repeat(size), "09".repeat(size));
-        let measured = format!(r#"{{"pcrs": {}, "nitro_pcrs": {}, "owners": ["{owner}"]}}"#, pcrs(32), pcrs(48));
+        let owners = [owner.parse().unwrap()];
+        let (aws, google, amd) = (Aws::default(), Google::default(), Maker::new(false));
+        sandbox.write("vendors.pem", aws.root() + &google.root());
+        sandbox.write("amd.pem", amd.roots());
+
+        let booted = google.vm("my-project", &owners);
+        let measured = json!({
+            "pcrs": predicted(booted.pcr(4), booted.pcr(9)),
+            "nitro_pcrs": predicted([4; 48], [9; 48]),
+            "owners": owners,
+        });
         sandbox.script("measure", &format!("echo '{measured}'"));
+        sandbox.write("probe", fs::read(built("libexec/secmpi/secmpi-probe")).unwrap());
+        sandbox.write("stand-in", fs::read(repository("tests/cloud/stand-in")).unwrap());
         let script = format!(
-            "mkdir -p cloud image own/bin own/libexec/secmpi; echo disk >image/disk.img
-             cp \"$(command -v secmpi)\" own/bin; cp measure own/libexec/secmpi/secmpi-image
+            r#"mkdir -p cloud image own/bin own/libexec/secmpi; echo disk >image/disk.img
+             bin=$(dirname "$(command -v secmpi)")
+             cp "$bin/secmpi" own/bin; cp measure own/libexec/secmpi/secmpi-image
+             cp probe own/libexec/secmpi/secmpi-probe; chmod +x own/libexec/secmpi/secmpi-probe
+             for part in bin/secmpi-agent lib; do ln -s "$bin/../$part" own/$part; done
              for tool in gcloud az aws qemu-img; do install stand-in own/bin/$tool; done
-             for kind in {}; do touch cloud/$kind.secmpi0123456789ab; done",
+             for kind in {}; do touch cloud/$kind.secmpi0123456789ab; done"#,
             OTHERS.join(" ")
         );
         sandbox.command("sh").args(["-ec", &script]).run().succeeds();
-        sandbox.write("root.pem", aws.root());
         let agent = |node| {
-            save(
-                &aws.instance(&format!("i-0{node}"), &[owner.parse().unwrap()]),
-                &sandbox.path(&format!("guest{node}")),
-            )
-            .unwrap();
-            lab.serve(
-                node,
-                7420,
-                &format!("{}=guest{node} secmpi-agent serve --at-boot --owner {owner}", nitro::VARIABLE),
-            )
+            let serve = format!("{}=guest{node} secmpi-agent serve --at-boot --owner {owner}", nitro::VARIABLE);
+            lab.serve(node, 7420, &serve)
         };
+        let agents = (0..2).map(agent).collect();
         let addresses =
             lab.admin(0, "for node in node0 node1; do getent ahostsv4 $node | awk '{ print $1; exit }'; done").stdout;
-        Self { agents: (0..2).map(agent).collect(), addresses, lab }
+        Self { agents, addresses, lab, owners, aws, google, amd }
+    }
+
+    fn set_vtpm(&self, node: usize, vtpm: &Vtpm) {
+        save(vtpm, &self.lab.sandbox.path(&format!("guest{node}"))).unwrap();
+    }
+
+    /// Has both nodes answer as sound VMs of this cloud. On Azure, their hosts have different firmware.
+    fn boot_on(&self, provider: &str) {
+        for node in 0..2 {
+            if provider.starts_with("aws") {
+                let instance = self.aws.instance(&format!("i-0{node}"), &self.owners);
+                save(&instance, &self.lab.sandbox.path(&format!("guest{node}"))).unwrap();
+            } else if provider.starts_with("gcp") {
+                self.set_vtpm(node, &self.google.vm("my-project", &self.owners));
+            } else {
+                let mut vtpm = Vtpm::on_azure(&self.amd, AzureHost::PatchedGenoa, &self.owners);
+                if node == 1 {
+                    vtpm.set_pcr(2, hex::FromHex::from_hex(AZURE_DRIVERS).unwrap());
+                }
+                self.set_vtpm(node, &vtpm);
+            }
+        }
     }
 
     fn secmpi(&self, words: &str) -> Command {
         let (sandbox, mut command) = (&self.lab.sandbox, self.lab.command(0, "own/bin/secmpi"));
         let _ = fs::rename(sandbox.path("calls"), sandbox.path("earlier-calls"));
         command.env("PATH", format!("{}:/usr/bin:/bin", sandbox.path("own/bin").display()));
-        command.env("ADDRESSES", &self.addresses).env(VENDORS_VARIABLE, "root.pem").words(words);
+        command.env("ADDRESSES", &self.addresses).env(STAND_INS_VARIABLE, ".").words(words);
         command
     }
 
@@ -81,6 +126,14 @@ impl Sky {
     }
 
     #[track_caller]
+    fn assert_consoles_saved(&self) {
+        for node in ["node0", "node1"] {
+            assert!(self.read(&format!("lab/consoles/{node}.log")).starts_with("booting"));
+        }
+        fs::remove_dir_all(self.lab.sandbox.path("lab/consoles")).unwrap();
+    }
+
+    #[track_caller]
     fn assert_empty(&self, after: &Outcome) {
         let is_recorded = self.lab.sandbox.path("lab/cloud.json").exists();
         after.check(self.things() == OTHERS && !is_recorded, &format!("nothing of its own, not {:?}", self.things()));
@@ -94,22 +147,16 @@ fn each_cloud_gets_a_cluster_with_its_policy_and_loses_just_that() {
         [("measured", "\"my-project\""), ("confidential", "any_signed_paravisor = true"), ("measured", "\"i-01\"")];
     for (provider, (level, words)) in PROVIDERS.into_iter().zip(expected) {
         sky.assert_empty(sky.up(provider).arg("--dry-run").run().succeeds().prints("203.0.113.7/32"));
-        sky.up(provider).run().succeeds().says("2 nodes up");
-        sky.secmpi("policy check lab/policy.toml").run().succeeds().prints(level).lacks("warning");
+        sky.boot_on(provider);
+        sky.up(provider).run().succeeds().says(&format!("2 nodes up, at the level {level}"));
+        let mut check = sky.secmpi("policy check lab/policy.toml");
+        check.env_remove(STAND_INS_VARIABLE).run().succeeds().prints(level).lacks("warning");
         assert!(sky.read("lab/policy.toml").contains(words) && sky.read("lab/cluster.toml").contains("node1"));
         sky.up(provider).run().fails().says("holds a cluster");
         sky.secmpi(DOWN).arg("--dry-run").run().succeeds().prints("delete");
         assert_ne!(sky.things(), OTHERS);
         if provider.starts_with("aws") {
-            sky.lab
-                .sandbox
-                .write("job.toml", format!("synthetic_vendors = ['root.pem']\n{}", sky.read("lab/policy.toml")));
-            sky.lab
-                .command(0, "secmpi")
-                .words("run --cluster lab --policy job.toml true")
-                .run()
-                .succeeds()
-                .says("level measured");
+            sky.secmpi("run --cluster lab true").run().succeeds().says("level measured");
             sky.secmpi(DOWN).env("ACCOUNT", "999").run().fails().says("account 999");
         }
         sky.assert_empty(sky.secmpi(DOWN).run().succeeds());
@@ -121,6 +168,7 @@ fn each_cloud_gets_a_cluster_with_its_policy_and_loses_just_that() {
 fn whichever_call_fails_nothing_is_left_and_the_command_can_be_repeated() {
     let sky = Sky::new();
     for provider in PROVIDERS {
+        sky.boot_on(provider);
         for step in 1.. {
             let outcome = sky.up(provider).env("FAIL_AT", step.to_string()).run();
             if sky.read("calls").lines().count() < step {
@@ -145,8 +193,62 @@ fn a_failed_boot_shows_its_console() {
     sky.agents.pop();
     for provider in PROVIDERS {
         sky.assert_empty(sky.up(provider).words("--wait 0").run().fails().says("no disk found").lacks("\x1b"));
-        assert!(sky.read("lab/console.log").starts_with("booting"));
+        sky.assert_consoles_saved();
     }
+}
+
+#[test]
+fn a_refused_node_is_named_with_its_check_and_its_evidence_outlasts_the_cluster() {
+    let sky = Sky::new();
+    let mut with_a_driver = Vtpm::on_azure(&sky.amd, AzureHost::PatchedGenoa, &sky.owners);
+    with_a_driver.set_pcr(2, [2; 32]);
+    for (provider, vtpm, refusal) in [
+        (PROVIDERS[0], sky.google.vm("another-project", &sky.owners), "the chip check failed"),
+        (PROVIDERS[1], with_a_driver, "the pcr check failed: found PCR 2 = 0202"),
+        (PROVIDERS[1], Vtpm::on_azure(&sky.amd, AzureHost::SampledMilan, &sky.owners), "found snp version 24"),
+    ] {
+        sky.boot_on(provider);
+        sky.set_vtpm(1, &vtpm);
+        sky.assert_empty(sky.up(provider).run().fails().says("node1").says(refusal).says("lab/report.json"));
+        sky.assert_consoles_saved();
+        let replay = sky.secmpi("attest verify --replay lab/report.json").run();
+        replay.fails().prints("node0: accepted").prints("node1: refused").prints(refusal);
+    }
+
+    // The manual's way to accept older firmware knowingly.
+    sky.up(PROVIDERS[1]).arg("--keep").run().fails().says("costs money until");
+    let policy = sky.read("lab/policy.toml");
+    let older = [("snp = 29", "snp = 24"), ("microcode = 222", "microcode = 219"), ("0b10010", "0")];
+    sky.lab.sandbox.write("lab/policy.toml", older.iter().fold(policy, |text, (from, to)| text.replace(from, to)));
+    sky.secmpi("attest verify --replay lab/report.json --policy lab/policy.toml").run().succeeds();
+    sky.secmpi("run --cluster lab true").run().succeeds().says("level confidential");
+    sky.assert_empty(sky.secmpi(DOWN).run().succeeds());
+}
+
+#[test]
+fn a_cluster_whose_first_job_fails_is_deleted() {
+    let sky = Sky::new();
+    sky.boot_on(PROVIDERS[2]);
+    sky.lab.sandbox.script("own/libexec/secmpi/secmpi-probe", "exit 1");
+    sky.assert_empty(sky.up(PROVIDERS[2]).run().fails().says("MPI did not start"));
+    let report: Value = serde_json::from_str(&sky.read("lab/report.json")).unwrap();
+    assert!(report["nodes"][1]["verdict"].as_str().unwrap().starts_with("accepted as measured"), "{report}");
+}
+
+#[test]
+fn a_dry_run_needs_no_account_and_shows_the_policy_and_its_level() {
+    let sky = Sky::new();
+    for (provider, level) in PROVIDERS.into_iter().zip(["measured", "confidential", "measured"]) {
+        let logged_out = sky.up(provider).arg("--dry-run").env("LOGGED_OUT", "1").run();
+        logged_out.succeeds().says("are not checked").prints("203.0.113.7/32").prints("pcrs.4 = ");
+        sky.assert_empty(logged_out.prints(&format!("give the level {level}")));
+        assert_eq!(sky.read("calls").lines().count(), 1, "only the login is asked about");
+        let mut without_tools = sky.lab.command(0, "env");
+        without_tools.words("PATH=/nonexistent own/bin/secmpi cloud up --dry-run --image image --cluster lab");
+        let without_the_command = without_tools.words(&format!("--allow 203.0.113.7 --provider {provider}")).run();
+        without_the_command.succeeds().says("install it").prints(&format!("give the level {level}"));
+    }
+    sky.up("azure --location a --nodes 4 --dry-run").run().fails().says("has 6 left");
 }
 
 #[test]
@@ -157,6 +259,7 @@ fn bad_input_is_refused_before_anything_is_made() {
         ("gcp --zone file:///etc/passwd", "use letters"),
         ("gcp --zone a --machine e2-small", "only Google's N2D"),
         ("gcp --zone a --project 1234", "by its ID"),
+        ("azure --location a --nodes 4", "need 8 vCPUs, and your quota for standardDCasv6Family in a has 6 left"),
         ("azure --location a --machine Standard_D2s_v5", "cannot have Standard_D2s_v5"),
     ] {
         sky.assert_empty(sky.up(provider).run().fails().says(cause));

@@ -15,6 +15,29 @@ fn without_arguments_it_checks_this_machine() {
 }
 
 #[test]
+fn its_report_holds_findings_evidence_and_a_benchmark_but_no_key_and_can_be_replayed() {
+    let sandbox = Sandbox::unprivileged();
+    sandbox.secmpi("doctor --report absent/report.json").run().fails().says("there is no directory absent");
+    sandbox.secmpi("doctor --report report.json").run().succeeds().prints("ok   benchmark").prints("Linux ");
+    let text = std::fs::read_to_string(sandbox.path("report.json")).unwrap();
+    let secret = std::fs::read_to_string(sandbox.home().join(".config/secmpi/owner.key")).unwrap();
+    assert!(!text.contains(secret.split_whitespace().last().unwrap()));
+    assert!(text.contains("Open MPI v") && text.contains("MB/s") && text.contains(r#""verdict": "ok""#), "{text}");
+
+    let replay = |words: &str| sandbox.secmpi(&format!("attest verify --replay {words}")).run();
+    replay("report.json").succeeds().prints("node1: accepted as simulated").prints("freshness, activation");
+    replay("report.json --policy confidential").fails().prints("node0: refused").says("2 of 2 nodes");
+    replay("report.json --at 2026-01-01").fails().says("cannot be used with");
+
+    // A replay rests on the evidence, not on the verdict that the file states.
+    let mut report: serde_json::Value = serde_json::from_str(&text).unwrap();
+    report["nodes"][1]["evidence"]["case"]["evidence"]["tpm"]["pcrs"][4] = "04".repeat(32).into();
+    sandbox.write("altered.json", report.to_string());
+    replay("altered.json").fails().prints("node0: accepted").prints("node1: refused: the pcr check failed");
+    sandbox.assert_nothing_left();
+}
+
+#[test]
 fn it_checks_another_open_mpi() {
     let Some(mpi) = Mpi::version_5() else { return };
     Sandbox::new().secmpi("doctor --mpirun").arg(mpi.tool("mpirun")).run().succeeds().prints("Open MPI v5");

@@ -1,9 +1,10 @@
 //! SNP reports from the kernel: configfs-tsm (Linux 6.7 and later), or else `/dev/sev-guest`.
 
-use crate::bytes::{Bytes, Reader};
+use crate::bytes::Bytes;
 use crate::collect::device::{Collected, SnpDevice};
 use crate::collect::tsm::{self, Entry};
 use crate::evidence::SnpEvidence;
+use crate::verify::snp::table::table_entries;
 use std::io;
 use std::path::Path;
 
@@ -33,18 +34,6 @@ fn request(entry: &impl Entry, data: &[u8; 64]) -> io::Result<SnpEvidence> {
     let inputs = [("privlevel", level.as_bytes()), ("inblob", data)];
     let [report, table] = tsm::exchange(entry, "sev_guest", &inputs, ["outblob", "auxblob"])?;
     Ok(SnpEvidence { report: Bytes(report), host_table: table_entries(&table) })
-}
-
-/// The blobs of the host's certificate table (GHCB specification, 4.1.8.1), up to the first bad entry.
-///
-/// Their GUIDs are passed over, since the verifier tells certificates apart by what AMD signed in them.
-fn table_entries(table: &[u8]) -> Vec<Bytes> {
-    let mut reader = Reader::new("certificate table", table);
-    let next = || {
-        let (guid, offset, length) = (reader.array::<16>().ok()?, reader.u32_le().ok()?, reader.u32_le().ok()?);
-        table.get(offset as usize..)?.get(..length as usize).filter(|_| guid != [0; 16]).map(Bytes::from)
-    };
-    std::iter::from_fn(next).take(crate::evidence::MAX_HOST_TABLE).collect()
 }
 
 struct GuestDevice;

@@ -15,7 +15,7 @@ const PROCESSORS: [(&str, [u8; 3], u8, u8, u64); 7] = [
     ("Genoa-X", [0x19, 0x11, 2], 28, 81, 0b10),
     ("Bergamo and Siena", [0x19, 0xa0, 2], 28, 27, 0b10),
     ("Turin", [0x1a, 0x02, 1], 5, 81, 0b01),
-    ("Turin Dense", [0x1a, 0x10, 0], 5, 78, 0b01),
+    ("Turin Dense", [0x1a, 0x11, 0], 5, 78, 0b01),
 ];
 
 /// The lowest firmware of one processor, or without a CPUID of a whole product.
@@ -45,5 +45,22 @@ impl Floor {
     /// The highest floor that both reach.
     pub(super) fn lowest(self, other: Self) -> Self {
         Self { tcb: self.tcb.lowest(other.tcb), mitigations: self.mitigations & other.mitigations, ..self }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The signatures are those that the shipped processors give in EAX of CPUID's leaf 1.
+    #[test]
+    fn each_processor_has_the_cpuid_of_the_part_that_shipped() {
+        let signatures: [u32; 7] = [0xa00f11, 0xa00f12, 0xa10f11, 0xa10f12, 0xaa0f02, 0xb00f21, 0xb10f10];
+        for ((name, cpu, ..), signature) in PROCESSORS.into_iter().zip(signatures) {
+            let family = (signature >> 20) + (signature >> 8 & 0xf);
+            let model = (signature >> 12 & 0xf0) | (signature >> 4 & 0xf);
+            let stepping = signature & 0xf;
+            assert_eq!(cpu.map(u32::from), [family, model, stepping], "{name}");
+        }
     }
 }

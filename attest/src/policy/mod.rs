@@ -2,6 +2,7 @@
 
 mod advice;
 pub(crate) mod bulletins;
+mod cloud_drafts;
 pub(crate) mod clouds;
 pub(crate) mod draft;
 mod first_release;

@@ -10,16 +10,19 @@ use crate::policy::sections::{Deny, HafniumRules, SnpRules, TpmRules, check_key_
 use crate::policy::tdx::TdxRules;
 use crate::session::sha256;
 use crate::x509::Certificate;
-use secmpi_config::files;
-use secmpi_config::versioned_toml;
+use secmpi_config::{abridge, files, versioned_toml};
 use secmpi_wire::{Assurance, PublicKey};
 use serde::de::IntoDeserializer;
 use serde::{Deserialize, Deserializer, Serialize};
+use std::collections::HashSet;
 use std::path::Path;
 use std::time::Duration;
 
 pub(super) const VERSION: u32 = 1;
 const DEFAULT_REATTEST_SECONDS: u32 = 300;
+/// Names a directory with `amd.pem` and `vendors.pem`, whose roots every policy file then trusts.
+#[cfg(feature = "synthetic")]
+pub const STAND_INS_VARIABLE: &str = "SECMPI_SYNTHETIC_STAND_INS";
 
 /// A policy that has been checked and needs no other file to appraise evidence.
 #[derive(Clone, Debug)]
@@ -75,12 +78,29 @@ impl Policy {
             let both = format!("this names both a file and a shipped policy: write ./{level}, or rename the file");
             return if path.is_file() { Err(Error::file(path, both)) } else { Ok(Self::builtin(level)) };
         }
-        Self::read(&files::read_text(path)?, path.parent()).map_err(|cause| Error::file(path, cause))
+        let policy = Self::read(&files::read_text(path)?, path.parent());
+        let policy = policy.map_err(|cause| Error::file(path, abridge(cause)))?;
+        #[cfg(feature = "synthetic")]
+        let policy = policy.trusting_stand_ins()?;
+        Ok(policy)
+    }
+
+    /// Where a test asks for it, takes its stand-ins for the vendors, and so asks none of their key services.
+    #[cfg(feature = "synthetic")]
+    fn trusting_stand_ins(mut self) -> Result<Self> {
+        let Some(directory) = std::env::var_os(STAND_INS_VARIABLE) else { return Ok(self) };
+        let read = |name| files::read(&Path::new(&directory).join(name));
+        self.0.synthetic_vendors.add(&read("vendors.pem")?).map_err(Error::Input)?;
+        self.0.snp.synthetic_roots.add(&read("amd.pem")?).map_err(Error::Input)?;
+        self.0.snp.key_service = None;
+        self.0.tdx.key_service = None;
+        self.0.google.key_service = None;
+        Ok(self)
     }
 
     /// Reads a policy that holds its certificates in line, as [`Self::to_toml`] writes it. No file is opened.
     pub fn parse(text: &str) -> Result<Self> {
-        Self::read(text, None).map_err(|cause| Error::Input(format!("invalid policy: {cause}")))
+        Self::read(text, None).map_err(|cause| Error::Input(format!("invalid policy: {}", abridge(cause))))
     }
 
     /// The shipped policy for a level. Those above `simulated` list no image, and so admit no node.
@@ -181,8 +201,9 @@ impl Rules {
         if self.azure.id_keys == Allowed::Any && self.images.iter().any(|image| image.any_signed_paravisor) {
             return Err("any_signed_paravisor with azure.id_keys = \"any\" would take any guest for a paravisor".into());
         }
-        for (index, image) in self.images.iter().enumerate() {
-            if self.images[..index].iter().any(|earlier| earlier.name == image.name) {
+        let mut names = HashSet::new();
+        for image in &self.images {
+            if !names.insert(&image.name) {
                 return Err(format!("two images are named {:?}; give each its own name", image.name));
             }
         }

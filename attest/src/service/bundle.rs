@@ -104,12 +104,12 @@ impl Bundle {
 }
 
 fn add_report(pool: &mut Pool, vendor: &Vendor, file: &Path, all_rules: &Rules, at: Time) -> Result<()> {
-    let report = match read_report(file)? {
-        Signed::Snp { report, .. } => report,
+    let evidence = match read_report(file)? {
+        Signed::Snp { report, host_table, .. } => SnpEvidence { report, host_table },
         Signed::Tdx(quote) => return vendor.intel_collateral(&quote, all_rules, at).map(|set| pool.intel.push(set)),
         Signed::Nitro(_) => return Err(Error::Input("a NitroTPM document holds all that it needs".into())),
     };
-    let (rules, evidence) = (&all_rules.snp, SnpEvidence { report, host_table: Vec::new() });
+    let rules = &all_rules.snp;
     let collateral = vendor.collateral(&evidence, rules, at)?;
     let genuine = Genuine::verify(&evidence.report, &collateral, rules, at)?;
     let crls = collateral.crls.iter().map(|der| Crl::parse(der)).collect::<Result<_, _>>()?;

@@ -4,6 +4,7 @@ pub(crate) mod admission;
 pub(crate) mod audit;
 mod backend;
 pub(crate) mod bundle;
+pub(crate) mod capture;
 mod client;
 pub(crate) mod fetch;
 mod limits;

@@ -47,6 +47,7 @@ impl Authority {
     pub fn certify(&self, name: &str, extension: Option<rcgen::CustomExtension>) -> Signer {
         let (mut params, key) = (named(name), KeyPair::generate_for(self.1).expect("a key"));
         (params.is_ca, params.serial_number) = (IsCa::ExplicitNoCa, Some(7.into()));
+        params.key_usages = vec![rcgen::KeyUsagePurpose::DigitalSignature];
         params.custom_extensions.extend(extension);
         let certificate = params.signed_by(&key, &self.0).expect("a certificate");
         Signer { certificate: certificate.der()[..].into(), key: Bytes(key.serialize_der()) }

@@ -2,13 +2,16 @@
 
 pub(crate) mod authority;
 pub(crate) mod der;
+pub mod fuzzing;
 pub mod nitro;
 mod snp;
 pub mod tdx;
+pub mod vtpm;
 
 use crate::bytes::Bytes;
 use crate::collect::device::{Collected, SnpDevice, TdxDevice, TpmDevice, Vouching};
 use crate::evidence::{Credential, SnpEvidence, TdxEvidence, TpmEvidence, Wanted};
+pub use crate::policy::rules::STAND_INS_VARIABLE;
 use crate::session::Start;
 #[cfg(test)]
 pub(crate) use der::{Issuer, in_days};
@@ -50,17 +53,20 @@ impl TdxDevice for Saved {
     }
 }
 
-/// A NitroTPM, which has measured its owners already.
+/// A NitroTPM or another cloud's vTPM, which has measured its owners already.
 impl TpmDevice for Saved {
     fn measure_owners(&self, _: &[u8; 32], _: Start) -> Collected<()> {
         Ok(())
     }
 
-    fn quote(&self, _: &[u8], _: Wanted) -> Collected<(TpmEvidence, Option<Vouching>)> {
-        Err("its TPM holds no endorsement certificate".into())
+    fn quote(&self, nonce: &[u8], _: Wanted) -> Collected<(TpmEvidence, Option<Vouching>)> {
+        self.read::<vtpm::Vtpm>().map_err(|_| "its TPM holds no endorsement certificate")?.quote(nonce)
     }
 
     fn document(&self, nonce: &[u8], key: &[u8]) -> Collected<Option<Bytes>> {
+        if self.read::<vtpm::Vtpm>().is_ok() {
+            return Ok(None);
+        }
         Ok(Some(self.read::<nitro::Instance>()?.document(nonce, key)))
     }
 

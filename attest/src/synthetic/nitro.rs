@@ -1,7 +1,7 @@
 //! A stand-in for AWS and its NitroTPMs.
 
 use crate::bytes::{Bytes, Hex};
-use crate::pcr::{OWNER_PCR, PCR_COUNT, extend_384};
+use crate::pcr::{OWNER_PCR, PCR_COUNT, extend_384, pcrs_of_every_image};
 use crate::session::{owners_digest, sha384};
 use crate::synthetic::authority::{Authority, Signer};
 use crate::time::Time;
@@ -12,7 +12,7 @@ use secmpi_wire::PublicKey;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-/// Names a file, which holds a saved [`Instance`], that an agent then takes for its TPM.
+/// Names a file, which holds a saved [`Instance`] or vTPM, that an agent then takes for its TPM.
 pub const VARIABLE: &str = "SECMPI_SYNTHETIC_NITRO";
 
 pub struct Aws(Authority);
@@ -44,6 +44,9 @@ impl Aws {
 
     pub fn instance(&self, id: &str, owners: &[PublicKey]) -> Instance {
         let mut pcrs: Vec<_> = (0..PCR_COUNT as u8).map(|index| Hex([index; 48])).collect();
+        for (index, value) in pcrs_of_every_image() {
+            pcrs[usize::from(index)] = Hex(value);
+        }
         pcrs[usize::from(OWNER_PCR)] = Hex(extend_384(&[0; 48], &sha384(&owners_digest(owners))));
         Instance { id: id.into(), pcrs, signer: self.0.certify(id, None), root: self.0.der() }
     }
@@ -64,9 +67,14 @@ impl Instance {
         };
         let mut encoded = Vec::new();
         coset::cbor::into_writer(&payload, &mut encoded).expect("CBOR");
+        self.sign(encoded)
+    }
+
+    /// A document with this payload, whatever it holds.
+    pub(super) fn sign(&self, payload: Vec<u8>) -> Bytes {
         let header = HeaderBuilder::new().algorithm(iana::Algorithm::ES384).build();
         let sign = |text: &[u8]| self.signer.sign(&ECDSA_P384_SHA384_FIXED_SIGNING, text);
-        let signed = CoseSign1Builder::new().protected(header).payload(encoded).create_signature(&[], sign);
+        let signed = CoseSign1Builder::new().protected(header).payload(payload).create_signature(&[], sign);
         Bytes(signed.build().to_vec().expect("CBOR"))
     }
 }

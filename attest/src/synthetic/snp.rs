@@ -41,9 +41,14 @@ impl Maker {
         Self { chips: Issuer::new("SEV-Synthetic", 2, full_size, Some(&root)), root }
     }
 
+    /// Its two certificates, in PEM.
+    pub fn roots(&self) -> String {
+        [&self.root, &self.chips].map(|issuer| x509::pem("CERTIFICATE", &issuer.certificate)).concat()
+    }
+
     /// A policy that takes this maker for AMD and admits its guests as they are made.
     pub fn policy(&self) -> String {
-        let roots = [&self.root, &self.chips].map(|issuer| x509::pem("CERTIFICATE", &issuer.certificate)).concat();
+        let roots = self.roots();
         let tcb = "bootloader = 3, tee = 1, snp = 20, microcode = 200";
         format!(
             "version = 1\nminimum = \"confidential\"\n\n[[image]]\nname = \"synthetic\"\nsnp_covers = \"kernel\"\n\

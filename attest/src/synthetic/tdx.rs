@@ -40,6 +40,8 @@ pub struct Intel {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Domain {
     pub(crate) version: u8,
+    /// Only a quote of version 5 can name one.
+    pub(crate) service_td: Option<Hex<48>>,
     body: Bytes,
     chip: Hex<16>,
     signer: Signer,
@@ -134,7 +136,8 @@ impl Intel {
         let extension = rcgen::CustomExtension::from_oid_content(&SGX_EXTENSION, extension);
         let signer = self.platforms.certify("Synthetic PCK", Some(extension));
         let chain = signer.pem() + &self.platforms.pem() + &self.root();
-        let mut domain = Domain { version: 4, body: Bytes(vec![0; 584]), chip: Hex(chip), signer, chain };
+        let mut domain =
+            Domain { version: 4, service_td: None, body: Bytes(vec![0; 584]), chip: Hex(chip), signer, chain };
         // SEPT_VE_DISABLE.
         domain.set(at::ATTRIBUTES, &(1u64 << 28).to_le_bytes());
         domain.set(at::MEASUREMENT, &MEASUREMENT);
@@ -162,7 +165,13 @@ impl TdxDevice for Domain {
         let typed = |kind: u16, bytes: &[u8]| [kind.to_le_bytes().to_vec(), sized(bytes)].concat();
         let header = [&[self.version, 0, 2, 0, 0x81, 0, 0, 0, 0, 0, 0, 0][..], &dcap_qvl::INTEL_QE_VENDOR_ID, &[0; 20]];
         let body = [&self.body[..at::REPORT_DATA], data].concat();
-        let signed = [header.concat(), if self.version == 4 { body } else { typed(2, &body) }].concat();
+        let body = match (self.version, self.service_td) {
+            (4, _) => body,
+            (_, None) => typed(2, &body),
+            // The body of TDX 1.5 also has the current versions of the TDX module.
+            (_, Some(digest)) => typed(3, &[&body[..], &[0; 16], &digest.0].concat()),
+        };
+        let signed = [header.concat(), body].concat();
 
         let key = Certificate::parse(&self.signer.certificate).expect("a certificate").key()[1..].to_vec();
         let enclave = [&[0; 320][..], &sha256(&[&key[..], &[0; 32]].concat()), &[0; 32]].concat();

@@ -15,7 +15,7 @@ pub fn set(name: &str) -> Option<Set> {
     if path.is_dir() { Some(Set(path)) } else { skip("../shared/evidence is absent") }
 }
 
-fn snp_sets() -> Option<Vec<Set>> {
+pub fn snp_sets() -> Option<Vec<Set>> {
     let paths = fs::read_dir(set("")?.0).unwrap().map(|entry| entry.unwrap().path());
     let sets: Vec<Set> = paths.filter(|path| path.join("report.bin").exists()).map(Set).collect();
     assert!(sets.len() >= 12);
@@ -27,16 +27,16 @@ pub fn date(text: &str) -> Time {
 }
 
 impl Set {
-    fn expected(&self) -> Value {
+    pub fn expected(&self) -> Value {
         serde_json::from_slice(&fs::read(self.0.join("expected.json")).unwrap()).unwrap()
     }
 
     /// The first second at which its certificate was valid.
-    fn valid(&self) -> Time {
+    pub fn valid(&self) -> Time {
         date(self.expected()["certs"]["vek"]["not_before"].as_str().unwrap())
     }
 
-    fn report(&self) -> Saved {
+    pub fn report(&self) -> Saved {
         let mut certificates = vec![self.0.join("vek.der"), self.0.join("../amd-roots/milan.crl")];
         if self.expected()["signing_key"] == "vlek" {
             certificates.push(self.0.join("../amd-roots/milan-asvk.pem"));
@@ -44,7 +44,7 @@ impl Set {
         Saved { report: Some(self.0.join("report.bin")), certificates, ..Saved::default() }
     }
 
-    fn quote(&self, certificate: Option<PathBuf>) -> Option<SavedQuote> {
+    pub fn quote(&self, certificate: Option<PathBuf>) -> Option<SavedQuote> {
         let path = |name| self.0.join(name);
         Some(SavedQuote {
             message: path("quote.msg"),
@@ -151,6 +151,25 @@ fn changing_any_one_byte_of_a_report_makes_it_fail() {
         let mut changed = report.clone();
         changed[offset] ^= 1 << (offset % 8);
         assert!(verify(&changed).is_err(), "byte {offset:#x}");
+    }
+}
+
+#[test]
+fn a_report_is_read_with_the_certificate_table_that_follows_it() {
+    let Some(set) = set("snp-genoa-oak") else { return };
+    let [report, vcek] = ["report.bin", "vek.der"].map(|name| fs::read(set.0.join(name)).unwrap());
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let inspect = |appended: &[u8], certificates: Vec<PathBuf>| {
+        fs::write(&file, [&report, appended].concat()).unwrap();
+        Saved { report: Some(file.path().into()), certificates, ..Saved::default() }.inspect(set.valid())
+    };
+    let vcek_guid = hex::decode("63da758de6644564adc5f4b93be8accd").unwrap();
+    let table = [&vcek_guid[..], &48u32.to_le_bytes(), &(vcek.len() as u32).to_le_bytes(), &[0; 24], &vcek].concat();
+    let alone = set.report().inspect(set.valid()).unwrap().to_string();
+    assert_eq!(inspect(&table, Vec::new()).unwrap().to_string(), alone);
+    assert_eq!(inspect(&[0; 4096], set.report().certificates).unwrap().to_string(), alone);
+    for damaged in [&table[..table.len() - 1], &[0], b"this is no table of certificates"] {
+        refused(inspect(damaged, set.report().certificates), Check::Format, "1184");
     }
 }
 

@@ -13,8 +13,23 @@ use serde_json::Value;
 use std::fs;
 use std::path::Path;
 
-fn json(path: &Path) -> Value {
+pub fn json(path: &Path) -> Value {
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+/// Writes the parts of a fixture of Google's vTPM as files.
+pub fn google_quote(fixture: &Value, directory: &Path) -> Saved {
+    let write = |name: &str, text: &str| {
+        fs::write(directory.join(name), text).unwrap();
+        directory.join(name)
+    };
+    let text = |value: &Value| value.as_str().unwrap().to_owned();
+    let pcrs: String = (0..24).map(|index| text(&fixture["pcrs"]["sha256"][index.to_string()])).collect();
+    let [message, signature] =
+        ["attest_data", "signature"].map(|part| write(part, &text(&fixture["attestation"]["tpm"]["ecc_p256"][part])));
+    let certificate = Some(write("chain", &text(&fixture["attestation"]["gcp"]["ak_cert_chain"])));
+    let quote = SavedQuote { message, signature, pcrs: write("pcrs", &pcrs), certificate };
+    Saved { quote: Some(quote), ..Saved::default() }
 }
 
 fn draft(saved: &Saved, at: &str) -> Policy {
@@ -60,21 +75,8 @@ fn googles_quotes_chain_to_its_pinned_root_and_name_their_project() {
     {
         let Some(set) = set(name) else { return };
         let (all, directory, at) = (json(&set.0.join(file)), tempfile::tempdir().unwrap(), "2026-03-01");
-        let write = |name: &str, text: &str| {
-            fs::write(directory.path().join(name), text).unwrap();
-            directory.path().join(name)
-        };
-        let text = |value: &Value| value.as_str().unwrap().to_owned();
-        let pcrs: String = (0..24).map(|index| text(&all["pcrs"]["sha256"][index.to_string()])).collect();
-        let [message, signature] =
-            ["attest_data", "signature"].map(|part| write(part, &text(&all["attestation"]["tpm"]["ecc_p256"][part])));
-        let certificate = Some(write("chain", &text(&all["attestation"]["gcp"]["ak_cert_chain"])));
-        let saved = Saved {
-            quote: Some(SavedQuote { message, signature, pcrs: write("pcrs", &pcrs), certificate }),
-            ..Saved::default()
-        };
-
-        let (mut policy, nonce) = (draft(&saved, at), hex::decode(text(&all["nonce"])).unwrap());
+        let saved = google_quote(&all, directory.path());
+        let (mut policy, nonce) = (draft(&saved, at), hex::decode(all["nonce"].as_str().unwrap()).unwrap());
         assert_eq!((policy.0.google.projects.items(), policy.warnings()), (&["lockboot".into()][..], vec![]));
         assert_eq!(saved.verify(&policy, Some(&nonce), &[], date(at)).unwrap().assurance(), Assurance::Measured);
         policy.0.google.projects = Allowed::Only(vec!["mine".into()]);

@@ -1,6 +1,6 @@
 //! Quotes that real TDX platforms signed, with Intel's collateral of their day.
 
-use super::hardware::{date, set};
+use super::hardware::{Set, date, set};
 use super::*;
 use crate::bytes::{Bytes, Hex};
 use crate::evidence::{IntelCollateral, TdxEvidence};
@@ -18,7 +18,7 @@ fn yaml(path: &Path) -> Yaml {
 }
 
 /// The same collateral in JSON.
-fn converted(path: &Path, directory: &Path) -> PathBuf {
+pub fn converted(path: &Path, directory: &Path) -> PathBuf {
     let fields = yaml(path)
         .into_hash()
         .unwrap()
@@ -29,7 +29,7 @@ fn converted(path: &Path, directory: &Path) -> PathBuf {
     json
 }
 
-fn saved(report: PathBuf, collateral: PathBuf) -> Saved {
+pub fn saved(report: PathBuf, collateral: PathBuf) -> Saved {
     Saved { report: Some(report), certificates: vec![collateral], ..Saved::default() }
 }
 
@@ -139,10 +139,8 @@ fn a_real_event_log_replays_to_its_quotes_registers() {
     crate::verify::tpm::event_log::check_rtmrs(&fs::read(cos.0.join("ccel_data.dat")).unwrap(), &rtmrs).unwrap();
 }
 
-#[test]
-fn azures_quote_binds_its_vtpm_and_is_confidential() {
-    let Some(set) = set("tdx-flashbots-azure-2026-06") else { return };
-    let (directory, at) = (tempfile::tempdir().unwrap(), "2026-06-09");
+/// Writes the parts of Azure's sample as files.
+pub fn azure_quote(set: &Set, directory: &Path) -> Saved {
     let all = yaml(&set.0.join("azure-tdx-with-ak-intermediates-1780922561.yaml"));
     fn bytes(item: &Yaml) -> Vec<u8> {
         match item {
@@ -152,17 +150,24 @@ fn azures_quote_binds_its_vtpm_and_is_confidential() {
         }
     }
     let write = |parent: &Yaml, name: &str| {
-        fs::write(directory.path().join(name), bytes(&parent[name])).unwrap();
-        directory.path().join(name)
+        fs::write(directory.join(name), bytes(&parent[name])).unwrap();
+        directory.join(name)
     };
     let [message, signature, pcrs] =
         ["message", "signature", "pcrs"].map(|name| write(&all["tpm_attestation"]["quote"], name));
-    let collateral = converted(&set.0.join("azure-collateral-with-ak-intermediates-1780922561.yaml"), directory.path());
-    let saved = Saved {
+    let collateral = converted(&set.0.join("azure-collateral-with-ak-intermediates-1780922561.yaml"), directory);
+    Saved {
         hcl_report: Some(write(&all, "hcl_report_base64")),
         quote: Some(SavedQuote { message, signature, pcrs, certificate: None }),
         ..saved(write(&all, "tdx_quote_base64"), collateral)
-    };
+    }
+}
+
+#[test]
+fn azures_quote_binds_its_vtpm_and_is_confidential() {
+    let Some(set) = set("tdx-flashbots-azure-2026-06") else { return };
+    let (directory, at) = (tempfile::tempdir().unwrap(), "2026-06-09");
+    let saved = azure_quote(&set, directory.path());
     let mut policy = draft(&saved, at);
     policy.0.azure.allow_persisted_tpm = false;
     assert_eq!(policy.images()[0].covers(), Some(Covers::Paravisor));

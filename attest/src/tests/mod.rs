@@ -4,6 +4,7 @@ mod clouds;
 mod hafnium;
 mod hardware;
 mod hardware_clouds;
+mod hardware_defaults;
 mod hardware_tdx;
 mod isolation;
 mod mock;

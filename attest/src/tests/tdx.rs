@@ -7,9 +7,10 @@ use crate::bytes::{Bytes, Hex};
 use crate::collect::attester::Processor;
 use crate::collect::device::TdxDevice;
 use crate::collect::tpm::Tpm;
-use crate::evidence::IntelCollateral;
+use crate::evidence::{IntelCollateral, TdxEvidence};
 use crate::service::vendor::Vendor;
 use crate::synthetic::tdx::{Domain, FMSPC, Intel, at};
+use crate::verify::tdx::TrustDomain;
 use crate::{Bundle, Covers, Time};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use secmpi_wire::Assurance;
@@ -78,7 +79,34 @@ fn a_guest_that_the_host_can_look_into_or_move_is_refused() {
     for (bit, check) in [(0, Check::Debug), (4, Check::Debug), (29, Check::Migration)] {
         refused(appraise(with(at::ATTRIBUTES, &(1u64 << 28 | 1 << bit).to_le_bytes()), &current(), ""), check, "");
     }
-    refused(appraise(with(at::ATTRIBUTES, &[0; 8]), &current(), ""), Check::Format, "SEPT_VE_DISABLE");
+}
+
+#[test]
+fn a_guest_with_unsafe_attributes_is_shown_as_genuine_and_refused_with_the_reason() {
+    let with_bits = |bits: u64| with(at::ATTRIBUTES, &bits.to_le_bytes());
+    let mut with_service_td = INTEL.guest(&owners());
+    with_service_td.version = 5;
+    with_service_td.service_td = Some(Hex([0x5d; 48]));
+    let rules = policy("").0;
+    for (domain, check, words) in [
+        (with_service_td, Check::Migration, "service TD (MRSERVICETD 5d5d"),
+        (with_bits(1 << 28 | 1 << 17), Check::Migration, "service TD"),
+        (with_bits(1 << 28 | 1 << 29), Check::Migration, "MIGRATABLE"),
+        (with_bits(0), Check::Attributes, "SEPT_VE_DISABLE"),
+        (with_bits(1 << 28 | 1 << 40), Check::Attributes, "reserved bits"),
+    ] {
+        let genuine = TdxEvidence { collateral: Some(current()), ..domain.quote(&[0; 64]).unwrap() };
+        let inspect = |evidence: &TdxEvidence| TrustDomain::verify(evidence, &rules, Time::now()).map_err(Error::from);
+        assert_eq!(inspect(&genuine).unwrap().chip.to_string(), domain.chip());
+        refused(appraise(domain, &current(), ""), check, words);
+
+        // The attributes must not hide that a quote is forged, or that its platform is revoked.
+        let mut forged = genuine.clone();
+        forged.quote.0[48 + at::RTMRS + 10] ^= 1;
+        refused(inspect(&forged), Check::Signature, "");
+        let revoking = IntelCollateral { pck_crl: INTEL.platforms.crl(-1..9, true), ..current() };
+        refused(inspect(&TdxEvidence { collateral: Some(revoking), ..genuine }), Check::Revocation, "");
+    }
 }
 
 #[test]

@@ -1,7 +1,6 @@
 //! The files of an image directory, and `image.toml`, which describes them.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -12,6 +11,9 @@ use serde::{Deserialize, Serialize};
 use crate::hash::sha256;
 
 pub(crate) const VERSION: u32 = 1;
+
+/// The disk is the largest file, and holds an initrd of up to 2 GiB.
+const MAX_FILE: u64 = 3 << 30;
 
 pub(crate) const MANIFEST: &str = "image.toml";
 pub(crate) const LOCK: &str = "packages.lock";
@@ -45,7 +47,12 @@ impl Manifest {
         let with_firmware = manifest.firmware.iter().flat_map(|_| [FIRMWARE, HASHES]);
         for name in [UKI, DISK, KERNEL, INITRD, CMDLINE].into_iter().chain(with_firmware) {
             let path = image.join(name);
-            let content = fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+            ensure!(
+                path.is_file(),
+                "cannot read {}: it is missing or not a file; build the image again",
+                path.display()
+            );
+            let content = secmpi_config::files::read_at_most(&path, MAX_FILE)?;
             ensure!(
                 manifest.files.get(name) == Some(&hex::encode(sha256(&content))),
                 "{} has changed since it was built: build the image again",

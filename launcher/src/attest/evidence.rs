@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use secmpi_attest::{Policy, Saved, SavedQuote, Time};
 use secmpi_wire::PublicKey;
 
@@ -19,11 +19,15 @@ pub(crate) struct InspectArgs {
 }
 
 #[derive(clap::Args)]
-#[command(group(clap::ArgGroup::new("evidence").args(["report", "quote"]).multiple(true).required(true)))]
+#[command(group(clap::ArgGroup::new("evidence").args(["report", "quote", "replay"]).multiple(true).required(true)))]
 pub(crate) struct VerifyArgs {
-    /// Appraise against this policy
+    /// Appraise against this policy [default with --replay: the one in that file]
+    #[arg(long, value_name = "FILE", required_unless_present = "replay")]
+    policy: Option<PathBuf>,
+    /// Appraise each node in a file from `secmpi doctor --report` or `secmpi cloud up`
     #[arg(long, value_name = "FILE")]
-    policy: PathBuf,
+    #[arg(conflicts_with_all = ["report", "quote", "crl", "Certificates", "nonce", "owners", "json"])]
+    replay: Option<PathBuf>,
     #[command(flatten)]
     files: Files,
     /// Require this in the quote or, without one, at the start of the report data
@@ -138,7 +142,11 @@ pub(super) fn inspect(InspectArgs { report, certificates, json }: &InspectArgs) 
 }
 
 pub(super) fn verify(args: &VerifyArgs) -> Result<String> {
-    let (policy, nonce) = (Policy::load(&args.policy)?, args.nonce.as_ref().map(|nonce| &nonce.0[..]));
+    if let Some(report) = &args.replay {
+        return crate::doctor::replay(report, args.policy.as_deref());
+    }
+    let policy = Policy::load(args.policy.as_deref().context("name the policy with --policy")?)?;
+    let nonce = args.nonce.as_ref().map(|nonce| &nonce.0[..]);
     let finding = args.files.saved().verify(&policy, nonce, &args.owners, args.files.at())?;
     if args.json {
         return Ok(serde_json::to_string_pretty(&finding)?);

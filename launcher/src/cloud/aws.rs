@@ -58,18 +58,25 @@ impl Aws {
         }
     }
 
+    /// Waits for this cluster's import, and returns the ID of its snapshot.
+    fn imported_snapshot(&self) -> Result<String> {
+        if self.aws.dry_run {
+            return Ok("SNAPSHOTID".into());
+        }
+        match &self.await_imports()?[..] {
+            [task] if status(task) == "completed" => text(&task["SnapshotTaskDetail"]["SnapshotId"]),
+            [task] => bail!("the import failed: {}", task["SnapshotTaskDetail"]["StatusMessage"]),
+            _ => bail!("AWS does not list the import"),
+        }
+    }
+
     /// Returns the AMI's ID.
     fn upload(&self, order: &LaunchOrder) -> Result<String> {
         let (id, bucket) = (&*self.site.id, self.bucket()?);
         self.aws.change("s3 cp {} s3://{}/{}.raw --only-show-errors", &[&order.disk.to_string_lossy(), bucket, id])?;
         let import = "ec2 import-snapshot --description {} --client-token {} --disk-container {}";
         self.aws.change(import, &[id, id, &format!("Format=RAW,UserBucket={{S3Bucket={bucket},S3Key={id}.raw}}")])?;
-        let snapshot = match &self.await_imports()?[..] {
-            _ if self.aws.dry_run => "SNAPSHOTID".into(),
-            [task] if status(task) == "completed" => text(&task["SnapshotTaskDetail"]["SnapshotId"])?,
-            [task] => bail!("the import failed: {}", task["SnapshotTaskDetail"]["StatusMessage"]),
-            _ => bail!("AWS does not list the import"),
-        };
+        let snapshot = self.imported_snapshot()?;
         self.aws.change("ec2 create-tags --resources {} --tags Key={},Value={}", &[&snapshot, TAG, id])?;
         self.remove_object()?;
         let image = self.aws.change(
@@ -135,6 +142,10 @@ impl Cloud for Aws {
         text(&self.aws.query("sts get-caller-identity", &[])?["Account"])
     }
 
+    fn check_login(&self) -> Result<()> {
+        self.default_account().map(drop)
+    }
+
     fn check(&self, order: &LaunchOrder) -> Result<u64> {
         self.aws.read("s3api head-bucket --bucket {}", &[self.bucket()?])?;
         self.check_account()?;
@@ -173,6 +184,9 @@ impl Cloud for Aws {
                 &format!("ResourceType=instance,Tags=[{{Key={TAG},Value={id}}}]"),
             ],
         )?;
+        if self.aws.dry_run {
+            return Ok(Vec::new());
+        }
         self.with_instances("ec2 wait instance-running --instance-ids", items(&self.aws.json(&made)?["Instances"]))?;
         let node = |instance: &Value| {
             let (public, private) = (address(&instance["PublicIpAddress"])?, address(&instance["PrivateIpAddress"])?);

@@ -2,10 +2,14 @@
 
 use anyhow::{Context, Result, ensure};
 use secmpi_proto::control::AGENT_PORT;
+use serde_json::Value;
 
 use super::guest::padded;
 use super::provider::{Cloud, Instance, LaunchOrder, Site};
 use super::tool::{Tool, address, items, text};
+
+/// Newer sizes attach their disk by NVMe, and start only an image that declares it. Only the firmware reads our disk.
+const FEATURES: &str = "SecurityType=ConfidentialVmSupported DiskControllerTypes=SCSI,NVMe";
 
 pub(super) struct Azure {
     pub az: Tool,
@@ -19,6 +23,25 @@ impl Azure {
             &format!("{} --subscription {{}}", words.replace("ID", &self.site.id)),
             &[values, &[&self.site.account]].concat(),
         )
+    }
+
+    /// A subscription often has no quota for confidential sizes, which would otherwise show only after the upload.
+    fn check_quota(&self, family: &str, wanted_vcpus: u64) -> Result<()> {
+        let Site { account, location, .. } = &self.site;
+        let quotas = self.az.query("vm list-usage --location {} --subscription {}", &[location, account])?;
+        let is_familys =
+            |quota: &&Value| quota["name"]["value"].as_str().is_some_and(|it| it.eq_ignore_ascii_case(family));
+        let Some(quota) = items(&quotas).iter().find(is_familys) else { return Ok(()) };
+        // `az` gives these numbers as text in some versions.
+        let number = |field: &str| quota[field].as_u64().or_else(|| quota[field].as_str()?.parse().ok());
+        let (Some(limit), Some(used)) = (number("limit"), number("currentValue")) else { return Ok(()) };
+        let free = limit.saturating_sub(used);
+        ensure!(
+            wanted_vcpus <= free,
+            "the nodes need {wanted_vcpus} vCPUs, and your quota for {family} in {location} has {free} left: ask Azure \
+             for more, or choose another --location"
+        );
+        Ok(())
     }
 
     /// Returns the image's resource ID.
@@ -42,8 +65,8 @@ impl Azure {
         let definition = self.change(
             "sig image-definition create --resource-group ID --gallery-name ID --gallery-image-definition guest
              --publisher secmpi --offer guest --sku guest --os-type Linux --os-state Specialized
-             --hyper-v-generation V2 --features SecurityType=ConfidentialVmSupported",
-            &[],
+             --hyper-v-generation V2 --features {}",
+            &[FEATURES],
         )?;
         self.change(
             "sig image-version create --resource-group ID --gallery-name ID --gallery-image-definition guest
@@ -60,6 +83,10 @@ impl Cloud for Azure {
         text(&self.az.query("account show", &[])?["id"])
     }
 
+    fn check_login(&self) -> Result<()> {
+        self.default_account().map(drop)
+    }
+
     fn check(&self, order: &LaunchOrder) -> Result<u64> {
         let (Site { account, location, .. }, machine) = (&self.site, order.machine);
         self.az.beside("qemu-img").read("--version", &[])?;
@@ -70,7 +97,9 @@ impl Cloud for Azure {
         let capability =
             |name: &str| items(&size["capabilities"]).iter().find(|entry| entry["name"] == name)?["value"].as_str();
         ensure!(capability("ConfidentialComputingType") == Some("SNP"), "{machine} is not a size with SEV-SNP");
-        capability("vCPUs").and_then(|count| count.parse().ok()).context("it has no vCPUs")
+        let vcpus: u64 = capability("vCPUs").and_then(|count| count.parse().ok()).context("it has no vCPUs")?;
+        self.check_quota(&text(&size["family"])?, vcpus * u64::from(order.nodes))?;
+        Ok(vcpus)
     }
 
     fn create(&self, order: &LaunchOrder) -> Result<Vec<Instance>> {

@@ -4,12 +4,12 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use secmpi_proto::control::AGENT_PORT;
 
 use super::provider::{Instance, Site};
 use crate::console;
-use secmpi_config::json_file;
+use secmpi_config::{abridge, json_file};
 
 pub(super) const VERSION: u64 = 1;
 const SITE: &str = "cloud.json";
@@ -33,14 +33,15 @@ impl Directory {
         if !path.try_exists()? {
             return Ok(None);
         }
-        let site: Site = serde_json::from_value(json_file::read(&path, VERSION)?)?;
+        let site: Site = serde_json::from_value(json_file::read(&path, VERSION)?)
+            .map_err(|cause| anyhow!("{} is damaged: {}", path.display(), abridge(cause)))?;
         // A shorter ID would match what belongs to others.
         let digits = site.id.strip_prefix("secmpi").and_then(|digits| hex::decode(digits).ok());
         ensure!(
             digits.is_some_and(|bytes| bytes.len() == 6),
             "{} is damaged: {:?} is no cluster's ID",
             path.display(),
-            site.id
+            abridge(&site.id)
         );
         Ok(Some(site))
     }
@@ -55,7 +56,8 @@ impl Directory {
 
     pub fn write(&self, nodes: &[Instance], slots: u64, policy: &str) -> Result<()> {
         let path = self.path.join(POLICY);
-        if fs::read(&path).is_ok_and(|earlier| earlier != policy.as_bytes()) {
+        let is_same = secmpi_config::read_text(&path).is_ok_and(|earlier| earlier == policy);
+        if path.exists() && !is_same {
             let unused = (1..).map(|n| path.with_added_extension(n.to_string())).find(|path| !path.exists());
             let kept = unused.expect("some number is unused");
             fs::rename(&path, &kept)?;

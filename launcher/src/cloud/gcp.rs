@@ -70,6 +70,12 @@ impl Cloud for Gcp {
         Ok(project)
     }
 
+    fn check_login(&self) -> Result<()> {
+        let active = self.gcloud.read("auth list --filter status:ACTIVE --format value(account)", &[])?;
+        ensure!(!active.is_empty(), "gcloud has no login: run `gcloud auth login`");
+        Ok(())
+    }
+
     fn check(&self, order: &LaunchOrder) -> Result<u64> {
         let Site { account, location, .. } = &self.site;
         ensure!(order.machine.starts_with("n2d-"), "only Google's N2D machines have SEV-SNP");

@@ -6,15 +6,13 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use hex::FromHex;
-use secmpi_attest::{Covers, Draft, Image};
+use secmpi_attest::Draft;
 use secmpi_config::owner_key;
-use secmpi_wire::{Assurance, PublicKey};
+use secmpi_wire::PublicKey;
 use serde::Deserialize;
 
-use super::provider::{CloudVendor, Instance, Site};
+use super::provider::{CloudVendor, Site};
 use crate::external;
-
-const NAME: &str = "guest";
 
 /// What `secmpi image measure --json` says.
 #[derive(Deserialize)]
@@ -34,24 +32,17 @@ impl Guest {
         Ok(guest)
     }
 
-    pub fn policy(&self, site: &Site, nodes: &[Instance]) -> Result<String> {
-        let image = Image { name: NAME.into(), pcrs: from_hex(&self.pcrs)?, ..Image::default() };
-        let draft = match site.provider {
-            CloudVendor::Gcp => {
-                let google_projects = vec![site.account.clone()];
-                Draft { minimum: Assurance::Measured, images: vec![image], google_projects, ..Draft::default() }
-            }
-            CloudVendor::Azure => {
-                let image = Image { snp_covers: Some(Covers::Paravisor), any_signed_paravisor: true, ..image };
-                Draft { images: vec![image], ..Draft::default() }
-            }
-            CloudVendor::Aws => {
-                let image = Image { pcrs: BTreeMap::new(), nitro_pcrs: from_hex(&self.nitro_pcrs)?, ..image };
-                let aws_instances = nodes.iter().map(|node| node.id.clone()).collect();
-                Draft { minimum: Assurance::Measured, images: vec![image], aws_instances, ..Draft::default() }
-            }
+    /// The policy that admits it at `site`. Only AWS's names the `instances`.
+    pub fn policy(&self, site: &Site, instances: Vec<String>) -> Result<Draft> {
+        let mut draft = match site.provider {
+            CloudVendor::Gcp => Draft::for_google(from_hex(&self.pcrs)?, &site.account),
+            CloudVendor::Azure => Draft::for_azure(from_hex(&self.pcrs)?),
+            CloudVendor::Aws => Draft::for_aws(from_hex(&self.nitro_pcrs)?, instances),
         };
-        Ok(Draft { co_owners: if self.owners.len() > 1 { self.owners.clone() } else { Vec::new() }, ..draft }.to_toml())
+        if self.owners.len() > 1 {
+            draft.co_owners = self.owners.clone();
+        }
+        Ok(draft)
     }
 }
 

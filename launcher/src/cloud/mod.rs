@@ -9,6 +9,7 @@ mod directory;
 mod gcp;
 mod guest;
 mod provider;
+mod readiness;
 mod tool;
 mod up;
 
@@ -23,7 +24,7 @@ use tool::Tool;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
-    /// Upload an image, start nodes from it, and write their cluster directory
+    /// Upload an image, start nodes from it, write their cluster directory, and try a job on them
     Up(up::Args),
     /// Delete all that `up` made, and nothing else
     Down(DownArgs),

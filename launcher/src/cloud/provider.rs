@@ -59,9 +59,11 @@ pub(super) struct Instance {
 pub(super) trait Cloud {
     /// The account that the cloud's command uses by itself.
     fn default_account(&self) -> Result<String>;
+    /// Fails unless the cloud's command is installed and has a login.
+    fn check_login(&self) -> Result<()>;
     /// Checks all that can be checked without making anything, and returns the machine's number of vCPUs.
     fn check(&self, order: &LaunchOrder) -> Result<u64>;
-    /// A dry run returns no node.
+    /// A dry run asks the cloud nothing, and returns no node.
     fn create(&self, order: &LaunchOrder) -> Result<Vec<Instance>>;
     fn console(&self, node: &Instance) -> Result<String>;
     fn delete(&self) -> Result<()>;

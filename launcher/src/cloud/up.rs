@@ -1,21 +1,21 @@
-//! `secmpi cloud up`: checks, records, creates, waits for the agents, and writes the cluster.
+//! `secmpi cloud up`: checks, records, creates, writes the cluster, and runs a first job on it.
 
 use std::fs;
-use std::net::{Ipv4Addr, TcpStream};
+use std::net::Ipv4Addr;
 use std::path::{PathBuf, absolute};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use secmpi_proto::control::AGENT_PORT;
 use secmpi_proto::plan::MAX_NODES;
 
 use super::directory::{Directory, VERSION};
 use super::guest::Guest;
-use super::provider::{Cloud, CloudVendor, Instance, LaunchOrder, Site};
-use super::tool::printable;
+use super::provider::{Cloud, CloudVendor, LaunchOrder, Site};
+use super::readiness::StartedNodes;
 use crate::console;
 
-const CONSOLE_LINES: usize = 15;
+/// Makes the driver of a site's cloud, for a dry run or not.
+type Driver = fn(&Site, bool) -> Box<dyn Cloud>;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -37,7 +37,7 @@ pub(crate) struct Args {
     /// Let these addresses reach the agents, such as 203.0.113.7/32
     #[arg(long, value_name = "CIDR", value_parser = network)]
     allow: String,
-    /// The machine type [default: n2d-standard-2, Standard_DC2as_v5 or m6a.large]
+    /// The machine type [default: n2d-standard-2, Standard_DC2as_v6 or m6a.large]
     #[arg(long, value_name = "TYPE", value_parser = name)]
     machine: Option<String>,
     /// Ranks on each node [default: one for each vCPU]
@@ -55,7 +55,7 @@ pub(crate) struct Args {
     /// After a failure, leave what was made for you to look at
     #[arg(long)]
     keep: bool,
-    /// Make the checks, and only print what would be made
+    /// Only print what would be made, with its policy and level; this needs no account
     #[arg(long)]
     dry_run: bool,
 }
@@ -75,7 +75,7 @@ fn network(text: &str) -> Result<String> {
     Ok(format!("{address}/{bits}"))
 }
 
-pub(super) fn run(args: &Args, driver: fn(&Site, bool) -> Box<dyn Cloud>) -> Result<()> {
+pub(super) fn run(args: &Args, driver: Driver) -> Result<()> {
     let place = args.cluster.display();
     ensure!(args.bucket.is_none() || args.provider == CloudVendor::Aws, "only AWS takes --bucket");
     let (guest, disk, scratch) =
@@ -99,12 +99,12 @@ pub(super) fn run(args: &Args, driver: fn(&Site, bool) -> Box<dyn Cloud>) -> Res
         location: args.location.clone(),
         bucket: args.bucket.clone(),
     };
-    site.account = args.account.clone().map_or_else(|| driver(&site, true).default_account(), Ok)?;
-    let cloud = driver(&site, args.dry_run);
-    let vcpus = cloud.check(&order).context("nothing was made")?;
     if args.dry_run {
-        return cloud.create(&order).map(drop);
+        return dry_run(args, site, &order, &guest, driver);
     }
+    site.account = args.account(&site, driver)?;
+    let cloud = driver(&site, false);
+    let vcpus = cloud.check(&order).context("nothing was made")?;
 
     fs::create_dir_all(&args.cluster).with_context(|| format!("cannot create {place}"))?;
     let directory = Directory::lock(&args.cluster).with_context(|| place.to_string())?;
@@ -117,15 +117,20 @@ pub(super) fn run(args: &Args, driver: fn(&Site, bool) -> Box<dyn Cloud>) -> Res
     let down = format!("`secmpi cloud down --cluster {}`", shlex::try_quote(&place.to_string())?);
     let started = cloud.create(&order).and_then(|nodes| {
         ensure!(nodes.len() == args.nodes as usize, "{} was started", console::counted(nodes.len(), "node"));
-        await_agents(&*cloud, &nodes, &directory, Duration::from_secs(args.wait.into()))?;
-        directory.write(&nodes, args.slots.unwrap_or(vcpus), &guest.policy(&site, &nodes)?)
+        let started = StartedNodes { cloud: &*cloud, nodes: &nodes, directory: &directory };
+        started.await_agents(Duration::from_secs(args.wait.into()))?;
+        let policy = guest.policy(&site, nodes.iter().map(|node| node.id.clone()).collect())?;
+        directory.write(&nodes, args.slots.unwrap_or(vcpus), &policy.to_toml())?;
+        started.run_first_job()?;
+        Ok(policy.minimum)
     });
-    let Err(error) = started else {
-        console::note(format_args!(
-            "{} up; they cost money until {down}",
-            console::counted(args.nodes as usize, "node")
-        ));
-        return Ok(());
+    let error = match started {
+        Ok(level) => {
+            let nodes = console::counted(args.nodes as usize, "node");
+            console::note(format_args!("{nodes} up, at the level {level}; they cost money until {down}"));
+            return Ok(());
+        }
+        Err(error) => error,
     };
     console::note(format_args!("{error:#}"));
     ensure!(!args.keep, "what was made is kept, and costs money until {down}");
@@ -133,43 +138,43 @@ pub(super) fn run(args: &Args, driver: fn(&Site, bool) -> Box<dyn Cloud>) -> Res
         .delete()
         .and_then(|()| directory.forget())
         .with_context(|| format!("some of what was made is left; run {down}"))?;
-    bail!("the cluster did not start, and all that was made for it is deleted")
+    bail!("the cluster did not start, and all that was made for it is deleted; --keep would leave it running")
 }
 
-impl Args {
-    fn machine(&self) -> &str {
-        self.machine.as_deref().unwrap_or(match self.provider {
-            CloudVendor::Gcp => "n2d-standard-2",
-            CloudVendor::Azure => "Standard_DC2as_v5",
-            CloudVendor::Aws => "m6a.large",
-        })
-    }
-}
-
-fn await_agents(cloud: &dyn Cloud, nodes: &[Instance], directory: &Directory, limit: Duration) -> Result<()> {
-    console::note("waiting for the agents");
-    let (began, pause) = (Instant::now(), Duration::from_secs(2));
-    for node in nodes {
-        while TcpStream::connect_timeout(&(node.public, AGENT_PORT).into(), pause).is_err() {
-            if began.elapsed() >= limit {
-                let advice = "check that --allow holds the address from which you connect";
-                let shown = show_console(cloud, node, directory)
-                    .unwrap_or_else(|error| format!("Its console cannot be read: {error:#}"));
-                bail!("no agent answers on {} at {}: {advice}. {shown}", node.id, node.public);
-            }
-            std::thread::sleep(pause);
+/// Prints the commands, the policy and the level. With a login it also makes the checks that need one.
+fn dry_run(args: &Args, mut site: Site, order: &LaunchOrder, guest: &Guest, driver: Driver) -> Result<()> {
+    match driver(&site, true).check_login() {
+        Ok(()) => {
+            site.account = args.account(&site, driver)?;
+            driver(&site, true).check(order).context("nothing was made")?;
+        }
+        Err(error) => {
+            console::note(format_args!("your account and the machine type are not checked: {error:#}"));
+            site.account = args.account.clone().unwrap_or_else(|| "ACCOUNT".into());
         }
     }
+    driver(&site, true).create(order)?;
+    let instances = (0..args.nodes).map(|index| format!("INSTANCEID{index}")).collect();
+    let policy = guest.policy(&site, instances)?;
+    let level = policy.minimum;
+    console::print_result(&format!("\n{}\n# Nodes that meet this policy give the level {level}.", policy.to_toml()))?;
     Ok(())
 }
 
-fn show_console(cloud: &dyn Cloud, node: &Instance, directory: &Directory) -> Result<String> {
-    let (log, path) = (printable(&cloud.console(node)?), directory.path.join("console.log"));
-    fs::write(&path, &log)?;
-    let lines: Vec<&str> = log.lines().filter(|line| !line.is_empty()).collect();
-    Ok(format!(
-        "Its console is in {}, and ends:\n{}",
-        path.display(),
-        lines[lines.len().saturating_sub(CONSOLE_LINES)..].join("\n")
-    ))
+impl Args {
+    fn account(&self, site: &Site, driver: Driver) -> Result<String> {
+        match &self.account {
+            Some(account) => Ok(account.clone()),
+            None => driver(site, true).default_account(),
+        }
+    }
+
+    fn machine(&self) -> &str {
+        self.machine.as_deref().unwrap_or(match self.provider {
+            CloudVendor::Gcp => "n2d-standard-2",
+            // Genoa. No report from a Milan host, which the sizes of version 5 have, has met the default policy.
+            CloudVendor::Azure => "Standard_DC2as_v6",
+            CloudVendor::Aws => "m6a.large",
+        })
+    }
 }

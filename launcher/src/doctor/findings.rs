@@ -52,6 +52,22 @@ pub(super) fn judge(probed: &[Probed], report: &mut Report) {
     }
 }
 
+/// Passes on what the probe says of each machine, and its benchmark, if it was asked for those.
+pub(super) fn describe_hardware(output: &str, nodes: &[&str], report: &mut Report) {
+    let machine = |line: &str| {
+        let (rank, description) = line.strip_prefix("machine\t")?.split_once('\t')?;
+        let node = *nodes.get(rank.parse::<usize>().ok()?)?;
+        Some((node, description.to_owned()))
+    };
+    let machines = by_message(output.lines().filter_map(machine));
+    if !machines.is_empty() {
+        report.pass("machines", &machines.join("\n"));
+    }
+    if let Some(result) = output.lines().find_map(|line| line.strip_prefix("benchmark\t")) {
+        report.pass("benchmark", result);
+    }
+}
+
 pub(super) fn compare_versions<'a>(versions: impl IntoIterator<Item = (&'a str, String)>, report: &mut Report) {
     let versions: Vec<_> = versions.into_iter().collect();
     match versions.first() {
@@ -69,7 +85,7 @@ mod tests {
         let (probed, mut report) = (parse(&output, &["a", "b"]), Report::default());
         assert_eq!(probed.iter().map(|node| node.node).collect::<Vec<_>>(), ["a", "b"]);
         judge(&probed, &mut report);
-        report.has_failed
+        report.has_failed()
     }
 
     #[test]

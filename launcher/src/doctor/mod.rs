@@ -2,19 +2,23 @@
 
 mod findings;
 mod report;
+mod report_file;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+use clap::{Args as _, FromArgMatches};
 use secmpi_proto::plan::PortRange;
 
-use crate::console::counted;
+use crate::console::{self, counted};
 use crate::job::WITHOUT_NETWORK;
 use crate::job::trial::{Trial, Trials};
 use crate::nodes::NodeArgs;
 use crate::{hosts, install};
 use report::Report;
+use report_file::Evidence;
+pub(crate) use report_file::replay;
 
 const PROBE: &str = "libexec/secmpi/secmpi-probe";
 const PARTS: [&str; 4] = ["bin/secmpi-agent", "lib/secmpi/libuct_sectcp.so", "lib/secmpi/libsecmpi_guard.so", PROBE];
@@ -22,7 +26,7 @@ const PARTS: [&str; 4] = ["bin/secmpi-agent", "lib/secmpi/libuct_sectcp.so", "li
 /// with the library of any later one, which is beside its mpirun.
 const RUN_PROBE: &str = r#"sh -c 'job=${SECMPI_AGENT_SOCKET%/*} mpirun=$(command -v "$0")
     export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}${mpirun%/*}/../lib
-    exec "$job/work/secmpi-probe" "$("$job/secmpi-agent" --version)"'"#;
+    exec "$job/work/secmpi-probe" "$("$job/secmpi-agent" --version)" "$@"'"#;
 
 #[derive(clap::Args)]
 #[command(after_help = "Without nodes, and outside a Slurm allocation, it checks two local nodes.")]
@@ -33,6 +37,9 @@ pub(crate) struct Args {
     /// Let ranks listen only on these ports
     #[arg(long, value_name = "FIRST-LAST")]
     ports: Option<PortRange>,
+    /// Also run a short benchmark, and save it with the findings and the nodes' evidence; the file holds no secret
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
     #[command(flatten)]
     nodes: NodeArgs,
 }
@@ -44,21 +51,67 @@ pub(crate) fn run(mut args: Args) -> Result<ExitCode> {
         nodes.local = Some(2);
     }
     let mut report = Report::default();
-    if is_installed(&install::prefix()?, &mut report) {
-        let mpirun = mpirun_word(args.mpirun.as_deref())?;
-        // Every slot is filled, and the first ranks go to the nodes in their order.
-        let command = format!("{mpirun} --map-by node {} {mpirun}", RUN_PROBE.replace("\n", ";"));
-        let trials = Trials::new(args.nodes, args.mpirun, args.ports, &install::find(PROBE)?);
-        match trials.and_then(|trials| Ok((probe(&trials, &command, &mut report)?, trials))) {
-            Ok((trial, trials)) => examine(&trial, &trials, &mpirun, &mut report),
-            Err(error) => report.fail(
-                "nodes",
-                &format!("{error:#}"),
-                "each node must be reachable, and meet the policy that --policy names",
-            ),
+    let mut evidence = Evidence::default();
+    let report_path = args.report.clone();
+    if let Some(path) = &report_path {
+        // A path that cannot be written is refused before the checks, not after them.
+        secmpi_config::json_file::temporary_for(path)?;
+        match Evidence::collect(&args.nodes) {
+            Ok(collected) => evidence = collected,
+            Err(error) => report.warn("report", &format!("it will hold no evidence: {error:#}")),
         }
     }
-    Ok(if report.has_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    check_job(args, Some(&std::env::current_dir()?), &mut report)?;
+    if let Some(path) = &report_path {
+        report_file::write(path, &report, &evidence)?;
+        console::note(format_args!("the report is in {}", path.display()));
+    }
+    Ok(if report.has_failed() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+/// Attests the nodes of a cluster, and runs the small job on them. If that fails, the error names the check, and the
+/// findings and the nodes' evidence are saved as `report_path`.
+pub(crate) fn check_cluster(cluster: &Path, report_path: &Path) -> Result<()> {
+    let mut report = Report { is_quiet: true, ..Report::default() };
+    check_job(Args::for_cluster(cluster)?, None, &mut report)?;
+    let Some(failure) = report.first_failure() else { return Ok(()) };
+    let evidence = Evidence::collect(&Args::for_cluster(cluster)?.nodes);
+    match evidence.and_then(|evidence| report_file::write(report_path, &report, &evidence)) {
+        Ok(()) => console::note(format_args!("the nodes' evidence is in {}", report_path.display())),
+        Err(error) => console::note(format_args!("the nodes' evidence cannot be saved: {error:#}")),
+    }
+    bail!("the first job failed at the step `{}`: {}", failure.check, failure.text)
+}
+
+impl Args {
+    /// The options of `secmpi doctor --cluster DIR`.
+    fn for_cluster(cluster: &Path) -> Result<Self> {
+        let command = Self::augment_args(clap::Command::new("doctor").no_binary_name(true));
+        let cluster = std::path::absolute(cluster)?;
+        let matches = command.try_get_matches_from([Path::new("--cluster"), &cluster])?;
+        Ok(Self::from_arg_matches(&matches)?)
+    }
+}
+
+/// Runs the probe as a job, in `directory` or else in a private one.
+fn check_job(args: Args, directory: Option<&Path>, report: &mut Report) -> Result<()> {
+    if !is_installed(&install::prefix()?, report) {
+        return Ok(());
+    }
+    let mpirun = mpirun_word(args.mpirun.as_deref())?;
+    let extra = if args.report.is_some() { "benchmark" } else { "" };
+    // Every slot is filled, and the first ranks go to the nodes in their order.
+    let command = format!("{mpirun} --map-by node {} {mpirun} {extra}", RUN_PROBE.replace("\n", ";"));
+    let trials = Trials::new(args.nodes, args.mpirun, args.ports, &install::find(PROBE)?);
+    match trials.and_then(|trials| Ok((probe(&trials, &command, directory, report)?, trials))) {
+        Ok((trial, trials)) => examine(&trial, &trials, &mpirun, report),
+        Err(error) => report.fail(
+            "nodes",
+            &format!("{error:#}"),
+            "each node must be reachable, and meet the policy that --policy names",
+        ),
+    }
+    Ok(())
 }
 
 fn is_installed(prefix: &Path, report: &mut Report) -> bool {
@@ -78,9 +131,9 @@ fn mpirun_word(mpirun: Option<&Path>) -> Result<String> {
     Ok(shlex::try_quote(&name)?.into_owned())
 }
 
-/// Starts in the working directory, as `secmpi run` does unless it stages files.
-fn probe(trials: &Trials, command: &str, report: &mut Report) -> Result<Trial> {
-    match trials.run(trials.targets(), command, Some(&std::env::current_dir()?)) {
+/// `secmpi run` too starts in the working directory, unless it stages files.
+fn probe(trials: &Trials, command: &str, directory: Option<&Path>, report: &mut Report) -> Result<Trial> {
+    match trials.run(trials.targets(), command, directory) {
         Err(error) if error.to_string().contains("is on a network file system") => {
             report.warn("directory", &error.to_string());
             trials.run(trials.targets(), command, None)
@@ -112,6 +165,7 @@ fn examine(trial: &Trial, trials: &Trials, mpirun: &str, report: &mut Report) {
     }
     report.pass("plug-in", "MPI starts over sectcp on every node");
     findings::judge(&probed, report);
+    findings::describe_hardware(&trial.output, &names, report);
     trial.diagnoses.iter().for_each(|diagnosis| report.warn("plug-in", diagnosis));
     match (trial.succeeded, names.len()) {
         (true, 1) => {}

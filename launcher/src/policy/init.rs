@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
@@ -14,6 +14,9 @@ use crate::attest::evidence::Files;
 use crate::attest::visit::{Visited, visit};
 use crate::nodes::Route;
 use crate::{console, external};
+
+/// A launch digest depends on the number of vCPUs, so a policy lists one for each size of guest.
+const USUAL_VCPUS: &str = "1,2,4,8,16,32,64,128";
 
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("source").args(["image", "node", "report", "quote"]).multiple(true).conflicts_with("nodes")))]
@@ -27,7 +30,7 @@ pub(crate) struct Args {
     /// Write the policy to this new file [default: standard output]
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
-    /// With --image: options for `secmpi image measure`, such as --vcpus for SEV-SNP
+    /// With --image: options for `secmpi image measure` [default: --vcpus 1,2,4,8,16,32,64,128, for SEV-SNP]
     #[arg(last = true, value_name = "OPTIONS", requires = "image")]
     measure: Vec<OsString>,
     #[command(flatten)]
@@ -71,7 +74,7 @@ fn covers() -> impl TypedValueParser<Value = Covers> {
 pub(super) fn run(args: &Args) -> Result<ExitCode> {
     let (survey, saved) = (args.observed.survey(), args.files.saved());
     let text = match (&args.image, &args.node) {
-        (Some(image), _) => external::measure_image(image, &args.measure)?,
+        (Some(image), _) => predict(image, &args.measure)?,
         (_, Some(address)) => ask_nodes(&survey, &[(address.clone(), Route::standing(address))])?.to_toml(),
         _ if saved.report.is_some() || saved.quote.is_some() => survey.saved(&saved, args.files.at())?.to_toml(),
         _ => {
@@ -90,6 +93,18 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
     let written = std::fs::File::create_new(path).and_then(|mut file| file.write_all(text.as_bytes()));
     written.with_context(|| format!("cannot write the new file {}", path.display()))?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// Without options, the policy is for SEV-SNP guests that `secmpi vm up` starts.
+fn predict(image: &Path, options: &[OsString]) -> Result<String> {
+    if !options.is_empty() {
+        return external::measure_image(image, options);
+    }
+    let policy = external::measure_image(image, &["--vcpus".into(), USUAL_VCPUS.into()])?;
+    console::note(format_args!(
+        "this policy admits SEV-SNP guests with {USUAL_VCPUS} vCPUs; for others, end the command with `-- --vcpus N`"
+    ));
+    Ok(policy)
 }
 
 impl Observed {

@@ -47,6 +47,7 @@ fn tdx_fields(domain: &TrustDomain) -> BTreeMap<&'static str, Value> {
         ("quote_version", json!(domain.version)),
         ("report_data", digits(&report.report_data)),
         ("rtmrs", json!(domain.rtmrs())),
+        ("service_td", json!(domain.service_td)),
         ("tcb_status", json!(domain.tcb_status)),
         ("tee_tcb_svn", digits(&report.tee_tcb_svn)),
         ("xfam", digits(&report.xfam)),

@@ -46,7 +46,7 @@ pub struct Saved {
 #[non_exhaustive]
 pub struct Finding {
     #[serde(flatten)]
-    verdict: Verdict,
+    pub(crate) verdict: Verdict,
     /// What a job would also check, and files alone could not show.
     pub not_checked: Vec<&'static str>,
 }
@@ -94,9 +94,10 @@ impl Saved {
         let mut claims = hcl_report.map(|report| azure::split(&report).map(|(_, claims)| claims.into())).transpose()?;
         let log = self.event_log.as_deref().map(binary).transpose()?.unwrap_or_default();
         match self.report.as_deref().map(read_report).transpose()? {
-            Some(Signed::Snp { report, claims: own }) => {
+            Some(Signed::Snp { report, claims: own, mut host_table }) => {
                 claims = own.or(claims);
-                evidence.snp = Some(SnpEvidence { report, host_table: vec![Bytes(pool.to_pem().into())] });
+                host_table.insert(0, Bytes(pool.to_pem().into()));
+                evidence.snp = Some(SnpEvidence { report, host_table });
             }
             Some(Signed::Tdx(quote)) => {
                 let family = Family::of(&quote)?;

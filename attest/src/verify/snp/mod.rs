@@ -3,4 +3,5 @@
 pub(crate) mod chain;
 pub(crate) mod report;
 pub(crate) mod rules;
+pub(crate) mod table;
 pub(crate) mod vek;

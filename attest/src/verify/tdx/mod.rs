@@ -1,5 +1,6 @@
 //! Intel TDX quotes. `dcap-qvl` checks their signatures, their chains and Intel's verdict on the platform.
 
+mod attributes;
 pub(crate) mod collateral;
 mod library;
 
@@ -11,10 +12,15 @@ use crate::policy::tdx::TdxRules;
 use crate::time::Time;
 use crate::verify::claims::{Challenge, Claims};
 use crate::verify::tpm::event_log;
+use anyhow::Context;
 use collateral::Family;
-use dcap_qvl::quote::TDReport10;
+use dcap_qvl::intel::{extract_cert_chain, parse_pck_extension_with};
+use dcap_qvl::quote::{Quote, TDReport10};
 use dcap_qvl::verify::QuoteVerifier;
 use library::Ours;
+
+/// In place of Intel's verdict, which the library withholds for a guest whose attributes it refuses. No policy can list it.
+const NOT_RATED: &str = "NotRated";
 
 /// What a quote that Intel's hardware signed says.
 #[derive(Debug)]
@@ -24,6 +30,8 @@ pub(crate) struct TrustDomain {
     pub family: Family,
     /// The platform's PPID.
     pub chip: Hex<16>,
+    /// The digest of the service TDs that are bound to it, if any are.
+    pub service_td: Option<Hex<48>>,
     pub tcb_status: String,
     pub advisories: Vec<String>,
 }
@@ -41,14 +49,21 @@ impl TrustDomain {
         }
         let root = collateral.root(rules);
         let root = root.ok_or_else(|| Check::Chain.refusal("collateral from another authority", "Intel's"))?;
-        // A debug guest's quote is genuine too. `check` refuses it.
-        let verifier = QuoteVerifier::<Ours>::new_with_config(root.der).allow_debug(true);
-        let verified = verifier.verify(&evidence.quote, &collateral.for_library(), at.0).map_err(refusal)?;
-        let (Some(&report), Ok(chip)) = (verified.report.as_td10(), verified.ppid.try_into()) else {
+        // The quote of a debug guest, or of one with a service TD, is genuine too. `check` refuses it.
+        let verifier = QuoteVerifier::<Ours>::new_with_config(root.der).allow_debug(true).allow_service_td(true);
+        let (tcb_status, advisories) = match verifier.verify(&evidence.quote, &collateral.for_library(), at.0) {
+            Ok(verified) => (verified.status, verified.advisory_ids),
+            Err(error) if attributes::is_only_objection(&error) => (NOT_RATED.to_owned(), Vec::new()),
+            Err(error) => return Err(refusal(error)),
+        };
+        let quote = Quote::parse(&evidence.quote).map_err(refusal)?;
+        let Some(&report) = quote.report.as_td10() else {
             return Err(Check::Format.refusal("the quote of an SGX enclave", "one of TDX"));
         };
-        let (tcb_status, advisories) = (verified.status, verified.advisory_ids);
-        let domain = Self { version: evidence.quote[0], report, family, chip: Hex(chip), tcb_status, advisories };
+        let service_td = quote.report.as_td15().map(|report| Hex(report.mr_service_td));
+        let service_td = service_td.filter(|digest| digest.0 != [0; 48]);
+        let chip = platform_id(&quote).map_err(refusal)?;
+        let domain = Self { version: evidence.quote[0], report, family, chip, service_td, tcb_status, advisories };
         if !evidence.event_log.is_empty() {
             event_log::check_rtmrs(&evidence.event_log, &domain.rtmrs())?;
         }
@@ -80,6 +95,7 @@ impl TrustDomain {
             Hex(self.report.td_attributes)
         );
         require!(!self.is_debug(), Debug, found, "debugging and profiling off");
+        attributes::check(self.report.td_attributes, self.service_td)?;
         let accepted: Vec<String> = rules.tcb_statuses.iter().map(|status| format!("{status:?}")).collect();
         let found = format_args!("a platform that Intel rates {} ({})", self.tcb_status, self.advisories.join(", "));
         require!(
@@ -95,9 +111,17 @@ impl TrustDomain {
     }
 }
 
+/// The PPID in the certificate of the platform that made the quote.
+fn platform_id(quote: &Quote) -> anyhow::Result<Hex<16>> {
+    let chain = extract_cert_chain(quote)?;
+    let platform = chain.first().context("it names no platform")?;
+    let id = parse_pck_extension_with::<Ours>(platform)?.ppid;
+    Ok(Hex(id[..].try_into()?))
+}
+
 /// The library gives its reasons only as text. They choose the name of the check, and never whether it fails.
 fn refusal(cause: anyhow::Error) -> Refusal {
-    const CHECKS: [(&str, Check); 11] = [
+    const CHECKS: [(&str, Check); 10] = [
         ("tcb level", Check::Tcb),
         ("tcb status", Check::Tcb),
         ("isvsvn", Check::Tcb),
@@ -107,7 +131,6 @@ fn refusal(cause: anyhow::Error) -> Refusal {
         ("signature", Check::Signature),
         ("hash mismatch", Check::Signature),
         ("fmspc", Check::Certificate),
-        ("migration", Check::Migration),
         ("certificate", Check::Chain),
     ];
     let cause = format!("{cause:#}");

@@ -84,6 +84,7 @@ fn predict(args: &Args, manifest: &Manifest) -> Result<Prediction> {
     let rtmrs = rtmrs::from_disk(&fs::read(args.image.join(manifest::DISK))?, &boot)?;
     if !args.vcpus.is_empty() {
         snp::check_firmware(manifest, args.snp_firmware.as_deref())?;
+        snp::check_size(&args.image)?;
     }
     let mut digests = BTreeMap::new();
     for (name, processor) in snp::PROCESSORS {
@@ -146,9 +147,10 @@ fn policy(args: &Args, manifest: &Manifest, prediction: Prediction) -> Result<St
     };
     let certificates = |paths: &[PathBuf]| paths.iter().map(|path| read_as_pem(path)).collect::<Result<Vec<_>, _>>();
     let needs_a_tpm = minimum != Assurance::Confidential && !image.pcrs.is_empty();
+    let images = if args.paravisor.is_empty() { vec![image] } else { image.on_each_azure_firmware() };
     let draft = Draft {
         minimum,
-        images: vec![image],
+        images,
         co_owners: if manifest.owners.len() > 1 { manifest.owners.clone() } else { Vec::new() },
         roots: certificates(&args.root)?,
         provider_roots: certificates(&args.provider_root)?,

@@ -51,16 +51,11 @@ impl<const N: usize> Boot<N> {
     /// PCRs 0, 1 and 7 are left out: they vary with the firmware and the machine's size.
     pub(super) fn pcrs(&self) -> BTreeMap<u8, [u8; N]> {
         let [attempt, separator] = boot_attempt();
-        BTreeMap::from([
-            // No option ROM or added UEFI driver ran.
-            (2, replay(&[separator])),
-            (4, replay(&[attempt, separator, self.programs[0], self.programs[1]])),
-            (9, replay(&self.parameters)),
-            (11, replay(&self.sections)),
-            // The stub was given no other command line, credential or system extension.
-            (12, replay(&[])),
-            (13, replay(&[])),
-        ])
+        let mut pcrs = secmpi_attest::pcrs_of_every_image();
+        pcrs.insert(4, replay(&[attempt, separator, self.programs[0], self.programs[1]]));
+        pcrs.insert(9, replay(&self.parameters));
+        pcrs.insert(11, replay(&self.sections));
+        pcrs
     }
 }
 

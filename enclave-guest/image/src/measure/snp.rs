@@ -19,6 +19,23 @@ const FEATURES: GuestFeatures = GuestFeatures(1);
 pub(super) const PROCESSORS: [(&str, CpuType); 3] =
     [("milan", CpuType::EpycMilanV2), ("genoa", CpuType::EpycGenoaV1), ("turin", CpuType::EpycTurinV1)];
 
+/// Under SEV-SNP the firmware uses only the memory below 4 GiB, of which a large guest has 2 GiB. It holds the initrd
+/// there, and the kernel's stub makes a second copy.
+const MAX_INITRD: u64 = 900 << 20;
+
+/// Refuses an image on which the firmware would halt.
+pub(super) fn check_size(image: &Path) -> Result<()> {
+    let size = fs::metadata(image.join(manifest::INITRD))?.len();
+    ensure!(
+        size <= MAX_INITRD,
+        "the image's initrd has {} MiB, and under SEV-SNP the firmware has room for {} MiB: add less to the image, and \
+         bring data in with --stage-in",
+        size.div_ceil(1 << 20),
+        MAX_INITRD >> 20
+    );
+    Ok(())
+}
+
 /// Only the image's own firmware is known to start the hashed kernel and nothing else.
 pub(super) fn check_firmware(manifest: &Manifest, named: Option<&Path>) -> Result<()> {
     ensure!(
@@ -26,7 +43,7 @@ pub(super) fn check_firmware(manifest: &Manifest, named: Option<&Path>) -> Resul
         "this image has no firmware that is known to keep the host's code out: build it again with this secmpi"
     );
     if let Some(path) = named {
-        let file = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+        let file = secmpi_config::files::read(path)?;
         ensure!(
             manifest.files[manifest::FIRMWARE] == hex::encode(sha256(&file)),
             "{} is not known to keep the host's code out, so it cannot earn `confidential`: name no firmware, and \
@@ -52,4 +69,19 @@ pub(super) fn launch_digest(image: &Path, vcpus: u32, vcpu_type: CpuType) -> Res
     })
     .context("cannot compute the launch digest")?;
     Ok(digest.to_bytes()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_initrd_that_does_not_fit_twice_below_4_gib_is_refused() {
+        let image = tempfile::tempdir().unwrap();
+        let initrd = fs::File::create(image.path().join(manifest::INITRD)).unwrap();
+        initrd.set_len(900 << 20).unwrap();
+        check_size(image.path()).unwrap();
+        initrd.set_len(1 << 30).unwrap();
+        assert!(check_size(image.path()).unwrap_err().to_string().contains("has 1024 MiB"));
+    }
 }
