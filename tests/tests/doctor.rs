@@ -44,6 +44,30 @@ fn it_checks_another_open_mpi() {
 }
 
 #[test]
+fn with_snp_it_names_an_old_qemu_on_a_host_to_which_it_sends_its_helper() {
+    let lab = lab();
+    let old = "case $1 in --version) echo 'QEMU emulator version 7.2.0' ;; -object) echo '  sev-guest' ;; esac";
+    lab.sandbox.script("old-qemu", old);
+    let helpers = lab.sandbox.installed("libexec/secmpi");
+    lab.admin(1, &format!("mount -n -t tmpfs none {}", helpers.display()));
+    let doctor = |more: &str| lab.sandbox.secmpi(&format!("doctor --snp --qemu ./old-qemu {more}")).run();
+    let cached = || lab.admin(1, "find ~/.cache -name secmpi-qemu -printf '%i\\n'").stdout;
+
+    let outcome = doctor("--rsh ./rsh --host node0,node1,absent --report report.json");
+    outcome.fails().prints("node1: QEMU emulator version 7.2.0 has no sev-snp-guest").prints("QEMU 9.1");
+    outcome.prints("node0: QEMU emulator").prints("FAIL login").prints("/dev/sev");
+    assert!(std::fs::read_to_string(lab.sandbox.path("report.json")).unwrap().contains("sev-snp-guest"));
+    let sent = cached();
+    assert_eq!(sent.lines().count(), 1);
+    doctor("--rsh ./rsh --host node1").fails().prints("node1: QEMU emulator");
+    assert_eq!(cached(), sent, "the helper was sent again");
+    doctor("").fails().prints("FAIL qemu          QEMU emulator");
+
+    let mut up = lab.sandbox.secmpi("vm up --host node1 --rsh ./rsh --qemu ./old-qemu --image image --cluster c");
+    up.words("--accel auto").run().fails().says("there is no SEV-SNP on host node1").says("fix: ");
+}
+
+#[test]
 fn a_missing_part() {
     let sandbox = Sandbox::new();
     sandbox.command("install").arg("-D").arg(sandbox.installed("bin/secmpi")).arg("bin/secmpi").run().succeeds();

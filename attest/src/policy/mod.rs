@@ -6,6 +6,7 @@ mod cloud_drafts;
 pub(crate) mod clouds;
 pub(crate) mod draft;
 mod first_release;
+mod host_firmware;
 pub(crate) mod image;
 pub(crate) mod list;
 pub(crate) mod product;

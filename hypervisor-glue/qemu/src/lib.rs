@@ -7,6 +7,8 @@
 mod files;
 mod offer;
 mod serve;
+mod snp_firmware;
+mod snp_host;
 mod spec;
 mod state_directory;
 mod supervisor;
@@ -14,6 +16,7 @@ mod tap;
 
 pub use offer::{Enquiry, Offer};
 pub use serve::{Call, GREETING, GREETING_START, serve};
+pub use snp_host::{HostCheck, HostFirmware};
 pub use spec::{Accelerator, Generation, MAX_NODES, Network, Security, Spec, node_name};
 pub use supervisor::supervise;
 

@@ -3,6 +3,7 @@
 mod findings;
 mod report;
 mod report_file;
+mod snp_hosts;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -37,6 +38,12 @@ pub(crate) struct Args {
     /// Let ranks listen only on these ports
     #[arg(long, value_name = "FIRST-LAST")]
     ports: Option<PortRange>,
+    /// Instead of running a job, check that the hosts, or this machine, can start SEV-SNP guests
+    #[arg(long, conflicts_with_all = ["mpirun", "ports", "local", "cluster", "agent"])]
+    snp: bool,
+    /// With --snp: the QEMU to check
+    #[arg(long, value_name = "PROGRAM", default_value = "qemu-system-x86_64", requires = "snp")]
+    qemu: PathBuf,
     /// Also run a short benchmark, and save it with the findings and the nodes' evidence; the file holds no secret
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
@@ -44,29 +51,42 @@ pub(crate) struct Args {
     nodes: NodeArgs,
 }
 
-pub(crate) fn run(mut args: Args) -> Result<ExitCode> {
-    let nodes = &mut args.nodes;
-    let named = nodes.local.is_some() || nodes.host.is_some() || nodes.hostfile.is_some() || nodes.cluster.is_some();
-    if !named && hosts::from_slurm()?.is_none() {
-        nodes.local = Some(2);
-    }
-    let mut report = Report::default();
-    let mut evidence = Evidence::default();
+pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let report_path = args.report.clone();
     if let Some(path) = &report_path {
         // A path that cannot be written is refused before the checks, not after them.
         secmpi_config::json_file::temporary_for(path)?;
-        match Evidence::collect(&args.nodes) {
-            Ok(collected) => evidence = collected,
-            Err(error) => report.warn("report", &format!("it will hold no evidence: {error:#}")),
-        }
     }
-    check_job(args, Some(&std::env::current_dir()?), &mut report)?;
+    let mut report = Report::default();
+    let mut evidence = Evidence::default();
+    if args.snp {
+        snp_hosts::check(&args.nodes, &args.qemu, &mut report)?;
+    } else {
+        evidence = check_nodes(args, &mut report)?;
+    }
     if let Some(path) = &report_path {
         report_file::write(path, &report, &evidence)?;
         console::note(format_args!("the report is in {}", path.display()));
     }
     Ok(if report.has_failed() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+/// Runs the small job. Returns the nodes' evidence, if a report is wanted.
+fn check_nodes(mut args: Args, report: &mut Report) -> Result<Evidence> {
+    let nodes = &mut args.nodes;
+    let named = nodes.local.is_some() || nodes.host.is_some() || nodes.hostfile.is_some() || nodes.cluster.is_some();
+    if !named && hosts::from_slurm()?.is_none() {
+        nodes.local = Some(2);
+    }
+    let mut evidence = Evidence::default();
+    if args.report.is_some() {
+        match Evidence::collect(&args.nodes) {
+            Ok(collected) => evidence = collected,
+            Err(error) => report.warn("report", &format!("it will hold no evidence: {error:#}")),
+        }
+    }
+    check_job(args, Some(&std::env::current_dir()?), report)?;
+    Ok(evidence)
 }
 
 /// Attests the nodes of a cluster, and runs the small job on them. If that fails, the error names the check, and the

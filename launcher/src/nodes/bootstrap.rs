@@ -1,4 +1,4 @@
-//! Bringing the agent and its libraries to a node that lacks this very build.
+//! Bringing the agent and its libraries to a node, or the helper to a host of VMs, that lacks this very build.
 
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -11,6 +11,8 @@ use tokio::time::timeout;
 use crate::install;
 
 const SCRIPT: &str = include_str!("bootstrap.sh");
+const VM_HELPER_SCRIPT: &str = include_str!("bootstrap_vm_helper.sh");
+pub(super) const VM_HELPER: &str = "libexec/secmpi/secmpi-qemu";
 /// A transfer may take as long as it likes, but not stand still.
 const STALL_LIMIT: Duration = Duration::from_secs(120);
 const PIECE: usize = 64 << 10;
@@ -22,14 +24,29 @@ pub(super) fn words(installed: &str) -> Result<Vec<String>> {
         NODE_FILES.iter().try_for_each(|file| install::find(file).map(drop))?;
         let _ = DIGEST.set(digest(&install::prefix()?).context("cannot read secmpi's own files")?);
     }
-    let script = Vec::from_iter(SCRIPT.lines().map(str::trim).filter(|line| !line.starts_with('#'))).join(" ");
+    let script = one_line(SCRIPT);
     let version = concat!("secmpi-agent ", env!("CARGO_PKG_VERSION"));
     Ok(["/bin/sh", "-c", &script, "secmpi", installed, DIGEST.wait(), version].map(String::from).into())
 }
 
+/// The words that run `secmpi-qemu serve`. It may be `installed` on the host.
+pub(super) fn vm_helper_words(installed: &str) -> Result<Vec<String>> {
+    static DIGEST: OnceLock<String> = OnceLock::new();
+    if DIGEST.get().is_none() {
+        let program = std::fs::read(install::find(VM_HELPER)?).context("cannot read secmpi's own files")?;
+        DIGEST.get_or_init(|| hex::encode(secmpi_wire::sha256(&program)));
+    }
+    Ok(["/bin/sh", "-c", &one_line(VM_HELPER_SCRIPT), "secmpi", installed, DIGEST.wait()].map(String::from).into())
+}
+
+fn one_line(script: &str) -> String {
+    let commands: Vec<&str> = script.lines().map(str::trim).filter(|line| !line.starts_with('#')).collect();
+    commands.join(" ")
+}
+
 /// The file that this line of the script's asks for. No other can be had.
 pub(super) fn wanted(line: &str) -> Option<&'static str> {
-    NODE_FILES.into_iter().find(|file| line.strip_prefix("secmpi-send ") == Some(file))
+    NODE_FILES.into_iter().chain([VM_HELPER]).find(|file| line.strip_prefix("secmpi-send ") == Some(file))
 }
 
 pub(super) async fn send(file: &str, input: &mut (impl AsyncWrite + Unpin)) -> Result<()> {
@@ -47,7 +64,9 @@ mod tests {
 
     #[test]
     fn the_script_survives_any_shells_quotes_and_gets_only_the_nodes_files() {
-        assert!(!SCRIPT.lines().any(|line| !line.trim().starts_with('#') && line.contains(['\'', '\\', '!'])));
+        for script in [SCRIPT, VM_HELPER_SCRIPT] {
+            assert!(!one_line(script).contains(['\'', '\\', '!']));
+        }
         assert!(
             NODE_FILES.iter().all(|file| SCRIPT.contains(file) && wanted(&format!("secmpi-send {file}")).is_some())
         );

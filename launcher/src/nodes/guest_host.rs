@@ -13,9 +13,10 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::Command;
 use tokio::time::timeout;
 
+use super::bootstrap;
 use super::login::{HelperLogin, Logins};
-use super::remote_shell::{command_of, through_login};
-use crate::hosts;
+use super::remote_shell::{RemoteShell, command_of, through_login};
+use crate::{hosts, install};
 
 /// For an answer, or a megabyte of the image. It is above the time that a host gives its own supervisor.
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -30,8 +31,42 @@ pub(crate) struct HostRecord {
     pub login: HostAccess,
     /// The path of `secmpi-qemu` there.
     pub helper: String,
+    /// The helper is sent unless the host has this very build.
+    #[serde(default)]
+    pub may_send: bool,
     /// Where the guests' state is there.
     pub directory: PathBuf,
+}
+
+impl HostRecord {
+    pub fn for_this_machine(directory: PathBuf) -> Result<Self> {
+        Ok(Self { name: None, login: HostAccess::None, helper: installed_helper()?, may_send: false, directory })
+    }
+
+    /// Records without a directory yet. The hosts of a `slurm_job` are reached by `srun`, unless `rsh` names a login.
+    pub fn for_hosts(
+        hosts: &[hosts::Host],
+        slurm_job: Option<String>,
+        rsh: Option<&str>,
+        helper: Option<&str>,
+    ) -> Result<Vec<Self>> {
+        let may_send = helper.is_none();
+        let helper = helper.map_or_else(installed_helper, |path| Ok(path.to_owned()))?;
+        let shell = RemoteShell::from_option(rsh)?;
+        let record = |host: &hosts::Host| {
+            let login = match (&slurm_job, rsh) {
+                (Some(job), None) => HostAccess::Slurm { job: job.clone() },
+                _ => HostAccess::Shell(shell.login_to(host)),
+            };
+            Self { name: Some(host.host.clone()), login, helper: helper.clone(), may_send, directory: PathBuf::new() }
+        };
+        Ok(hosts.iter().map(record).collect())
+    }
+}
+
+fn installed_helper() -> Result<String> {
+    let path = install::find(bootstrap::VM_HELPER)?;
+    path.into_os_string().into_string().ok().context("secmpi's own path must be UTF-8")
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -109,7 +144,10 @@ impl GuestHost {
     }
 
     fn command(&self) -> Result<Command> {
-        let helper = [self.record.helper.clone(), "serve".to_owned()];
+        let helper = match self.record.may_send {
+            true => bootstrap::vm_helper_words(&self.record.helper)?,
+            false => vec![self.record.helper.clone(), "serve".to_owned()],
+        };
         let mut command = Command::from(match &self.record.login {
             HostAccess::None => command_of(&helper)?,
             HostAccess::Shell(login) => through_login(login, &helper)?,

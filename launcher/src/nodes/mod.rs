@@ -32,7 +32,7 @@ use cluster_file::ClusterFile;
 pub(crate) use guest_host::{GuestHost, HostAccess, HostRecord};
 pub(crate) use link::{Link, Links};
 use provider::Provider;
-pub(crate) use remote_shell::RemoteShell;
+use remote_shell::RemoteShell;
 pub(crate) use route::Route;
 pub(crate) use target::Target;
 

@@ -8,19 +8,14 @@ use anyhow::{Context, Result, ensure};
 use secmpi_glue::supervisor::NodeStatus;
 
 use super::guests::Guests;
-use crate::nodes::{ClusterDirectory, GuestHost, HostAccess, HostRecord};
-use crate::{console, install};
+use crate::console;
+use crate::nodes::{ClusterDirectory, GuestHost, HostRecord};
 
 const NODES: &str = ClusterDirectory::NODES;
 const POLICY: &str = ClusterDirectory::POLICY;
 
 pub(super) struct GuestDirectory {
     pub(super) cluster: ClusterDirectory,
-}
-
-pub(super) fn installed_helper() -> Result<String> {
-    let path = install::find("libexec/secmpi/secmpi-qemu")?;
-    path.into_os_string().into_string().ok().context("secmpi's own path must be UTF-8")
 }
 
 fn remove(path: &Path) -> Result<()> {
@@ -41,8 +36,7 @@ impl GuestDirectory {
     }
 
     pub(super) fn this_machine(&self) -> Result<HostRecord> {
-        let directory = absolute(self.cluster.guest_state())?;
-        Ok(HostRecord { name: None, login: HostAccess::None, helper: installed_helper()?, directory })
+        HostRecord::for_this_machine(absolute(self.cluster.guest_state())?)
     }
 
     pub(super) fn guests(&self) -> Result<Guests> {

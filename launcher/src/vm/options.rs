@@ -65,7 +65,7 @@ pub(super) struct Options {
     /// Log in as `CMD HOST COMMAND` [default: ssh, or srun for a Slurm allocation's hosts]
     #[arg(long, value_name = "CMD", help_heading = ELSEWHERE)]
     pub(super) rsh: Option<String>,
-    /// The path of libexec/secmpi/secmpi-qemu on the hosts [default: its path here]
+    /// The path of libexec/secmpi/secmpi-qemu on the hosts [default: the one from here, which is sent where it is missing]
     #[arg(long, value_name = "PATH", help_heading = ELSEWHERE)]
     pub(super) helper: Option<String>,
     #[command(flatten)]

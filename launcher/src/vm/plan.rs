@@ -5,11 +5,13 @@ use std::path::{PathBuf, absolute};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use secmpi_qemu::{Accelerator, MAX_NODES, Network, Offer, Security, Spec};
+use secmpi_attest::Policy;
+use secmpi_qemu::{Accelerator, HostCheck, HostFirmware, MAX_NODES, Network, Offer, Security, Spec};
 use secmpi_wire::PublicKey;
 
 use super::guests::all;
 use super::options::{Accel, Fabric, Options, Platform};
+use crate::console;
 
 const BRIDGE: &str = "secmpi0";
 
@@ -23,6 +25,31 @@ pub(super) struct Candidate {
 impl Candidate {
     fn title(&self) -> String {
         self.name.as_ref().map_or("this host".into(), |name| format!("host {name}"))
+    }
+
+    /// Fails with the first thing that keeps SEV-SNP guests from starting, and its fix.
+    fn check_snp(&self, accelerator: Accelerator) -> Result<()> {
+        let title = self.title();
+        let advice = "`secmpi doctor --snp` makes every check, and --platform tpm simulates an enclave";
+        for HostCheck { name, finding, fix } in &self.offer.snp_checks {
+            if let Some(fix) = fix {
+                bail!("there is no SEV-SNP on {title}: {name}: {finding}\nfix: {fix}\n{advice}");
+            }
+        }
+        ensure!(self.offer.snp_is_enabled && self.offer.snp.is_some(), "there is no SEV-SNP on {title}; {advice}");
+        ensure!(accelerator == Accelerator::Kvm, "SEV-SNP needs KVM, and on {title} the right to open /dev/kvm");
+        Ok(())
+    }
+
+    /// This is only a warning, since the owner may judge the guests by another policy than the one that `up` writes.
+    pub(super) fn warn_of_old_firmware(&self) {
+        let Some(HostFirmware { cpuid, reported_tcb }) = self.offer.snp_firmware else { return };
+        if let Err(refusal) = Policy::of_bulletins().check_host_firmware(cpuid, reported_tcb) {
+            let title = self.title();
+            console::note(format_args!(
+                "warning: the policy will refuse the guests on {title}: {refusal}; update its BIOS"
+            ));
+        }
     }
 }
 
@@ -39,17 +66,15 @@ impl Options {
 
     /// Whether the guests run under SEV-SNP. Another host's word never lowers the level: only an option does.
     pub(super) fn is_confidential(&self, hosts: &[Candidate]) -> Result<bool> {
-        let is_able = |host: &Candidate| host.offer.snp.is_some() && self.accelerator(host) == Accelerator::Kvm;
+        let is_able = |host: &Candidate| host.offer.snp_is_enabled && self.accelerator(host) == Accelerator::Kvm;
         let is_wanted = match (self.platform, hosts) {
             (Platform::Auto, [own @ Candidate { name: None, .. }]) => is_able(own),
             (Platform::Auto, _) => self.accel != Accel::Tcg,
             (platform, _) => platform == Platform::Snp,
         };
-        all(hosts.iter().filter(|host| is_wanted && !is_able(host)).map(|host| -> Result<()> {
-            let title = host.title();
-            ensure!(host.offer.snp.is_some(), "KVM offers no SEV-SNP on {title}; --platform tpm simulates an enclave");
-            bail!("SEV-SNP needs KVM, and on {title} the right to open /dev/kvm and /dev/sev")
-        }))?;
+        if is_wanted {
+            all(hosts.iter().map(|host| host.check_snp(self.accelerator(host))))?;
+        }
         Ok(is_wanted)
     }
 
@@ -148,7 +173,8 @@ mod tests {
 
     fn host(name: &str, slots: u32, snp: Option<Generation>) -> Candidate {
         let (address, no_tap) = (Some([192, 0, 2, 1].into()), Some("it has no bridge".into()));
-        let offer = Offer { kvm: true, snp, passt: true, no_tap, address, ..Offer::default() };
+        let offer =
+            Offer { kvm: true, snp_is_enabled: snp.is_some(), snp, passt: true, no_tap, address, ..Offer::default() };
         Candidate { name: Some(name.into()), slots: Some(slots), offer }
     }
 
@@ -179,6 +205,16 @@ mod tests {
         }
         hosts[0].offer.kvm = false;
         assert!(specs("", &hosts[..1]).unwrap_err().contains("/dev/kvm"));
+    }
+
+    #[test]
+    fn a_failed_check_stops_the_guests_even_where_kvm_offers_sev_snp() {
+        let mut own = Candidate { name: None, ..host("", 1, Some(Generation::Genoa)) };
+        let fix = Some("install QEMU 9.1".into());
+        own.offer.snp_checks = vec![HostCheck { name: "qemu".into(), finding: "7.2 is too old".into(), fix }];
+        let hosts = [own];
+        assert!(specs("", &hosts).unwrap_err().contains("qemu: 7.2 is too old\nfix: install QEMU 9.1"));
+        assert_eq!(specs("--platform tpm", &hosts).unwrap()[0].security, Security::Tpm);
     }
 
     #[test]

@@ -6,12 +6,12 @@ use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
 use secmpi_qemu::{Accelerator, Call, Enquiry, MAX_NODES, Network, Security, Spec, node_name};
 
-use super::directory::{GuestDirectory, installed_helper};
+use super::directory::GuestDirectory;
 use super::guests::{Guests, all};
 use super::image::Image;
 use super::options::{Fabric, Options, Platform};
 use super::plan::Candidate;
-use crate::nodes::{GuestHost, HostAccess, HostRecord, RemoteShell};
+use crate::nodes::{GuestHost, HostAccess, HostRecord};
 use crate::{console, hosts};
 
 pub(super) fn run(directory: &GuestDirectory, options: &Options) -> Result<()> {
@@ -43,6 +43,9 @@ async fn up(directory: &GuestDirectory, options: &Options) -> Result<()> {
     });
     let candidates = all(join_all(enquiries).await)?;
     let is_confidential = options.is_confidential(&candidates)?;
+    if is_confidential {
+        candidates.iter().for_each(Candidate::warn_of_old_firmware);
+    }
     let image = Image::open(options)?;
     let specs = options.specs(&candidates, &image.owners, image.boots_from_disk())?;
     // Before the boot, so that unsuitable firmware is refused at once.
@@ -90,17 +93,8 @@ fn other_hosts(options: &Options) -> Result<Vec<(HostRecord, Option<u32>)>> {
     ensure!(hosts.len() <= MAX_NODES.into(), "a cluster has at most {MAX_NODES} guests, and so as many hosts");
     let names_a_login = options.rsh.is_some() || options.helper.is_some();
     ensure!(!hosts.is_empty() || !names_a_login, "--rsh and --helper need --host or --hostfile");
-    let helper = options.helper.clone().map_or_else(installed_helper, Ok)?;
-    let rsh = RemoteShell::from_option(options.rsh.as_deref())?;
-    let record_and_slots = |host: hosts::Host| {
-        let login = match (&job, &options.rsh) {
-            (Some(job), None) => HostAccess::Slurm { job: job.clone() },
-            _ => HostAccess::Shell(rsh.login_to(&host)),
-        };
-        let record = HostRecord { name: Some(host.host), login, helper: helper.clone(), directory: PathBuf::new() };
-        (record, host.slots)
-    };
-    Ok(hosts.into_iter().map(record_and_slots).collect())
+    let records = HostRecord::for_hosts(&hosts, job, options.rsh.as_deref(), options.helper.as_deref())?;
+    Ok(records.into_iter().zip(hosts.iter().map(|host| host.slots)).collect())
 }
 
 /// Without a `policy`, one is made for the hosts' software TPMs.
