@@ -4,7 +4,7 @@ use secmpi_proto::control::Role;
 use secmpi_proto::liveness::{Liveness, Loss};
 use secmpi_proto::peer::Notice;
 use secmpi_proto::plan::Times;
-use secmpi_proto::status::{Outcome, VolumeStatus};
+use secmpi_proto::status::{Outcome, SocketUser, VolumeStatus};
 
 use crate::commands::CommandId;
 use crate::ledger::RankEvent;
@@ -81,6 +81,8 @@ pub enum Observation {
     UsesPrivateDirectory,
     /// The job tried to reach this `HOST:PORT`, which is outside it.
     Blocked(String),
+    /// A rank has made an Internet socket.
+    Socket(SocketUser),
     /// Why this node cannot have its neighbour attested, or `None` if it can.
     Unattested(Option<String>),
     Volume(VolumeStatus),

@@ -359,6 +359,7 @@ impl Job {
                     self.status.blocked.push(wanted);
                 }
             }
+            Observation::Socket(user) => self.status.socket_user = self.status.socket_user.max(Some(user)),
             Observation::Unattested(why) => self.status.unattested = why,
             Observation::Volume(volume) => {
                 if volume.snapshot != self.status.volume.snapshot {

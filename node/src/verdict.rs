@@ -1,7 +1,7 @@
 //! What the nodes' last reports add up to. Status 0 needs every node's word that all launched ranks ended well.
 
 use secmpi_proto::liveness::Loss;
-use secmpi_proto::status::{Outcome, Ranks, Status, status_of_signal};
+use secmpi_proto::status::{Outcome, Ranks, SocketUser, Status, status_of_signal};
 use secmpi_proto::text::counted;
 
 /// A node's status, or why there is none.
@@ -182,7 +182,16 @@ impl Nodes<'_> {
             return None;
         }
         let ranks = counted(ranks as usize, "rank");
-        Some(format!("{ranks} did not use sectcp: {bytes} bytes took the slow path, over the private network"))
+        let why = match self.statuses().filter_map(|status| status.socket_user).max() {
+            Some(SocketUser::Libfabric) => {
+                "their MPI sends through libfabric; an MPICH that was built with UCX takes sectcp with \
+                 `-genv MPIR_CVAR_CH4_NETMOD ucx`"
+            }
+            Some(SocketUser::Mpi) => "their MPI has not loaded a shared UCX library that sectcp can join",
+            Some(SocketUser::Program) => "the program uses sockets of its own, and only MPI's messages can take sectcp",
+            None => "they are linked statically, or in a container that hides secmpi's libraries",
+        };
+        Some(format!("{ranks} did not use sectcp: {bytes} bytes took the slow path, over the private network\n{why}"))
     }
 
     fn blocked_notes(&self) -> Vec<String> {

@@ -103,6 +103,8 @@ pub struct Line {
     pub default_hosts: Option<String>,
     /// The files that the command line names, each as [`Line::file_name`] in the private directory.
     pub files: Vec<String>,
+    /// The programs that it names by a path, and that the owner has but does not stage in.
+    pub unstaged_programs: Vec<PathBuf>,
 }
 
 impl Line {

@@ -56,6 +56,8 @@ pub struct Status {
     pub unattested: Option<String>,
     pub ranks: Ranks,
     pub traffic: Traffic,
+    /// What has made Internet sockets in this node's ranks.
+    pub socket_user: Option<SocketUser>,
     /// How many commands `secmpi exec` has run on this node.
     pub exec_commands: u64,
     /// The first few places outside the job that it tried to reach, each as `HOST:PORT`.
@@ -98,6 +100,16 @@ pub struct Ranks {
     pub exited: u64,
     /// Not seen to end, and their launcher was not seen to end in order either.
     pub lost: u64,
+}
+
+/// What makes a rank's Internet sockets. Where ranks differ, the greatest is reported.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum SocketUser {
+    /// The process has loaded no MPI.
+    Program,
+    Mpi,
+    /// An MPI that is derived from MPICH, and has loaded libfabric.
+    Libfabric,
 }
 
 /// The bytes that a node sent.

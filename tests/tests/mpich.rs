@@ -28,6 +28,8 @@ fn the_ucx_module_runs_over_sectcp() {
 #[test]
 fn the_ofi_module_runs_over_the_private_network() {
     let Some(outcome) = results_are_right_and_secret("ofi") else { return };
+    // The test of the UCX module follows this advice.
+    outcome.says("through libfabric").says("-genv MPIR_CVAR_CH4_NETMOD ucx");
     outcome.says("4 ranks did not use sectcp").check(outcome.bytes_by_sectcp() == 0, "no bytes on sectcp");
 }
 

@@ -9,7 +9,7 @@
 //! * In a staged shell, the nodes' directories are made the same before and after each mpirun (`sync`).
 //! * MPI-IO across nodes is refused in a directory that they do not share (`shared_files`).
 //! * The link `/dev/shm/volume` outlasts a script that empties `/dev/shm` (`volume_link`).
-//! * Launchers' packets are marked (`sockets`).
+//! * Launchers' packets are marked (`sockets`), and ranks tell what makes their sockets (`slow_path`).
 //! * Where a job has no private network, Unix sockets stand in for Open MPI's own TCP (`fallback`).
 //!
 //! Outside a job every function is the C library's.
@@ -27,6 +27,7 @@ mod node;
 mod overrides;
 mod ranks;
 mod shared_files;
+mod slow_path;
 mod sockets;
 mod sync;
 mod variables;

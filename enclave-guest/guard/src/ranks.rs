@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::next::next;
-use crate::variables::{name_of, value_of};
+use crate::variables::{find, name_of, value_of};
 use crate::{agent, grace, node, sync};
 
 /// Where launchers put a rank's number, and the size of its world. Hydra gives no size with `PMI_ID`.
@@ -50,6 +50,12 @@ pub(crate) fn note_start<'a>(entries: impl Iterator<Item = &'a CStr> + Clone) {
         Ok(_) => unsafe { libc::_exit(128 + libc::SIGTERM) },
         Err(_) => node::refuse("a rank cannot start, since its agent cannot be told of it: see `secmpi logs --agents`"),
     }
+}
+
+/// Whether this process is a rank, or was started by one.
+pub(crate) fn is_in_rank() -> bool {
+    // SAFETY: as for any `getenv`, the program does not change its environment meanwhile.
+    RANK_VARIABLES.iter().any(|name| unsafe { find(name) }.is_some())
 }
 
 /// The value of the first of `names` that the environment has.

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use libc::socklen_t;
 
 use crate::next::next;
-use crate::{fallback, node, ranks};
+use crate::{fallback, node, ranks, slow_path};
 
 /// The type of service that marks a launcher's packets: network control.
 const LAUNCHER_TOS: c_int = 0xc0;
@@ -18,6 +18,9 @@ unsafe extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_in
     let is_internet = domain == libc::AF_INET || domain == libc::AF_INET6;
     if is_internet && let Some(node) = node::without_network() {
         return fallback::make_stand_in(node, domain, kind);
+    }
+    if is_internet {
+        slow_path::note_socket();
     }
     // SAFETY: the arguments and the type are socket's.
     let fd = unsafe { next!(socket: fn(c_int, c_int, c_int) -> c_int)(domain, kind, protocol) };

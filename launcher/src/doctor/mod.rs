@@ -125,13 +125,20 @@ fn check_job(args: Args, directory: Option<&Path>, report: &mut Report) -> Resul
     let trials = Trials::new(args.nodes, args.mpirun, args.ports, &install::find(PROBE)?);
     match trials.and_then(|trials| Ok((probe(&trials, &command, directory, report)?, trials))) {
         Ok((trial, trials)) => examine(&trial, &trials, &mpirun, report),
-        Err(error) => report.fail(
-            "nodes",
-            &format!("{error:#}"),
-            "each node must be reachable, and meet the policy that --policy names",
-        ),
+        Err(error) => {
+            let finding = format!("{error:#}");
+            report.fail("nodes", &finding, fix_for_nodes(&finding));
+        }
     }
     Ok(())
+}
+
+fn fix_for_nodes(finding: &str) -> &'static str {
+    if finding.contains("is unattested (no evidence)") {
+        "these nodes can prove nothing: `--policy unattested` accepts that, and still hides a job from the network"
+    } else {
+        "each node must be reachable, and meet the policy that --policy names"
+    }
 }
 
 fn is_installed(prefix: &Path, report: &mut Report) -> bool {

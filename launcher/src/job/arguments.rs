@@ -68,10 +68,23 @@ pub(super) fn read(words: &[OsString], options: &mut Options) -> Result<(Vec<OsS
             bail!("{launcher} on this machine does not know {unknown}: correct it, or name the nodes before it");
         }
     }
+    line.unstaged_programs = parts.iter().filter_map(|part| unstaged_program(part, options)).collect();
     options.exported.extend(credentials::exported_by(&parts, &line.files));
     let arguments = mpirun_line::join(&parts);
     ensure!(!arguments.is_empty(), "name the program to run");
     Ok((secmpi_stage::staged_arguments(arguments, &options.stage_in), line))
+}
+
+/// A part's program, if `--stage-in` would help a node that lacks it.
+fn unstaged_program(part: &Part, options: &Options) -> Option<PathBuf> {
+    let program = PathBuf::from(part.program()?);
+    let is_bare_name = !program.as_os_str().as_encoded_bytes().contains(&b'/');
+    let has_own_directory = part.flags.iter().any(|flag| flag.is(&["wd", "wdir", "path"]));
+    let is_found_elsewhere = program.is_relative() && (has_own_directory || options.volume.is_some());
+    let absolute = std::path::absolute(&program).ok()?;
+    let holds_it = |input: &PathBuf| std::path::absolute(input).is_ok_and(|input| absolute.starts_with(input));
+    let is_staged = options.stage_in.iter().any(holds_it);
+    (program.is_file() && !is_bare_name && !is_found_elsewhere && !is_staged).then_some(program)
 }
 
 /// For nodes that have no programs of their own.

@@ -86,7 +86,7 @@ pub(super) fn place(
         leave_out_this_machine(parts, &mut nodes.named)?;
         return Ok(Line::default());
     }
-    Ok(Line { default_hosts: Some(default_hosts), files: placer.files })
+    Ok(Line { default_hosts: Some(default_hosts), files: placer.files, ..Line::default() })
 }
 
 /// Puts the job's private directory into the paths of the line's files.

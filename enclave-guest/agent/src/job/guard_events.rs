@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use secmpi_node::{Event, Observation, Place, RankEvent, SIGNAL_SPREAD};
-use secmpi_proto::status::Phase;
+use secmpi_proto::status::{Phase, SocketUser};
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest};
 use tokio::net::UnixStream;
@@ -53,6 +53,9 @@ pub(super) async fn take(job: Rc<Job>, mut stream: UnixStream) -> Result<()> {
         }
         ["exit", daemon] => record(RankEvent::DaemonExits(daemon.parse()?)),
         ["sync"] => sync::run(&job).await,
+        ["socket", "program"] => job.observe(Observation::Socket(SocketUser::Program)),
+        ["socket", "mpi"] => job.observe(Observation::Socket(SocketUser::Mpi)),
+        ["socket", "libfabric"] => job.observe(Observation::Socket(SocketUser::Libfabric)),
         ["strayed"] => job.observe(Observation::UsesPrivateDirectory),
         ["blocked", wanted] => job.observe(Observation::Blocked(wanted.into())),
         ["terminated"] => {

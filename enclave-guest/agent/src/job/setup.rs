@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -62,6 +62,7 @@ pub(super) async fn build(job: &Job, settings: &Settings) -> Result<(Member, Vec
         let mut warnings = Vec::from_iter(warn_of_stack_limit(&plan));
         let directory = workplace::working_directory(&sandbox, &plan, &mut warnings).await?;
         workplace::set_temporary_directories(&sandbox, &plan, &mut mpi, &mut warnings).await;
+        warnings.extend(warn_of_missing_programs(&plan, &directory));
         anyhow::Ok((router, directory, warnings))
     };
     let (router, directory, warnings) = match prepare.await {
@@ -84,6 +85,12 @@ pub(super) async fn build(job: &Job, settings: &Settings) -> Result<(Member, Vec
         has_private_network: plan.has_private_network,
     });
     Ok((Member { plan, grant, user: settings.user.clone(), mpi, sandbox, addresses, router, directory }, warnings))
+}
+
+/// It is no error, since mpirun may place no rank of that program on this node.
+fn warn_of_missing_programs(plan: &Plan, directory: &Path) -> Vec<String> {
+    let missing = plan.line.unstaged_programs.iter().filter(|program| !directory.join(program).exists());
+    missing.map(|program| format!("there is no {0} here: `--stage-in {0}` sends it", program.display())).collect()
 }
 
 /// A program that has less stack than its owner asked for may crash without saying why.
