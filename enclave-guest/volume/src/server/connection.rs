@@ -149,11 +149,13 @@ impl Connection {
 
     /// Returns once the file as it is now is in the store, and in other nodes' mappings.
     async fn sync(&self, id: u64, ino: Ino) -> Answer {
-        let changed = self.state.files.borrow().tree.peek(ino).ok_or(libc::ESTALE)?.changed;
+        let Reply::Attributes(attributes) = self.complete(id, &Request::Sync(ino)).await? else {
+            return Err(libc::EIO);
+        };
         if let Some(recalls) = self.open_recalls(ino) {
             self.await_answers(recalls).await;
         }
-        self.saver.make_durable(changed).await?;
+        self.saver.make_durable(attributes.changed).await?;
         self.complete(id, &Request::Sync(ino)).await
     }
 

@@ -38,6 +38,10 @@ impl Lease {
         LEASE
     }
 
+    pub fn is_held(&self) -> bool {
+        self.held.is_some_and(|(end, _)| Instant::now() < end)
+    }
+
     fn held_by_others(&self, node: usize, now: Instant) -> Option<Instant> {
         self.held.filter(|&(end, holder)| now < end && holder != Some(node)).map(|(end, _)| end)
     }

@@ -4,6 +4,7 @@ mod blocks;
 mod connection;
 mod content;
 mod cut;
+mod evictions;
 mod files;
 mod lease;
 mod locks;

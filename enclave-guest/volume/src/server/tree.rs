@@ -13,6 +13,7 @@ use tokio::time::Instant;
 
 use super::blocks::Memory;
 use super::content::Content;
+use super::evictions::{Evictions, Listed};
 use super::lease::Lease;
 use super::stall::{Attempt, Stall, require};
 use crate::messages::{Attributes, Ino, Kind, MAX_NAME, Name, Place, ROOT, Time};
@@ -21,6 +22,12 @@ use crate::messages::{Attributes, Ino, Kind, MAX_NAME, Name, Place, ROOT, Time};
 const LINGER: Duration = Duration::from_secs(5);
 /// The lease where no other node can change anything.
 const FOR_EVER: Duration = Duration::from_secs(1 << 30);
+/// Beyond this many inodes, unchanged directories are dropped from memory, to be read again when they are wanted.
+const MAX_INODES: usize = 100_000;
+/// A directory stays at least this long, so that a request that needs several finds them all.
+const MIN_STAY: Duration = Duration::from_secs(2);
+/// How many directories are considered each time that one is read.
+const EVICTION_STEPS: usize = 16;
 
 pub(super) struct Inode {
     pub body: Body,
@@ -63,6 +70,7 @@ pub(super) struct Tree {
     unlisted_with_hard_links: BTreeSet<Ino>,
     /// Files that lost a name or an opener, and may have no other.
     orphans: VecDeque<(Instant, Ino)>,
+    evictions: Evictions,
     pub memory: Rc<Memory>,
     pub is_writable: bool,
     has_several_nodes: bool,
@@ -95,6 +103,12 @@ impl Inode {
         }
     }
 
+    /// Whether anything would be lost with it: an open file, a lease, or a directory's entries.
+    fn is_in_use(&self) -> bool {
+        let has_entries = matches!(&self.body, Body::Directory(directory) if !directory.entries.is_empty());
+        self.openers > 0 || self.lease.is_held() || has_entries
+    }
+
     pub fn links(&self) -> u32 {
         (self.parents.len() as u32).max(self.hard_link.map_or(0, |link| link.count))
     }
@@ -109,6 +123,7 @@ impl Tree {
             hard_links: HashMap::new(),
             unlisted_with_hard_links: BTreeSet::new(),
             orphans: VecDeque::new(),
+            evictions: Evictions::default(),
             memory,
             is_writable,
             has_several_nodes,
@@ -126,11 +141,15 @@ impl Tree {
 
     pub fn add(&mut self, inode: Inode) -> Ino {
         self.last_ino += 1;
-        if let Body::Directory(Directory { saved: Some(store::Tree { has_hard_links: true, .. }), .. }) = inode.body {
-            self.unlisted_with_hard_links.insert(self.last_ino);
-        }
-        self.inodes.insert(self.last_ino, inode);
+        self.insert(self.last_ino, inode);
         self.last_ino
+    }
+
+    fn insert(&mut self, ino: Ino, inode: Inode) {
+        if let Body::Directory(Directory { saved: Some(store::Tree { has_hard_links: true, .. }), .. }) = inode.body {
+            self.unlisted_with_hard_links.insert(ino);
+        }
+        self.inodes.insert(ino, inode);
     }
 
     pub fn peek(&self, ino: Ino) -> Option<&Inode> {
@@ -146,7 +165,12 @@ impl Tree {
     }
 
     pub fn get(&mut self, ino: Ino) -> Attempt<&mut Inode> {
-        self.inodes.get_mut(&ino).ok_or(Stall::Refused(libc::ESTALE))
+        if self.inodes.contains_key(&ino) {
+            return Ok(self.inodes.get_mut(&ino).expect("it was just found"));
+        }
+        // Of the evicted directories above it, only the topmost is itself in memory.
+        let above = std::iter::successors(self.evictions.directory_of(ino), |&it| self.evictions.directory_of(it));
+        Err(above.last().map_or(Stall::Refused(libc::ESTALE), Stall::Listing))
     }
 
     pub fn content(&mut self, ino: Ino) -> Attempt<&mut Content> {
@@ -189,20 +213,62 @@ impl Tree {
 
     /// Takes an unlisted directory's entries from the store.
     pub fn fill(&mut self, parent: Ino, listing: Vec<Entry>) -> Attempt<()> {
+        // While the listing was on its way, the directory may have been evicted with its own parent, and read again.
+        if !self.directory(parent).is_ok_and(|directory| directory.unlisted.is_some()) {
+            return Ok(());
+        }
+        let first = self.evictions.remove(parent).unwrap_or(self.last_ino + 1);
+        let numbers = first..first + listing.len() as Ino;
+        self.last_ino = self.last_ino.max(numbers.end - 1);
+
         let mut entries = BTreeMap::new();
-        for Entry { name, kind, mode, modified, accessed, changed, hard_link } in listing {
-            let ino = hard_link.and_then(|link| self.hard_links.get(&link.id).copied()).unwrap_or_else(|| {
+        for (number, Entry { name, kind, mode, modified, accessed, changed, hard_link }) in numbers.clone().zip(listing)
+        {
+            let ino = hard_link.map_or(number, |link| *self.hard_links.entry(link.id).or_insert(number));
+            if ino == number {
                 let inode = Inode::new(self.body_of(kind), mode, changed.into());
-                self.add(Inode { accessed: accessed.into(), modified: modified.into(), hard_link, ..inode })
-            });
-            self.hard_links.extend(hard_link.map(|link| (link.id, ino)));
+                self.insert(ino, Inode { accessed: accessed.into(), modified: modified.into(), hard_link, ..inode });
+            }
             self.get(ino)?.parents.push(parent);
             entries.insert(name.into(), ino);
         }
         self.unlisted_with_hard_links.remove(&parent);
         let directory = self.directory(parent)?;
-        (directory.entries, directory.unlisted) = (entries, None);
+        directory.entries = entries;
+        directory.unlisted = None;
+        if !numbers.is_empty() {
+            self.evictions.candidates.push_back(Listed { directory: parent, entries: numbers, since: Instant::now() });
+        }
+        self.evict(MAX_INODES, MIN_STAY);
         Ok(())
+    }
+
+    /// Drops the entries of some of the directories that were read first, while there are more than `max_inodes`.
+    fn evict(&mut self, max_inodes: usize, min_stay: Duration) {
+        for _ in 0..EVICTION_STEPS {
+            let is_due = |listed: &mut Listed| self.inodes.len() > max_inodes && listed.since.elapsed() >= min_stay;
+            let Some(listed) = self.evictions.candidates.pop_front_if(is_due) else { return };
+            if !self.is_as_it_was_read(listed.directory) {
+                continue;
+            }
+            if listed.entries.clone().any(|ino| self.peek(ino).is_some_and(Inode::is_in_use)) {
+                self.evictions.candidates.push_back(listed);
+                continue;
+            }
+            let Ok(directory) = self.directory(listed.directory) else { continue };
+            directory.entries.clear();
+            directory.unlisted = Some(Rc::default());
+            for ino in listed.entries.clone() {
+                self.inodes.remove(&ino);
+            }
+            self.evictions.add(listed);
+        }
+    }
+
+    /// Whether the store could give all of this directory back. A file with several names is not one directory's alone.
+    fn is_as_it_was_read(&self, ino: Ino) -> bool {
+        let Some(Body::Directory(directory)) = self.peek(ino).map(|inode| &inode.body) else { return false };
+        directory.changes == 0 && directory.saved.is_some_and(|saved| !saved.has_hard_links)
     }
 
     pub fn lease(&mut self, node: usize, ino: Ino) -> Attempt<Duration> {
@@ -309,5 +375,58 @@ impl Tree {
         };
         let names: Vec<_> = self.ancestors(ino).filter_map(name).collect();
         if names.is_empty() { ".".into() } else { names.into_iter().rev().collect() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn stored(has_hard_links: bool) -> store::Tree {
+        store::Tree { id: store::Id::default(), has_hard_links }
+    }
+
+    fn entry(name: &str, kind: store::Kind) -> Entry {
+        let time = SystemTime::UNIX_EPOCH;
+        Entry { name: name.into(), kind, mode: 0o644, modified: time, accessed: time, changed: time, hard_link: None }
+    }
+
+    /// Reads a directory that holds a file, and another directory unless it is the `last`. Returns both numbers.
+    fn fill(tree: &mut Tree, directory: Ino, is_last: bool) -> [Ino; 2] {
+        let other = if is_last { store::Kind::Fifo } else { store::Kind::Directory(stored(false)) };
+        assert!(tree.fill(directory, vec![entry("file", store::Kind::File(vec![])), entry("other", other)]).is_ok());
+        ["file", "other"].map(|name| tree.entries(directory).ok().unwrap()[&Name::from(name)])
+    }
+
+    /// The top, `upper` in it, and `lower` in that. Returns the tree, those two, and the file in `lower`.
+    fn three_levels() -> (Tree, [Ino; 3]) {
+        let mut tree = Tree::new(stored(true), Memory::new(1 << 20), true, false);
+        let [_, upper] = fill(&mut tree, ROOT, false);
+        let [_, lower] = fill(&mut tree, upper, false);
+        let [file, _] = fill(&mut tree, lower, true);
+        (tree, [upper, lower, file])
+    }
+
+    #[test]
+    fn evicted_files_come_back_with_their_numbers() {
+        let (mut tree, [upper, lower, file]) = three_levels();
+        tree.evict(0, Duration::ZERO);
+        assert_eq!(tree.inodes.len(), 3);
+        assert!(matches!(tree.get(file), Err(Stall::Listing(directory)) if directory == upper));
+        assert_eq!(fill(&mut tree, upper, false)[1], lower);
+        assert!(matches!(tree.get(file), Err(Stall::Listing(directory)) if directory == lower));
+        assert_eq!(fill(&mut tree, lower, true)[0], file);
+        assert!(matches!(tree.get(file + 2), Err(Stall::Refused(libc::ESTALE))));
+    }
+
+    #[test]
+    fn nothing_is_evicted_above_a_file_that_is_open_or_has_changed() {
+        let (mut tree, [.., file]) = three_levels();
+        tree.get(file).ok().unwrap().openers = 1;
+        tree.evict(0, Duration::ZERO);
+        tree.get(file).ok().unwrap().openers = 0;
+        assert!(tree.touch(file, true).is_ok());
+        tree.evict(0, Duration::ZERO);
+        assert_eq!(tree.inodes.len(), 7);
     }
 }
