@@ -80,7 +80,7 @@ pub struct Status {
 pub struct VolumeStatus {
     /// The last that the job has written.
     pub snapshot: Option<[u8; 32]>,
-    /// Why the store takes nothing at present.
+    /// What is wrong at present, and may pass: the store fails, the lock is lost, or a snapshot is late.
     pub trouble: Option<String>,
     /// The first read or write of the job's that failed for the store's sake, or was lost.
     pub fault: Option<String>,

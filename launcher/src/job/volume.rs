@@ -92,11 +92,11 @@ async fn pin(lease: &Lease, status: &VolumeStatus) -> Result<()> {
     spawn_blocking(move || lease.advance(Id(snapshot))).await?
 }
 
-/// Says what has changed about the store, between two reports of the first node.
+/// Says what has changed about the volume, between two reports of the first node.
 pub(super) fn show_trouble(before: &VolumeStatus, now: &VolumeStatus) {
     match (&before.trouble, &now.trouble) {
-        (None, Some(why)) => note(format_args!("warning: the volume's store takes nothing: {why}")),
-        (Some(_), None) => note("the volume's store works again"),
+        (before, Some(why)) if before.as_ref() != Some(why) => note(format_args!("warning: the volume: {why}")),
+        (Some(_), None) => note("the volume works again"),
         _ => {}
     }
 }

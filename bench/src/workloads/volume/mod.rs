@@ -131,7 +131,7 @@ impl<'a> Turn<'a> {
         let (whole, counted) = (start.elapsed().as_secs_f64(), nodes.traffic(device)?.saturating_sub(before));
         ensure!(counted >= files * size, "the files have {} bytes, and the link carried {counted}", files * size);
         let seconds: f64 = printed.trim().parse().with_context(|| format!("the worker printed {printed:?}"))?;
-        // sshfs has the data on disk when fsync returns, and a volume only with the snapshot at the job's end.
+        // A volume's time includes the snapshot at the job's end, which replaces the commit that fsync made.
         Ok(if self.link.is_secmpi() && action == "write" { seconds.max(whole - self.idle_seconds) } else { seconds })
     }
 
