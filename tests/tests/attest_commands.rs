@@ -180,3 +180,14 @@ fn the_owners_key_is_made_once_and_host_data_ignores_the_order_of_owners() {
     );
     assert_ne!(output("attest host-data"), output(&format!("attest host-data {other}")));
 }
+
+#[test]
+fn a_policy_is_drafted_from_a_saved_quote_as_the_message_advises() {
+    let Some(sandbox) = with_evidence() else { return };
+    sandbox.secmpi("policy init").run().fails().says("--quote");
+    symlink(sandbox.path("sets/gcp-vtpm"), sandbox.path("vm")).unwrap();
+    let quote = "--quote vm/quote.msg --signature vm/quote.sig --pcrs vm/pcrs.bin --ak-cert vm/ak-cert.der";
+    let draft = format!("policy init {quote} --provider-root vm/tpm_ek_intermediate_2.crt --out policy.toml");
+    sandbox.secmpi(&draft).run().succeeds();
+    sandbox.secmpi(&format!("attest verify {quote} --policy policy.toml")).run().succeeds().prints("measured");
+}

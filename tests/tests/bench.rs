@@ -152,3 +152,15 @@ fn a_workload_that_was_named_and_runs_on_no_link_is_a_failure() {
     command.env("PATH", format!("{}:/usr/bin:/bin", sandbox.path("bin").display()));
     command.run().exits(1).prints("runs on none of the usable links");
 }
+
+#[test]
+fn an_application_runs_once_app_links_names_a_link() {
+    if which("lmp").is_none() {
+        return skip("needs lammps");
+    }
+    let sandbox = Sandbox::new();
+    let options = "--links btl-tcp --workloads lammps";
+    let unplaced = bench(&sandbox, options);
+    unplaced.fails().check(format!("{unplaced}").contains("see --links and --app-links"), "advice");
+    bench(&sandbox, &format!("{options} --app-links btl-tcp")).succeeds();
+}

@@ -5,9 +5,12 @@ use std::fs;
 use secmpi_tests::{Run, repository, skip, which};
 
 use crate::cluster::{Cluster, Mode};
+use crate::names::add_second_network;
 
 fn agree_on(workflow: &str) -> Vec<String> {
-    Cluster::new().agree(&fs::read_to_string(repository("tests/workflows").join(workflow)).unwrap())
+    let cluster = Cluster::new();
+    add_second_network(&cluster.lab);
+    cluster.agree(&fs::read_to_string(repository("tests/workflows").join(workflow)).unwrap())
 }
 
 #[test]

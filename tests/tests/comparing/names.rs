@@ -1,6 +1,6 @@
 //! A node is the same node inside a job.
 
-use secmpi_tests::{Lab, Sandbox};
+use secmpi_tests::{Lab, Mpi, Run, Sandbox};
 
 use crate::cluster::{Cluster, Mode};
 
@@ -24,7 +24,7 @@ else:
 END
 mpirun python3 -c "$(cat meet.py)""#;
 
-fn add_second_network(lab: &Lab) {
+pub fn add_second_network(lab: &Lab) {
     for node in 0..2 {
         let host = node + 1;
         let script = format!(
@@ -47,6 +47,20 @@ fn interfaces_keep_their_names_and_addresses() {
         done'"#,
     );
     assert_eq!(lines[2..], ["ib0 02:00:00:00:00:01 up 10.99.0.1/24", "ib0 02:00:00:00:00:02 up 10.99.0.2/24"]);
+}
+
+#[test]
+fn mpich_and_libfabric_take_a_named_interface() {
+    let Some(mpich) = Mpi::mpich() else { return };
+    let lab = Lab::new(Sandbox::new(), 2);
+    add_second_network(&lab);
+    lab.sandbox.add_program(&mpich, "alltoall.c");
+    let mut run = lab.secmpi("run", "node0:1,node1:1");
+    run.arg("--mpirun").arg(mpich.tool("mpiexec")).words("-iface ib0 -genv MPIR_CVAR_CH4_NETMOD ofi");
+    run.words("-genv FI_PROVIDER tcp -genv FI_TCP_IFACE ib0 -n 2 ./alltoall")
+        .run()
+        .succeeds()
+        .prints("2 ranks on 2 hosts");
 }
 
 #[test]

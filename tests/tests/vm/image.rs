@@ -87,7 +87,19 @@ fn only_the_images_own_firmware_gets_a_confidential_policy() {
     let older = r#"rm firmware.fd hashes; sed -i -E '/^("?firmware|hashes)/d' image.toml"#;
     Command::new("sh").args(["-ec", older]).current_dir(user.path("image")).run().succeeds();
     user.secmpi("image measure --image image --vcpus 1").slowly().fails().says("build it again");
-    user.secmpi("image measure --image image").slowly().succeeds().prints("pcrs.11");
+    user.secmpi("image measure --image image")
+        .slowly()
+        .succeeds()
+        .prints("pcrs.11")
+        .says("give --root or --provider-root");
+    let make_root = "req -x509 -newkey rsa:2048 -nodes -subj /CN=root -keyout root.key -out root.pem";
+    user.command("openssl").words(make_root).run().succeeds();
+    for option in ["--root", "--provider-root"] {
+        user.secmpi(&format!("image measure --image image {option} root.pem"))
+            .slowly()
+            .succeeds()
+            .lacks("admits no node");
+    }
 }
 
 #[test]

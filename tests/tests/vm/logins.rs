@@ -26,3 +26,13 @@ fn a_login_that_leads_to_no_fitting_helper_is_refused_with_its_cause() {
         up_after(script).fails().says("host a: cannot run").says(cause);
     }
 }
+
+#[test]
+fn a_helper_that_is_not_where_it_was_named_is_found_with_the_right_path() {
+    let sandbox = Sandbox::new();
+    sandbox.script("rsh", "exec sh -c \"$2\"");
+    let up =
+        || sandbox.secmpi("vm up --image image --cluster c --host a --rsh ./rsh --platform snp --accel tcg --helper");
+    up().arg("/absent").run().fails().says("cannot run").says("see --helper");
+    up().arg(sandbox.installed("libexec/secmpi/secmpi-qemu")).run().fails().says("SEV-SNP").lacks("cannot run");
+}

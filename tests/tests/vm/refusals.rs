@@ -73,6 +73,7 @@ fn a_failed_boot_shows_its_last_lines_and_leaves_nothing() {
     {
         up(user, "--nodes 1 --qemu ./qemu").words(firmware).slowly().fails().says("node0 did not start").says(line);
     }
+    up(user, "--nodes 1 --boot-timeout 1").slowly().fails().says("not ready after 1 s (see --boot-timeout)");
     user.script("broken", "echo no such accelerator >&2; exit 1");
     up(user, "--nodes 1 --qemu ./broken").slowly().fails().says("no such accelerator");
     user.assert_nothing_left();
