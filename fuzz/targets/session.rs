@@ -8,7 +8,7 @@ use arbitrary::Arbitrary;
 use secmpi_fuzz::key;
 use secmpi_proto::control::Request;
 use secmpi_proto::frame;
-use secmpi_proto::session::{ALPN, Hello, Opening, SessionKind, Record};
+use secmpi_proto::session::{ALPN, Hello, Opening, Record, SessionKind};
 use secmpi_session::{Connection, Sessions};
 use secmpi_wire::tls;
 use tokio::io::AsyncWriteExt;

@@ -109,7 +109,16 @@ libfuzzer_sys::fuzz_target!(|steps: [Vec<Step>; 2]| {
     fs::create_dir_all(&base).unwrap();
     let liars = Liars(RefCell::new(steps.map(|steps| Some(survey(&steps, &base)))));
     let (from, patterns) = (&[0, 1], &[PathBuf::from("tree")]);
-    let asked = Fetch { from, patterns, inputs: &[], earlier: &[], into: &base, label: "job", state: State::Unsettled };
+    let asked = Fetch {
+        from,
+        patterns,
+        inputs: &[],
+        earlier: &[],
+        into: &base,
+        check_directory: &|_| Ok(()),
+        label: "job",
+        state: State::Unsettled,
+    };
     let outcome = tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(fetch(&liars, asked));
     assert!(!format!("{outcome:?}").contains("broke off"), "this target's encoding is out of date");
     inspect(&top, &base.join("tree"));

@@ -102,3 +102,15 @@ fn results_are_not_fetched_to_one_that_the_job_does_not_share() {
     with_sshfs(&sandbox, line).succeeds().says("name a local directory with --results");
     assert!(sandbox.path("near/out").exists() && !sandbox.path("server/results/out").exists());
 }
+
+#[test]
+fn no_result_goes_to_one_that_is_mounted_below_the_working_directory() {
+    let sandbox = Sandbox::unprivileged();
+    let line = "touch input; job='mkdir -p far/results; echo secret >far/results/out'
+        secmpi shell --local 1 --stage-in input -c \"$job\" && exit 1
+        test -z \"$(ls -A server/results)\"
+        mkdir near; secmpi attach --results near
+        secmpi shell --local 1 --stage-in input --share far/results -c \"$job\"";
+    with_sshfs(&sandbox, line).succeeds().says("far/results, on a network file system").says("--results");
+    assert!(sandbox.path("near/far/results/out").exists() && sandbox.path("server/results/out").exists());
+}

@@ -1,6 +1,6 @@
 //! Handing the owner a job's results and its receipt.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use secmpi_node::verdict::{Report, Verdict};
@@ -8,7 +8,7 @@ use secmpi_proto::status::Outcome;
 use secmpi_stage::{Fetch, Results, State};
 
 use super::reach::Job;
-use super::volume;
+use super::{shares, volume};
 use crate::console::note;
 use crate::receipt;
 
@@ -26,9 +26,13 @@ pub(super) fn nodes_with_files(reports: &[Report]) -> Vec<usize> {
 pub(super) async fn fetch(job: &Job, from: &[usize], patterns: &[PathBuf], state: State) -> Result<Results> {
     let (record, label) = (&job.record, &job.record.short_id());
     let (inputs, earlier, into) = (&record.staged_in, &record.staged_out, &record.results);
-    super::shares::check_before_fetch(into, patterns, &record.admission.shared)?;
+    let shared = &record.admission.shared;
+    shares::check_before_fetch(into, patterns, shared)?;
+    let check_directory = &|directory: &Path| shares::check_before_fetch(directory, &[], shared);
     let from = &Vec::from_iter(from.iter().copied().filter(|&node| node < secmpi_stage::Nodes::count(job)));
-    let results = secmpi_stage::fetch(job, Fetch { from, patterns, inputs, earlier, into, label, state }).await?;
+    let results =
+        secmpi_stage::fetch(job, Fetch { from, patterns, inputs, earlier, into, check_directory, label, state })
+            .await?;
     // What stays in a volume is not lost.
     Ok(if record.volume.is_some() { Results { left_behind: Vec::new(), ..results } } else { results })
 }

@@ -43,6 +43,8 @@ pub struct Fetch<'a> {
     /// The `files` of the last fetch of this job.
     pub earlier: &'a [File],
     pub into: &'a Path,
+    /// Refuses a directory below `into` that is on another file system, if no result may be written there.
+    pub check_directory: &'a (dyn Fn(&Path) -> Result<()> + Sync),
     /// The job's short ID, for the names of what is put beside.
     pub label: &'a str,
     pub state: State,
@@ -80,8 +82,15 @@ pub async fn fetch(nodes: &impl Nodes, fetch: Fetch<'_>) -> Result<Results> {
     let (into, label) = (std::path::absolute(Path::new(".").join(fetch.into))?, fetch.label.to_owned());
     let context = FetchContext { surveys, patterns, known, into, label, is_whole: has_all && is_settled };
 
-    let prepare = move || {
+    let make_plan = move || {
         let plan = plan::plan(&context);
+        let elsewhere = partial_files::directories_elsewhere(&context.into, &plan.items);
+        (context, plan, elsewhere)
+    };
+    let (context, plan, elsewhere) = blocking(make_plan).await;
+    elsewhere.iter().try_for_each(|directory| (fetch.check_directory)(directory))?;
+
+    let prepare = move || {
         PartialFiles::prepare(&context.into, &context.label, &plan.items)
             .map(|partial_files| (context, plan, partial_files))
     };

@@ -1,6 +1,6 @@
 //! Where results wait until all have come. They must reach their names by renaming, so each mount has its own place.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -53,6 +53,13 @@ impl PartialFiles {
         }
         Ok(Self { files, _directories: directories })
     }
+}
+
+/// The directories below `into` that `items` go to, and that may lie on another file system than `into` does.
+pub(super) fn directories_elsewhere(into: &Path, items: &BTreeMap<PathBuf, Item>) -> Vec<PathBuf> {
+    let directories = BTreeSet::from_iter(items.keys().map(|name| parent(name)));
+    let elsewhere = directories.into_iter().filter(|directory| anchor(into, directory) != into);
+    elsewhere.map(|directory| into.join(directory)).collect()
 }
 
 fn anchor(into: &Path, directory: &Path) -> PathBuf {

@@ -47,8 +47,20 @@ async fn fetch_out(into: &Path, entries: &[Vec<u8>], content: Piece) -> Result<R
     let digest = encode(&Answer::Ok(File { path: String::new(), size: 0, sha256: String::new() }));
     let survey = [entry("out", EntryKind::Directory), entries.concat(), encode(&None::<Entry>), digest].concat();
     let (liar, patterns) = (Liar(RefCell::new(vec![survey, encode(&content)])), &["out".into()]);
-    fetch(&liar, Fetch { from: &[0], patterns, inputs: &[], earlier: &[], into, label: "J", state: State::Succeeded })
-        .await
+    fetch(
+        &liar,
+        Fetch {
+            from: &[0],
+            patterns,
+            inputs: &[],
+            earlier: &[],
+            into,
+            check_directory: &|_| Ok(()),
+            label: "J",
+            state: State::Succeeded,
+        },
+    )
+    .await
 }
 
 #[tokio::test]

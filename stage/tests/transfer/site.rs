@@ -83,7 +83,10 @@ impl Site {
         let patterns = &Paths::check(&[], &Vec::from_iter(patterns.split_whitespace().map(PathBuf::from)))?.outputs;
         let Self { from, inputs, earlier, state, .. } = &*self;
         let into: &Path = &self.path("here");
-        let results = fetch(self, Fetch { from, patterns, inputs, earlier, into, label: "J", state: *state });
+        let results = fetch(
+            self,
+            Fetch { from, patterns, inputs, earlier, into, check_directory: &|_| Ok(()), label: "J", state: *state },
+        );
         let results = results.await?;
         results.files.iter().for_each(|file| file.check(into).unwrap());
         self.earlier.clone_from(&results.files);
