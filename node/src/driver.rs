@@ -189,6 +189,11 @@ impl Driver {
         driver
     }
 
+    /// For a command that has returned to a job which never started, and which an earlier command could not erase.
+    pub fn resume_abandoning(verb: Verb, names: Vec<String>, reports: Vec<Report>, abort: Abort) -> Self {
+        Self { step: Step::Abandon(abort), verb, reports, ..Self::launch(names, ProgramKind::Shell) }
+    }
+
     pub fn step(&self) -> &Step {
         &self.step
     }

@@ -82,6 +82,7 @@ async fn abandon(job: &mut Job, abort: Abort) -> Event {
     let outcome =
         Outcome { exit_status: abort.code, failure: Some(abort.why), ended: receipt::now(), ..Outcome::default() };
     job.record.outcome = Some(outcome.clone());
+    job.record.was_abandoned = true;
     let job = &*job;
     let erase =
         async |node| match timeout(ABANDON_LIMIT, job.call(node, Erase { outcome: Some(outcome.clone()) })).await {

@@ -113,6 +113,7 @@ pub(super) async fn admit(options: &Options, nodes: &Nodes, links: &Links, is_mp
         results: std::env::current_dir().context("the working directory is gone")?,
         receipt: options.receipt.as_deref().map(std::path::absolute).transpose()?,
         outcome: None,
+        was_abandoned: false,
     };
     let job = Job::new(record, links.owner.clone(), connected.into_iter().map(Ok).collect());
     Ok(Admitted { job, plan, verifier, obstacles })

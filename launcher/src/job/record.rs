@@ -58,6 +58,9 @@ pub(super) struct Record {
     pub receipt: Option<PathBuf>,
     /// Set once the owner has everything, and the job only waits to be erased.
     pub outcome: Option<Outcome>,
+    /// The program never started, so the job has no results and no receipt.
+    #[serde(default)]
+    pub was_abandoned: bool,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use secmpi_node::driver::{Driver, Exit, Reason, Verb};
-use secmpi_node::verdict::Report;
+use secmpi_node::verdict::{Abort, Report};
 use secmpi_proto::control::{Erase, Role, Stop};
 use secmpi_proto::status::{DrivenBy, Phase};
 use secmpi_stage::Paths;
@@ -73,6 +73,7 @@ pub(crate) fn stop(args: StopArgs) -> Result<ExitCode> {
         let exit = see_to_its_end(job, reports, Verb::Stop).await?;
         let has_lost_work = match &exit.reason {
             Reason::Delivered { outcome, .. } | Reason::EndedElsewhere(Some(outcome)) => outcome.outlasted_grace,
+            Reason::Abandoned(_) => false,
             _ => true,
         };
         Ok((exit.is_kept || has_lost_work).into())
@@ -95,7 +96,12 @@ async fn see_to_its_end(mut job: Job, mut reports: Vec<Report>, verb: Verb) -> R
     let names = job.record.names();
     let program = job.record.program_kind();
     if let Some(outcome) = job.record.outcome.clone().filter(|_| job.record.version == record::VERSION) {
-        let mut driver = Driver::resume(verb, names, program, reports, Some(outcome));
+        let mut driver = if job.record.was_abandoned {
+            let abort = Abort { why: outcome.failure.unwrap_or_default(), code: outcome.exit_status };
+            Driver::resume_abandoning(verb, names, reports, abort)
+        } else {
+            Driver::resume(verb, names, program, reports, Some(outcome))
+        };
         return Ok(driver::conclude(&mut job, &mut driver, &mut signals).await);
     }
     let Some(nearest) = reports.iter().flatten().next() else {
