@@ -110,7 +110,7 @@ fn no_result_goes_to_one_that_is_mounted_below_the_working_directory() {
         secmpi shell --local 1 --stage-in input -c \"$job\" && exit 1
         test -z \"$(ls -A server/results)\"
         mkdir near; secmpi attach --results near
-        secmpi shell --local 1 --stage-in input --share far/results -c \"$job\"";
-    with_sshfs(&sandbox, line).succeeds().says("far/results, on a network file system").says("--results");
+        secmpi shell --local 1 --stage-in input --share far -c \"$job\"";
+    with_sshfs(&sandbox, line).succeeds().says("far, on a network file system").says("--results");
     assert!(sandbox.path("near/far/results/out").exists() && sandbox.path("server/results/out").exists());
 }
