@@ -4,16 +4,21 @@
 # make lint    checks formatting and runs the linters
 #
 # PROFILE=dev builds faster and runs slower. SETUP=no leaves the system's packages alone.
+# TEST_PROFILE=dev compiles only the tests themselves that way, and the programs that they run as PROFILE says.
 # Further targets are in mk/.
 
 PROFILE ?= release
+TEST_PROFILE ?= $(PROFILE)
 SETUP ?= yes
 CARGO ?= scripts/cargo
 MPICC ?= mpicc
 export SETUP
 
 CARGO_FLAGS = --locked --profile $(PROFILE)
-CARGO_OUT = $(or $(CARGO_TARGET_DIR),target)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
+TEST_FLAGS = --locked --profile $(TEST_PROFILE)
+output_of = $(or $(CARGO_TARGET_DIR),target)/$(if $(filter dev,$1),debug,$1)
+CARGO_OUT = $(call output_of,$(PROFILE))
+TEST_OUT = $(call output_of,$(TEST_PROFILE))
 
 .PHONY: all setup programs demo test lint clean
 # Cargo already uses every processor, and nothing can be compiled before `setup` is done.
@@ -38,11 +43,11 @@ demo: all
 
 test: all synthetic
 	@scripts/setup test
-	$(CARGO) test $(CARGO_FLAGS) --workspace --no-fail-fast -- $(TESTS)
+	$(CARGO) test $(TEST_FLAGS) --workspace --no-fail-fast -- $(TESTS)
 
 lint: setup
 	@scripts/setup lint
-	scripts/lint $(CARGO_FLAGS)
+	scripts/lint $(TEST_FLAGS)
 
 clean:
 	rm -rf build target

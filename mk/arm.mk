@@ -17,7 +17,7 @@ ARM_CARGO = CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc 
 	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUSTFLAGS="$(ARM_RUSTFLAGS)" $(CARGO)
 ARM_FLAGS = --locked --profile arm --target $(ARM_GUEST)
 ARM_TEST = SECMPI_TEST_LOADER=$(ARM_OUT)/$(ARM_BARE)/arm/secmpi-loader \
-	SECMPI_TEST_PAYLOAD=$(ARM_OUT)/$(ARM_BARE)/arm/test-payload $(CARGO) test $(CARGO_FLAGS)
+	SECMPI_TEST_PAYLOAD=$(ARM_OUT)/$(ARM_BARE)/arm/test-payload $(CARGO) test $(TEST_FLAGS)
 
 # Succeeds if Rust has, or rustup can add, the standard library of a target.
 arm_target = { [ -d "$$(rustc --print target-libdir --target $1)" ] || { [ $(SETUP) != no ] && rustup target add $1; }; }

@@ -7,11 +7,12 @@ VERIFPAL ?= verifpal
 
 # Naming a test brings in the features of the dev-dependencies, so all that this compiles serves `make test` too.
 synthetic: programs
-	$(CARGO) build $(CARGO_FLAGS) --workspace --bin secmpi --bin secmpi-agent --test attest_snp
+	$(CARGO) build $(TEST_FLAGS) --workspace --bin secmpi --bin secmpi-agent --test attest_snp
 	@scripts/assemble $(CARGO_OUT) build/tests/synthetic
+	@install -C -t build/tests/synthetic/bin $(TEST_OUT)/secmpi $(TEST_OUT)/secmpi-agent
 
 test-model:
 	model/check.py '$(VERIFPAL)' model/*.vp
 
 test-cloud-arguments: all synthetic
-	$(CARGO) test $(CARGO_FLAGS) --workspace --test cloud -- --ignored $(TESTS)
+	$(CARGO) test $(TEST_FLAGS) --workspace --test cloud -- --ignored $(TESTS)

@@ -2,7 +2,7 @@
 .PHONY: test-scale
 
 test-scale: all
-	$(CARGO) test $(CARGO_FLAGS) --workspace --test scale -- --ignored --nocapture
+	$(CARGO) test $(TEST_FLAGS) --workspace --test scale -- --ignored --nocapture
 
 # The MPI program that `secmpi doctor` runs.
 all: build/libexec/secmpi/secmpi-probe

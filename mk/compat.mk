@@ -6,5 +6,5 @@ COMPAT_DIR ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/secmpi/compat
 test-compat: all
 	@scripts/setup test compat
 	tests/compat/fetch '$(COMPAT_DIR)'
-	SECMPI_TEST_COMPAT='$(abspath $(COMPAT_DIR))' $(CARGO) test $(CARGO_FLAGS) --workspace --test compat -- \
+	SECMPI_TEST_COMPAT='$(abspath $(COMPAT_DIR))' $(CARGO) test $(TEST_FLAGS) --workspace --test compat -- \
 		--ignored --test-threads 1 $(TESTS)

@@ -3,4 +3,4 @@
 
 test-faults: all
 	SECMPI_TEST_SEEDS=$(or $(SEEDS),500) SECMPI_TEST_FIRST_SEED=$(or $(FIRST),0) \
-		$(CARGO) test $(CARGO_FLAGS) --workspace --test life -- --nocapture faults::
+		$(CARGO) test $(TEST_FLAGS) --workspace --test life -- --nocapture faults::

@@ -3,18 +3,21 @@
 # make test-soak      runs a job for ten minutes over a link that loses packets; SOAK_SECONDS changes that
 .PHONY: wolfssl-transport test-wolfssl test-soak
 
+WOLFSSL_PROFILE = $(if $(filter yes,$(WOLFSSL)),$(PROFILE),$(TEST_PROFILE))
+
 # The whole workspace's features, so that no dependency is compiled a second time.
 wolfssl-transport: programs
 	@scripts/setup wolfssl
-	$(CARGO) build $(CARGO_FLAGS) --workspace --lib --features secmpi-uct/wolfssl
-	install -D -m 644 -t build/$(if $(filter yes,$(WOLFSSL)),lib/secmpi,tests/wolfssl) $(CARGO_OUT)/libuct_sectcp.so
+	$(CARGO) build --locked --profile $(WOLFSSL_PROFILE) --workspace --lib --features secmpi-uct/wolfssl
+	install -D -m 644 -t build/$(if $(filter yes,$(WOLFSSL)),lib/secmpi,tests/wolfssl) \
+		$(call output_of,$(WOLFSSL_PROFILE))/libuct_sectcp.so
 
 ifeq ($(WOLFSSL),yes)
 all: wolfssl-transport
 endif
 
 test-wolfssl: all wolfssl-transport
-	$(CARGO) test $(CARGO_FLAGS) --workspace --test transport -- --ignored wolfcrypt
+	$(CARGO) test $(TEST_FLAGS) --workspace --test transport -- --ignored wolfcrypt
 
 test-soak: all
-	SOAK_SECONDS=$(or $(SOAK_SECONDS),600) $(CARGO) test $(CARGO_FLAGS) --workspace --test soak -- --nocapture
+	SOAK_SECONDS=$(or $(SOAK_SECONDS),600) $(CARGO) test $(TEST_FLAGS) --workspace --test soak -- --nocapture

@@ -22,4 +22,4 @@ $(ORACLE): | setup-vm
 # Two at a time: more would only make each test's guests wait for a processor.
 test-vm: all setup-vm $(ORACLE)
 	PATH="$$PATH:$(abspath $(dir $(ORACLE)))" \
-	$(CARGO) test $(CARGO_FLAGS) --workspace --test vm -- --ignored --test-threads 2 $(TESTS)
+	$(CARGO) test $(TEST_FLAGS) --workspace --test vm -- --ignored --test-threads 2 $(TESTS)
