@@ -1,12 +1,14 @@
 //! The grace period. On `SIGTERM` a launcher would kill its ranks within a second, and stop carrying their output. So
 //! while the job is being stopped it does not hear that signal, and what it sends its ranks has to wait.
+//!
+//! Open MPI 5 can hang where `SIGTERM` or `SIGHUP` should end it, so the agent hears of both.
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
-use libc::{SIGTERM, sighandler_t, siginfo_t};
+use libc::{SIGHUP, SIGTERM, sighandler_t, siginfo_t};
 
 use crate::agent;
 use crate::next::next;
@@ -18,7 +20,8 @@ type Action = libc::sigaction;
 type Handler = unsafe extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
 
 /// What the launcher wants done on `SIGTERM`.
-static HANDLER: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
+static ON_TERMINATE: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
+static ON_HANGUP: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
 
 /// Whether this launcher has had a `SIGTERM`. Its children inherit this.
 static WAS_TERMINATED: AtomicBool = AtomicBool::new(false);
@@ -40,17 +43,32 @@ fn is_stopping(node: &Node) -> bool {
     agent::tell(node, format_args!("stopping?"))
 }
 
+/// Where the launcher's own handler is kept, if this signal is filtered in this process.
+fn handler_of(number: c_int) -> Option<&'static AtomicUsize> {
+    node::daemon()?;
+    match number {
+        SIGTERM => Some(&ON_TERMINATE),
+        SIGHUP => Some(&ON_HANGUP),
+        _ => None,
+    }
+}
+
 unsafe extern "C" fn filter(number: c_int, info: *mut siginfo_t, context: *mut c_void) {
-    WAS_TERMINATED.store(true, Relaxed);
-    if node::daemon().is_some_and(|node| agent::tell(node, format_args!("terminated"))) {
-        return;
+    let (Some(node), Some(handler)) = (node::daemon(), handler_of(number)) else { return };
+    if number == SIGHUP {
+        agent::tell(node, format_args!("hangup"));
+    } else {
+        WAS_TERMINATED.store(true, Relaxed);
+        if agent::tell(node, format_args!("terminated")) {
+            return;
+        }
     }
     // SAFETY: the handler is the launcher's own, and one that takes a single argument ignores the other two.
     unsafe {
-        match HANDLER.load(Relaxed) {
+        match handler.load(Relaxed) {
             libc::SIG_DFL => {
-                next!(signal: fn(c_int, sighandler_t) -> sighandler_t)(SIGTERM, libc::SIG_DFL);
-                libc::raise(SIGTERM);
+                next!(signal: fn(c_int, sighandler_t) -> sighandler_t)(number, libc::SIG_DFL);
+                libc::raise(number);
             }
             handler => std::mem::transmute::<sighandler_t, Handler>(handler)(number, info, context),
         }
@@ -62,12 +80,10 @@ unsafe extern "C" fn sigaction(number: c_int, new: *const Action, old: *mut Acti
     // SAFETY: the arguments and the type are sigaction's.
     unsafe {
         let install = next!(sigaction: fn(c_int, *const Action, *mut Action) -> c_int);
-        if number != SIGTERM || node::daemon().is_none() {
-            return install(number, new, old);
-        }
-        let (before, ours) = (HANDLER.load(Relaxed), filter as Handler as sighandler_t);
+        let Some(handler) = handler_of(number) else { return install(number, new, old) };
+        let (before, ours) = (handler.load(Relaxed), filter as Handler as sighandler_t);
         let filtered = new.as_ref().filter(|new| new.sa_sigaction != libc::SIG_IGN).map(|new| {
-            HANDLER.store(new.sa_sigaction, Relaxed);
+            handler.store(new.sa_sigaction, Relaxed);
             Action { sa_sigaction: ours, sa_flags: new.sa_flags | libc::SA_SIGINFO | libc::SA_RESTART, ..*new }
         });
         let result = install(number, filtered.as_ref().map_or(new, std::ptr::from_ref), old);
@@ -82,7 +98,7 @@ unsafe extern "C" fn sigaction(number: c_int, new: *const Action, old: *mut Acti
 unsafe extern "C" fn signal(number: c_int, handler: sighandler_t) -> sighandler_t {
     // SAFETY: the arguments and the type are signal's, and zeros are a valid action.
     unsafe {
-        if number != SIGTERM || node::daemon().is_none() {
+        if handler_of(number).is_none() {
             return next!(signal: fn(c_int, sighandler_t) -> sighandler_t)(number, handler);
         }
         let (new, mut old) = (Action { sa_sigaction: handler, ..std::mem::zeroed() }, std::mem::zeroed());

@@ -25,12 +25,21 @@ under_both_open_mpis!(a_killed_daemon_is_no_success);
 
 #[test]
 fn an_mpirun_that_hangs_after_sigterm_does_not_keep_the_job() {
+    end_an_mpirun_that_hangs("TERM");
+}
+
+#[test]
+fn an_mpirun_that_hangs_after_sighup_does_not_keep_the_job() {
+    end_an_mpirun_that_hangs("HUP");
+}
+
+fn end_an_mpirun_that_hangs(signal: &str) {
     let Some(mpi) = Mpi::version_5() else { return };
     let site = Site::with_logins();
     let mut job = site.script(&using(&mpi), &format!("echo on $(hostname); {WAIT}")).start();
     job.await_lines(["on node0", "on node1"]);
     site.lab.signal(1, "STOP", site.find(1, &["prted"]));
-    site.lab.signal(0, "TERM", site.find(0, &["prterun", "prte"]));
+    site.lab.signal(0, signal, site.find(0, &["prterun", "prte"]));
     let outcome = job.finish();
     site.assert_ends(outcome.fails(), outcome.code.unwrap());
     site.assert_given_up();

@@ -9,7 +9,7 @@ use crate::site::{Site, WAIT, checkpoint};
 /// Starts a job that writes `out` once the gate is open. Returns it with its ID.
 fn waiting(site: &Site) -> (Job, String) {
     let script = format!("echo on $(hostname); echo MARKER >&2; {WAIT}; hostname > out; echo done");
-    let mut job = site.script("--stage-out out", &script).env("SECRET", "MARKER").start();
+    let mut job = site.script("--stage-out out", &script).env("SETTING", "MARKER").start();
     job.await_lines(["on node0", "on node1"]);
     (job, id_of(site))
 }
@@ -188,7 +188,7 @@ fn exec_runs_in_the_sandbox_of_the_node_that_is_named_and_the_receipt_counts_it(
     let (mut job, id) = waiting(&site);
     let exec = |words: &str| site.secmpi(&format!("exec {id} {words}"));
     exec("-- hostname").run().succeeds().prints("node0");
-    let script = "hostname; echo $SECRET; tr a-z A-Z; touch made; echo late >&2; exit 7";
+    let script = "hostname; echo $SETTING; tr a-z A-Z; touch made; echo late >&2; exit 7";
     exec("--node node1 -- sh -c")
         .arg(script)
         .start()

@@ -16,7 +16,7 @@ use tokio::time::timeout;
 use super::state::Job;
 use super::sync;
 
-/// How long a launcher may take to end after a `SIGTERM` for it alone.
+/// How long a launcher may take to end after `SIGHUP`, or a `SIGTERM` for it alone.
 const END_LIMIT: Duration = Duration::from_secs(15);
 const MAX_LINE: usize = 128;
 
@@ -65,6 +65,7 @@ pub(super) async fn take(job: Rc<Job>, mut stream: UnixStream) -> Result<()> {
                 job.spawn("launcher's end", kill_if_it_hangs(job.clone(), sender_of(&stream)?));
             }
         }
+        ["hangup"] => job.spawn("launcher's end", kill_if_it_hangs(job.clone(), sender_of(&stream)?)),
         // The launcher only wants the answer.
         ["stopping?"] => {}
         _ => bail!("the guard sent an unknown event"),
@@ -92,7 +93,7 @@ async fn kill_if_it_hangs(job: Rc<Job>, launcher: OwnedFd) -> Result<()> {
     let has_job_ended = timeout(END_LIMIT, job.until(Phase::Stopping)).await.is_ok();
     // This fails if the launcher has ended by itself.
     if !has_job_ended && pidfd_send_signal(launcher, Signal::KILL).is_ok() {
-        tracing::warn!("killed a launcher that hung after SIGTERM");
+        tracing::warn!("killed a launcher that hung after it was told to end");
     }
     Ok(())
 }
