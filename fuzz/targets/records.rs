@@ -10,6 +10,7 @@ use std::io;
 use arbitrary::Arbitrary;
 use pipe::{OneStream, Pipe, WINDOW, Window};
 use secmpi_fuzz::{feed, nodes};
+use secmpi_link::call::{Call, INVITATION};
 use secmpi_link::{Failure, Handler, Link, PeerId, Settings, Span, Started};
 use secmpi_wire::handshake::{Handshake, Session};
 use secmpi_wire::record::{Body, HEAD, MAX_BODY, MAX_INLINE, MAX_INLINE_WITH_BODY, RecordKind};
@@ -129,6 +130,12 @@ impl Rig {
         let (pipe, mut expected) = (Pipe::default(), Expected::default());
         let link = Link::new(OneStream::new(pipe.clone()), Window(vec![0; WINDOW]), ours, own, settings);
         let mut handshake = Handshake::initiate(theirs, other, own).unwrap();
+        pipe.0.borrow_mut().inbound.extend(Call { from: other.id, to: own.id }.encode());
+        let invitation = (0..500).find_map(|_| {
+            link.progress(&mut expected);
+            pipe.0.borrow_mut().outbound.pop_front()
+        });
+        assert_eq!(invitation, Some(INVITATION));
         let flight = |_| {
             let mut bytes = Vec::new();
             handshake.output(&mut bytes);

@@ -34,9 +34,12 @@ pub(crate) enum Event<T> {
     Exhausted(io::Error),
 }
 
-/// How many bytes of records a link has encrypted and decrypted.
+/// What a link has done so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stats {
+    /// The bytes of records that it has encrypted, and those that it has decrypted.
     pub sealed: u64,
     pub opened: u64,
+    /// The TLS handshakes that it has begun, in either role, whether or not they led to a connection.
+    pub handshakes: u64,
 }

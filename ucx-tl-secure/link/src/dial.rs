@@ -2,11 +2,11 @@
 //!
 //! A peer that computes leaves a connection unanswered, or sheds it from a full backlog. Neither is ever a failure.
 
-use crate::Cause;
 use crate::clock::Clock;
-use crate::settings::HANDSHAKE_TIME_IN_A_CROWD;
-use crate::setup::{Setup, SetupError, is_hang_up, is_out_of_files};
-use secmpi_wire::handshake::HandshakeError;
+use crate::settings::{CROSSING_TIME, HANDSHAKE_TIME_IN_A_CROWD};
+use crate::setup::{Setup, SetupError, Stage, is_hang_up, is_out_of_files};
+use crate::{Cause, Stream};
+use secmpi_wire::handshake::{Handshake, HandshakeError};
 use std::fmt::Display;
 use std::io::{self, ErrorKind};
 use std::time::Duration;
@@ -23,8 +23,11 @@ const REFUSED_ROUNDS: usize = 5;
 pub(crate) struct Dial<S> {
     /// The call under way; `None` during a pause.
     pub(crate) setup: Option<Setup<S>>,
-    /// When the call or the pause began, in polling time and in the network's time.
+    /// When the peer was first wanted, in polling time.
+    pub(crate) wanted_since: Duration,
+    /// When the call, its present stage or the pause began, in polling time.
     since: Duration,
+    /// When the call began, in the network's time.
     began: Duration,
     attempts: usize,
     /// What last happened at each address.
@@ -36,11 +39,21 @@ pub(crate) struct Dial<S> {
     refusals: usize,
 }
 
-impl<S> Dial<S> {
+impl<S: Stream> Dial<S> {
     pub(crate) fn new(addresses: usize, clock: &Clock) -> Self {
         let errors = std::iter::repeat_with(|| None).take(addresses).collect();
         let (since, began) = (clock.polled, clock.last_poll);
-        Self { setup: None, since, began, attempts: 0, errors, failing_since: None, failures: 0, refusals: 0 }
+        Self {
+            setup: None,
+            wanted_since: since,
+            since,
+            began,
+            attempts: 0,
+            errors,
+            failing_since: None,
+            failures: 0,
+            refusals: 0,
+        }
     }
 
     /// The index of the address that is being tried, or is next.
@@ -48,8 +61,37 @@ impl<S> Dial<S> {
         self.attempts % self.errors.len()
     }
 
+    /// Whether the other end has sent anything of a handshake. An invitation alone commits it to nothing.
     pub(crate) fn has_heard(&self) -> bool {
-        self.setup.as_ref().is_some_and(|setup| setup.handshake.has_heard())
+        matches!(self.stage(), Some(Stage::Handshake(handshake)) if handshake.has_heard())
+    }
+
+    fn stage(&self) -> Option<&Stage> {
+        self.setup.as_ref().map(|setup| &setup.stage)
+    }
+
+    /// Since when the call has had its invitation, if its handshake is yet to begin.
+    pub(crate) fn invited_since(&self) -> Option<Duration> {
+        matches!(self.stage(), Some(Stage::Invited)).then_some(self.since)
+    }
+
+    pub(crate) fn handshake_since(&self) -> Option<Duration> {
+        matches!(self.stage(), Some(Stage::Handshake(_))).then_some(self.since)
+    }
+
+    /// Whether the call was invited, or began its handshake, no longer ago than `time`.
+    pub(crate) fn is_answered_within(&self, time: Duration, clock: &Clock) -> bool {
+        self.invited_since().or(self.handshake_since()).is_some_and(|since| clock.polled - since < time)
+    }
+
+    /// The call has reached another stage.
+    pub(crate) fn note_progress(&mut self, clock: &Clock) {
+        self.since = clock.polled;
+    }
+
+    pub(crate) fn begin_handshake(&mut self, handshake: Handshake, clock: &Clock) -> Result<(), HandshakeError> {
+        self.note_progress(clock);
+        self.setup.as_mut().map_or(Ok(()), |setup| setup.begin(handshake))
     }
 
     pub(crate) fn connected_stream(&self) -> Option<&S> {
@@ -76,14 +118,16 @@ impl<S> Dial<S> {
         let Some(setup) = &self.setup else {
             return self.address() != 0 || self.attempts == 0 || waited >= LONGEST_PAUSE.min(FIRST_PAUSE * backoff);
         };
+        // Whoever has invited us is at least an interface, and most likely the right one.
+        let patience = if matches!(setup.stage, Stage::Calling) { CONNECT_TIME } else { 2 * CROSSING_TIME };
         if !setup.connected {
             if waited >= CONNECT_TIME {
                 self.failing_since.get_or_insert(self.since);
                 self.failed(io::Error::from(ErrorKind::TimedOut).into(), clock);
             }
-        } else if !self.has_heard() && self.errors.len() > 1 && waited >= CONNECT_TIME * backoff {
+        } else if !self.has_heard() && self.errors.len() > 1 && waited >= patience * backoff {
             // Silence may be a busy peer or a stranger's open port, so other addresses get a turn, ever more rarely.
-            // A call that has had an answer is never dropped: the peer may already count it as the connection.
+            // A handshake that has had an answer is never dropped: the peer may already count it as the connection.
             self.excuse(clock);
         }
         false

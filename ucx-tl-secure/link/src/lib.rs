@@ -6,6 +6,7 @@
 
 mod backoff;
 mod buffer;
+pub mod call;
 mod channel;
 mod clock;
 mod connect;
@@ -15,6 +16,7 @@ mod failure;
 mod host;
 mod link;
 mod outcome;
+mod pacing;
 mod peer_id;
 mod progress;
 mod settings;

@@ -15,7 +15,8 @@ use std::time::Duration;
 
 /// One interface and its connections. `T` is the ticket by which the owner knows an operation.
 ///
-/// Operations to one peer take effect in order, but for gets: see [`Self::fence`]. The first one dials the peer.
+/// Operations to one peer take effect in order, but for gets: see [`Self::fence`]. The first one has the next poll
+/// dial the peer.
 pub struct Link<N: Network, M, T> {
     pub(crate) state: RefCell<State<N, M, T>>,
     /// Lists that a poll reuses. Holding them marks the poll as under way.
@@ -52,6 +53,8 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
             own,
             peers: Vec::new(),
             index: Default::default(),
+            by_interface_id: Default::default(),
+            needs_pacing: false,
             dialling: Vec::new(),
             strangers: Default::default(),
             next_stranger: 0,
@@ -183,7 +186,7 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
     /// How long the owner may sleep if the network reports nothing.
     pub fn idle_time(&self) -> Duration {
         let state = self.state.borrow();
-        match (state.has_work(), state.dialling.is_empty() && state.strangers.is_empty()) {
+        match (state.has_work() || state.needs_pacing, state.dialling.is_empty() && state.strangers.is_empty()) {
             (true, _) => Duration::ZERO,
             (false, false) => TICK,
             (false, true) => SWEEP,

@@ -19,7 +19,7 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
         {
             let state = &mut *self.state.borrow_mut();
             state.begin_poll();
-            let Stats { sealed, opened } = state.context.stats;
+            let Stats { sealed, opened, .. } = state.context.stats;
             if state.clock.backoff.should_ask(state.clock.last_poll, sealed + opened) {
                 state.network.ready(tokens);
             }
@@ -31,6 +31,9 @@ impl<N: Network, M: Memory, T> Link<N, M, T> {
                 Watched::Stranger(number) => self.state.borrow_mut().advance_stranger(number),
                 Watched::Peer(peer) => count += self.receive(peer, handler),
             }
+        }
+        if self.state.borrow().needs_pacing {
+            self.state.borrow_mut().pace_setups();
         }
         for round in 1..=ROUNDS {
             let mut state = self.state.borrow_mut();

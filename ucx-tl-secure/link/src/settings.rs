@@ -7,12 +7,22 @@ use std::time::Duration;
 pub(crate) const MAX_UNANSWERED: usize = 256;
 /// Connections that have not yet proved a key.
 pub(crate) const MAX_STRANGERS: usize = 128;
-/// The polling time that a stranger gets to begin a handshake, and the least while others wait for its place.
+/// The polling time that a stranger gets to make its call, and the least while others wait for its place.
 pub(crate) const SILENCE_TIME: Duration = Duration::from_secs(10);
 pub(crate) const SILENCE_TIME_IN_A_CROWD: Duration = Duration::from_millis(100);
-/// The same to finish it. The caller may be a rank that polls only now and then.
+/// The same to finish its handshake. The caller may be a rank that polls only now and then.
 pub(crate) const HANDSHAKE_TIME: Duration = Duration::from_secs(3600);
 pub(crate) const HANDSHAKE_TIME_IN_A_CROWD: Duration = Duration::from_secs(1);
+/// Handshakes that are under way at once in each role. One that has taken [`TURN_TIME`] no longer counts, since its
+/// peer may have gone on to compute.
+pub(crate) const HANDSHAKES_AT_ONCE: usize = 8;
+pub(crate) const TURN_TIME: Duration = Duration::from_millis(150);
+/// Calls that one poll makes. Between polls, the calls of others arrive and make some of ours needless.
+pub(crate) const CALLS_PER_POLL: usize = 8;
+/// How long we do not dial a peer because somebody calls in its name.
+pub(crate) const YIELDING_TIME: Duration = Duration::from_secs(2);
+/// How long one of two crossing streams waits for the handshake on the other, which may lead to somebody else.
+pub(crate) const CROSSING_TIME: Duration = Duration::from_secs(60);
 /// The most that one gap between two polls counts: a rank that computes has not been waiting.
 pub(crate) const LONGEST_GAP: Duration = Duration::from_millis(100);
 /// Bytes that one connection may move each way in one poll, before the others have their turn.

@@ -4,7 +4,7 @@ use crate::channel::Channel;
 use crate::clock::Clock;
 use crate::context::{ChannelContext, Event};
 use crate::dial::Dial;
-use crate::setup::Setup;
+use crate::setup::{Setup, Stage};
 use crate::{Cause, Failure, Network, PeerId, Token};
 use secmpi_wire::handshake::{Credentials, Interface};
 use secmpi_wire::{InterfaceId, PublicKey};
@@ -18,6 +18,10 @@ pub(crate) struct State<N: Network, M, T> {
     pub(crate) own: Interface,
     pub(crate) peers: Vec<Peer<N, T>>,
     pub(crate) index: HashMap<(PublicKey, InterfaceId), PeerId>,
+    /// The same for calls, which name no node.
+    pub(crate) by_interface_id: HashMap<InterfaceId, PeerId>,
+    /// A call or a stranger may be able to take a step that no readiness will announce.
+    pub(crate) needs_pacing: bool,
     /// The peers that were dialling when last looked at.
     pub(crate) dialling: Vec<PeerId>,
     /// By their number, which only grows, so the oldest comes first.
@@ -49,8 +53,20 @@ pub(crate) enum Phase<S, T> {
 /// An incoming stream whose handshake is not complete.
 pub(crate) struct Stranger<S> {
     pub(crate) number: u64,
+    /// When it was accepted, or later when it was invited.
     pub(crate) since: Duration,
     pub(crate) setup: Setup<S>,
+}
+
+impl<S> Stranger<S> {
+    /// The interface that it says it is, if its call is for the interface `own`.
+    pub(crate) fn claims_to_be(&self, own: InterfaceId) -> Option<InterfaceId> {
+        self.setup.call.filter(|call| call.to == own).map(|call| call.from)
+    }
+
+    pub(crate) fn is_invited(&self) -> bool {
+        !matches!(self.setup.stage, Stage::Listening(_) | Stage::Called)
+    }
 }
 
 /// What a token stands for.
@@ -81,11 +97,19 @@ impl From<Token> for Watched {
 }
 
 impl<N: Network, M, T> State<N, M, T> {
+    pub(crate) fn dial(&self, peer: PeerId) -> Option<&Dial<N::Stream>> {
+        match &self.peers[peer.0].phase {
+            Phase::Dialling(dial) => Some(dial),
+            _ => None,
+        }
+    }
+
     pub(crate) fn find_or_add(&mut self, interface: Interface) -> PeerId {
         let key = (interface.node, interface.id);
         self.index.get(&key).copied().unwrap_or_else(|| {
             let peer = self.add(interface);
             self.index.insert(key, peer);
+            self.by_interface_id.insert(interface.id, peer);
             peer
         })
     }

@@ -1,6 +1,6 @@
 //! Names and keys: of jobs, interfaces, nodes, owners and services.
 
-use crate::crypto::{KeyMemoryError, Locked, random, sodium};
+use crate::crypto::{KeyMemoryError, Locked, random, signing, sodium};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::fmt;
 use std::str::FromStr;
@@ -133,7 +133,7 @@ impl SigningKey {
     }
 
     pub(crate) fn sign_raw(&self, text: &[u8]) -> Signature {
-        Signature(sodium::sign(self.secret(), text))
+        Signature(signing::sign(self.secret(), text))
     }
 
     fn secret(&self) -> &[u8; 64] {

@@ -1,4 +1,4 @@
-//! The one TLS configuration of secmpi: version 1.3, X25519MLKEM768, raw Ed25519 keys on both sides, no resumption.
+//! The TLS configuration of secmpi: version 1.3, X25519MLKEM768, raw Ed25519 keys on both sides, no resumption.
 
 use crate::{PublicKey, SigningKey};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
@@ -18,22 +18,46 @@ use std::sync::Arc;
 /// The DER of an Ed25519 SubjectPublicKeyInfo up to the key (RFC 8410, section 4).
 const SPKI_PREFIX: &[u8] = b"\x30\x2a\x30\x05\x06\x03\x2b\x65\x70\x03\x21\x00";
 
+/// What a TLS connection is for, which decides its cipher suite. Both suites have keys of 256 bits.
+#[derive(Clone, Copy)]
+pub(crate) enum Purpose {
+    /// It carries a session's data, for which AES-GCM is fastest.
+    Session,
+    /// It only yields the keys of records. Its cost is then in hashing, and processors have instructions for SHA-256.
+    RecordKeys,
+}
+
 /// A client that proves `key`, offers `alpn`, and goes on only with a server whose key `admit` accepts.
 pub fn client_config(
     key: Arc<SigningKey>,
     alpn: &[u8],
     admit: impl Fn(&PublicKey) -> bool + Send + Sync + 'static,
 ) -> Arc<ClientConfig> {
-    let mut config = ClientConfig::builder_with_provider(provider())
-        .with_protocol_versions(&[&rustls::version::TLS13])
-        .expect("the provider has TLS 1.3")
-        .dangerous()
-        .with_custom_certificate_verifier(Arc::new(Verifier(Box::new(admit))))
-        .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(certified(key))));
-    config.alpn_protocols = vec![alpn.to_vec()];
-    config.resumption = Resumption::disabled();
-    config.enable_sni = false;
-    Arc::new(config)
+    ClientTemplate::new(Purpose::Session, key, alpn).admitting(admit)
+}
+
+/// All of a client's configuration but for the server that it accepts. A copy is much cheaper than a new one.
+pub(crate) struct ClientTemplate(ClientConfig);
+
+impl ClientTemplate {
+    pub(crate) fn new(purpose: Purpose, key: Arc<SigningKey>, alpn: &[u8]) -> Self {
+        let mut config = ClientConfig::builder_with_provider(provider(purpose))
+            .with_protocol_versions(&[&rustls::version::TLS13])
+            .expect("the provider has TLS 1.3")
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(Verifier(Box::new(|_| false))))
+            .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(certified(key))));
+        config.alpn_protocols = vec![alpn.to_vec()];
+        config.resumption = Resumption::disabled();
+        config.enable_sni = false;
+        Self(config)
+    }
+
+    pub(crate) fn admitting(&self, admit: impl Fn(&PublicKey) -> bool + Send + Sync + 'static) -> Arc<ClientConfig> {
+        let mut config = self.0.clone();
+        config.dangerous().set_certificate_verifier(Arc::new(Verifier(Box::new(admit))));
+        Arc::new(config)
+    }
 }
 
 /// A server that proves `key`, speaks `alpn`, and goes on only with a client whose key `admit` accepts.
@@ -42,7 +66,16 @@ pub fn server_config(
     alpn: &[u8],
     admit: impl Fn(&PublicKey) -> bool + Send + Sync + 'static,
 ) -> Arc<ServerConfig> {
-    let mut config = ServerConfig::builder_with_provider(provider())
+    server_config_for(Purpose::Session, key, alpn, admit)
+}
+
+pub(crate) fn server_config_for(
+    purpose: Purpose,
+    key: Arc<SigningKey>,
+    alpn: &[u8],
+    admit: impl Fn(&PublicKey) -> bool + Send + Sync + 'static,
+) -> Arc<ServerConfig> {
+    let mut config = ServerConfig::builder_with_provider(provider(purpose))
         .with_protocol_versions(&[&rustls::version::TLS13])
         .expect("the provider has TLS 1.3")
         .with_client_cert_verifier(Arc::new(Verifier(Box::new(admit))))
@@ -69,10 +102,14 @@ pub fn channel_binding<Side>(connection: &ConnectionCommon<Side>) -> Result<[u8;
     connection.export_keying_material([0; 32], b"EXPORTER-Channel-Binding", Some(&[]))
 }
 
-fn provider() -> Arc<CryptoProvider> {
+fn provider(purpose: Purpose) -> Arc<CryptoProvider> {
+    let suite = match purpose {
+        Purpose::Session => aws_lc_rs::cipher_suite::TLS13_AES_256_GCM_SHA384,
+        Purpose::RecordKeys => aws_lc_rs::cipher_suite::TLS13_CHACHA20_POLY1305_SHA256,
+    };
     Arc::new(CryptoProvider {
         kx_groups: vec![aws_lc_rs::kx_group::X25519MLKEM768],
-        cipher_suites: vec![aws_lc_rs::cipher_suite::TLS13_AES_256_GCM_SHA384],
+        cipher_suites: vec![suite],
         ..aws_lc_rs::default_provider()
     })
 }

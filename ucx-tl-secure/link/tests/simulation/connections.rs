@@ -119,9 +119,9 @@ fn a_handshake_that_is_always_cut_short_fails_soon_and_is_not_called_an_attack()
     let (world, a, b) = pair();
     a.submit(a.peer(&b), PING);
     assert!(run(&world, &[&a, &b], STEP, 3 * SECOND, || {
-        // In the caller's second flight, counted from when its first has arrived.
+        // In the caller's second flight, counted from when its call has arrived.
         if !world.borrow().backlogs[1].is_empty() {
-            let at = world.borrow().written + 1600;
+            let at = world.borrow().written + 3000;
             world.borrow_mut().harm = Some((at, Harm::Reset));
         }
         !a.failures.borrow().is_empty() || !b.heard.borrow().is_empty()
@@ -154,9 +154,9 @@ fn a_flood_of_strangers_is_bounded_in_number_and_time_and_keeps_no_peer_out() {
     let (world, a, b) = pair();
     let mut flood: Vec<_> = (0..1000).map(|_| Port::new(&world, 3).dial(&1).unwrap()).collect();
     for (stranger, bytes) in
-        flood.iter_mut().zip([&b"GET / HTTP/1.1\r\n"[..], b"\x16\x03\x01\x10", b"\x16"].iter().cycle())
+        flood.iter_mut().zip([&b"GET / HTTP/1.1\r\n"[..], b"sectcp/1 and half", b"s"].iter().cycle())
     {
-        while stranger.write(bytes).unwrap() < bytes.len() {}
+        stranger.write_all(bytes).unwrap();
     }
     a.submit(a.peer(&b), PING);
     let held = || flood.iter().filter(|stranger| !stranger.is_hung_up()).count();

@@ -1,6 +1,7 @@
 //! Links on a simulated network. A failing test prints its seed; `SEEDS=N` tries more of them.
 
 mod connections;
+mod crossing;
 mod node;
 mod protocol;
 mod traffic;

@@ -91,7 +91,12 @@ pub fn credentials(number: u8, suite: Suite) -> Arc<Credentials> {
 }
 
 pub fn node(world: &SharedWorld, number: u8, suite: Suite, settings: Settings) -> SimulatedRank {
-    let credentials = credentials(number, suite);
+    rank_at(world, number, number, suite, settings)
+}
+
+/// A rank that listens at the address `number`, and has the key of node `node`.
+pub fn rank_at(world: &SharedWorld, number: u8, node: u8, suite: Suite, settings: Settings) -> SimulatedRank {
+    let credentials = credentials(node, suite);
     let mut interface = credentials.new_interface(Some(number.into()));
     world.borrow_mut().random.fill(&mut interface.id.0);
     let written = Written::default();

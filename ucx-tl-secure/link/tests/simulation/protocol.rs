@@ -3,6 +3,7 @@
 use crate::node::{Op, SimulatedRank, WRITABLE, credentials, node};
 use crate::run;
 use crate::world::{End, Port, SharedWorld, world};
+use secmpi_link::call::{Call, INVITATION};
 use secmpi_link::wire::Suite;
 use secmpi_link::wire::handshake::{Handshake, Interface, Session};
 use secmpi_link::wire::record::{Body, HEAD, RecordError, RecordKind};
@@ -18,11 +19,21 @@ fn write_all(stream: &mut End, mut bytes: &[u8]) {
     }
 }
 
+fn await_invitation(world: &SharedWorld, answerer: &SimulatedRank, stream: &mut End) {
+    let mut answer = [0];
+    assert!(run(world, &[answerer], Duration::from_millis(1), Duration::from_secs(5), || stream
+        .read(&mut answer)
+        .is_ok()));
+    assert_eq!(answer, [INVITATION]);
+}
+
 fn shake_hands(world: &SharedWorld, victim: &SimulatedRank) -> (Interface, End, Session) {
     let credentials = credentials(3, Suite::default());
     let own = credentials.new_interface(Some(3));
     let mut handshake = Handshake::initiate(credentials, own, victim.interface).unwrap();
     let mut stream = Port::new(world, 3).dial(&0).unwrap();
+    write_all(&mut stream, &Call { from: own.id, to: victim.interface.id }.encode());
+    await_invitation(world, victim, &mut stream);
     for _ in 0..1000 {
         let mut flight = Vec::new();
         handshake.output(&mut flight);
@@ -88,7 +99,13 @@ fn strangers_that_stall_in_the_handshake_keep_no_peer_out_and_are_dropped() {
     let (outsider, mut client_hello) = (credentials(3, Suite::default()), Vec::new());
     Handshake::initiate(outsider.clone(), outsider.new_interface(None), b.interface).unwrap().output(&mut client_hello);
     let mut flood: Vec<_> = (0..200).map(|_| Port::new(&world, 3).dial(&1).unwrap()).collect();
-    flood.iter_mut().for_each(|stranger| write_all(stranger, &client_hello));
+    for stranger in &mut flood {
+        write_all(stranger, &Call { from: a.interface.id, to: a.interface.id }.encode());
+    }
+    for stranger in &mut flood {
+        await_invitation(&world, &b, stranger);
+        write_all(stranger, &client_hello);
+    }
     let (held, second) = (|| flood.iter().filter(|stranger| !stranger.is_hung_up()).count(), Duration::from_secs(1));
 
     a.submit(a.peer(&b), Op::Message { len: 8, packed: false });

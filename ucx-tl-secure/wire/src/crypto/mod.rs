@@ -8,6 +8,7 @@ mod gcm_avx2;
 mod known_answers;
 mod libaegis;
 mod locked;
+pub(crate) mod signing;
 mod sizes;
 pub(crate) mod sodium;
 

@@ -13,7 +13,6 @@ unsafe extern "C" {
     pub(super) fn sodium_memzero(memory: *mut c_void, size: usize);
     fn randombytes_buf(out: *mut u8, size: usize);
     fn crypto_sign_seed_keypair(public: *mut u8, secret: *mut u8, seed: *const u8) -> c_int;
-    fn crypto_sign_detached(sig: *mut u8, sig_len: *mut u64, text: *const u8, len: u64, secret: *const u8) -> c_int;
     fn crypto_sign_verify_detached(sig: *const u8, text: *const u8, len: u64, public: *const u8) -> c_int;
     pub(super) fn crypto_aead_chacha20poly1305_ietf_encrypt_detached(
         out: *mut u8,
@@ -61,16 +60,6 @@ pub(crate) fn expand_seed(seed: &[u8; 32], secret: &mut [u8; 64]) -> [u8; 32] {
     // SAFETY: the three arrays have Ed25519's sizes.
     unsafe { crypto_sign_seed_keypair(public.as_mut_ptr(), secret.as_mut_ptr(), seed.as_ptr()) };
     public
-}
-
-pub(crate) fn sign(secret: &[u8; 64], text: &[u8]) -> [u8; 64] {
-    let mut signature = [0; 64];
-    let no_length = std::ptr::null_mut();
-    // SAFETY: the arrays have Ed25519's sizes, and the length pointer may be null.
-    unsafe {
-        crypto_sign_detached(signature.as_mut_ptr(), no_length, text.as_ptr(), text.len() as u64, secret.as_ptr())
-    };
-    signature
 }
 
 pub(crate) fn verify(public: &[u8; 32], text: &[u8], signature: &[u8; 64]) -> bool {

@@ -22,6 +22,7 @@ pub use messages::Interface;
 use crate::crypto::self_test;
 use crate::keys::{Keys, SECRET};
 use crate::record::{Opener, Sealer};
+use crate::tls::{ClientTemplate, Purpose};
 use crate::{InterfaceId, PublicKey, Roster, SigningKey, Suite, tls};
 use messages::{Hello, Verdict};
 use rustls::{ClientConnection, Connection, ServerConfig, ServerConnection};
@@ -41,6 +42,7 @@ pub struct Credentials {
     roster: Roster,
     suite: Suite,
     nodes: Arc<HashMap<PublicKey, usize>>,
+    client: ClientTemplate,
     server: Arc<ServerConfig>,
 }
 
@@ -54,8 +56,10 @@ impl Credentials {
             return Err(HandshakeError::NotInRoster);
         }
         let (key, admitted) = (Arc::new(key), nodes.clone());
-        let server = tls::server_config(key.clone(), &alpn(suite), move |peer| admitted.contains_key(peer));
-        Ok(Self { key, roster, suite, nodes, server })
+        let is_admitted = move |peer: &PublicKey| admitted.contains_key(peer);
+        let client = ClientTemplate::new(Purpose::RecordKeys, key.clone(), &alpn(suite));
+        let server = tls::server_config_for(Purpose::RecordKeys, key.clone(), &alpn(suite), is_admitted);
+        Ok(Self { key, roster, suite, nodes, client, server })
     }
 
     pub fn roster(&self) -> &Roster {
@@ -109,8 +113,7 @@ pub struct Handshake {
 impl Handshake {
     pub fn initiate(credentials: Arc<Credentials>, own: Interface, peer: Interface) -> Result<Self, HandshakeError> {
         credentials.node_of(&peer.node).ok_or(HandshakeError::OtherJob)?;
-        let config =
-            tls::client_config(credentials.key.clone(), &alpn(credentials.suite), move |key| *key == peer.node);
+        let config = credentials.client.admitting(move |key| *key == peer.node);
         let tls = ClientConnection::new(config, tls::server_name())?.into();
         let hello = Hello { job: credentials.roster.job, from: own.id, rank: own.rank, to: peer.id };
         let mut handshake = Self::new(credentials, own, Some(peer), tls);

@@ -115,7 +115,7 @@ fn a_key_outside_the_roster_makes_no_credentials() {
 #[test]
 fn a_member_that_names_no_protocol_is_refused() {
     let [mut initiator, responder] = sides(member(1), member(2), |meant| meant);
-    let mut config = (*tls::client_config(initiator.credentials.key.clone(), b"unused", |_| true)).clone();
+    let mut config = (*initiator.credentials.client.admitting(|_| true)).clone();
     config.alpn_protocols.clear();
     initiator.tls = ClientConnection::new(config.into(), tls::server_name()).unwrap().into();
     initiator.say(&Hello { job: JobId([1; 16]), from: initiator.own.id, rank: None, to: responder.own.id }.encode());
