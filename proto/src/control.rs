@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use secmpi_wire::JobId;
 use serde::{Deserialize, Serialize};
 
+use crate::distribution::{CopyFiles, CopyOutcome, JoinByDigest};
 use crate::plan::{Facts, Plan};
 use crate::request::requests;
 use crate::status::{Outcome, Status, VolumeStatus};
@@ -44,6 +45,9 @@ requests! {
         Mount => StoreAccess,
         ServeStore => (),
         Snapshot => VolumeStatus,
+
+        JoinByDigest => Option<Warnings>,
+        CopyFiles => CopyOutcome,
     }
 }
 

@@ -5,7 +5,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
-use secmpi_wire::{PublicKey, sha256};
+use secmpi_wire::{JobId, PublicKey, sha256};
 
 /// All that a node needs of an installation. `bootstrap.sh` asks for each by this name.
 pub const NODE_FILES: [&str; 3] = ["bin/secmpi-agent", "lib/secmpi/libsecmpi_guard.so", "lib/secmpi/libuct_sectcp.so"];
@@ -17,6 +17,16 @@ const ANNOUNCEMENT: &str = "secmpi-agent at ";
 pub fn digest(prefix: &Path) -> io::Result<String> {
     let each = NODE_FILES.iter().map(|file| Ok(sha256(&std::fs::read(prefix.join(file))?)));
     Ok(sha256(each.collect::<io::Result<Vec<_>>>()?.as_flattened()).map(|byte| format!("{byte:02x}")).concat())
+}
+
+/// Begins the line `secmpi-get TICKET FILE`, by which a node without an agent asks another's port for one of
+/// [`NODE_FILES`]. No TLS record begins so.
+pub const GET_FILE: &str = "secmpi-get";
+
+/// Shows that an owner has sent the caller. It travels in clear, and opens nothing but files that are public.
+pub fn ticket_for_files(job: JobId) -> String {
+    let digest = sha256(&[&b"secmpi ticket for files"[..], &job.0].concat());
+    digest[..16].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// The line by which an agent says where it listens, if its login cannot carry a session.

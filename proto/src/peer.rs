@@ -4,12 +4,13 @@ use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 
+use crate::distribution::{GetPlan, ReadFiles};
 use crate::launch::Launch;
 use crate::request::requests;
 use crate::stdio::Bytes;
 
 requests! {
-    /// Between the first node and another.
+    /// Between two nodes, of which one is usually the first.
     PeerRequest {
         Notice => (),
         StartDaemon => (),
@@ -19,6 +20,8 @@ requests! {
         OpenVolume => (),
         OpenSync => (),
         Launch => (),
+        GetPlan => Bytes,
+        ReadFiles => (),
     }
 }
 

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::routes::Address;
 
-/// The most nodes in a job: mpirun talks to every daemon directly.
+/// The most nodes in a job: the owner and the first node each have a session with every one.
 pub const MAX_NODES: usize = 4096;
 /// The most outside services that a job may reach.
 pub const MAX_ALLOWED: usize = 250;

@@ -15,6 +15,8 @@ pub enum SessionKind {
     Packets,
     /// Streams on which one node asks another for its evidence.
     Attestation,
+    /// Streams on which one node makes requests of another, beside the links to the first node.
+    Requests,
 }
 
 /// The client's first message on every connection.

@@ -2,6 +2,7 @@
 //! A node without a disk implements [`FileSystem`], and calls [`serve_from`].
 
 mod content;
+mod copy;
 mod disk;
 mod fetch;
 mod file;
@@ -14,16 +15,19 @@ mod progress;
 pub mod protocol;
 mod send;
 mod serve;
+pub mod sources;
 mod store;
 pub mod sync;
 mod text;
+mod tree;
 mod walk;
 
+pub use copy::copy_from_peer;
 pub use fetch::{Fetch, Results, State, fetch};
 pub use file::File;
 pub use file_system::{FileSystem, Metadata, OpenFile, Program};
 pub use nodes::Nodes;
 pub use paths::{Paths, staged_arguments, suffixed};
 pub use program::programs;
-pub use send::stage_in;
 pub use serve::{serve, serve_from};
+pub use tree::stage_in;

@@ -2,13 +2,14 @@
 
 use anyhow::{Context, Result};
 use futures_util::{StreamExt, TryStreamExt, stream};
+use secmpi_proto::distribution::{CopyFiles, CopyOutcome};
 use secmpi_proto::frame::send;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::protocol::StagingRequest;
 
 /// Each exchange holds an open file and a buffer.
-const AT_ONCE: usize = 32;
+pub(crate) const AT_ONCE: usize = 32;
 
 #[allow(async_fn_in_trait, reason = "the futures stay on one thread")]
 pub trait Nodes {
@@ -18,6 +19,16 @@ pub trait Nodes {
     async fn open(&self, node: usize) -> Result<impl AsyncRead + AsyncWrite + Unpin>;
     /// Shows the owner a line.
     fn note(&self, message: &str);
+
+    /// Has `node` run [`crate::copy_from_peer`].
+    async fn copy(&self, _node: usize, _request: CopyFiles) -> Result<CopyOutcome> {
+        Ok(CopyOutcome::Unsupported)
+    }
+
+    /// Returns as soon as `node` is out of reach, for now or for good.
+    async fn until_silent(&self, _node: usize) {
+        std::future::pending().await
+    }
 }
 
 pub(crate) async fn ask(

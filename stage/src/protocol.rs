@@ -30,6 +30,9 @@ pub enum StagingRequest {
     Read,
     /// The node answers with the programs that these arguments of a launcher name, if it starts in that directory.
     Programs { directory: Option<OsString>, arguments: Vec<OsString> },
+    /// The node sends all that it has, as another node's `Store` wants it. It ends the list only if its files have this
+    /// digest.
+    PassOn { digest: [u8; 32] },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

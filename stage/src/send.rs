@@ -1,44 +1,25 @@
-//! Staging in, at the owner's end.
+//! The sender of staged files, which the owner uses, and each node that passes them on.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use secmpi_proto::frame::send;
-use secmpi_proto::text::counted;
+use aws_lc_rs::digest::{Context as Hasher, SHA256};
+use secmpi_proto::frame::{encode, send};
+use tokio::io::AsyncWrite;
 
 use crate::content;
-use crate::disk::{self, Disk, PARTIAL, REPLACED, blocking};
+use crate::disk::{Disk, PARTIAL, REPLACED};
 use crate::file::{File, FileDigest};
 use crate::file_system::FileSystem;
-use crate::nodes::{Nodes, ask, with_each};
-use crate::progress::{Progress, summary};
+use crate::nodes::{Nodes, ask};
+use crate::progress::Progress;
 use crate::protocol::{Entry, EntryKind, StagingRequest, receive_answer};
-use crate::text::{cannot, shortened};
+use crate::text::cannot;
 use crate::walk::{WalkedEntry, walk};
 
-/// Copies each `(source, name)` tree to every node. A source that is a link is followed; links within it are not.
-pub async fn stage_in(nodes: &impl Nodes, inputs: &[(PathBuf, PathBuf)]) -> Result<Vec<File>> {
-    if inputs.is_empty() {
-        return Ok(Vec::new());
-    }
-    let inputs = inputs.to_vec();
-    let (found, skipped) = blocking(move || list(&inputs)).await?;
-    shortened(skipped).iter().for_each(|why| nodes.note(&format!("warning: not staged: {why}")));
-
-    let (bytes, room) = disk::sizes(found.iter().map(|found| &found.entry));
-    let note = |line: &str| nodes.note(line);
-    let progress = Progress::new(&note, "staging in", bytes.saturating_mul(nodes.count() as u64));
-    let copy = |node| copy_to(nodes, node, &found, room, &progress);
-    let mut sent = with_each(nodes, 0..nodes.count(), "cannot stage in on", copy).await?;
-    let files = sent.pop().unwrap_or_default();
-    ensure!(sent.iter().all(|other| *other == files), "the staged files changed while they were being sent");
-    nodes.note(&format!("staged in {}, on {}", summary(&files), counted(nodes.count(), "node")));
-    Ok(files)
-}
-
 /// What is sent, and what is left out with why. Where trees overlap, a name is sent once.
-fn list(inputs: &[(PathBuf, PathBuf)]) -> Result<(Vec<WalkedEntry>, Vec<String>)> {
+pub(crate) fn list(inputs: &[(PathBuf, PathBuf)]) -> Result<(Vec<WalkedEntry>, Vec<String>)> {
     let (mut all, mut places, mut skipped) = (Vec::<WalkedEntry>::new(), BTreeMap::new(), BTreeMap::new());
     for (source, root) in inputs {
         for found in walk(&Disk, source, root, &[]).with_context(|| cannot("read", source))? {
@@ -69,7 +50,8 @@ fn list(inputs: &[(PathBuf, PathBuf)]) -> Result<(Vec<WalkedEntry>, Vec<String>)
     Ok((all, skipped.iter().map(|(name, why)| format!("{} {why}", name.display())).collect()))
 }
 
-async fn copy_to(
+/// Sends the owner's files to one node, which must have `room` bytes free.
+pub(crate) async fn copy_to(
     nodes: &impl Nodes,
     node: usize,
     found: &[WalkedEntry],
@@ -80,20 +62,59 @@ async fn copy_to(
     receive_answer::<()>(&mut stream).await?;
     let (mut input, mut output) = tokio::io::split(stream);
     let copy = async {
-        let mut files = Vec::new();
-        for WalkedEntry { source, entry, .. } in found {
-            send(&mut output, &Some(entry)).await?;
-            if let EntryKind::File { size, .. } = entry.kind {
-                let opened = Disk.open(source).await;
-                let sent =
-                    content::send(&mut output, opened, FileDigest::default(), |bytes| progress.add(bytes)).await?;
-                let file = sent.with_context(|| cannot("read", source))?.named(entry.path.as_ref());
-                ensure!(file.size == size, "{} changed while it was being sent", source.display());
-                files.push(file);
-            }
-        }
+        let files = send_entries(&Disk, &mut output, found, |bytes| progress.add(bytes)).await?;
         send(&mut output, &None::<Entry>).await?;
         Ok(files)
     };
     Ok(tokio::try_join!(biased; receive_answer::<()>(&mut input), copy)?.1)
+}
+
+/// Sends all that is below `base`. The receiver takes a list without its end for a failure.
+pub(crate) async fn pass_on(
+    files: &impl FileSystem,
+    base: &Path,
+    digest: [u8; 32],
+    output: &mut (impl AsyncWrite + Unpin),
+) -> Result<()> {
+    let top = base.to_owned();
+    let found = files.run(move |files| walk(files, &top, Path::new(""), &[])).await;
+    let found = found.with_context(|| cannot("read", base))?;
+    let is_fit = |found: &WalkedEntry| !matches!(found.entry.kind, EntryKind::Unfit(_));
+    ensure!(found.iter().all(is_fit), "this node cannot read all of the staged files");
+
+    let sent = send_entries(files, output, &found, |_| {}).await?;
+    ensure!(digest_of(&sent) == digest, "this node's files are not those that the owner has sent");
+    Ok(send(output, &None::<Entry>).await?)
+}
+
+/// Sends a list of entries but for its end, and returns the files as they were read.
+async fn send_entries(
+    files: &impl FileSystem,
+    output: &mut (impl AsyncWrite + Unpin),
+    found: &[WalkedEntry],
+    progress: impl Fn(u64),
+) -> Result<Vec<File>> {
+    let mut sent = Vec::new();
+    for WalkedEntry { source, entry, .. } in found {
+        send(output, &Some(entry)).await?;
+        if let EntryKind::File { size, .. } = entry.kind {
+            let opened = files.open(source).await;
+            let digest = content::send(output, opened, FileDigest::default(), &progress).await?;
+            let file = digest.with_context(|| cannot("read", source))?.named(entry.path.as_ref());
+            ensure!(file.size == size, "{} changed while it was being sent", source.display());
+            sent.push(file);
+        }
+    }
+    Ok(sent)
+}
+
+/// One digest for these files, in whatever order they were sent.
+pub(crate) fn digest_of(files: &[File]) -> [u8; 32] {
+    let mut sorted = Vec::from_iter(files);
+    sorted.sort_by_key(|file| (&file.path, &file.sha256));
+    let mut hasher = Hasher::new(&SHA256);
+    for file in sorted {
+        hasher.update(&encode(file));
+    }
+    hasher.finish().as_ref().try_into().expect("SHA-256 gives 32 bytes")
 }

@@ -14,6 +14,7 @@ use crate::file::File;
 use crate::file_system::{FileSystem, Program};
 use crate::paths::admit;
 use crate::protocol::{StagingRequest, answer, receive_list, send_list};
+use crate::send::pass_on;
 use crate::store::store;
 use crate::text::cannot;
 use crate::walk::walk;
@@ -33,6 +34,7 @@ pub async fn serve_from(
     match receive(stream).await? {
         StagingRequest::Store { bytes } => serve_store(files, base, bytes, stream).await?,
         StagingRequest::Survey { named } => serve_survey(files, base, named, stream).await?,
+        StagingRequest::PassOn { digest } => pass_on(files, base, digest, stream).await?,
         StagingRequest::Read => serve_read(files, base, stream).await?,
         StagingRequest::Programs { directory, arguments } => {
             let programs = measure_programs(files, base, directory.map(PathBuf::from), arguments).await;

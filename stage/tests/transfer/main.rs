@@ -3,6 +3,7 @@
 mod liars;
 mod links;
 mod names;
+mod passing_on;
 mod patterns;
 mod programs;
 mod replacing;
