@@ -5,6 +5,7 @@ mod helpers;
 mod job;
 mod login;
 mod mpi;
+mod own_files;
 mod platform;
 mod runtime;
 mod service;

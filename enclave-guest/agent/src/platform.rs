@@ -9,19 +9,24 @@ use anyhow::{Result, ensure};
 use secmpi_attest::{Attester, Session};
 use secmpi_node_runtime::{Binding, Input, Platform, refuse};
 use secmpi_proto::control::{Mount, Program, Request, Resize, Snapshot};
+use secmpi_proto::distribution::{CopyFiles, JoinByDigest};
 use secmpi_proto::peer::{ConnectToAgent, ConnectToDaemon, PeerRequest, StartDaemon};
-use secmpi_proto::plan::Facts;
+use secmpi_proto::plan::{Facts, Plan};
 use secmpi_proto::request::Refusal;
 use secmpi_proto::session::SessionKind;
 use secmpi_proto::status::Status;
 use secmpi_proto::stdio::{Bytes, WindowSize};
 use secmpi_session::{Dial, Pipe, Stream, reply};
 use secmpi_wire::PublicKey;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::{spawn_blocking, spawn_local};
 
-use crate::facts;
-use crate::job::{Job, Resources, daemons, deputy, exec, files, join, peers, program, remote_shell, sync, volume};
+use crate::job::{
+    Job, Resources, daemons, deputy, exec, files, join, peers, plan_copy, program, remote_shell, sync, volume,
+};
+use crate::runtime::prefix;
 use crate::settings::Settings;
+use crate::{facts, own_files};
 
 pub(crate) struct Linux {
     settings: Settings,
@@ -64,6 +69,16 @@ impl Platform for Linux {
         join::prepare(job, &self.settings).await
     }
 
+    async fn send_own_file(&self, job: &Job, stream: impl AsyncRead + AsyncWrite + Unpin) -> Result<()> {
+        ensure!(job.admission().is_err(), "every node of the job has its agent");
+        own_files::send(job.id, &prefix()?, stream).await
+    }
+
+    async fn fetch_plan(&self, job: &Job, request: JoinByDigest) -> Option<Plan> {
+        let plan = plan_copy::fetch(job, request).await;
+        plan.inspect_err(|error| tracing::warn!(%error, "cannot get the plan from the first node")).ok()
+    }
+
     fn dial_first_node(&self, job: &Job) -> Result<impl Dial> {
         Ok(peers::dialler(job, 0)?.into_dial())
     }
@@ -103,6 +118,9 @@ impl Platform for Linux {
     async fn answer_owner(&self, job: Rc<Job>, owner: &Pipe, request: Request, mut stream: Stream) -> Result<()> {
         match request {
             Request::Exec(request) => exec::serve(&job, request, stream).await?,
+            Request::CopyFiles(request) => {
+                reply::<CopyFiles>(&mut stream, files::copy_from_peer(&job, request).await).await?
+            }
             Request::Resize(Resize(size)) => reply::<Resize>(&mut stream, program::resize(&job, size)).await?,
             Request::Mount(Mount { ticket }) => reply::<Mount>(&mut stream, volume::mount(&job, ticket).await).await?,
             Request::ServeStore(request) => volume::use_owners_store(&job, owner, request, stream).await?,
@@ -128,6 +146,8 @@ impl Platform for Linux {
             PeerRequest::RemoteShell(request) => remote_shell::serve(&job, request, stream).await,
             PeerRequest::ConnectToDaemon(ConnectToDaemon(port)) => daemons::connect(&job, port, stream).await,
             PeerRequest::ConnectToAgent(ConnectToAgent(node)) => peers::relay(self, job, node, stream).await,
+            PeerRequest::GetPlan(_) => plan_copy::serve(&job, stream).await,
+            PeerRequest::ReadFiles(_) => files::serve(&job, stream).await,
             PeerRequest::OpenSync(_) => sync::serve(&job, stream).await,
             PeerRequest::OpenVolume(_) => volume::serve(&job, from, stream).await,
             _ => refuse(stream, Refusal::Unsupported("mpirun starts the ranks on this node".into())).await,

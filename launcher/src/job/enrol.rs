@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use secmpi_attest::{Mandate, Start, Verifier};
-use secmpi_proto::control::Join;
+use secmpi_proto::distribution::JoinByDigest;
 use secmpi_proto::plan::{Attestation, Facts, Plan};
 use secmpi_proto::text::counted;
 use secmpi_wire::{Assurance, JobId, SigningKey};
@@ -13,7 +13,7 @@ use tokio::task::spawn_blocking;
 use super::options::Options;
 use super::reach::{Job, all_nodes};
 use super::record::{self, Record};
-use super::{attesting, plan};
+use super::{attesting, distribution, plan};
 use crate::console::{by_message, note};
 use crate::nodes::{Link, Links, Nodes, Target};
 use crate::receipt::Admission;
@@ -34,6 +34,7 @@ pub(super) fn links(owner: SigningKey, options: &Options, nodes: &Nodes) -> Resu
     let mut links = Links::new(owner);
     (links.patience, links.allowed) = (options.patience, plan::allowed(options));
     links.limit_logins(options.nodes.logins);
+    links.share_agent();
     links.lifeline = nodes.provider.lifeline()?;
     links.consult_supervisors(nodes.provider.supervised_by()?.as_deref());
     Ok(links)
@@ -57,6 +58,11 @@ pub(super) async fn admit(options: &Options, nodes: &Nodes, links: &Links, is_mp
         plan::add_addresses(&mut facts, links.outside_addresses(&target.name, &target.route).await);
         let record = link.attest(&verifier, &target.name, id, target.route.start()).await?;
         Ok((link, (facts, record)))
+    };
+    let admit = async |(index, target): (usize, &Target)| {
+        let admitted = admit((index, target)).await;
+        links.settle(&target.name, id, admitted.as_ref().ok().map(|(_, (facts, _))| facts));
+        admitted
     };
     let names = || nodes.targets.iter().map(|target| target.name.as_str());
     let admitted = all_nodes(names(), join_all(nodes.targets.iter().enumerate().map(admit)).await)?;
@@ -136,7 +142,8 @@ fn caveat(level: Assurance) -> &'static str {
 
 /// The first node gets the roster first, since it admits the others by it.
 pub(super) async fn join(job: &Job, plan: &Plan) -> Result<()> {
-    let join = async |node| Ok(job.call(node, Join(Box::new(plan.clone()))).await?.0);
+    let digest = JoinByDigest::digest_of(plan);
+    let join = async |node| Ok(distribution::join(job, node, plan, digest).await?.0);
     let names = || job.nodes().map(|node| job.name(node));
     let mut warnings = all_nodes(names(), vec![join(0).await])?;
     warnings.extend(all_nodes(names().skip(1), join_all(job.nodes().skip(1).map(join)).await)?);

@@ -7,6 +7,7 @@ mod background;
 pub(crate) mod commands;
 mod credentials;
 mod delivery;
+mod distribution;
 mod driver;
 mod enrol;
 mod follow;

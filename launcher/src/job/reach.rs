@@ -6,8 +6,9 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use futures_util::future::join_all;
 use secmpi_proto::control::OpenFiles;
+use secmpi_proto::distribution::{CopyFiles, CopyOutcome};
 use secmpi_proto::liveness::Loss;
-use secmpi_proto::request::Call;
+use secmpi_proto::request::{Call, Refusal};
 use secmpi_session::{CallError, Stream};
 use secmpi_wire::SigningKey;
 
@@ -115,6 +116,20 @@ impl secmpi_stage::Nodes for Job {
 
     fn note(&self, message: &str) {
         console::note(message);
+    }
+
+    async fn copy(&self, node: usize, request: CopyFiles) -> Result<CopyOutcome> {
+        match self.call(node, request).await {
+            Err(CallError::Refused(Refusal::Unsupported(_))) => Ok(CopyOutcome::Unsupported),
+            outcome => Ok(outcome?),
+        }
+    }
+
+    async fn until_silent(&self, node: usize) {
+        if let Ok(link) = self.link(node) {
+            // A session that has ended is as silent as can be.
+            let _ = link.connection.pipe.until_silent().await;
+        }
     }
 }
 

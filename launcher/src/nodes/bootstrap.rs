@@ -8,6 +8,7 @@ use secmpi_proto::login::{NODE_FILES, digest};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::time::timeout;
 
+use super::agent_sources::AgentSources;
 use crate::install;
 
 const SCRIPT: &str = include_str!("bootstrap.sh");
@@ -47,6 +48,20 @@ fn one_line(script: &str) -> String {
 /// The file that this line of the script's asks for. No other can be had.
 pub(super) fn wanted(line: &str) -> Option<&'static str> {
     NODE_FILES.into_iter().chain([VM_HELPER]).find(|file| line.strip_prefix("secmpi-send ") == Some(file))
+}
+
+/// Sends `file`, or tells the node of this name where it can copy all of the agent's files from.
+pub(super) async fn answer(
+    file: &str,
+    others: Option<(&AgentSources, &str)>,
+    input: &mut (impl AsyncWrite + Unpin),
+) -> Result<()> {
+    if let Some((sources, name)) = others.filter(|_| file == NODE_FILES[0])
+        && let Some(offer) = sources.offer(name).await?
+    {
+        return Ok(input.write_all(offer.as_bytes()).await?);
+    }
+    send(file, input).await
 }
 
 pub(super) async fn send(file: &str, input: &mut (impl AsyncWrite + Unpin)) -> Result<()> {

@@ -1,18 +1,51 @@
 #!/bin/sh
 # shellcheck disable=SC2015,SC2093 # Each is meant: it gives up on one place, or leaves the loop for good.
+# shellcheck disable=SC2086 # An offer is split into its words.
 # Usage: bootstrap.sh PATH DIGEST VERSION ARGUMENT...
-# Runs the agent of this digest: the one at PATH, one from the cache, or one that the owner sends.
+# Runs the agent of this digest: the one at PATH, one from the cache, or one that the owner sends or points to.
 #
 # It reaches a node as one line within a login shell's quotes. So every command ends in a semicolon, and none holds a
 # single quote, a backslash or an exclamation mark.
 installed=$1 digest=$2 version=$3;
 shift 3;
 is_right() { "$1" is "$digest" </dev/null; };
-# The owner sends line ends until it hears something, then a size, and that many bytes.
-receive() {
+# The owner sends line ends until it hears something, then a size, and that many bytes. In place of the first size it
+# may send the word "from" and an offer, which names a node that has all the files.
+ask() {
     echo; echo "secmpi-send $1";
-    while read -r size && [ -z "$size" ]; do :; done;
-    head -c "${size:-0}" >"$new/$1";
+    while read -r size offer && [ -z "$size" ]; do :; done;
+};
+take() { head -c "${size:-0}" >"$new/$1"; };
+# Usage: fetch FILE SIZE HASH. Neither the other node nor the network is trusted: the hash is from the owner.
+fetch() {
+    echo; echo "secmpi-fetching";
+    timeout 60 bash --norc -c "exec 3<>/dev/tcp/$host/$port && echo secmpi-get $ticket $1 >&3 && head -c $2 <&3" >"$new/$1" &&
+        [ "$(sha256sum <"$new/$1" | cut -c1-64)" = "$3" ];
+};
+# Usage: fetch_all PORT TICKET, then the size and the hash of each file, then the addresses of the other node.
+fetch_all() {
+    port=$1 ticket=$2 of_agent="$3 $4" of_guard="$5 $6" of_transport="$7 $8";
+    shift 8;
+    for host; do
+        timeout 2 bash --norc -c "exec 3<>/dev/tcp/$host/$port" &&
+            fetch bin/secmpi-agent $of_agent &&
+            fetch lib/secmpi/libsecmpi_guard.so $of_guard &&
+            fetch lib/secmpi/libuct_sectcp.so $of_transport && return 0;
+    done;
+    return 1;
+};
+receive_all() {
+    ask bin/secmpi-agent;
+    if [ "$size" = from ]; then
+        # A node that shares this cache may have filled it meanwhile.
+        is_right "$cache/$digest/bin/secmpi-agent" 2>/dev/null && rm -rf "$new" && exec "$cache/$digest/bin/secmpi-agent" "$@";
+        fetch_all $offer </dev/null 2>/dev/null && return;
+        # What failed its check must not be run, even if the owner sends nothing more.
+        for file in "$agent" "$new"/lib/secmpi/*; do [ -e "$file" ] && : >"$file"; done;
+        ask bin/secmpi-agent;
+    fi;
+    take bin/secmpi-agent;
+    for file in lib/secmpi/libsecmpi_guard.so lib/secmpi/libuct_sectcp.so; do ask $file; take $file; done;
 };
 is_right "$installed" 2>/dev/null && exec "$installed" "$@";
 for cache in "${XDG_CACHE_HOME:-$HOME/.cache}/secmpi" "${TMPDIR:-/tmp}/secmpi-$(id -u)"; do
@@ -28,7 +61,7 @@ for cache in "${XDG_CACHE_HOME:-$HOME/.cache}/secmpi" "${TMPDIR:-/tmp}/secmpi-$(
     mkdir -p "$new/bin" "$new/lib/secmpi" && touch "$agent" && chmod 700 "$agent";
     [ -x "$agent" ] || { rm -rf "$new"; continue; };
     trap : HUP PIPE;
-    receive bin/secmpi-agent && receive lib/secmpi/libsecmpi_guard.so && receive lib/secmpi/libuct_sectcp.so;
+    receive_all "$@";
     is_right "$agent" || { rm -rf "$new"; break; };
     # Nodes may share the cache, so nothing in it is ever replaced: another may be running it.
     kept=$cache/$digest;

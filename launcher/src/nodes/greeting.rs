@@ -8,6 +8,7 @@ use secmpi_proto::login::Announcement;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::agent_sources::AgentSources;
 use super::bootstrap;
 
 /// Time for a password to be typed, or for an emulated guest on a busy host.
@@ -38,6 +39,16 @@ pub(super) fn no_answer() -> Loss {
 /// `on_contact` is called when the node shows that the login is through.
 pub(super) async fn await_agent(
     output: &mut (impl AsyncBufRead + Unpin),
+    input: Option<&mut (impl AsyncWrite + Unpin)>,
+    on_contact: impl FnMut(),
+) -> Result<Greeting, Loss> {
+    await_agent_among(None, output, input, on_contact).await
+}
+
+/// The same for a node, given by its name, that may copy the agent from one of these sources.
+pub(super) async fn await_agent_among(
+    others: Option<(&AgentSources, &str)>,
+    output: &mut (impl AsyncBufRead + Unpin),
     mut input: Option<&mut (impl AsyncWrite + Unpin)>,
     mut on_contact: impl FnMut(),
 ) -> Result<Greeting, Loss> {
@@ -65,7 +76,7 @@ pub(super) async fn await_agent(
         } else if let Some(file) = bootstrap::wanted(&line) {
             let no_input = "a login script reads all of its input, so the agent cannot be sent: install secmpi there";
             let input = input.as_mut().ok_or_else(|| Loss::Unreachable(no_input.into()))?;
-            bootstrap::send(file, input).await.map_err(|error| Loss::Unreachable(format!("{error:#}")))?;
+            bootstrap::answer(file, others, input).await.map_err(|error| Loss::Unreachable(format!("{error:#}")))?;
             has_asked = true;
         }
     }

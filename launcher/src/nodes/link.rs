@@ -25,6 +25,7 @@ use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
+use super::agent_sources::AgentSources;
 use super::connector::{CONNECT_LIMIT, Connector};
 use super::greeting::{ANSWER_LIMIT, no_answer};
 use super::login::Logins;
@@ -81,6 +82,18 @@ impl Links {
     /// Sets how many logins may be under way at once.
     pub fn limit_logins(&mut self, at_once: u16) {
         self.logins = Logins::new(at_once);
+    }
+
+    /// Lets nodes copy the agent from each other. Each [`Self::claim`] must then be followed by [`Self::settle`].
+    pub fn share_agent(&mut self) {
+        self.logins.agent_sources = Some(AgentSources::default());
+    }
+
+    /// The node `name` is admitted with these facts, or will never be.
+    pub fn settle(&self, name: &str, job: JobId, admitted: Option<&Facts>) {
+        if let Some(sources) = &self.logins.agent_sources {
+            sources.settle(name, job, admitted);
+        }
     }
 
     /// When a node is out of reach, the supervisors of this cluster directory are asked whether its VM has stopped.

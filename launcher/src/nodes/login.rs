@@ -15,7 +15,8 @@ use tokio::sync::{Semaphore, oneshot};
 use tokio::task::{AbortHandle, JoinHandle};
 use tokio::time::timeout;
 
-use super::greeting::{Greeting, await_agent};
+use super::agent_sources::AgentSources;
+use super::greeting::{Greeting, await_agent, await_agent_among};
 use crate::console;
 
 /// sshd begins to drop connections at 10 that have not yet logged in, and a gateway has other users too.
@@ -33,6 +34,8 @@ type Streams = Join<BufReader<ChildStdout>, ChildStdin>;
 pub(super) struct Logins {
     all: Arc<Mutex<Vec<Login>>>,
     turns: Arc<Semaphore>,
+    /// Set while a job's nodes are admitted.
+    pub agent_sources: Option<AgentSources>,
 }
 
 /// A login whose VM helper has answered.
@@ -67,7 +70,7 @@ impl Default for Logins {
 
 impl Logins {
     pub fn new(at_once: u16) -> Self {
-        Self { all: Arc::default(), turns: Arc::new(Semaphore::new(at_once.into())) }
+        Self { all: Arc::default(), turns: Arc::new(Semaphore::new(at_once.into())), agent_sources: None }
     }
 
     /// Waits until few enough logins are under way. This one counts among them until the result is dropped.
@@ -93,7 +96,8 @@ impl Logins {
         let mut turn = Some(self.turn().await);
         let (child, mut input, mut output, errors) = spawn(&mut command)?;
         let messages = self.add(name, child, errors);
-        let greeting = await_agent(&mut output, Some(&mut input), || turn = None).await;
+        let others = self.agent_sources.as_ref().map(|sources| (sources, name));
+        let greeting = await_agent_among(others, &mut output, Some(&mut input), || turn = None).await;
         if matches!(greeting.map_err(|why| no_agent(&command, why))?, Greeting::Banner) {
             return Ok(Some(tokio::io::join(output, input)));
         }

@@ -1,5 +1,6 @@
 //! The nodes of a job: which they are, and how each one's agent is reached.
 
+mod agent_sources;
 mod bootstrap;
 mod cluster_directory;
 mod cluster_file;

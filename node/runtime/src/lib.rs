@@ -14,6 +14,7 @@ mod output;
 mod owner;
 mod peers;
 mod platform;
+mod strangers;
 mod tasks;
 
 pub use agent::Agent;

@@ -10,6 +10,7 @@ use secmpi_proto::control::{
     Attest, Claim, Erase, Finish, GetAgentLog, Join, Leave, Request, Resume, Run, SendInput, Signal, Stop, TakeTurn,
     Warnings, Watch,
 };
+use secmpi_proto::distribution::JoinByDigest;
 use secmpi_proto::frame::{receive, send};
 use secmpi_proto::liveness::{Liveness, Loss};
 use secmpi_proto::plan::{Facts, Plan};
@@ -156,6 +157,13 @@ impl<P: Platform> OwnerSession<P> {
                 // Once begun, this goes on without the owner, so that nothing is left half made.
                 let joined = spawn_local(join(platform.clone(), job, *plan)).await?;
                 reply::<Join>(&mut stream, joined).await?;
+            }
+            Request::JoinByDigest(request) => {
+                let joined = match platform.fetch_plan(&job, request).await {
+                    Some(plan) => spawn_local(join(platform.clone(), job, plan)).await?.map(Some),
+                    None => Ok(None),
+                };
+                reply::<JoinByDigest>(&mut stream, joined).await?;
             }
             Request::Run(request) => reply::<Run>(&mut stream, run::<P>(&job, request).await).await?,
             Request::Stop(Stop) => {

@@ -1,4 +1,4 @@
-//! The links between the job's first node and each other node.
+//! The links between the job's first node and each other node, and the requests that nodes make of each other.
 
 use std::rc::Rc;
 
@@ -39,17 +39,27 @@ pub async fn admit_peer<P: Platform>(platform: &Rc<P>, job: &Rc<Job<P::Local>>, 
     match kind {
         _ if job.phase() == Phase::Erased => pipe.close(ERASED),
         SessionKind::Streams => keep_link(platform, job, node, Connection::server(pipe)),
+        SessionKind::Requests => {
+            // The node that has begun this session watches it.
+            let mut pipes = job.peer_pipes.borrow_mut();
+            pipes.retain(|pipe| pipe.loss().is_none());
+            pipes.push(pipe.clone());
+            serve_requests(platform, job, node, Connection::server(pipe).1);
+        }
         _ => platform.take_peer_session(job, node, kind, pipe, exporter),
     }
     Ok(())
 }
 
 fn keep_link<P: Platform>(platform: &Rc<P>, job: &Rc<Job<P::Local>>, node: usize, ends: (Connection, Incoming)) {
-    let (link, mut incoming) = ends;
+    let (link, incoming) = ends;
     tracing::info!(node, "linked to a peer");
     watch_peer(job, node, link.pipe.clone(), |_| true);
     job.links.borrow_mut().insert(node, link);
+    serve_requests(platform, job, node, incoming);
+}
 
+fn serve_requests<P: Platform>(platform: &Rc<P>, job: &Rc<Job<P::Local>>, node: usize, mut incoming: Incoming) {
     let platform = platform.clone();
     let served = job.clone();
     job.spawn("link", async move {

@@ -5,15 +5,17 @@ use std::time::Duration;
 
 use anyhow::Result;
 use secmpi_proto::control::{Program, Request};
+use secmpi_proto::distribution::JoinByDigest;
 use secmpi_proto::frame::send;
 use secmpi_proto::peer::PeerRequest;
-use secmpi_proto::plan::Facts;
+use secmpi_proto::plan::{Facts, Plan};
 use secmpi_proto::request::{Refusal, Reply};
 use secmpi_proto::session::SessionKind;
 use secmpi_proto::status::Status;
 use secmpi_proto::stdio::{Bytes, WindowSize};
 use secmpi_session::{CallError, Dial, Pipe, Stream};
 use secmpi_wire::{JobId, PublicKey};
+use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::input::Input;
 use crate::job::Job;
@@ -36,7 +38,7 @@ pub trait Platform: 'static {
 
     /// The most memory that the program's output may take, and likewise a detached program's input.
     const BUFFER_LIMIT: usize;
-    /// Beyond this many unfinished handshakes the oldest is dropped, so strangers cannot lock an owner out.
+    /// The unfinished handshakes that a node has room for, beside those that the nodes of its job may need.
     const MAX_HANDSHAKES: usize;
     /// How long a node tries to reach the first node, before the job starts.
     const LINK_LIMIT: Duration;
@@ -49,6 +51,16 @@ pub trait Platform: 'static {
 
     /// Makes the job's place on this node, from [`Job::admission`]. Returns warnings for the owner.
     async fn prepare(&self, job: &Rc<Job<Self::Local>>) -> Result<Vec<String>>;
+
+    /// Answers a connection that begins with [`secmpi_proto::login::GET_FILE`], and has proved nothing.
+    async fn send_own_file(&self, _job: &Job<Self::Local>, _stream: impl AsyncRead + AsyncWrite + Unpin) -> Result<()> {
+        Ok(())
+    }
+
+    /// Gets the plan from the first node. Without it, the owner sends the plan itself.
+    async fn fetch_plan(&self, _job: &Job<Self::Local>, _request: JoinByDigest) -> Option<Plan> {
+        None
+    }
 
     /// The way to the first node's agent.
     fn dial_first_node(&self, job: &Job<Self::Local>) -> Result<impl Dial>;

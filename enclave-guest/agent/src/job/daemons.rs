@@ -9,24 +9,21 @@ use secmpi_mesh::Addresses;
 use secmpi_proto::frame::{receive, send};
 use secmpi_proto::peer::{ConnectToDaemon, StartDaemon};
 use secmpi_proto::stdio::Output;
-use secmpi_session::{Connection, Stream, accept_call, splice};
+use secmpi_session::{Stream, accept_call, splice};
 use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 
 use super::member::Started;
+use super::peers::connection_to;
 use super::state::{Job, live_member};
 
-fn link_to(job: &Job, node: usize) -> Result<Connection> {
-    job.link(node).context("mpirun can start daemons only from the job's first node")
-}
-
-/// Serves `secmpi-agent rsh`, which a launcher runs in place of ssh.
+/// Serves `secmpi-agent rsh`, which a launcher or one of its daemons runs in place of ssh.
 pub(super) async fn launch(job: Rc<Job>, mut rsh: UnixStream) -> Result<()> {
     let (host, line): (String, OsString) = receive(&mut rsh).await?;
     let start = async {
         let node = job.local.member()?.mpi.node_named(&host);
         let node = node.with_context(|| format!("{host} is not a node of this job"))?;
-        anyhow::Ok(link_to(&job, node)?.open(StartDaemon(line)).await?)
+        anyhow::Ok(connection_to(&job, node)?.open(StartDaemon(line)).await?)
     };
     let mut output = accept_call::<StartDaemon, _>(&mut rsh, start.await).await?;
     tokio::io::copy(&mut output, &mut rsh).await?;
@@ -64,7 +61,7 @@ pub(super) async fn forward(job: Rc<Job>, mut daemon: UnixStream) -> Result<()> 
     let port = daemon.read_u16().await?;
     let addresses = Addresses { nodes: job.admission()?.plan.nodes.len(), ..Addresses::default() };
     let node = addresses.node_at(address).context("no node has this address")?;
-    let remote = link_to(&job, node)?.open(ConnectToDaemon(port)).await?;
+    let remote = connection_to(&job, node)?.open(ConnectToDaemon(port)).await?;
     splice(daemon, remote).await;
     Ok(())
 }

@@ -10,6 +10,7 @@ mod member;
 mod mounted;
 mod names;
 pub(crate) mod peers;
+pub(crate) mod plan_copy;
 pub(crate) mod program;
 mod ranks;
 pub(crate) mod remote_shell;

@@ -10,7 +10,7 @@ use secmpi_proto::liveness::Loss;
 use secmpi_proto::peer::ConnectToAgent;
 use secmpi_proto::routes;
 use secmpi_proto::session::SessionKind;
-use secmpi_session::{Pipe, Stream, accept_call, reply, splice};
+use secmpi_session::{Connection, Pipe, Stream, accept_call, reply, splice};
 use secmpi_wire::PublicKey;
 
 use super::state::{Job, Resources};
@@ -33,6 +33,42 @@ pub(crate) fn dialler(job: &Job, node: usize) -> Result<Dialler> {
         addresses: candidates.into_iter().map(|ip| (ip, port).into()).collect(),
         detour: relay.map(|link| (link, node)),
     })
+}
+
+/// A session for requests to `node`: the link to it if there is one, and otherwise one that lasts as long as the job.
+pub(super) fn connection_to(job: &Rc<Job>, node: usize) -> Result<Connection> {
+    if let Some(connection) = job.link(node).or_else(|| job.local.sessions.borrow().get(&node).cloned()) {
+        return Ok(connection);
+    }
+    let patience = job.admission()?.plan.times.patience;
+    let pipe = secmpi_session::dial(SessionKind::Requests, patience, None, dialler(job, node)?.into_dial());
+    // A node that closes this session has erased the job, and says so on its link if that is a failure.
+    watch_peer(job, node, pipe.clone(), |loss| !matches!(loss, Loss::Closed(_)));
+    let (connection, _) = Connection::client(pipe);
+    job.local.sessions.borrow_mut().insert(node, connection.clone());
+    Ok(connection)
+}
+
+/// A session for what can also be had elsewhere. It waits out no outage, and ends when it is dropped.
+pub(super) struct BriefSession {
+    pub connection: Connection,
+}
+
+impl BriefSession {
+    /// In seconds of silence.
+    const PATIENCE: u32 = 15;
+
+    pub async fn begin(dialler: Dialler) -> Result<Self> {
+        let carrier = dialler.into_dial()().await?;
+        let pipe = secmpi_session::dial_once(SessionKind::Requests, Self::PATIENCE, carrier);
+        Ok(Self { connection: Connection::client(pipe).0 })
+    }
+}
+
+impl Drop for BriefSession {
+    fn drop(&mut self) {
+        self.connection.pipe.close("the copy is over");
+    }
 }
 
 /// Answers [`ConnectToAgent`]: takes the connection if it is for this node, and else passes it on.

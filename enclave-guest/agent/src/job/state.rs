@@ -1,6 +1,7 @@
 //! What a Linux node keeps for one job, beside the state that every kind of node has.
 
 use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,6 +12,7 @@ use secmpi_attest::Attester;
 use secmpi_proto::request::Refusal;
 use secmpi_proto::status::Status;
 use secmpi_sandbox::{Isolation, Process};
+use secmpi_session::Connection;
 use secmpi_stage::sync::Synchroniser;
 use tokio::sync::{Mutex, watch};
 use tokio::time::timeout;
@@ -30,6 +32,8 @@ pub(crate) struct Resources {
     /// The best that this node can do.
     pub(super) isolation: Isolation,
     pub(super) member: OnceCell<Member>,
+    /// Those that this node has begun with others than the first, by their index.
+    pub(super) sessions: RefCell<HashMap<usize, Connection>>,
     pub(super) volume: Mounted,
     pub(super) sectcp: SectcpTraffic,
     pub(super) connected_ranks: watch::Sender<usize>,
@@ -47,6 +51,7 @@ impl Resources {
             attester,
             isolation,
             member: OnceCell::new(),
+            sessions: RefCell::default(),
             volume: Mounted::default(),
             sectcp: SectcpTraffic::default(),
             connected_ranks: watch::Sender::new(0),

@@ -29,7 +29,7 @@ const DATA_SETTINGS: [(&str, &str); 15] = [
 ];
 /// Other names for the daemons' forced settings, and settings that would contradict them.
 const HIDDEN_FROM_DAEMONS: &str = "orte_rsh_agent pls_rsh_agent plm_rsh_args prte_ssh_agent pls_ssh_agent plm_ssh_args \
-    routed_radix prte_if_include prte_if_exclude oob_tcp_if_include oob_tcp_if_exclude oob_tcp_include oob_tcp_exclude \
+    prte_if_include prte_if_exclude oob_tcp_if_include oob_tcp_if_exclude oob_tcp_include oob_tcp_exclude \
     orte_local_tmpdir_base orte_remote_tmpdir_base prte_local_tmpdir_base prte_remote_tmpdir_base";
 
 pub(super) fn needs(plan: &Plan, names: &[String]) -> Needs {
@@ -48,7 +48,7 @@ pub(super) fn needs(plan: &Plan, names: &[String]) -> Needs {
     }
 }
 
-/// mpirun starts every daemon itself, through the agent, and is the only one that they talk to.
+/// Daemons are started through the agent: by mpirun, and beyond its radix by each other, as they would be through ssh.
 fn daemon_settings(directory: &Path, device: &str) -> Vec<String> {
     let [agent, session, hostfile] =
         [AGENT, "session", HOSTFILE].map(|name| directory.join(name).display().to_string());
@@ -58,10 +58,8 @@ fn daemon_settings(directory: &Path, device: &str) -> Vec<String> {
     };
     let pairs = [
         both("plm_rsh_agent", "plm_ssh_agent", &rsh),
-        both("plm_rsh_no_tree_spawn", "plm_ssh_no_tree_spawn", &1),
         both("plm_rsh_num_concurrent", "plm_ssh_num_concurrent", &MAX_NODES),
         both("plm_rsh_disable_qrsh", "plm_ssh_disable_qrsh", &1),
-        both("routed_radix", "rml_base_radix", &MAX_NODES),
         both("orte_leave_session_attached", "prte_leave_session_attached", &1),
         both("orte_keep_fqdn_hostnames", "prte_keep_fqdn_hostnames", &1),
         both("orte_default_hostfile", "prte_default_hostfile", &hostfile),
