@@ -129,8 +129,14 @@ fn each_shim_exports_what_its_library_does() {
     let exports = |library: &std::path::Path| -> BTreeSet<String> {
         let listing = sandbox.command("nm").words("-D --defined-only --just-symbols").arg(library).run();
         // UCX calls the first only in a plug-in that it opened itself. The others are the shim's own.
-        let unpaired =
-            ["ucs_module_global_init", "__asan_default_options", "PMIx_Info_create", "MPI_File_open", "PMPI_File_open"];
+        let unpaired = [
+            "ucs_module_global_init",
+            "__asan_default_options",
+            "PMIx_Abort",
+            "PMIx_Info_create",
+            "MPI_File_open",
+            "PMPI_File_open",
+        ];
         listing.succeeds().stdout.lines().filter(|name| !unpaired.contains(name)).map(String::from).collect()
     };
     for (name, shim) in [("libsecmpi_guard.so", secmpi_shim::GUARD), ("libuct_sectcp.so", secmpi_shim::SECTCP)] {

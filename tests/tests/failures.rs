@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use secmpi_tests::{Lab, Run, Sandbox};
+use secmpi_tests::{Lab, Mpi, Run, Sandbox};
 
 const PROMISED: Duration = Duration::from_secs(30);
 
@@ -26,6 +26,16 @@ fn kill_agent(lab: &Lab, node: usize) {
 #[test]
 fn a_killed_rank() {
     assert_ends_and_names("node1", |lab| drop(lab.admin(1, "kill -KILL $(pgrep -x stream)")));
+}
+
+/// Open MPI 5 can hang if the rank exits by itself just as its daemon sets out to kill it.
+#[test]
+fn a_rank_that_aborts_under_open_mpi_5_waits_for_its_daemon_and_gives_the_job_its_status() {
+    let Some(mpi) = Mpi::version_5() else { return };
+    let lab = Lab::new(Sandbox::new(), 2);
+    lab.sandbox.add_program(&mpi, "abort.c");
+    lab.secmpi("run", "node0:1,node1:1").arg("--mpirun").arg(mpi.tool("mpirun")).arg("./abort").run().exits(98);
+    assert!(lab.sandbox.path("terminated").exists());
 }
 
 #[test]

@@ -189,6 +189,35 @@ unsafe fn find_in_mpi(name: *const c_char) -> Address {
     }
 }
 
+/// A rank exits as soon as its daemon has heard of its `MPI_Abort`. If the order to kill the job then reaches a daemon
+/// of Open MPI 5.0 after the end of the rank's output, but before its exit status, the daemon never reports that rank,
+/// and mpirun hangs (`proc_errors` in PRRTE 3.0.14 ignores a rank in the state "called abort"). So the rank waits to
+/// be killed like the others.
+#[cfg(guard)]
+#[unsafe(no_mangle)]
+unsafe extern "C" fn PMIx_Abort(status: c_int, message: Address, victims: Address, count: usize) -> c_int {
+    type Abort = unsafe extern "C" fn(c_int, Address, Address, usize) -> c_int;
+    /// A fault-tolerant job goes on, and nobody kills the rank.
+    const WAIT_SECONDS: u32 = 5;
+    unsafe extern "C" {
+        fn sleep(seconds: u32) -> u32;
+    }
+    // SAFETY: the names are C strings, and this is the function's type in the PMIx standard.
+    unsafe {
+        let hidden = find_in_mpi(c"PMIx_Abort".as_ptr());
+        let hidden = core::mem::transmute::<Address, Option<Abort>>(hidden).unwrap_or_else(|| abort());
+        let result = hidden(status, message, victims, count);
+
+        let is_under_prrte = !early_getenv(c"PRTE_LAUNCHED".as_ptr()).is_null();
+        // With the status 0 the job counts as a success only if the rank exits by itself.
+        let fails_the_whole_job = result == 0 && victims.is_null() && status != 0;
+        if is_under_prrte && fails_the_whole_job {
+            sleep(WAIT_SECONDS);
+        }
+        result
+    }
+}
+
 /// Fortran and profilers call the second name.
 #[cfg(guard)]
 macro_rules! check_open {
