@@ -26,6 +26,7 @@ pub struct Facts {
     /// Equal on nodes that share one kernel, and so its processors.
     pub boot_id: String,
     pub processors: usize,
+    pub fastest_suite: Suite,
     /// Why the node cannot give the job a private network, if it cannot.
     pub obstacle: Option<String>,
     /// Where the job's private directory must be, on a node that has no mount namespace to put it anywhere.

@@ -11,8 +11,16 @@ fn check(nodes: usize, ranks: usize, options: &str) -> String {
 }
 
 #[test]
-fn two_ranks_with_the_default_suite() {
-    assert!(check(2, 2, "").contains("aegis-128x2"));
+fn the_default_suite_is_the_fastest_that_the_processors_have() {
+    let processors = std::fs::read_to_string("/proc/cpuinfo").unwrap();
+    let has = |wanted| processors.split_whitespace().any(|flag| flag == wanted);
+    let fastest = if has("avx512f") && has("vaes") { "aegis-128x4" } else { "aegis-128x2" };
+    assert!(check(2, 2, "").contains(fastest));
+}
+
+#[test]
+fn two_ranks_with_aegis_128x2() {
+    assert!(check(2, 2, "--suite aegis-128x2").contains("aegis-128x2"));
 }
 
 #[test]

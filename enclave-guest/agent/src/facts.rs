@@ -10,6 +10,7 @@ use nix::{net::if_::InterfaceFlags, sys::socket::SockaddrStorage};
 use secmpi_proto::plan::Facts;
 use secmpi_proto::routes::{Address, MAX_ADDRESSES};
 use secmpi_sandbox::{Ability, Interface, Isolation};
+use secmpi_wire::Suite;
 
 pub(crate) fn gather(port: u16, ability: &Ability, runtime_dir: Option<&Path>) -> Result<Facts> {
     let is_bare = ability.isolation == Isolation::Bare;
@@ -19,6 +20,7 @@ pub(crate) fn gather(port: u16, ability: &Ability, runtime_dir: Option<&Path>) -
         port,
         boot_id: fs::read_to_string("/proc/sys/kernel/random/boot_id").context("cannot read /proc")?,
         processors: std::thread::available_parallelism().map_or(1, usize::from),
+        fastest_suite: Suite::fastest_here(),
         obstacle: (ability.isolation != Isolation::Full).then(|| ability.reason.clone().unwrap_or_default()),
         parent_directory: is_bare.then(|| secmpi_sandbox::bare_parent(runtime_dir)).transpose()?,
     })

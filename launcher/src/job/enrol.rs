@@ -7,7 +7,7 @@ use secmpi_attest::{Mandate, Start, Verifier};
 use secmpi_proto::distribution::JoinByDigest;
 use secmpi_proto::plan::{Attestation, Facts, Plan};
 use secmpi_proto::text::counted;
-use secmpi_wire::{Assurance, JobId, SigningKey};
+use secmpi_wire::{Assurance, JobId, SigningKey, Suite};
 use tokio::task::spawn_blocking;
 
 use super::options::Options;
@@ -70,7 +70,8 @@ pub(super) async fn admit(options: &Options, nodes: &Nodes, links: &Links, is_mp
 
     let (signing, signed) = (verifier.clone(), Vec::from_iter(names().map(String::from)));
     let roster = spawn_blocking(move || signing.roster(&signed)).await??;
-    let mut admission = Admission::new(&verifier.policy(), roster, verifier.signer(), records, options.suite)?;
+    let suite = options.suite.unwrap_or_else(|| Suite::fastest_for_all(facts.iter().map(|facts| facts.fastest_suite)));
+    let mut admission = Admission::new(&verifier.policy(), roster, verifier.signer(), records, suite)?;
     let level = admission.level;
     note(format_args!("admitted {} at level {level}{}", counted(facts.len(), "node"), caveat(level)));
 

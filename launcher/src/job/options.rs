@@ -22,9 +22,9 @@ pub(super) struct Options {
     /// Use this mpirun, or MPICH's mpiexec, at the same path on every node, staged or in the volume [default: the one in PATH]
     #[arg(long, value_name = "PATH")]
     pub mpirun: Option<PathBuf>,
-    /// Encrypt MPI's traffic with aegis-128x2, aegis-128x4 (faster with AVX-512), aes-256-gcm or chacha20-poly1305
-    #[arg(long, value_name = "NAME", default_value = Suite::default().name())]
-    pub suite: Suite,
+    /// Encrypt the job's traffic with aegis-128x2, aegis-128x4, aes-256-gcm or chacha20-poly1305 [default: the fastest AEGIS that all nodes run well]
+    #[arg(long, value_name = "NAME")]
+    pub suite: Option<Suite>,
     /// Let ranks listen only on these ports
     #[arg(long, value_name = "FIRST-LAST")]
     pub ports: Option<PortRange>,

@@ -10,7 +10,7 @@ use secmpi_proto::frame::{receive, send};
 use secmpi_proto::plan::{PortRange, Times};
 use secmpi_proto::stdio::{Input, LogEntry};
 use secmpi_stage::Paths;
-use secmpi_wire::{Assurance, Suite};
+use secmpi_wire::Assurance;
 
 use super::enrol::{self, Admitted};
 use super::options::Options;
@@ -45,11 +45,11 @@ pub(crate) struct Trial {
 impl Trials {
     /// Every job will have `file` in its private working directory.
     pub fn new(nodes: NodeArgs, mpirun: Option<PathBuf>, ports: Option<PortRange>, file: &Path) -> Result<Self> {
-        let (stage_in, stage_out, suite) = (vec![file.to_owned()], Vec::new(), Suite::default());
+        let (stage_in, stage_out) = (vec![file.to_owned()], Vec::new());
         let options = Options {
             receipt: None,
             mpirun,
-            suite,
+            suite: None,
             ports,
             volume: None,
             read_only: false,

@@ -13,13 +13,28 @@ pub enum Suite {
     Aes256Gcm,
     #[serde(rename = "chacha20-poly1305")]
     ChaCha20Poly1305,
-    /// Faster than the default with AVX-512, and slower without.
+    /// Faster than AEGIS-128X2 with AVX-512, and slower without.
     #[serde(rename = "aegis-128x4")]
     Aegis128X4,
 }
 
 impl Suite {
     pub const ALL: [Self; 4] = [Self::Aegis128X2, Self::Aegis128X4, Self::Aes256Gcm, Self::ChaCha20Poly1305];
+
+    /// The fastest suite on this processor. Every processor runs the default one well.
+    pub fn fastest_here() -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("vaes") {
+            return Self::Aegis128X4;
+        }
+        Self::default()
+    }
+
+    /// The suite for a job whose nodes reported these as their fastest. It is always one of the two AEGIS.
+    pub fn fastest_for_all(reported: impl IntoIterator<Item = Self>) -> Self {
+        let is_x4_fastest = reported.into_iter().all(|suite| suite == Self::Aegis128X4);
+        if is_x4_fastest { Self::Aegis128X4 } else { Self::Aegis128X2 }
+    }
 
     /// The name in flags, files and ALPN. `Display` gives the cipher's usual spelling.
     pub fn name(self) -> &'static str {
@@ -49,5 +64,17 @@ impl FromStr for Suite {
     fn from_str(text: &str) -> Result<Self, String> {
         let known = Self::ALL.into_iter().find(|suite| suite.name().eq_ignore_ascii_case(text));
         known.ok_or_else(|| format!("unknown suite {text:?}; choose one of {}", Self::ALL.map(Self::name).join(", ")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Suite::{self, Aegis128X2, Aegis128X4, ChaCha20Poly1305};
+
+    #[test]
+    fn one_node_without_avx_512_decides_and_none_can_choose_another_cipher() {
+        assert_eq!(Suite::fastest_for_all([Aegis128X4, Aegis128X4]), Aegis128X4);
+        assert_eq!(Suite::fastest_for_all([Aegis128X4, Aegis128X2]), Aegis128X2);
+        assert_eq!(Suite::fastest_for_all([ChaCha20Poly1305]), Aegis128X2);
     }
 }
