@@ -2,4 +2,4 @@
 .PHONY: test-applications
 test-applications: all
 	@scripts/setup test applications
-	$(CARGO) test $(TEST_FLAGS) --workspace --test comparing -- --ignored $(TESTS)
+	$(CARGO) test $(TEST_FLAGS) --workspace --test comparing --test bench -- --ignored $(TESTS)

@@ -79,13 +79,32 @@ impl Testbed {
 
     /// Runs `program` as every rank, in the scratch directory. A tunnel must be up already.
     pub(crate) fn run(&self, link: &Link, program: &[String]) -> Result<Finished> {
-        let devices = link.devices(&self.nodes);
-        let mut words = self.in_time(self.launcher(link)?);
+        let mut words = self.launcher(link)?;
         words.extend(["-np", &self.cores.len().to_string(), "--map-by", "node", "--bind-to", "none"].map(String::from));
         words.extend(link.settings.iter().flat_map(|setting| ["-x".into(), setting.clone()]));
-        words.extend(["sh".into(), "-c".into(), self.rank_script(link, &devices), "rank".into()]);
+        words.extend(["sh".into(), "-c".into(), self.rank_script(link), "rank".into()]);
         words.extend_from_slice(program);
-        let script = format!("exec {}", shell::join(words));
+        self.launch(link, words)
+    }
+
+    /// As [`Self::run`], for a program of this MPICH, over libfabric's tcp provider.
+    pub(crate) fn run_under_mpich(&self, link: &Link, mpiexec: &str, program: &[String]) -> Result<Finished> {
+        let mut words = if link.is_secmpi() { self.secmpi_run(link, mpiexec)? } else { self.hydra(mpiexec)? };
+        let script = format!(
+            "{}
+             export MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=tcp FI_TCP_IFACE=\"$SECMPI_BENCH_DEVICE\"
+             cd {} && exec taskset -c \"$core\" \"$@\"",
+            self.placement(link, "PMI_RANK"),
+            self.nodes.scratch
+        );
+        words.extend(["-np", "2", "sh", "-c", &script, "rank"].map(String::from));
+        words.extend_from_slice(program);
+        self.launch(link, words)
+    }
+
+    fn launch(&self, link: &Link, words: Vec<String>) -> Result<Finished> {
+        let devices = link.devices(&self.nodes);
+        let script = format!("exec {}", shell::join(self.in_time(words)));
         let command = match link.is_secmpi() {
             true => self.nodes.owner_command(&script),
             false => self.nodes.command(0, &format!("cd {} && {script}", self.nodes.scratch)),
@@ -104,43 +123,73 @@ impl Testbed {
         timeout.into_iter().chain(command).collect()
     }
 
+    fn host_list(&self) -> String {
+        self.nodes.hosts.each_ref().map(|host| format!("{host}:{}", self.cores.len() / 2)).join(",")
+    }
+
+    fn secmpi_run(&self, link: &Link, mpirun: &str) -> Result<Vec<String>> {
+        let find = |file| match (link.transport, &self.baseline) {
+            (Transport::Baseline, Some(prefix)) => install::find_under(prefix, file),
+            _ => install::find(file),
+        };
+        let secmpi = find("bin/secmpi")?;
+        // Attestation happens before the first message, so the level has no bearing on a link's speed.
+        let policy = find("share/secmpi/policies/unattested.toml")?;
+        let hosts = self.host_list();
+        let mut words = vec![&secmpi, "run", "--host", &hosts, "--rsh", &self.nodes.rsh, "--policy", &policy];
+        if let Transport::Sectcp { suite: Some(suite) } = link.transport {
+            words.extend(["--suite", suite]);
+        }
+        words.extend(["--mpirun", mpirun]);
+        Ok(words.into_iter().map(String::from).collect())
+    }
+
+    fn hydra(&self, mpiexec: &str) -> Result<Vec<String>> {
+        // Hydra takes a program without arguments as its remote shell.
+        let rsh = format!("{}/hydra-rsh", self.nodes.scratch);
+        self.nodes.write("hydra-rsh", &format!("#!/bin/sh\nexec {} \"$@\"\n", self.nodes.rsh))?;
+        self.nodes.run(0, &format!("chmod +x {rsh}"))?;
+        let hosts = self.host_list();
+        let device = &self.nodes.devices[0];
+        let words = [mpiexec, "-launcher", "rsh", "-launcher-exec", &rsh, "-iface", device, "-hosts", &hosts];
+        Ok(words.map(String::from).into())
+    }
+
     pub(crate) fn launcher(&self, link: &Link) -> Result<Vec<String>> {
-        let hosts = &self.nodes.hosts.each_ref().map(|host| format!("{host}:{}", self.cores.len() / 2)).join(",");
         let (rsh, mpirun) = (&self.nodes.rsh, &self.stack.mpirun);
         if link.is_secmpi() {
-            let find = |file| match (link.transport, &self.baseline) {
-                (Transport::Baseline, Some(prefix)) => install::find_under(prefix, file),
-                _ => install::find(file),
-            };
-            // Attestation happens before the first message, so the level has no bearing on a link's speed.
-            let (secmpi, policy) = (find("bin/secmpi")?, find("share/secmpi/policies/unattested.toml")?);
-            let mut words = vec![&secmpi, "run", "--host", hosts, "--rsh", rsh, "--policy", &policy];
-            if let Transport::Sectcp { suite } = link.transport {
-                words.extend(["--suite", suite]);
-            }
-            return Ok(words.into_iter().chain(["--mpirun", mpirun]).map(String::from).collect());
+            return self.secmpi_run(link, mpirun);
         }
+        let hosts = &self.host_list();
         let mut words = vec![mpirun, "--allow-run-as-root", "--host", hosts, "--mca", "plm_rsh_agent", rsh];
         let forced = if matches!(link.transport, Transport::Btl) { &FORCE_BTL[..] } else { &FORCE_UCX };
         words.extend(forced.iter().flat_map(|&(name, value)| ["--mca", name, value]));
         Ok(words.into_iter().map(String::from).collect())
     }
 
-    fn rank_script(&self, link: &Link, devices: &[String; 2]) -> String {
-        let choice =
-            |(rank, core): (usize, &u32)| format!("{rank}) core={core} device={};; ", quote(&devices[rank % 2]));
+    /// Shell code that sets `core` and `SECMPI_BENCH_DEVICE` for the rank whose number is in this variable.
+    fn placement(&self, link: &Link, rank_variable: &str) -> String {
+        let devices = link.devices(&self.nodes);
+        let choice = |(rank, core): (usize, &u32)| {
+            format!("{rank}) core={core}; export SECMPI_BENCH_DEVICE={};; ", quote(&devices[rank % 2]))
+        };
         let choices: String = self.cores.iter().enumerate().map(choice).collect();
+        format!("case ${rank_variable} in {choices}esac")
+    }
+
+    fn rank_script(&self, link: &Link) -> String {
+        let placement = self.placement(link, "OMPI_COMM_WORLD_RANK");
         // Shared memory serves the ranks of one node, as it does in a job of secmpi's.
         let within = if self.cores.len() > 2 { "sysv,self" } else { "self" };
         let path = match link.transport {
             _ if link.is_secmpi() => String::new(),
-            Transport::Btl => "export OMPI_MCA_btl_tcp_if_include=\"$device\"".into(),
+            Transport::Btl => "export OMPI_MCA_btl_tcp_if_include=\"$SECMPI_BENCH_DEVICE\"".into(),
             // Local nodes share a kernel, so UCX would otherwise choose shared memory between them.
-            _ => format!("export UCX_TLS=tcp,{within} UCX_NET_DEVICES=\"$device\""),
+            _ => format!("export UCX_TLS=tcp,{within} UCX_NET_DEVICES=\"$SECMPI_BENCH_DEVICE\""),
         };
         let (libraries, scratch, yields) = (self.stack.environment(), &self.nodes.scratch, u8::from(self.yields(link)));
         format!(
-            "case $OMPI_COMM_WORLD_RANK in {choices}esac
+            "{placement}
              {path}
              {libraries}
              export OMP_NUM_THREADS=1 OMPI_MCA_mpi_yield_when_idle={yields}

@@ -48,6 +48,10 @@ pub(crate) struct Options {
     #[arg(long, value_name = "PERCENT", value_parser = up_to_100, conflicts_with = "host", help_heading = "Nodes")]
     pub loss: Option<f64>,
 
+    /// Limit the link between local nodes to so many Gbit/s each way, such as 10 or 25
+    #[arg(long, value_name = "GBIT", value_parser = rate, conflicts_with = "host", help_heading = "Nodes")]
+    pub rate: Option<f64>,
+
     /// Be the wire that --delay and --loss describe
     #[arg(long, hide = true)]
     pub relay: bool,
@@ -88,6 +92,10 @@ pub(crate) struct Options {
     #[arg(long, value_name = "DIR", required_if_eq("workloads", "npb"), help_heading = "Workloads")]
     pub npb: Option<PathBuf>,
 
+    /// The prefix of an MPICH with libfabric, for the workload mpich
+    #[arg(long, value_name = "DIR", required_if_eq("workloads", "mpich"), help_heading = "Workloads")]
+    pub mpich: Option<PathBuf>,
+
     /// The NPB problem class
     #[arg(long, value_name = "CLASS", default_value = "A", help_heading = "Workloads")]
     #[arg(value_parser = ["S", "W", "A", "B", "C", "D"])]
@@ -101,7 +109,7 @@ pub(crate) struct Options {
     #[arg(long, help_heading = "Arm")]
     #[arg(conflicts_with_all = ["host", "cores", "mpirun", "links", "app_links", "variant"])]
     #[arg(conflicts_with_all = ["workloads", "osu", "npb", "npb_class", "volume_scale", "app_rounds"])]
-    #[arg(conflicts_with_all = ["ranks", "congestion", "delay", "loss", "baseline"])]
+    #[arg(conflicts_with_all = ["ranks", "congestion", "delay", "loss", "rate", "baseline", "mpich", "precision", "minutes"])]
     pub arm: bool,
 
     /// Your Hafnium binary
@@ -112,15 +120,25 @@ pub(crate) struct Options {
     #[arg(long, value_name = "FILE", env = "KITTEN_IMAGE", help_heading = "Arm")]
     pub kitten: Option<PathBuf>,
 
-    /// Rounds of every workload on every link [default: 5, or 1 with --quick]
+    /// Exactly so many rounds [default: 6, and then as many as --precision takes; 1 with --quick]
     #[arg(long, value_name = "N", value_parser = count(), help_heading = "Duration")]
     rounds: Option<usize>,
+
+    /// Add rounds until sectcp's ratios to plaintext are known within so many percent either way
+    #[arg(long, value_name = "PERCENT", default_value_t = 2.5, value_parser = up_to_100, help_heading = "Duration")]
+    #[arg(conflicts_with_all = ["rounds", "quick"])]
+    pub precision: f64,
+
+    /// The most time that the added rounds may take
+    #[arg(long, value_name = "MINUTES", default_value_t = 10.0, value_parser = up_to_100, help_heading = "Duration")]
+    #[arg(conflicts_with_all = ["rounds", "quick"])]
+    pub minutes: f64,
 
     /// Rounds of OSU and the applications [default: as --rounds, at most 3]
     #[arg(long, value_name = "N", value_parser = count(), help_heading = "Duration")]
     app_rounds: Option<usize>,
 
-    /// Length of each built-in measurement [default: 0.3, or 0.1 with --quick]
+    /// Length of each built-in measurement [default: 0.1]
     #[arg(long, value_name = "SECONDS", value_parser = seconds, help_heading = "Duration")]
     seconds: Option<f64>,
 
@@ -132,7 +150,12 @@ pub(crate) struct Options {
 
 impl Options {
     pub(crate) fn rounds(&self) -> usize {
-        self.rounds.unwrap_or(if self.quick { 1 } else { 5 })
+        self.rounds.unwrap_or(if self.quick { 1 } else { 6 })
+    }
+
+    /// Whether rounds are added until the ratios are precise.
+    pub(crate) fn adds_rounds(&self) -> bool {
+        self.rounds.is_none() && !self.quick
     }
 
     pub(crate) fn app_rounds(&self) -> usize {
@@ -149,7 +172,7 @@ impl Options {
     }
 
     pub(crate) fn seconds(&self) -> f64 {
-        self.seconds.unwrap_or(if self.quick { 0.1 } else { 0.3 })
+        self.seconds.unwrap_or(0.1)
     }
 }
 
@@ -163,6 +186,10 @@ fn seconds(text: &str) -> Result<f64, &'static str> {
 
 fn scale(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|factor| (0.001..=100.0).contains(factor)).ok_or("give a number from 0.001 to 100")
+}
+
+fn rate(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|rate| (0.01..=400.0).contains(rate)).ok_or("give a number from 0.01 to 400")
 }
 
 fn up_to_100(text: &str) -> Result<f64, &'static str> {

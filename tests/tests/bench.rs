@@ -1,6 +1,6 @@
 //! `secmpi bench`: that every link carries its workloads and is reported. No test here judges a speed.
 
-use secmpi_tests::{Lab, Outcome, Run, Sandbox, built, skip, which};
+use secmpi_tests::{Lab, Mpi, Outcome, Run, Sandbox, built, skip, which};
 use serde_json::Value;
 
 const BRIEFLY: &str = "bench --quick --seconds 0.01";
@@ -69,6 +69,46 @@ fn real_vpns_carry_the_messages() {
     bench(&sandbox, "--links openvpn-tuned,wireguard --workloads latency").succeeds().prints("inside OpenVPN 2.");
     assert_eq!(measured(&report(&sandbox), "latency 8 B"), ["openvpn-tuned", "wireguard"]);
     sandbox.assert_nothing_left();
+}
+
+#[test]
+fn rounds_are_added_until_each_ratio_has_an_interval() {
+    let sandbox = Sandbox::new();
+    let options = "--links tcp,sectcp-default --workloads latency --seconds 0.01 --precision 0 --minutes 0.02";
+    sandbox.secmpi("bench").words(options).run().succeeds().says("round 7: built-in").prints(" to ");
+    let ratio = &report(&sandbox)["ratios"][0];
+    assert_eq!([&ratio["link"], &ratio["base"]], ["sectcp-default", "tcp"]);
+    let bounds = [&ratio["interval"]["low"], &ratio["median"], &ratio["interval"]["high"]];
+    assert!(bounds.map(|bound| bound.as_f64().unwrap()).is_sorted());
+}
+
+#[test]
+fn iperf_runs_on_a_limited_link_bare_and_in_a_job() {
+    let sandbox = Sandbox::new();
+    bench(&sandbox, "--links tcp,private --workloads iperf --rate 0.1").succeeds().prints("limited to 0.1 Gbit/s");
+    let report = report(&sandbox);
+    for measure in ["iperf3, one stream", "ping beside iperf3"] {
+        assert_eq!(measured(&report, measure), ["tcp", "private"]);
+    }
+    let is_limited = |series: &Value| series["unit"] != "MB/s" || series["max"].as_f64().unwrap() < 25.0;
+    assert!(report["results"].as_array().unwrap().iter().all(is_limited), "{report}");
+}
+
+#[test]
+fn mpich_runs_over_libfabric_bare_and_in_a_job() {
+    let Some(mpich) = Mpi::mpich() else { return };
+    let sandbox = Sandbox::new();
+    let options = format!("--links tcp,private --workloads mpich --mpich {}", mpich.tool("..").display());
+    bench(&sandbox, &options).succeeds();
+    assert_eq!(measured(&report(&sandbox), "MPICH over OFI, bandwidth 1 MiB"), ["tcp", "private"]);
+}
+
+#[test]
+#[ignore = "needs PyTorch; run `make test-applications`"]
+fn gloo_runs_bare_and_in_a_job() {
+    let sandbox = Sandbox::new();
+    bench(&sandbox, "--links tcp,private --workloads gloo").succeeds();
+    assert_eq!(measured(&report(&sandbox), "gloo allreduce 16 MiB"), ["tcp", "private"]);
 }
 
 #[test]

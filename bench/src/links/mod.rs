@@ -14,7 +14,7 @@ pub(crate) const STOCK: &str = "tcp";
 const TUNED: &str = "tcp-tuned";
 pub(crate) const PRIVATE: &str = "private";
 pub(crate) const BASELINE: &str = "baseline";
-pub(crate) const DEFAULT_SUITE: &str = "sectcp-aegis-128x2";
+const DEFAULT: &str = "sectcp-default";
 pub(crate) const GCM_SUITE: &str = "sectcp-aes-256-gcm";
 
 const SUITES: [&str; 4] = ["aegis-128x2", "aegis-128x4", "aes-256-gcm", "chacha20-poly1305"];
@@ -40,7 +40,8 @@ pub(crate) enum Transport {
     /// Open MPI's own TCP, without UCX.
     Btl,
     Sectcp {
-        suite: &'static str,
+        /// `None` leaves the choice to `secmpi run`.
+        suite: Option<&'static str>,
     },
     Private,
     /// The default suite of another installation.
@@ -65,13 +66,23 @@ pub(crate) struct Link {
     pub settings: Vec<String>,
     /// Whether the user asked for it, so that its absence is a failure.
     pub required: bool,
+    /// Whether the targets are about this link. One link of sectcp is: the default suite, if it takes part.
+    pub is_judged: bool,
     pub runs_osu: bool,
     pub runs_apps: bool,
 }
 
 impl Link {
     fn new(name: &str, transport: Transport, settings: Vec<String>) -> Self {
-        Self { name: name.into(), transport, settings, required: false, runs_osu: false, runs_apps: false }
+        Self {
+            name: name.into(),
+            transport,
+            settings,
+            required: false,
+            is_judged: false,
+            runs_osu: false,
+            runs_apps: false,
+        }
     }
 
     pub(crate) fn family(&self) -> Family {
@@ -90,6 +101,20 @@ impl Link {
     /// Whether `secmpi run` starts its jobs.
     pub(crate) fn is_secmpi(&self) -> bool {
         matches!(self.family(), Family::Sectcp | Family::Private)
+    }
+
+    /// Whether programs with sockets of their own run on it. The other links differ only in how MPI sends.
+    pub(crate) fn carries_sockets(&self) -> bool {
+        self.name == STOCK || matches!(self.family(), Family::Private | Family::Vpn)
+    }
+
+    /// Whether it is compared with plaintext closely: the judged link, and those that the user has added.
+    pub(crate) fn needs_precision(&self) -> bool {
+        self.is_judged || matches!(self.transport, Transport::Baseline | Transport::Sectcp { suite: None })
+    }
+
+    pub(crate) fn first_address<'a>(&self, nodes: &'a Nodes) -> &'a str {
+        if self.is_tunnel() { TUNNEL_ADDRESSES[0] } else { &nodes.addresses[0] }
     }
 
     pub(crate) fn devices(&self, nodes: &Nodes) -> [String; 2] {
@@ -121,10 +146,10 @@ fn catalogue(options: &Options) -> Vec<Link> {
         Link::new(TUNED, Transport::Plaintext, TCP_TUNING.map(String::from).to_vec()),
         Link::new("btl-tcp", Transport::Btl, Vec::new()),
     ];
-    links.extend(SUITES.map(|suite| Link::new(&format!("sectcp-{suite}"), Transport::Sectcp { suite }, Vec::new())));
-    links.extend(
-        options.variant.iter().map(|v| Link::new(&v.name, Transport::Sectcp { suite: SUITES[0] }, v.settings.clone())),
-    );
+    let sectcp = |name: &str, suite, settings| Link::new(name, Transport::Sectcp { suite }, settings);
+    links.push(sectcp(DEFAULT, None, Vec::new()));
+    links.extend(SUITES.map(|suite| sectcp(&format!("sectcp-{suite}"), Some(suite), Vec::new())));
+    links.extend(options.variant.iter().map(|variant| sectcp(&variant.name, None, variant.settings.clone())));
     links.extend(options.baseline.as_ref().map(|_| Link::new(BASELINE, Transport::Baseline, Vec::new())));
     links.push(Link::new(PRIVATE, Transport::Private, WITHOUT_SECTCP.map(String::from).to_vec()));
     links.extend(VPNS.map(|(name, vpn)| Link::new(name, Transport::Tunnel(vpn), Vec::new())));
@@ -147,15 +172,20 @@ pub(crate) fn select(options: &Options) -> Result<Vec<Link>> {
     for link in &mut links {
         ensure!(variants(link) < 2, "two variants are called {}: rename one", link.name);
         link.required = among(link, &options.links) || variants(link) == 1 || link.name == BASELINE;
+    }
+    links.retain(|link| link.required || options.links.is_empty());
+    if let Some(link) = links.iter_mut().find(|link| matches!(link.transport, Transport::Sectcp { .. })) {
+        link.is_judged = true;
+    }
+    for link in &mut links {
         if options.app_links.is_empty() {
-            link.runs_apps = [STOCK, DEFAULT_SUITE].contains(&link.name.as_str()) || variants(link) == 1;
+            link.runs_apps = link.name == STOCK || link.is_judged || variants(link) == 1;
             link.runs_osu = link.runs_apps || link.family() == Family::Plaintext;
         } else {
             link.runs_apps = among(link, &options.app_links);
             link.runs_osu = link.runs_apps;
         }
     }
-    links.retain(|link| link.required || options.links.is_empty());
     check_names("--app-links", &options.app_links, &links)?;
     links.iter_mut().for_each(|link| link.required |= among(link, &options.app_links));
     Ok(links)

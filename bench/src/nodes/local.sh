@@ -1,6 +1,7 @@
 # shellcheck shell=sh
 # Process 1 of the namespaces that hold both local nodes: when it ends, the kernel removes everything.
-# Arguments: the scratch directory (under /run), the two addresses, the congestion control, and any relay's command.
+# Arguments: the scratch directory (under /run), the two addresses, the congestion control, the limit in Mbit/s or 0,
+# and any relay's command.
 set -eu
 PATH=$PATH:/usr/sbin:/sbin
 mount -t tmpfs -o mode=755 tmpfs /run
@@ -9,9 +10,9 @@ ip link set lo up
 
 ip netns add bench0
 ip netns add bench1
-if [ $# -gt 4 ]; then
+if [ $# -gt 5 ]; then
     mkfifo "$1/relay"
-    (shift 4 && exec "$@") >"$1/relay" &
+    (shift 5 && exec "$@") >"$1/relay" &
     read -r _ <"$1/relay"
     for end in 0 1; do
         ip link set wire$end netns bench$end
@@ -28,6 +29,10 @@ for node in bench0 bench1; do
     # The sysctl would take only those that the host allows its users.
     ip -n $node route change "${2%.*}.0/24" dev eth0 congctl "$4" ||
         { echo "this kernel lacks the congestion control $4: choose another with --congestion" && exit 1; }
+    if [ "$5" != 0 ]; then
+        # The bucket holds a third of a millisecond, and at least two of TCP's largest segments.
+        tc -n $node qdisc add dev eth0 root tbf rate "$5mbit" burst $(($5 * 40 + 131072)) latency 20ms
+    fi
 done
 
 # Stands in for ssh, with its empty environment.

@@ -36,6 +36,7 @@ impl Nodes {
         unshare.args((!root).then_some("--map-root-user"));
         unshare.args(["--net", "--pid", "--fork", "--mount-proc", "--kill-child", "sh", "-c"]);
         unshare.args([include_str!("local.sh"), "sh", LOCAL_SCRATCH]).args(LOCAL_ADDRESSES).arg(&options.congestion);
+        unshare.arg(options.rate.map_or(0, |gigabits| (gigabits * 1e3).round() as u64).to_string());
         if options.is_impaired() {
             let [delay, loss] = [options.delay, options.loss].map(|value| value.unwrap_or(0.0).to_string());
             unshare.arg(std::env::current_exe()?).args(["--relay", "--delay", &delay, "--loss", &loss]);

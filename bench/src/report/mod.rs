@@ -1,5 +1,6 @@
 //! The report of one run: its results, and the table, plots and verdicts that are made of them.
 
+mod interval;
 mod plot;
 mod ratios;
 mod results;
@@ -17,6 +18,7 @@ pub(crate) use self::setup::{ArmSetup, MpiSetup, Setup};
 
 impl Report {
     pub(crate) fn judge(&mut self) {
+        self.ratios = self.all_ratios();
         self.targets = targets::judge(self);
     }
 
@@ -49,9 +51,12 @@ mod tests {
     use crate::links::Family;
     use crate::workloads::{Group, Sample};
 
+    pub(super) const JUDGED: &str = "sectcp-default";
+
     /// A report with one sample for each (measure, unit, link, value).
     pub(super) fn report(samples: &[(&str, &str, &str, f64)]) -> Report {
         let mut report = Report::new(Setup::Mpi(MpiSetup::default()), None);
+        report.judged = JUDGED.into();
         for &(measure, unit, link, value) in samples {
             if !report.links.iter().any(|known| known.name == link) {
                 let family = match link {

@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use super::interval::Interval;
 use super::setup::Setup;
 use crate::links::Family;
 use crate::workloads::idle::Idle;
@@ -11,10 +12,11 @@ use crate::workloads::{Group, Sample};
 const FORMAT_VERSION: u32 = 1;
 
 /// Each group's plot file, and its title.
-pub(super) const GROUPS: [(Group, &str, &str); 9] = [
+pub(super) const GROUPS: [(Group, &str, &str); 10] = [
     (Group::Latency, "latency.svg", "Small messages"),
     (Group::Bandwidth, "bandwidth.svg", "Bandwidth"),
     (Group::Collectives, "collectives.svg", "Collectives"),
+    (Group::Sockets, "sockets.svg", "Programs with sockets of their own"),
     (Group::Overheads, "overheads.svg", "Memory of a rank, and start-up"),
     (Group::Osu, "osu.svg", "OSU micro-benchmarks"),
     (Group::Applications, "applications.svg", "Applications"),
@@ -30,8 +32,11 @@ pub(crate) struct Report {
     /// The link that the tables compare the others with, if not the best plaintext one at each measure.
     #[serde(skip)]
     pub(super) base: Option<String>,
+    /// The link of sectcp that the targets are about.
+    pub judged: String,
     pub links: Vec<LinkInfo>,
     pub(super) results: Vec<Series>,
+    pub(super) ratios: Vec<Ratio>,
     pub idle: Vec<Idle>,
     pub(super) targets: Vec<Target>,
     pub(super) skipped: Vec<Problem>,
@@ -69,6 +74,17 @@ pub(super) struct Series {
     pub(super) cpu_samples: Vec<f64>,
 }
 
+/// One link's figures over another's, taken round by round.
+#[derive(Serialize)]
+pub(super) struct Ratio {
+    pub measure: String,
+    pub link: String,
+    pub base: String,
+    pub median: f64,
+    /// Absent with fewer than six rounds.
+    pub interval: Option<Interval>,
+}
+
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Bound {
@@ -95,8 +111,8 @@ impl Series {
 
 impl Report {
     pub(crate) fn new(setup: Setup, base: Option<String>) -> Self {
-        let (links, results, idle, targets, skipped, failures) = Default::default();
-        Self { version: FORMAT_VERSION, setup, base, links, results, idle, targets, skipped, failures }
+        let (judged, links, results, ratios, idle, targets, skipped, failures) = Default::default();
+        Self { version: FORMAT_VERSION, setup, base, judged, links, results, ratios, idle, targets, skipped, failures }
     }
 
     pub(crate) fn add(&mut self, link: &str, sample: Sample) {

@@ -6,6 +6,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use crate::job::Testbed;
+use crate::nodes::Nodes;
 use crate::options::Options;
 use crate::shell;
 
@@ -24,10 +25,12 @@ pub(crate) struct MpiSetup {
     open_mpi: String,
     ucx: Option<String>,
     pub(super) nodes: String,
-    /// These four describe the first node.
+    /// The processor, kernel, MTU and congestion control are the first node's.
     processor: String,
     kernel: String,
     mtu: Option<u32>,
+    /// In Gbit/s.
+    pub(super) rate: Option<f64>,
     congestion: String,
     cores: Vec<u32>,
     rounds: usize,
@@ -46,6 +49,10 @@ pub(crate) struct ArmSetup {
 }
 
 impl Setup {
+    pub(super) fn is_rate_limited(&self) -> bool {
+        matches!(self, Self::Mpi(MpiSetup { rate: Some(_), .. }))
+    }
+
     /// Heads the tables and every plot.
     pub(super) fn summary(&self) -> String {
         match self {
@@ -68,14 +75,11 @@ impl MpiSetup {
             secmpi: env!("CARGO_PKG_VERSION"),
             open_mpi: testbed.stack.version.clone(),
             ucx: testbed.stack.ucx_version(nodes),
-            nodes: match [options.delay, options.loss].map(|value| value.unwrap_or(0.0)) {
-                _ if !nodes.is_local() => nodes.hosts.join(" and "),
-                [delay, loss] if options.is_impaired() => format!("two namespaces, {delay} ms apart with {loss}% loss"),
-                _ => "two namespaces on one veth".into(),
-            },
+            nodes: describe_nodes(nodes, options),
             processor: ask(PROCESSOR)?,
             kernel: ask("uname -sr")?,
             mtu: ask(&format!("cat /sys/class/net/{}/mtu", nodes.devices[0])).ok().and_then(|mtu| mtu.parse().ok()),
+            rate: options.rate,
             congestion: nodes
                 .congestion
                 .clone()
@@ -86,6 +90,17 @@ impl MpiSetup {
             seconds: options.seconds(),
         })
     }
+}
+
+fn describe_nodes(nodes: &Nodes, options: &Options) -> String {
+    if !nodes.is_local() {
+        return nodes.hosts.join(" and ");
+    }
+    let [delay, loss] = [options.delay, options.loss].map(|value| value.unwrap_or(0.0));
+    let wire =
+        if options.is_impaired() { format!(", {delay} ms apart with {loss}% loss") } else { " on one veth".into() };
+    let limit = options.rate.map(|rate| format!(", limited to {rate} Gbit/s")).unwrap_or_default();
+    format!("two namespaces{wire}{limit}")
 }
 
 impl ArmSetup {

@@ -1,7 +1,6 @@
 //! The report as text, with tables that are also valid Markdown.
 
 use super::results::{Bound, GROUPS, LinkInfo, Report, Series, Target, figure};
-use crate::links::Family;
 
 const MEASURES_PER_TABLE: usize = 4;
 
@@ -10,7 +9,8 @@ pub(super) fn render(report: &Report) -> String {
     if !report.results.is_empty() {
         let base = report.base.as_deref().unwrap_or("the best plaintext link");
         sections.push(format!(
-            "Cells: median, ± half the range of the rounds, (median of each round's ratio to {base}).\n"
+            "Cells: median, ± half the range of the rounds, (median of each round's ratio to {base}, and from six \
+             rounds on its 95% interval).\n"
         ));
     }
     for (group, ..) in GROUPS {
@@ -64,10 +64,9 @@ fn cell(report: &Report, series: &Series) -> String {
     if series.samples.len() > 1 {
         text += &format!(" ±{:.0}%", 50.0 * (series.max - series.min) / series.median);
     }
-    let base = report.base.as_deref().or_else(|| report.best(&series.measure, Family::Plaintext));
-    let base = base.filter(|base| *base != series.link);
-    if let Some(ratio) = base.and_then(|base| report.ratio(&series.measure, &series.link, base)) {
-        text += &format!(" ({ratio:.2}x)");
+    if let Some(ratio) = report.ratio_to_base(series) {
+        let interval = ratio.interval.map(|interval| format!(", {:.2} to {:.2}", interval.low, interval.high));
+        text += &format!(" ({:.2}x{})", ratio.median, interval.unwrap_or_default());
     }
     text
 }

@@ -68,6 +68,10 @@ impl Workload for App {
         link.runs_apps
     }
 
+    fn is_worth_more_rounds(&self) -> bool {
+        true
+    }
+
     fn foreign_program(&self) -> Option<&str> {
         Some(&self.program)
     }

@@ -32,11 +32,11 @@ struct Header {
 }
 
 #[derive(Deserialize)]
-struct Row {
-    test: String,
-    size: u64,
-    value: f64,
-    unit: String,
+pub(super) struct Row {
+    pub test: String,
+    pub size: u64,
+    pub value: f64,
+    pub unit: String,
     /// Payload that had to cross the link.
     bytes: u64,
     cpu_seconds: Option<f64>,
@@ -44,12 +44,12 @@ struct Row {
 }
 
 /// Accepts a job's rows only if it ran on the right library and cores, and its data crossed the link.
-fn parse(job: &Finished, version: &str, cores: &[u32]) -> Result<Vec<Row>> {
+pub(super) fn parse(job: &Finished, wanted: &str, cores: &[u32]) -> Result<Vec<Row>> {
     // UCX logs to standard output too.
     let mut lines = job.stdout.lines().filter(|line| line.starts_with('{'));
     let header: Header = serde_json::from_str(lines.next().context("the ranks printed nothing")?)?;
     let library = &header.library;
-    ensure!(library.contains(&format!("v{version}")), "the ranks loaded {library}, but mpirun is {version}");
+    ensure!(library.contains(wanted), "the ranks loaded {library}, but their launcher is of {wanted}");
     ensure!(
         header.cores.iter().copied().eq(cores.iter().map(|&core| i64::from(core))),
         "the ranks ran on cores {:?}, not {cores:?}",
@@ -63,7 +63,7 @@ fn parse(job: &Finished, version: &str, cores: &[u32]) -> Result<Vec<Row>> {
 
 fn run(testbed: &Testbed, link: &Link, seconds: f64, tests: &[String]) -> Result<(Vec<Row>, f64)> {
     let job = testbed.run(link, &[&[program()?, "--seconds".into(), seconds.to_string()], tests].concat())?;
-    let rows = parse(&job, &testbed.stack.version, &testbed.cores)?;
+    let rows = parse(&job, &format!("v{}", testbed.stack.version), &testbed.cores)?;
     ensure!(rows.len() == tests.len(), "the ranks reported {} of {} tests", rows.len(), tests.len());
     Ok((rows, job.seconds))
 }
@@ -94,6 +94,10 @@ impl Workload for Micro {
     }
 
     fn runs_on(&self, _link: &Link) -> bool {
+        true
+    }
+
+    fn is_worth_more_rounds(&self) -> bool {
         true
     }
 

@@ -16,12 +16,21 @@ pub(crate) enum WorkloadKind {
     Npb,
     Hpcc,
     Lammps,
+    Iperf,
+    Gloo,
+    Mpich,
     Volume,
     VolumeMemory,
     VolumeFiles,
 }
 
 impl WorkloadKind {
+    /// These need no program but secmpi's own.
+    pub(super) fn is_built_in(self) -> bool {
+        use WorkloadKind::{Allreduce, Alltoall, Bandwidth, Idle, Latency, Memory, Rate, Startup};
+        matches!(self, Latency | Bandwidth | Rate | Allreduce | Alltoall | Memory | Startup | Idle)
+    }
+
     /// These write gigabytes, so they run only by name.
     pub(super) fn is_of_volumes(self) -> bool {
         matches!(self, Self::Volume | Self::VolumeMemory | Self::VolumeFiles)

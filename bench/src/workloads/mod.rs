@@ -4,9 +4,11 @@ mod apps;
 pub(crate) mod builtin;
 pub(crate) mod idle;
 mod kind;
+mod mpich;
 mod osu;
 mod sample;
 mod selection;
+pub(crate) mod sockets;
 pub(crate) mod volume;
 mod workload;
 

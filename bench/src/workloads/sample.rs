@@ -9,6 +9,7 @@ pub(crate) enum Group {
     Latency,
     Bandwidth,
     Collectives,
+    Sockets,
     Overheads,
     Osu,
     Applications,

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
-use super::{Workload, WorkloadKind, apps, builtin, idle, osu, volume};
+use super::{Workload, WorkloadKind, apps, builtin, idle, mpich, osu, sockets, volume};
 use crate::options::Options;
 
 #[derive(Default)]
@@ -19,9 +19,8 @@ pub(crate) struct Selection {
 
 impl Selection {
     fn add(&mut self, kind: WorkloadKind, options: &Options) -> Result<()> {
-        let is_foreign =
-            matches!(kind, WorkloadKind::Osu | WorkloadKind::Npb | WorkloadKind::Hpcc | WorkloadKind::Lammps);
-        ensure!(options.ranks == 1 || !is_foreign, "{} runs with one rank a node: drop --ranks", kind.name());
+        let takes_one_rank = !kind.is_built_in() && !kind.is_of_volumes();
+        ensure!(options.ranks == 1 || !takes_one_rank, "{} runs with one rank a node: drop --ranks", kind.name());
         match (kind, &options.osu, &options.npb) {
             (WorkloadKind::Memory, ..) => self.workloads.push(Box::new(builtin::Memory)),
             (WorkloadKind::Startup, ..) => self.workloads.push(Box::new(builtin::Startup)),
@@ -30,6 +29,13 @@ impl Selection {
             (WorkloadKind::Npb, _, Some(dir)) => self.workloads.extend(apps::find_npb(dir, &options.npb_class)?),
             (WorkloadKind::Hpcc, ..) => self.workloads.push(apps::find_hpcc()?),
             (WorkloadKind::Lammps, ..) => self.workloads.push(apps::find_lammps()?),
+            (WorkloadKind::Iperf, ..) => self.workloads.push(sockets::Iperf::find(options.seconds())?),
+            (WorkloadKind::Gloo, ..) => self.workloads.push(sockets::Gloo::find(options.seconds())?),
+            (WorkloadKind::Mpich, ..) => {
+                if let Some(prefix) = &options.mpich {
+                    self.workloads.push(mpich::Mpich::find(prefix, options.seconds())?);
+                }
+            }
             _ if kind.is_of_volumes() => self.workloads.push(volume::Volume::of(kind, options)?),
             _ => {}
         }
@@ -42,11 +48,10 @@ pub(crate) fn select(options: &Options) -> Result<Selection> {
         options.workloads.contains(&kind)
             || (kind == WorkloadKind::Osu && options.osu.is_some())
             || (kind == WorkloadKind::Npb && options.npb.is_some())
+            || (kind == WorkloadKind::Mpich && options.mpich.is_some())
     };
     let by_default = |kind: WorkloadKind| {
-        options.workloads.is_empty()
-            && !kind.is_of_volumes()
-            && !(options.quick && matches!(kind, WorkloadKind::Hpcc | WorkloadKind::Lammps))
+        options.workloads.is_empty() && !kind.is_of_volumes() && (kind.is_built_in() || !options.quick)
     };
     let kinds: Vec<_> =
         WorkloadKind::value_variants().iter().copied().filter(|&k| required(k) || by_default(k)).collect();

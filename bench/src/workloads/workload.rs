@@ -12,6 +12,11 @@ pub(crate) trait Workload {
 
     fn runs_on(&self, link: &Link) -> bool;
 
+    /// Whether its targets are so close that its rounds go on until the ratios are precise.
+    fn is_worth_more_rounds(&self) -> bool {
+        false
+    }
+
     /// The user's own binary, if it is one. Those run for `--app-rounds`.
     fn foreign_program(&self) -> Option<&str> {
         None

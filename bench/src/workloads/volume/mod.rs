@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use super::{Group, Sample, Workload, WorkloadKind};
 use crate::install;
 use crate::job::Testbed;
-use crate::links::{DEFAULT_SUITE, Link, TUNNEL_ADDRESSES};
+use crate::links::{Link, TUNNEL_ADDRESSES};
 use crate::options::Options;
 use crate::shell::{self, Session};
 
@@ -67,7 +67,7 @@ impl Workload for Volume {
     }
 
     fn runs_on(&self, link: &Link) -> bool {
-        link.name == DEFAULT_SUITE || link.is_tunnel() && self.kind == WorkloadKind::Volume
+        link.is_judged || link.is_tunnel() && self.kind == WorkloadKind::Volume
     }
 
     fn run(&self, testbed: &Testbed, link: &Link) -> Result<Vec<Sample>> {
