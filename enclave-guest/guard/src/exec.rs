@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 
 use crate::next::next;
 use crate::node::{self, Node};
-use crate::{agent, environment, ranks, variables};
+use crate::{agent, environment, ranks, ssh, variables};
 
 type List = *const *const c_char;
 
@@ -34,13 +34,17 @@ fn sees_preloads(node: &Node) -> bool {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn execve(path: *const c_char, argv: List, list: List) -> c_int {
     // SAFETY: the arguments and the type are execve's.
-    unsafe { guarded(list, |list| next!(execve: fn(*const c_char, List, List) -> c_int)(path, argv, list)) }
+    unsafe {
+        guarded(list, |list| next!(execve: fn(*const c_char, List, List) -> c_int)(ssh::redirect(path), argv, list))
+    }
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn execvpe(file: *const c_char, argv: List, list: List) -> c_int {
     // SAFETY: the arguments and the type are execvpe's.
-    unsafe { guarded(list, |list| next!(execvpe: fn(*const c_char, List, List) -> c_int)(file, argv, list)) }
+    unsafe {
+        guarded(list, |list| next!(execvpe: fn(*const c_char, List, List) -> c_int)(ssh::redirect(file), argv, list))
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -69,7 +73,7 @@ macro_rules! spawn_function {
             // SAFETY: the arguments and the type are those of posix_spawn and posix_spawnp.
             unsafe {
                 let spawn = next!($name: fn(*mut libc::pid_t, *const c_char, *const c_void, *const c_void, List, List) -> c_int);
-                guarded(list, |list| spawn(pid, path, actions, attributes, argv, list))
+                guarded(list, |list| spawn(pid, ssh::redirect(path), actions, attributes, argv, list))
             }
         }
     };

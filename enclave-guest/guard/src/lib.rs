@@ -5,6 +5,7 @@
 //!   `overrides`), and the settings and preloads survive `exec` (`exec`).
 //! * Launchers and their daemons start well prepared (`launcher`), know the node by the job's name for it (`hostname`),
 //!   tell the agent of each rank's start and end (`ranks`), and leave ranks their grace period (`grace`).
+//! * `/usr/bin/ssh` reaches the job's nodes (`ssh`).
 //! * A debugger within the job may attach to any of its processes (`debuggers`).
 //! * In a staged shell, the nodes' directories are made the same before and after each mpirun (`sync`).
 //! * MPI-IO across nodes is refused in a directory that they do not share (`shared_files`).
@@ -29,6 +30,7 @@ mod ranks;
 mod shared_files;
 mod slow_path;
 mod sockets;
+mod ssh;
 mod sync;
 mod variables;
 mod volume_link;

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, CString, OsStr};
 use std::net::Ipv4Addr;
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -38,6 +38,9 @@ pub(crate) struct Node {
     /// `NAME=value` that a shell may have dropped on the way to a daemon.
     pub restored: Vec<CString>,
     pub is_daemon: bool,
+    /// The job's `ssh` is a script that runs the agent's program.
+    pub agent_program: CString,
+    pub ssh_program: CString,
 }
 
 /// This node, if the process belongs to a job.
@@ -63,8 +66,15 @@ pub(crate) fn load() {
     let is_daemon = is_daemon(&program);
     match std::fs::read(directory.join("guard")) {
         Ok(text) => {
-            let (directory, events) = (directory.to_owned(), directory.join("events"));
-            let mut node = Node { directory, events, is_daemon, ..Node::parse(&text) };
+            let path_of = |name| CString::new(directory.join(name).into_os_string().into_vec()).unwrap_or_default();
+            let mut node = Node {
+                directory: directory.to_owned(),
+                events: directory.join("events"),
+                is_daemon,
+                agent_program: path_of("secmpi-agent"),
+                ssh_program: path_of("bin/ssh"),
+                ..Node::parse(&text)
+            };
             if std::fs::read_link("/proc/self/ns/user").ok() != node.directory.join("user-namespace").read_link().ok() {
                 node.only_for_containers.clear();
             }

@@ -25,6 +25,25 @@ fn a_command_gets_its_input_and_gives_its_output_and_status_from_any_node_to_any
 }
 
 #[test]
+fn ssh_is_found_by_its_path_and_scp_copies_both_ways() {
+    if which("scp").is_none() {
+        return skip("needs openssh-client");
+    }
+    let script = r#"set -e
+        /usr/bin/ssh node1 hostname
+        echo data >$TMPDIR/there
+        scp -q $TMPDIR/there node1:/dev/shm/copy
+        test ! -e /dev/shm/copy
+        scp -q -O node1:/dev/shm/copy $TMPDIR/back
+        cat $TMPDIR/back
+        /usr/bin/ssh -V
+        ssh -s node1 netconf || echo $?"#;
+    let outcome = Sandbox::new().secmpi("shell --local 2 -c").arg(script).run();
+    outcome.succeeds().says("OpenSSH").says("the only subsystem of ssh is sftp");
+    assert_eq!(outcome.stdout, "node1\ndata\n255\n", "{outcome}");
+}
+
+#[test]
 fn a_host_outside_the_job_is_left_to_the_nodes_own_ssh() {
     let sandbox = Sandbox::new();
     let ssh = sandbox.script("programs/ssh", "echo the real one for $*");

@@ -28,7 +28,13 @@ pub(crate) const SOCKET: &str = "ssh";
 /// ssh's status for its own errors.
 const FAILURE: u8 = 255;
 /// Options that forward ports, or that use or make a connection without a command.
-const UNSUPPORTED: &str = "DLNORWsw";
+const UNSUPPORTED: &str = "DLNORWw";
+/// Stands in for sshd's subsystem `sftp`, which `scp` uses. These are the server's places on Debian, Red Hat and SUSE.
+const SFTP_SERVER: &str = r#"exec /bin/sh -c '
+    for server in /usr/lib/openssh /usr/libexec/openssh /usr/lib/ssh /usr/libexec/ssh; do
+        test -x $server/sftp-server && exec $server/sftp-server
+    done
+    echo "this node has no sftp-server: install it, or give scp the option -O" >&2; exit 127'"#;
 const CHUNK: usize = 32 << 10;
 const MAX_FRAME: usize = 1 << 20;
 
@@ -55,7 +61,12 @@ fn run(words: &[OsString]) -> Result<ExitCode> {
             "within a secmpi job, ssh only runs commands, and takes no -{option}; connect to the node's port directly"
         );
     }
-    agent.write_all(&frame::encode(&arguments.line))?;
+    let line = match (arguments.find("s"), &arguments.line) {
+        (None, line) => line.clone(),
+        (Some(_), Some(subsystem)) if subsystem == "sftp" => Some(SFTP_SERVER.into()),
+        (Some(_), _) => bail!("within a secmpi job, the only subsystem of ssh is sftp"),
+    };
+    agent.write_all(&frame::encode(&line))?;
     frame::read::<Reply<()>>(&mut agent, MAX_FRAME)?.with_context(|| arguments.host.clone())?;
 
     // SAFETY: this process has only one thread so far.
@@ -84,7 +95,8 @@ fn address_of(host: &str) -> Option<Ipv4Addr> {
 fn become_real_ssh(directory: &Path, words: &[OsString]) -> Error {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let others = std::env::split_paths(&path).filter(|entry| *entry != directory.join(PROGRAMS));
-    match others.map(|entry| entry.join("ssh")).find(|program| program.is_file()) {
+    // The guard would lead the plain spelling `/usr/bin/ssh` back here.
+    match others.map(|entry| entry.join("./ssh")).find(|program| program.is_file()) {
         Some(program) => Command::new(program).args(words).exec().into(),
         None => anyhow!("that is no node of this job, and this node has no ssh for other hosts"),
     }
