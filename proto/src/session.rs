@@ -5,13 +5,14 @@ use serde::{Deserialize, Serialize};
 
 /// Changes whenever a message between owner and agents does.
 pub const ALPN: &[u8] = b"secmpi-control/3";
-/// The longest message of a session: an IP packet with its header for offloads.
+/// The longest message of a session.
 pub const MAX_MESSAGE: usize = (64 << 10) + 64;
 
 /// What a session carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum SessionKind {
     Streams,
+    /// The private network. After the [`Welcome`], a connection carries sectcp records instead of TLS.
     Packets,
     /// Streams on which one node asks another for its evidence.
     Attestation,

@@ -1,5 +1,6 @@
 //! A read buffer that exists only while it holds something. rustls asks for 4 KiB at a time, and peers are mostly idle.
 
+use std::any::Any;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -9,8 +10,9 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
 const SIZE: usize = 96 << 10;
 
-pub(crate) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
+/// Any stream that can carry a session.
+pub trait Io: Any + AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: Any + AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
 pub(crate) struct Buffered {
     inner: Box<dyn Io>,
@@ -20,6 +22,11 @@ pub(crate) struct Buffered {
 impl Buffered {
     pub fn new(inner: impl Io + 'static) -> Self {
         Self { inner: Box::new(inner), unread: BytesMut::new() }
+    }
+
+    /// Whatever is unread is lost.
+    pub fn into_inner(self) -> Box<dyn Io> {
+        self.inner
     }
 }
 

@@ -25,7 +25,7 @@ impl<T: Fn() -> BoxFuture<'static, Result<Carrier, Loss>> + Send + Sync + 'stati
 
 /// Begins a session, which takes messages at once. If it is given a `first` connection, that one must work.
 pub fn dial(kind: SessionKind, patience: u32, first: Option<Carrier>, dial: impl Dial) -> Pipe {
-    let pipe = Pipe::new(patience);
+    let pipe = Pipe::new(kind, patience);
     let hello = Hello { session: secmpi_wire::random(), kind, patience, attempt: 0, received: None };
     records::spawn(&pipe, keep_connected(pipe.clone(), hello, first, dial));
     pipe

@@ -7,6 +7,7 @@
 mod buffered;
 mod calls;
 mod client;
+mod loan;
 mod pipe;
 mod records;
 mod retirement;
@@ -14,10 +15,12 @@ mod server;
 mod streams;
 mod tls;
 
+pub use buffered::Io;
 pub use calls::{CallError, accept_call, reply};
 pub use client::{Dial, dial, dial_once};
-pub use pipe::{Pipe, WINDOW};
+pub use loan::RecordStream;
+pub use pipe::{Loan, Pipe, WINDOW};
 pub use retirement::{Retirements, expect_key};
 pub use server::Sessions;
 pub use streams::{Connection, Incoming, Stream, splice};
-pub use tls::{Carrier, accept, classify, connect};
+pub use tls::{ALTERED, Carrier, accept, classify, connect};

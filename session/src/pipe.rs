@@ -8,8 +8,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use secmpi_proto::liveness::{FailureDetector, HEARTBEAT, Liveness, Loss};
-use secmpi_proto::session::MAX_MESSAGE;
-use tokio::sync::{Notify, watch};
+use secmpi_proto::session::{MAX_MESSAGE, SessionKind};
+use tokio::sync::{Notify, oneshot, watch};
+
+use crate::tls::Carrier;
 
 /// The most that one end holds of unconsumed messages, in each direction.
 pub const WINDOW: usize = 4 << 20;
@@ -22,7 +24,15 @@ const BRIEF_OUTAGE: Duration = Duration::from_secs(5);
 #[derive(Clone)]
 pub struct Pipe(pub(crate) Arc<Session>);
 
+/// The present connection of a session of packets.
+pub struct Loan {
+    pub carrier: Carrier,
+    /// Drop this when the connection has broken. It closes when the session wants the connection given up.
+    pub lender: oneshot::Sender<()>,
+}
+
 pub(crate) struct Session {
+    pub kind: SessionKind,
     state: Mutex<State>,
     /// There is something to write.
     pub work: Notify,
@@ -50,6 +60,8 @@ pub(crate) struct State {
     pub sender: Option<Waker>,
     pub receiver: Option<Waker>,
     pub last_connect_error: Option<String>,
+    /// A connection that the user of a session of packets has yet to take.
+    pub loan: Option<Loan>,
     outages: u64,
 }
 
@@ -83,8 +95,9 @@ impl State {
 }
 
 impl Pipe {
-    pub(crate) fn new(patience: u32) -> Self {
+    pub(crate) fn new(kind: SessionKind, patience: u32) -> Self {
         Self(Arc::new(Session {
+            kind,
             state: Mutex::default(),
             work: Notify::new(),
             detector: watch::Sender::new(FailureDetector::new(patience)),

@@ -7,9 +7,10 @@ use std::time::Duration;
 use bytes::{BufMut, Bytes};
 use secmpi_proto::frame;
 use secmpi_proto::liveness::{FailureDetector, Loss};
-use secmpi_proto::session::{MAX_MESSAGE, Record};
+use secmpi_proto::session::{MAX_MESSAGE, Record, SessionKind};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
+use crate::loan::lend;
 use crate::pipe::Pipe;
 use crate::tls::{Carrier, classify};
 
@@ -39,6 +40,9 @@ pub(crate) fn spawn(pipe: &Pipe, connections: impl Future<Output = ()> + Send + 
 
 /// Carries the session until the connection is of no more use. The peer has `received` so many messages.
 pub(crate) async fn carry(pipe: &Pipe, carrier: Carrier, received: u64) {
+    if pipe.0.kind == SessionKind::Packets {
+        return lend(pipe, carrier).await;
+    }
     let kept = {
         let outgoing = &pipe.state().outgoing;
         outgoing.consumed..=outgoing.total()

@@ -52,7 +52,7 @@ impl Sessions {
             frame::send(&mut carrier.stream, &Welcome::Unknown).await.map_err(classify)?;
             return Ok(None);
         }
-        let pipe = Pipe::new(hello.patience);
+        let pipe = Pipe::new(hello.kind, hello.patience);
         let (carriers, arrivals) = unbounded_channel();
         pipe.observe(FailureDetector::heard);
         self.lock().insert(name, Waiting { attempt: hello.attempt, carriers });

@@ -22,7 +22,7 @@ pub struct Carrier {
     pub binding: [u8; 32],
 }
 
-const ALTERED: &str = "authentication failed: the stream was altered on its way";
+pub const ALTERED: &str = "authentication failed: the stream was altered on its way";
 
 /// What a failed connection shows about its peer. It never shows that the peer is gone: anybody can refuse a
 /// connection, or answer it with another key.

@@ -86,7 +86,7 @@ impl Network {
             }
             .boxed()
         };
-        let client = secmpi_session::dial(SessionKind::Packets, PATIENCE, None, dial);
+        let client = secmpi_session::dial(SessionKind::Streams, PATIENCE, None, dial);
         client.until_up().await.unwrap();
         (network, client, arrivals.recv().await.unwrap())
     }
@@ -222,7 +222,7 @@ async fn a_retirement_that_another_key_has_signed_is_refused() {
 #[tokio::test(start_paused = true)]
 async fn a_session_resumes_neither_for_another_client_nor_on_an_earlier_attempt() {
     let ((network, mut arrivals), own) = (Network::new(), key());
-    let first = Hello { session: [7; 16], kind: SessionKind::Packets, patience: PATIENCE, attempt: 5, received: None };
+    let first = Hello { session: [7; 16], kind: SessionKind::Streams, patience: PATIENCE, attempt: 5, received: None };
     let _held = network.raw(own.clone(), &first).await;
     let again = Hello { attempt: 6, received: Some(0), ..first };
     assert!(matches!(network.raw(key(), &again).await.1, Some(Welcome::Unknown)));
@@ -276,7 +276,7 @@ async fn a_peer_that_ignores_the_limits_is_dropped() {
     ] {
         let (network, mut arrivals) = Network::new();
         let hello =
-            Hello { session: [7; 16], kind: SessionKind::Packets, patience: PATIENCE, attempt: 1, received: None };
+            Hello { session: [7; 16], kind: SessionKind::Streams, patience: PATIENCE, attempt: 1, received: None };
         let (mut stream, _) = network.raw(key(), &hello).await;
         let _ = stream.write_all(&bytes).await.and(stream.flush().await);
         assert_eq!(arrivals.recv().await.unwrap().until_lost().await, Loss::Untrusted(format!("the peer sent {what}")));

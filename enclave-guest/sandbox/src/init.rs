@@ -69,7 +69,7 @@ fn serve(plan: &Plan, keeper: &OwnedFd) -> Result<std::convert::Infallible> {
     seccomp::install(plan.isolation)?;
     capabilities::give_up(&plan.user)?;
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    let devices = Vec::from_iter(tun.iter().chain(fuse.iter().flatten()).map(AsFd::as_fd));
+    let devices = Vec::from_iter(tun.iter().flatten().chain(fuse.iter().flatten()).map(AsFd::as_fd));
     message::send(stdin(), &Reply::Ok(leaves_nothing), &devices)?;
     drop((tun, fuse));
 

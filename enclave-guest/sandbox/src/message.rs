@@ -21,8 +21,10 @@ use rustix::net::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-/// The body, the socket for the reply and three standard streams.
-const ROOM: usize = rustix::cmsg_space!(ScmRights(5));
+/// The most queues that the job's TUN device has.
+pub(crate) const MAX_QUEUES: usize = 4;
+/// The longest message has its body, the TUN device's queues, and two descriptors for a volume.
+const ROOM: usize = rustix::cmsg_space!(ScmRights(1 + MAX_QUEUES + 2));
 
 /// A path that need not be UTF-8, as serde wants a `PathBuf` to be.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

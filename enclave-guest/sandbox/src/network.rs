@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use rustix::fs::{Mode, OFlags, open};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
+use crate::message::MAX_QUEUES;
 use crate::netlink::Netlink;
 use crate::spec::{Interface, Network};
 
@@ -25,8 +26,8 @@ const PATIENCE: [(&str, &str); 5] = [
     ("tcp_keepalive_probes", "127"),
 ];
 
-/// Moves this process to a network of its own, and returns the TUN and the likenesses of the node's interfaces.
-pub(crate) fn enter(network: &Network, gid: u32) -> Result<(OwnedFd, Vec<OwnedFd>)> {
+/// Moves this process to a network of its own, and returns the TUN's queues and the likenesses of the node's interfaces.
+pub(crate) fn enter(network: &Network, gid: u32) -> Result<(Vec<OwnedFd>, Vec<OwnedFd>)> {
     // SAFETY: the table of descriptors is not among what is unshared.
     unsafe { unshare_unsafe(UnshareFlags::NEWNET | UnshareFlags::NEWUTS) }.context(
         "cannot make a network namespace (an administrator allows them with `sysctl user.max_net_namespaces=1000`)",
@@ -65,12 +66,15 @@ fn make_device(name: &str, flags: libc::c_int) -> io::Result<OwnedFd> {
     if failed { Err(io::Error::last_os_error()) } else { Ok(device) }
 }
 
-fn make_tun() -> io::Result<OwnedFd> {
-    let tun = make_device(DEVICE, libc::IFF_TUN | libc::IFF_VNET_HDR)?;
+/// Returns the device's queues.
+fn make_tun() -> io::Result<Vec<OwnedFd>> {
+    let processors = std::thread::available_parallelism().map_or(1, usize::from);
+    let add_queue = |_| make_device(DEVICE, libc::IFF_TUN | libc::IFF_VNET_HDR | libc::IFF_MULTI_QUEUE);
+    let queues: Vec<OwnedFd> = (0..processors.min(MAX_QUEUES)).map(add_queue).collect::<io::Result<_>>()?;
     let offloads = libc::c_ulong::from(libc::TUN_F_CSUM | libc::TUN_F_TSO4);
     // SAFETY: the call takes a number.
-    let failed = unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETOFFLOAD, offloads) } != 0;
-    if failed { Err(io::Error::last_os_error()) } else { Ok(tun) }
+    let failed = unsafe { libc::ioctl(queues[0].as_raw_fd(), libc::TUNSETOFFLOAD, offloads) } != 0;
+    if failed { Err(io::Error::last_os_error()) } else { Ok(queues) }
 }
 
 /// It is a TAP device that nobody reads, since that takes no kernel module beyond the TUN's.

@@ -89,10 +89,11 @@ impl Sandbox {
             Ok((leaves_nothing, mut devices)) => {
                 let fuse = plan.volume.and_then(|_| devices.pop().zip(devices.pop()));
                 let fuse = fuse.map(|(processes, device)| [device, processes]);
+                let tun = (!devices.is_empty()).then_some(devices);
                 let (keeper, loss) = (Mutex::new(keeper), OnceCell::new());
                 Ok((
                     Self { plan, socket, keeper, loss, is_destroyed: false.into(), leaves_nothing },
-                    Devices { tun: devices.pop(), fuse },
+                    Devices { tun, fuse },
                 ))
             }
             Err(error) => {

@@ -62,7 +62,8 @@ pub struct Volume {
 
 /// What the host program serves for the job, each if the [`Spec`] asks for it.
 pub struct Devices {
-    pub tun: Option<OwnedFd>,
+    /// The queues of the TUN device: one for each processor, up to a limit.
+    pub tun: Option<Vec<OwnedFd>>,
     /// With the job's `/proc`.
     pub fuse: Option<[OwnedFd; 2]>,
 }

@@ -6,6 +6,7 @@ mod crypto;
 pub mod handshake;
 mod identity;
 mod keys;
+mod packet_keys;
 pub mod record;
 mod roster;
 mod suite;
@@ -13,5 +14,6 @@ pub mod tls;
 
 pub use crypto::{KeyMemoryError, random, sha256};
 pub use identity::{BadSignature, InterfaceId, JobId, PublicKey, Signature, SigningKey};
+pub use packet_keys::packet_keys;
 pub use roster::{Assurance, Member, Roster, RosterError, SignedRoster};
 pub use suite::Suite;

@@ -96,24 +96,21 @@ where
 pub(crate) fn serve_packets(job: &Rc<Job>, node: usize, pipe: Pipe) {
     // A node that closes this session has erased the job, and says so on its link if that is a failure.
     watch_peer(job, node, pipe.clone(), |loss| !matches!(loss, Loss::Closed(_)));
-    let Some(router) = job.local.member.get().and_then(|member| member.router.clone()) else { return };
-    job.spawn("packets", async move {
-        router.serve(node, &pipe).await;
-        Ok(())
-    });
+    if let Some(router) = job.local.member.get().and_then(|member| member.router.as_ref()) {
+        router.serve(node, pipe);
+    }
 }
 
 /// The job, as its private network sees it.
 pub(super) struct Network(pub Rc<Job>);
 
 impl Events for Network {
-    fn open(&self, node: usize) -> Pipe {
+    fn open(&self, node: usize) {
         let job = &self.0;
         let admission = job.admission().expect("only a node with a roster has a private network");
         let dial = dialler(job, node).expect("the router starts after the sandbox").into_dial();
         let pipe = secmpi_session::dial(SessionKind::Packets, admission.plan.times.patience, None, dial);
-        serve_packets(job, node, pipe.clone());
-        pipe
+        serve_packets(job, node, pipe);
     }
 
     fn blocked(&self, wanted: String) {

@@ -58,7 +58,8 @@ pub(super) async fn build(job: &Job, settings: &Settings) -> Result<(Member, Vec
     let (sandbox, devices) = Sandbox::start(spec).await?;
     job.local.volume.device.set(devices.fuse);
     let prepare = async {
-        let router = devices.tun.map(|device| Router::new(device, addresses.clone())).transpose()?;
+        let route = |queues| Router::new(queues, addresses.clone(), roster.job, plan.suite);
+        let router = devices.tun.map(route).transpose().context("cannot start the private network")?;
         let mut warnings = Vec::from_iter(warn_of_stack_limit(&plan));
         let directory = workplace::working_directory(&sandbox, &plan, &mut warnings).await?;
         workplace::set_temporary_directories(&sandbox, &plan, &mut mpi, &mut warnings).await;

@@ -63,7 +63,7 @@ pub fn shell(line: &str, stream: OwnedFd) -> Command {
 
 pub struct Job {
     pub sandbox: Sandbox,
-    pub tun: Option<OwnedFd>,
+    pub tun: Option<Vec<OwnedFd>>,
     isolation: Isolation,
 }
 

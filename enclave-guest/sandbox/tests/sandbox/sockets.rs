@@ -76,7 +76,8 @@ fn every_packet_for_elsewhere_comes_out_of_the_tun() {
         for (name, address) in [("second", [198, 18, 0, 2]), ("198.51.100.1", [198, 51, 100, 1])] {
             job.says(&python(&format!("socket(AF_INET, SOCK_DGRAM).sendto(b\"data\", (\"{name}\", 9))"))).await;
             let mut packet = [0; 100];
-            let length = rustix::io::read(job.tun.as_ref().unwrap(), &mut packet).unwrap();
+            let mut queues = job.tun.iter().flatten();
+            let length = queues.find_map(|queue| rustix::io::read(queue, &mut packet).ok()).unwrap();
             assert_eq!((length, &packet[26..30], &packet[38..42]), (42, &address[..], &b"data"[..]));
         }
         job.refuses("ip link set secmpi0 down", "not permitted").await;
