@@ -10,8 +10,8 @@ use anyhow::{Context, Result, ensure};
 use crate::options::Options;
 use crate::shell::{self, Session, quote};
 
-/// From the range that RFC 2544 sets aside for benchmarks.
-const LOCAL_ADDRESSES: [&str; 2] = ["198.19.1.1", "198.19.1.2"];
+/// From a range that RFC 5737 sets aside for examples. A job keeps the range for benchmarks to itself.
+const LOCAL_ADDRESSES: [&str; 2] = ["192.0.2.1", "192.0.2.2"];
 const LOCAL_SCRATCH: &str = "/run/secmpi-bench";
 
 pub(crate) struct Nodes {
