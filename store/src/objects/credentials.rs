@@ -107,8 +107,10 @@ impl Profile {
         let needs_login = ["role_arn", "sso_session", "sso_start_url"].iter().any(|it| self.settings.contains_key(*it));
         ensure!(
             !needs_login,
-            "the AWS profile {name} uses a role or single sign-on: set AWS_PROFILE to another, which has the line \
-             `credential_process = aws configure export-credentials --profile {name} --format process`"
+            "the AWS profile {name} uses a role or single sign-on: set AWS_PROFILE to another, which has the same \
+             region and endpoint_url, and the line \
+             `credential_process = aws configure export-credentials --profile {name} --format process`; that needs \
+             version 2 of the AWS CLI"
         );
         if let Some((access_key_id, secret_access_key)) =
             self.get("aws_access_key_id").zip(self.get("aws_secret_access_key"))

@@ -102,10 +102,15 @@ fn may_pass(reply: &Response<Vec<u8>>) -> bool {
 fn body(reply: Response<Vec<u8>>) -> Result<Vec<u8>> {
     let advice = match (reply.status().as_u16(), code(&reply)) {
         (200..=299, _) => return Ok(reply.into_body()),
-        (301 | 307, _) | (_, "AuthorizationQueryParametersError") => "; set AWS_REGION to the bucket's region",
+        (301 | 307, _) | (_, "AuthorizationQueryParametersError" | "AuthorizationHeaderMalformed") => {
+            "; set AWS_REGION to the bucket's region"
+        }
         (_, "NoSuchBucket") => "; make the bucket first",
         _ if is_full(&reply) => "; the store is full",
-        (_, "ExpiredToken") => "; renew your credentials, and for a job run `secmpi attach` with the new ones",
+        (_, "ExpiredToken") => {
+            "; renew your credentials, and for a job run `secmpi attach` with the new ones, after ending with \
+             `kill -KILL` any secmpi command that still drives the job"
+        }
         (400..=403, _) => "; check your AWS credentials and their rights",
         _ => "",
     };
