@@ -22,7 +22,9 @@ pub enum Error {
     Vendor(String),
     #[error("attestation service: {0}")]
     Service(String),
-    #[error("attestation service: it does not list this owner; have {0} added to its owners file")]
+    #[error(
+        "attestation service: it does not list this owner; have {0} added to its owners file, and SIGHUP sent to it"
+    )]
     Unlisted(secmpi_wire::PublicKey),
     #[error(transparent)]
     Roster(#[from] secmpi_wire::RosterError),

@@ -125,13 +125,32 @@ fn a_policy_drafted_from_a_listening_agent_admits_it() {
     inside("secmpi policy init --node node0 --tpm-root root.der --out policy.toml").finish().succeeds();
     inside("secmpi policy init --cluster . --tpm-root root.der").finish().succeeds().prints("pcrs.4 = ");
     inside("secmpi run --cluster . hostname").finish().succeeds().prints("node0").says("level simulated");
+
+    // Each message about a policy that lacks something names what supplies it.
+    let draft = fs::read_to_string(sandbox.path("policy.toml")).unwrap();
+    let (before_chips, chips) = draft.split_once("chips = [").unwrap();
+    let run = || inside("secmpi run --cluster . hostname").finish();
+    let check = || sandbox.secmpi("policy check policy.toml").run();
+    let draft_again = || {
+        sandbox.write("policy.toml", &inside("secmpi policy init --cluster . --tpm-root root.der").finish().stdout);
+    };
+    sandbox.write("policy.toml", format!("{before_chips}{}", chips.split_once(']').unwrap().1));
+    check().says("`secmpi policy init --cluster` lists them");
+    draft_again();
+    check().succeeds().lacks("policy init");
+    sandbox.write("policy.toml", draft.split_once("[[image]]").unwrap().0);
+    check().says("`secmpi policy init` drafts one");
+    run().fails().says("`secmpi policy init` drafts it");
+    draft_again();
+    check().succeeds().lacks("policy init");
+    run().succeeds();
 }
 
 #[test]
 fn a_policy_is_drafted_from_all_the_hosts_of_a_list_or_none() {
     let lab = Lab::new(Sandbox::new(), 1);
     let init = |words: &str| lab.sandbox.secmpi(&format!("policy init --rsh ./rsh --out policy.toml {words}")).run();
-    init("--host node0").exits(1).says("node node0").says("only the policy unattested.toml fits it");
+    init("--host node0").exits(1).says("node node0").says("only `--policy unattested` fits it");
     init("--host absent").exits(1).says("node absent");
     assert!(!lab.sandbox.path("policy.toml").exists());
     lab.assert_nothing_left();

@@ -166,9 +166,7 @@ impl Survey {
                             line; if it does, pass --covers kernel"
                     .into(),
                 None if facts.tdx.is_some() => "TDX alone proves an image only with --covers kernel".into(),
-                None => {
-                    "the node has neither SEV-SNP, TDX nor a TPM, so only the policy unattested.toml fits it".into()
-                }
+                None => "the node has neither SEV-SNP, TDX nor a TPM, so only `--policy unattested` fits it".into(),
             }));
         }
         draft.images = vec![image];

@@ -90,7 +90,7 @@ impl Handler<Ticket> for Events<'_> {
         let who = self.live.job.credentials.describe(&self.live.address.interface);
         self.live.job.end(match error.raw_os_error() {
             Some(_) => format!(
-                "{who} has no file descriptor left for its peers: {error}; raise `ulimit -n` above the number of ranks"
+                "{who} has no file descriptor left for its peers: {error}; raise `ulimit -n` to the number of ranks plus 1024"
             ),
             None => format!("{who} {error}"),
         });
