@@ -110,7 +110,47 @@ fn no_result_goes_to_one_that_is_mounted_below_the_working_directory() {
         secmpi shell --local 1 --stage-in input -c \"$job\" && exit 1
         test -z \"$(ls -A server/results)\"
         mkdir near; secmpi attach --results near
-        secmpi shell --local 1 --stage-in input --share far -c \"$job\"";
-    with_sshfs(&sandbox, line).succeeds().says("far, on a network file system").says("--results");
+        secmpi shell --local 1 --stage-in input --share far/results -c \"$job\"";
+    with_sshfs(&sandbox, line).succeeds().says("far/results, on a network file system").says("--results");
     assert!(sandbox.path("near/far/results/out").exists() && sandbox.path("server/results/out").exists());
+}
+
+/// The option with which a message ends.
+#[track_caller]
+fn advised_share(refusal: &Outcome) -> &str {
+    let advice = refusal.fails().says("accept that with --share").stderr.split_once("accept that with ").unwrap().1;
+    advice.lines().next().unwrap()
+}
+
+#[test]
+fn the_advised_share_serves_results_in_a_directory_of_a_mount_below_the_working_directory() {
+    let sandbox = Sandbox::unprivileged();
+    let run = |options: &str, directories: &str| {
+        let job = format!("mkdir -p {directories}; touch far/results/out");
+        with_sshfs(&sandbox, &format!("secmpi shell --local 1 {options} -c '{job}'"))
+    };
+    for pattern in ["far/results", "far/results/out"] {
+        let stage_out = format!("--stage-out {pattern}");
+        let refusal = run(&stage_out, "far/results");
+        run(&format!("{stage_out} {}", advised_share(&refusal)), "far/results").succeeds();
+        std::fs::remove_file(sandbox.path("server/results/out")).unwrap();
+    }
+    // A new directory beside the share is a result too.
+    let beside = run("--stage-in sftp --share far/results", "far/results far/beside");
+    beside.fails().says("far, on a network file system");
+    assert!(!sandbox.path("server/beside").exists());
+}
+
+#[test]
+fn the_advised_share_serves_a_working_directory_on_one_that_the_node_lacks() {
+    let sandbox = Sandbox::unprivileged();
+    let on_node = format!("ip link set lo up; mount -n -t tmpfs none {}; eval \"$0\"", sandbox.path("far").display());
+    let rsh = sandbox.script("rsh", &format!(r#"cd; shift; exec unshare -rmn sh -ec '{on_node}' "$*""#));
+    let run = |options: &str| {
+        let node = format!("--host localhost:1 --rsh {} --policy unattested", rsh.display());
+        with_sshfs(&sandbox, &format!("cd far/results; secmpi run {node} {options} touch out"))
+    };
+    let refusal = run("");
+    run(advised_share(refusal.says("cannot enter"))).succeeds();
+    assert!(sandbox.path("server/results/out").exists());
 }

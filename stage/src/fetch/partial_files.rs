@@ -57,7 +57,10 @@ impl PartialFiles {
 
 /// The directories below `into` that `items` go to, and that may lie on another file system than `into` does.
 pub(super) fn directories_elsewhere(into: &Path, items: &BTreeMap<PathBuf, Item>) -> Vec<PathBuf> {
-    let directories = BTreeSet::from_iter(items.keys().map(|name| parent(name)));
+    // A directory that is there already adds nothing to its parent.
+    let exists_as_directory = |name: &Path| into.join(name).symlink_metadata().is_ok_and(|found| found.is_dir());
+    let written = items.iter().filter(|(name, item)| item.content != Content::Directory || !exists_as_directory(name));
+    let directories = BTreeSet::from_iter(written.map(|(name, _)| parent(name)));
     let elsewhere = directories.into_iter().filter(|directory| anchor(into, directory) != into);
     elsewhere.map(|directory| into.join(directory)).collect()
 }
