@@ -1,7 +1,7 @@
 //! Running a command, watching its output, and judging how it ended.
 
 use std::fmt;
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
@@ -17,7 +17,7 @@ pub trait Run {
     /// Adds arguments that hold no spaces.
     fn words(&mut self, words: &str) -> &mut Self;
 
-    /// Starts it in a process group of its own, with pipes for all three streams.
+    /// Starts it in a process group of its own, with pipes for all three streams and SIGINT at its default.
     fn start(&mut self) -> Job;
 
     /// Runs it to its end, without input.
@@ -33,10 +33,21 @@ impl Run for Command {
 
     fn start(&mut self) -> Job {
         self.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
+        // SAFETY: the function only calls `signal`, which is allowed between `fork` and `exec`.
+        unsafe { self.pre_exec(heed_interrupts) };
         let mut child = self.spawn().unwrap_or_else(|error| panic!("{self:?}: {error}"));
         let streams = [Stream::collect(child.stdout.take().unwrap()), Stream::collect(child.stderr.take().unwrap())];
         let words = [self.get_program()].into_iter().chain(self.get_args());
         Job { command: words.map(|word| word.to_string_lossy() + " ").collect(), child, streams }
+    }
+}
+
+/// Tests that a shell has started in the background ignore SIGINT, and their commands would inherit that.
+fn heed_interrupts() -> io::Result<()> {
+    // SAFETY: the default action is no handler, so no code of this process will run for the signal.
+    match unsafe { libc::signal(libc::SIGINT, libc::SIG_DFL) } {
+        libc::SIG_ERR => Err(io::Error::last_os_error()),
+        _ => Ok(()),
     }
 }
 
