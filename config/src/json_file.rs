@@ -46,11 +46,16 @@ pub fn write(path: &Path, value: &impl Serialize) -> Result<()> {
 
 /// Reads a file whose `version` is `newest` or an older one.
 pub fn read(path: &Path, newest: u64) -> Result<Value> {
+    read_at_most(path, newest, MAX_SIZE)
+}
+
+/// The same, for a kind of file that never has more than `limit` bytes.
+pub fn read_at_most(path: &Path, newest: u64, limit: u64) -> Result<Value> {
     let parse = || {
         let file = File::open(path)?;
-        ensure!(file.metadata()?.len() <= MAX_SIZE, too_large(MAX_SIZE));
+        ensure!(file.metadata()?.len() <= limit, too_large(limit));
         // The syntax is checked while the file is read, so that one that is not JSON is refused at its first bytes.
-        let mut recorder = Recorder { file, text: Vec::new() };
+        let mut recorder = Recorder { file, text: Vec::new(), limit };
         serde_json::from_reader::<_, UniqueKeys>(BufReader::new(&mut recorder))?;
         let value: Value = serde_json::from_slice(&recorder.text)?;
         let version = value["version"].as_u64().filter(|&version| version > 0).context("it has no format version")?;
@@ -63,17 +68,18 @@ pub fn read(path: &Path, newest: u64) -> Result<Value> {
     parse().with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// Keeps all that is read from a file, up to [`MAX_SIZE`].
+/// Keeps all that is read from a file, up to `limit` bytes.
 struct Recorder {
     file: File,
     text: Vec<u8>,
+    limit: u64,
 }
 
 impl Read for Recorder {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.file.read(buffer)?;
-        if (self.text.len() + length) as u64 > MAX_SIZE {
-            return Err(io::Error::other(too_large(MAX_SIZE)));
+        if (self.text.len() + length) as u64 > self.limit {
+            return Err(io::Error::other(too_large(self.limit)));
         }
         self.text.extend_from_slice(&buffer[..length]);
         Ok(length)

@@ -24,7 +24,9 @@ fn locate(base: &Path, arguments: &[OsString], may_name_file: bool) -> Vec<Progr
                 "wdir" | "wd" => directory = base.join(flag.value()),
                 "path" => search.extend(env::split_paths(flag.value())),
                 "app" | "configfile" if may_name_file => {
-                    let text = std::fs::read_to_string(base.join(flag.value())).unwrap_or_default();
+                    // A file that is absent or too large names no program. Whether it will do is for the launcher to say.
+                    let bytes = secmpi_config::files::read(&base.join(flag.value())).unwrap_or_default();
+                    let (text, _) = secmpi_config::decode(&bytes);
                     found.extend(mpirun_line::lines_of(&text).iter().flat_map(|words| locate(base, words, false)));
                 }
                 _ => {}

@@ -1,8 +1,8 @@
 //! Files that are endless, too large or have one huge line are refused, in little memory and in a few words.
 
-use std::fs::File;
+use std::fs::{self, File};
 
-use secmpi_tests::{Outcome, Run, Sandbox};
+use secmpi_tests::{Outcome, Run, Sandbox, repository};
 
 /// Runs secmpi with 1 GiB of address space, and checks that it refuses briefly.
 #[track_caller]
@@ -22,6 +22,10 @@ fn an_endless_or_huge_file_is_refused_with_its_limit() {
         ("attest inspect --report", "64 MiB"),
         ("attest bundle --out bundle.pem --add", "64 MiB"),
         ("hosts --hostfile", "64 MiB"),
+        ("run --host a --rsh false --app", "64 MiB"),
+        ("vm up --platform hafnium --cluster c --kitten /dev/null --hafnium", "256 MiB"),
+        ("vm up --platform hafnium --cluster c --hafnium /dev/null --kitten", "256 MiB"),
+        ("vm up --platform hafnium --cluster c --hafnium /dev/null --kitten /dev/null --description", "4 MiB"),
     ] {
         for file in ["/dev/zero", "huge"] {
             refusal(&sandbox, &format!("{command} {file}")).says(limit);
@@ -55,4 +59,46 @@ fn a_long_line_is_not_echoed_whole() {
         sandbox.write("long", content);
         refusal(&sandbox, &format!("{command} long")).says(words);
     }
+}
+
+#[test]
+fn a_volumes_key_and_an_agents_settings_have_limits() {
+    let sandbox = Sandbox::new();
+    sandbox.write("spaces", " ".repeat(5 << 20));
+    refusal(&sandbox, "volume key import store spaces").says("1 MiB");
+    refusal(&sandbox, "volume key import store /dev/zero").says("line 1 column 1");
+    // Endless spaces could still become JSON, so only the limit ends this.
+    sandbox.command("sh").args(["-c", "yes ' ' | secmpi volume key import store -"]).run().exits(1).says("1 MiB");
+    for file in ["/dev/zero", "spaces"] {
+        let mut agent = sandbox.command("prlimit");
+        agent.words(&format!("--as={} secmpi-agent serve --config {file}", 1 << 30)).run().exits(1).says("4 MiB");
+    }
+}
+
+/// A node reads the file only to name its programs in the receipt. The launcher here does not read it at all.
+#[test]
+fn a_node_passes_over_a_file_of_command_lines_that_is_too_large() {
+    let sandbox = Sandbox::new();
+    sandbox.script("listed", "true");
+    let launcher = sandbox.script("launcher", "exec mpirun -np 1 true");
+    let is_in_receipt = || {
+        let mut run = sandbox.secmpi("run --local 1 --receipt receipt.json --mpirun");
+        run.arg(&launcher).words("--app lines").run().succeeds();
+        fs::read_to_string(sandbox.path("receipt.json")).unwrap().contains("./listed")
+    };
+    let lines = sandbox.write("lines", "-np 1 ./listed\n");
+    assert!(is_in_receipt());
+    File::options().write(true).open(lines).unwrap().set_len((64 << 20) + 1).unwrap();
+    assert!(!is_in_receipt());
+}
+
+#[test]
+fn vm_down_leaves_a_policy_that_is_too_large_to_compare() {
+    let sandbox = Sandbox::new();
+    sandbox.command("cp").arg("-rT").arg(repository("tests/released/0.2.0/vm-cluster")).arg("c").run().succeeds();
+    for policy in ["c/policy.toml", "c/guests/policy.toml"] {
+        File::create(sandbox.path(policy)).unwrap().set_len((4 << 20) + 1).unwrap();
+    }
+    sandbox.secmpi("vm down --cluster c").run().succeeds();
+    assert!(sandbox.path("c/policy.toml").exists() && !sandbox.path("c/guests").exists());
 }

@@ -130,8 +130,8 @@ impl SessionArgs {
 }
 
 fn read_file(path: &Path) -> Result<Standing> {
-    let text = std::fs::read_to_string(path).map_err(anyhow::Error::from);
-    text.and_then(|text| parse(&text)).with_context(|| format!("cannot use {}", path.display()))
+    let text = secmpi_config::read_text(path)?;
+    parse(&text).with_context(|| format!("cannot use {}", path.display()))
 }
 
 fn parse(text: &str) -> Result<Standing> {

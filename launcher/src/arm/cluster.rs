@@ -85,7 +85,9 @@ impl ArmCluster {
         for node in 1..=nodes {
             let kept = self.path.join(format!("node{node}-{CONSOLE}"));
             if fs::copy(self.board(node).join(CONSOLE), &kept).is_ok() {
-                let text = String::from_utf8_lossy(&fs::read(&kept).unwrap_or_default()).into_owned();
+                // A console that is too large to read is only named.
+                let bytes = secmpi_config::files::read(&kept).unwrap_or_default();
+                let text = String::from_utf8_lossy(&bytes);
                 let lines = Vec::from_iter(text.lines().map(|line| line.trim_end().replace(char::is_control, " ")));
                 let last = &lines[lines.len().saturating_sub(if node == 1 { LAST_LINES } else { 0 })..];
                 let last: String = last.iter().map(|line| format!("\n  {line}")).collect();

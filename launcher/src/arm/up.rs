@@ -1,6 +1,6 @@
 //! `secmpi vm up --platform hafnium`.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -15,6 +15,8 @@ use super::installed::{FILES, NOT_BUILT};
 use crate::{console, install};
 
 const SUPERVISOR_LOG: &str = "supervisor.log";
+/// Of Hafnium, a kernel or an agent. Each is packed into the memory of a node.
+const MAX_BINARY_SIZE: u64 = 256 << 20;
 
 /// The part of `secmpi vm up` that only `--platform hafnium` reads.
 #[derive(clap::Args)]
@@ -55,7 +57,7 @@ pub(crate) fn up(directory: &Path, options: &UpOptions, nodes: u8, cores: u8, me
 }
 
 fn read(path: &Path) -> Result<Vec<u8>> {
-    fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+    Ok(secmpi_config::files::read_at_most(path, MAX_BINARY_SIZE)?)
 }
 
 fn installed(name: &str) -> Result<Vec<u8>> {

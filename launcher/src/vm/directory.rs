@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf, absolute};
 
 use anyhow::{Context, Result, ensure};
+use secmpi_config::read_text;
 use secmpi_glue::supervisor::NodeStatus;
 
 use super::guests::Guests;
@@ -86,8 +87,8 @@ impl GuestDirectory {
     /// Ends the guests, and removes what `up` wrote. A policy that the user has edited stays. So does all the rest
     /// while a host may still have guests, unless this is forced.
     pub(super) async fn take_down(&self, guests: Result<Guests>, force: bool) -> Result<()> {
-        let written = fs::read(self.state_file(POLICY)).ok();
-        let unedited = written.is_some() && written == fs::read(self.path().join(POLICY)).ok();
+        let written = read_text(&self.state_file(POLICY)).ok();
+        let unedited = written.is_some() && written == read_text(&self.path().join(POLICY)).ok();
         let record = self.cluster.hosts_record()?;
         match async { guests?.down().await }.await {
             Err(error) if record.is_none() => return Err(error),

@@ -15,6 +15,8 @@ use secmpi_config::json_file;
 use crate::console::note;
 
 const VERSION: u64 = 1;
+/// A key and a pin take under 1 KiB. The rest is room for the addresses of thousands of stores.
+const MAX_FILE_SIZE: u64 = 1 << 20;
 
 /// An exported key is the same file, without stores.
 #[derive(Serialize, Deserialize)]
@@ -72,7 +74,7 @@ impl Known {
 
     pub fn read(path: &Path) -> Result<Self> {
         // The cause could quote the key.
-        serde_json::from_value(json_file::read(path, VERSION)?)
+        serde_json::from_value(json_file::read_at_most(path, VERSION, MAX_FILE_SIZE)?)
             .map_err(|_| anyhow!("{} is not a volume's key, or is damaged", path.display()))
     }
 
