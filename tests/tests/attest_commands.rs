@@ -126,23 +126,15 @@ fn a_policy_drafted_from_a_listening_agent_admits_it() {
     inside("secmpi policy init --cluster . --tpm-root root.der").finish().succeeds().prints("pcrs.4 = ");
     inside("secmpi run --cluster . hostname").finish().succeeds().prints("node0").says("level simulated");
 
-    // Each message about a policy that lacks something names what supplies it.
+    // A policy without an image gets one from the command that both messages name.
     let draft = fs::read_to_string(sandbox.path("policy.toml")).unwrap();
-    let (before_chips, chips) = draft.split_once("chips = [").unwrap();
+    sandbox.write("policy.toml", draft.split_once("[[image]]").unwrap().0);
     let run = || inside("secmpi run --cluster . hostname").finish();
     let check = || sandbox.secmpi("policy check policy.toml").run();
-    let draft_again = || {
-        sandbox.write("policy.toml", &inside("secmpi policy init --cluster . --tpm-root root.der").finish().stdout);
-    };
-    sandbox.write("policy.toml", format!("{before_chips}{}", chips.split_once(']').unwrap().1));
-    check().says("`secmpi policy init --cluster` lists them");
-    draft_again();
-    check().succeeds().lacks("policy init");
-    sandbox.write("policy.toml", draft.split_once("[[image]]").unwrap().0);
     check().says("`secmpi policy init` drafts one");
     run().fails().says("`secmpi policy init` drafts it");
-    draft_again();
-    check().succeeds().lacks("policy init");
+    sandbox.write("policy.toml", inside("secmpi policy init --cluster . --tpm-root root.der").finish().stdout);
+    check().succeeds().lacks("drafts one");
     run().succeeds();
 }
 

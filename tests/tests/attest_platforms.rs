@@ -36,6 +36,15 @@ fn draft_and_run(lab: &Lab, options: &str, level: &str) {
     secmpi(lab, "receipt verify receipt.json").succeeds().prints(level);
 }
 
+/// Adds to the policy's list `key` the entry that a refusal offers.
+fn add_as_advised(lab: &Lab, refusal: &Outcome, key: &str) {
+    let start = format!("{key} = [");
+    let offer = refusal.says("if it is yours").stderr.rsplit_once(&start).unwrap().1;
+    let entry = offer.split(']').next().unwrap();
+    let policy = std::fs::read_to_string(lab.sandbox.path("policy.toml")).unwrap();
+    lab.sandbox.write("policy.toml", policy.replace(&start, &format!("{start}{entry}, ")));
+}
+
 #[test]
 fn a_job_runs_on_tdx_by_a_drafted_policy_until_intel_rates_the_firmware_out_of_date() {
     let ((lab, owner), intel) = (lab(), Intel::default());
@@ -59,7 +68,10 @@ fn a_job_runs_on_nitrotpms_by_a_drafted_policy_but_not_on_a_strangers_instance()
     let _agents = agents(&lab, owner, [nitro::VARIABLE; 2]);
     draft_and_run(&lab, "", "node1: measured, measured: NitroTPM");
     install(1, "i-99");
-    secmpi(&lab, JOB).fails().says("the chip check failed: found instance i-99").lacks("alltoall ok");
+    let refusal = secmpi(&lab, JOB);
+    refusal.fails().says("the chip check failed: found instance i-99").lacks("alltoall ok");
+    add_as_advised(&lab, &refusal, "instances");
+    secmpi(&lab, JOB).succeeds().prints("alltoall ok");
 }
 
 #[test]
@@ -70,10 +82,11 @@ fn a_job_on_sev_snp_and_tdx_has_the_level_of_the_weaker() {
     save(&domain, &sandbox.path("guest1")).unwrap();
     sandbox.write("root.pem", intel.root());
     sandbox.write("intel.pem", intel.bundle("UpToDate"));
-    let tdx = format!("{}[tdx]\nbundle = 'intel.pem'\nchips = ['{}']", Intel::image(), domain.chip());
+    let tdx = format!("{}[tdx]\nbundle = 'intel.pem'\nchips = ['{}']", Intel::image(), "00".repeat(16));
     let policy = format!("synthetic_vendors = ['root.pem']\n{}{tdx}", amd.policy());
     sandbox.write("policy.toml", policy.replace("\"confidential\"", "\"measured\""));
     let _agents = agents(&lab, owner, [synthetic::VARIABLE, tdx::VARIABLE]);
+    add_as_advised(&lab, secmpi(&lab, JOB).fails().says(&domain.chip().to_string()), "chips");
     secmpi(&lab, JOB).succeeds().says("level measured").prints("alltoall ok");
     secmpi(&lab, "receipt verify receipt.json").succeeds().prints("node0: confidential").prints("node1: measured");
 }

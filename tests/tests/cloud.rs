@@ -273,6 +273,30 @@ fn bad_input_is_refused_before_anything_is_made() {
     assert_eq!(sky.things(), OTHERS);
 }
 
+#[test]
+fn a_login_an_account_and_a_location_are_supplied_as_the_messages_say() {
+    let sky = Sky::new();
+    sky.boot_on(PROVIDERS[0]);
+    let mut up = sky.up(PROVIDERS[0]);
+    up.env("PROJECT", "").env("LOGGED_OUT", "1").run().fails().says("name one with --account");
+    up.words("--account my-project").run().fails().says("please log in");
+    let logged_out = sky.up(PROVIDERS[0]).arg("--dry-run").env("LOGGED_OUT", "1").run();
+    let login = logged_out.stderr.split('`').find(|part| part.starts_with("gcloud auth")).unwrap();
+    sky.lab.command(0, "env").words(&format!("LOGGED_OUT=1 ADDRESSES= own/bin/{login}")).run().succeeds();
+    up.run().succeeds();
+    sky.assert_empty(sky.secmpi(DOWN).run().succeeds());
+
+    sky.up("azure --location a --nodes 4 --dry-run").run().fails().says("choose another --location");
+    sky.up("azure --location roomy --nodes 4 --dry-run").run().succeeds().lacks("not checked");
+
+    sky.boot_on(PROVIDERS[2]);
+    let started = sky.up(PROVIDERS[2]).run();
+    let down = started.succeeds().stderr.split('`').find_map(|part| part.strip_prefix("secmpi cloud down")).unwrap();
+    let mut down = sky.secmpi(&format!("cloud down {down}"));
+    down.env("ACCOUNT", "999").run().fails().says("set AWS_PROFILE");
+    sky.assert_empty(down.env("AWS_PROFILE", "lab").run().succeeds());
+}
+
 /// Has the real command parse all that a start, a failed boot and an interrupted upload pass to it.
 fn parsed_by(tool: &str, provider: &str) {
     let (variable, mut sky) = (format!("SECMPI_TEST_{}_PYTHON", tool.to_uppercase()), Sky::new());

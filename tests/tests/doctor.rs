@@ -91,14 +91,21 @@ fn another_open_mpi_on_one_node() {
     lab.sandbox.script("other", "[ \"$1\" = --version ] && echo 'mpirun (Open MPI) 3.0.0'");
     lab.admin(1, "for program in mpirun orted; do mount -n --bind other $(realpath /usr/bin/$program); done");
     lab.secmpi("doctor", "node0,node1").run().fails().prints("node1: mpirun (Open MPI) 3.0.0").prints("same versions");
+    lab.admin(1, "for program in mpirun orted; do umount -n $(realpath /usr/bin/$program); done");
+    lab.secmpi("doctor", "node0,node1").run().succeeds();
 }
 
 #[test]
 fn a_low_limit() {
     let lab = lab();
-    lab.sandbox.script("limited", "[ $1 = node0 ] || ulimit -n 200; exec ./rsh \"$@\"");
-    let mut doctor = lab.sandbox.secmpi("doctor --host node0,node1 --rsh ./limited --policy unattested.toml");
-    doctor.run().fails().prints("node1: a rank may open only 200 files").prints("ulimit -Hn");
+    let doctor = |limits: &str| {
+        lab.sandbox.script("limited", &format!("[ $1 = node0 ] || {{ {limits}; }}; exec ./rsh \"$@\""));
+        lab.sandbox.secmpi("doctor --host node0,node1 --rsh ./limited --policy unattested.toml").run()
+    };
+    let low = doctor("ulimit -n 200; ulimit -l 4096");
+    low.fails().prints("node1: a rank may open only 200 files").prints("raise `ulimit -Hn` to 1024");
+    low.prints("node1: a rank may lock only 4096 KiB").prints("raise `ulimit -l` to 8192");
+    doctor("ulimit -n 1024; ulimit -l 8192").succeeds().prints("ok   limits");
 }
 
 #[test]
@@ -107,4 +114,5 @@ fn a_firewall() {
     lab.admin(1, "nft 'table inet wall { chain in { type filter hook input priority 0; tcp dport 9000 reject; }; }'");
     lab.admin(0, "nft 'table inet wall { chain in { type filter hook input priority 0; tcp dport 9000 reject; }; }'");
     lab.secmpi("doctor", "node0,node1").words("--ports 9000").run().fails().prints("FAIL links").prints("--ports");
+    lab.secmpi("doctor", "node0,node1").words("--ports 9001-9002").run().succeeds().prints("ok   links");
 }

@@ -8,7 +8,8 @@ use secmpi_tests::{Lab, Mpi, Run, Sandbox, assert_secret};
 fn lab(kind: &str, mpi: &Mpi) -> Lab {
     let lab = Lab::captured(Sandbox::new(), 2);
     ["ring.c", "sockets.c"].iter().for_each(|source| lab.sandbox.add_program(mpi, source));
-    let forbid = format!("echo 0 >/proc/sys/user/max_{kind}_namespaces");
+    let administrator = lab.sandbox.write("administrator", "");
+    let forbid = format!("echo 0 >/proc/sys/user/max_{kind}_namespaces; sh {} >&2", administrator.display());
     let limit =
         lab.sandbox.script("limit", &format!("{forbid}; exec setpriv --inh-caps -all --ambient-caps -all \"$@\""));
     let enter = format!("exec unshare --map-user 65534 --map-group 65534 --keep-caps {} sh -c", limit.display());
@@ -25,6 +26,13 @@ fn secmpi(lab: &Lab, verb: &str, mpi: &Mpi) -> Command {
         lab.sandbox.secmpi(&format!("{verb} --host node0:2,node1:2 --rsh ./limited --policy unattested.toml"));
     command.arg("--mpirun").arg(secmpi_tests::which(mpi.tool("mpirun").to_str().unwrap()).unwrap());
     command
+}
+
+/// Has each later login to the second host begin with the `sysctl` that `secmpi doctor` advises.
+fn allow_as_doctor_advises(lab: &Lab, mpi: &Mpi) {
+    let findings = secmpi(lab, "doctor", mpi).run();
+    let command = findings.prints("`sysctl ").stdout.split('`').find(|part| part.starts_with("sysctl "));
+    lab.sandbox.write("administrator", command.unwrap());
 }
 
 fn open_mpi_runs_and_raw_sockets_are_refused(kind: &str, mpi: &Mpi) {
@@ -59,8 +67,26 @@ fn a_volume_says_that_it_needs_user_namespaces() {
     let lab = lab("user", &Mpi::system());
     lab.sandbox.secmpi("volume create store").run().succeeds();
     let outcome = secmpi(&lab, "run", &Mpi::system()).words("--volume store true").run();
-    outcome.fails().says("node1: ").says("a volume needs user namespaces");
+    outcome.fails().says("node1: ").says("a volume needs user namespaces").says("secmpi doctor");
     lab.sandbox.secmpi("volume put store ring").run().succeeds();
+    allow_as_doctor_advises(&lab, &Mpi::system());
+    secmpi(&lab, "run", &Mpi::system()).words("--volume store true").run().succeeds().lacks("sysctl");
+}
+
+#[test]
+fn without_user_namespaces_a_machine_is_named_once() {
+    let lab = lab("user", &Mpi::system());
+    lab.sandbox.script("aliased", r#"shift; exec ./limited node1 "$@""#);
+    let run = |hosts| lab.sandbox.secmpi(&format!("run --host {hosts} --rsh ./aliased --policy unattested true")).run();
+    run("node1,alias").fails().says("name each machine once");
+    run("node1:2").succeeds();
+}
+
+#[test]
+fn network_namespaces_are_allowed_as_doctor_advises() {
+    let (lab, mpi) = (lab("net", &Mpi::system()), Mpi::system());
+    allow_as_doctor_advises(&lab, &mpi);
+    secmpi(&lab, "run", &mpi).words("--allow 10.77.0.3:80 ./sockets").run().succeeds().prints("sockets ok");
 }
 
 #[test]
@@ -72,5 +98,8 @@ fn open_mpi_5_without_network_namespaces() {
 #[test]
 fn mpich_says_that_it_needs_them() {
     let Some(mpi) = Mpi::mpich() else { return };
-    secmpi(&lab("net", &mpi), "run", &mpi).arg("./ring").run().fails().says("MPICH needs the job's private network");
+    let lab = lab("net", &mpi);
+    secmpi(&lab, "run", &mpi).arg("./ring").run().fails().says("MPICH needs the job's private network");
+    allow_as_doctor_advises(&lab, &mpi);
+    secmpi(&lab, "run", &mpi).arg("./ring").run().succeeds().prints("ring ok");
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use secmpi_tests::{Job, Lab, Run, Sandbox, is_root, repository, skip, which};
+use secmpi_tests::{Job, Lab, PATIENCE, Run, Sandbox, eventually, is_root, repository, skip, which};
 
 /// The third host is the owner's.
 const LOGIN: usize = 2;
@@ -61,11 +61,18 @@ fn an_agent_whose_program_was_replaced_takes_no_job() {
     let install = format!("install -D {} bin/secmpi-agent", lab.sandbox.installed("bin/secmpi-agent").display());
     run(&install).succeeds();
     let owner = run("secmpi attest key").succeeds().stdout.trim().to_owned();
-    let _agent = lab.serve(0, 7420, &format!("bin/secmpi-agent serve --owner {owner}"));
+    let serve = || lab.serve(0, 7420, &format!("bin/secmpi-agent serve --owner {owner}"));
+    run(&format!("ln -s {} lib", lab.sandbox.installed("lib").display())).succeeds();
+    let agent = serve();
     run(&install).succeeds();
     lab.sandbox.write("cluster.toml", "version = 1\nnode = [{ name = 'node0' }]");
     run("secmpi run --cluster . --policy unattested.toml touch ran").fails().says("restart secmpi-agent");
     assert!(!lab.sandbox.path("ran").exists());
+
+    drop(agent);
+    assert!(eventually(PATIENCE, || lab.admin(0, "ss -Hltn sport = :7420").stdout.is_empty()));
+    let _restarted = serve();
+    run("secmpi run --cluster . --policy unattested.toml touch ran").succeeds();
 }
 
 #[test]

@@ -50,6 +50,7 @@ fn a_killed_peer_ends_the_job_or_if_asked_fails_its_operations() {
 fn a_bad_setting_is_named() {
     case("-x UCX_SECTCP_RECORD_SIZE=1m", "operations").fails().says("UCX_SECTCP_RECORD_SIZE must be 1K to 256K");
     case("-x UCX_NET_DEVICES=mlx5_0:1", "operations").fails().says("unset it, or name one of: eth0");
+    case("-x UCX_NET_DEVICES=eth0 -x UCX_SECTCP_RECORD_SIZE=256K", "operations").succeeds().prints("operations ok");
 }
 
 #[test]
@@ -127,9 +128,10 @@ fn the_bytes_of_ranks_that_are_killed_are_counted() {
 fn a_lack_of_locked_memory_is_named() {
     let sandbox = Sandbox::unprivileged().with_program("alltoall.c");
     // Enough for the node's key and the self-test, and not for the keys of eleven connections.
-    sandbox.script("rank", "ulimit -l 24; exec ./alltoall");
-    let outcome = sandbox.secmpi("run --local 12 -np 12 --suite aes-256-gcm ./rank").run();
-    outcome.fails().says("cannot lock memory for keys").says("ulimit -l");
+    sandbox.script("rank", "ulimit -l $1; exec ./alltoall");
+    let run = |limit| sandbox.secmpi("run --local 12 -np 12 --suite aes-256-gcm ./rank").arg(limit).run();
+    run("24").fails().says("cannot lock memory for keys").says("`ulimit -l` shows to 8192");
+    run("8192").succeeds().prints("alltoall ok");
 }
 
 #[test]
@@ -139,7 +141,8 @@ fn without_a_roster_mpi_init_fails() {
     mpirun.words("--allow-run-as-root --oversubscribe -np 2 --mca pml ucx");
     mpirun.words("--mca opal_common_ucx_tls any --mca opal_common_ucx_devices any -x");
     mpirun.arg(format!("LD_PRELOAD={}", built(PLUG_IN).display())).arg("./correctness");
-    mpirun.run().fails().says("this process has no roster").lacks("correctness ok");
+    mpirun.run().fails().says("this process has no roster; start it with `secmpi run`").lacks("correctness ok");
+    sandbox.secmpi("run --local 1 -np 2 --oversubscribe ./correctness").run().succeeds().prints("correctness ok");
 }
 
 #[test]
