@@ -17,6 +17,19 @@ pub(crate) const MAX_FILE: u64 = 2 << 40;
 pub(crate) const MAX_NAME: usize = 255;
 pub(crate) const ROOT: Ino = 1;
 
+/// How long a node may cache what it was told, counted from when it asked, unless that is recalled sooner.
+pub(crate) const LEASE: Duration = Duration::from_secs(5);
+/// The lease where no other node can change anything.
+pub(crate) const FOR_EVER: Duration = Duration::from_secs(1 << 30);
+/// The longest that a kernel may believe a name without asking its node again, where another node could change it.
+pub(crate) const MAX_NAME_TTL: Duration = Duration::from_secs(1);
+/// A kernel counts a lifetime from when the process that asked wakes up, which is taken to be within this time.
+pub(crate) const GRACE: Duration = Duration::from_secs(1);
+/// Files up to this size are fetched together with their neighbours.
+pub(crate) const SMALL_FILE: u64 = 32 << 10;
+/// The most files that are fetched together.
+pub(crate) const MAX_SMALL_FILES: usize = 32;
+
 /// Never used twice in a job.
 pub(crate) type Ino = u64;
 /// An open file, as its client numbers it.
@@ -39,6 +52,10 @@ pub(crate) enum ToServer {
     Shared(Ino),
     /// Answers the oldest [`ToClient::DropPages`] that is still open.
     PagesDropped,
+    /// Answers a [`ToClient::Recall`]. The kernel keeps other names of that directory for at most `names_left`.
+    Recalled { id: u64, ino: Ino, names_left: Duration },
+    /// Every file that was made early in this delegated directory has been sent, and no more will be made.
+    DirectoryReturned(Ino),
     /// Answers this [`ToClient::Pause`]: all of every write that had begun has been sent.
     Paused(u64),
     /// The job has no process left on this node.
@@ -52,6 +69,24 @@ pub(crate) enum ToClient {
     Share(Ino),
     /// Another node has changed these bytes, so the kernel is to write back and drop its pages of them.
     DropPages(Ino, Range<u64>),
+    /// Another node is about to change this inode, and these names in it. The lease on it ends.
+    Recall {
+        id: u64,
+        ino: Ino,
+        names: Vec<Name>,
+    },
+    /// The node itself has changed an inode on which it has a lease.
+    Changed(Attributes),
+    /// The node itself has made or removed a name in a directory on which it has a lease.
+    NameChanged(Place, Option<(Ino, Kind)>),
+    /// The node may make files in this directory with [`Request::CreateEarly`], and give them these `numbers`.
+    Delegate {
+        directory: Ino,
+        numbers: Range<Ino>,
+        now: Time,
+    },
+    /// Ends a delegation.
+    ReturnDirectory(Ino),
     /// A snapshot is due: finish the writes that have begun, and begin no other. Pauses are numbered from 1.
     Pause(u64),
     Resume,
@@ -59,7 +94,11 @@ pub(crate) enum ToClient {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
-    Lookup(Place),
+    Lookup {
+        place: Place,
+        /// Other names of the directory are to come too, with their attributes.
+        wants_neighbours: bool,
+    },
     Attributes(Ino),
     Change(Ino, Changes),
     /// Makes a file at least this long.
@@ -85,6 +124,19 @@ pub(crate) enum Request {
         handle: Handle,
         flags: i32,
     },
+    /// The node has made and opened this file in a delegated directory, which it has given this `time`.
+    CreateEarly {
+        place: Place,
+        ino: Ino,
+        mode: u32,
+        handle: Handle,
+        time: Time,
+    },
+    /// The node has opened this file for reading, on the strength of its lease.
+    Announce {
+        ino: Ino,
+        handle: Handle,
+    },
     Open {
         ino: Ino,
         handle: Handle,
@@ -97,11 +149,15 @@ pub(crate) enum Request {
         /// The kernel keeps these pages, and a program may change them through a mapping.
         may_be_mapped: bool,
     },
+    /// All of each of these files. One that is not small, or that cannot be read, is left out.
+    ReadSmallFiles(Vec<Ino>),
     /// Without an offset, it appends.
     Write {
         handle: Handle,
         offset: Option<u64>,
         data: ByteBuf,
+        /// Its program may have closed the file already, so it cannot be refused for want of room.
+        is_promised: bool,
     },
     /// Whole pages, of which a program has changed some bytes through a mapping.
     WriteBack {
@@ -131,23 +187,42 @@ pub(crate) enum Request {
 pub(crate) enum Reply {
     Done,
     Attributes(Attributes),
-    /// There is no such name, and there will be none for this long.
-    Absent(Duration),
+    /// The file that has the name, if any, and what else the node may know of the directory.
+    Found(Option<Attributes>, Listing),
     Opened {
         attributes: Attributes,
         is_alone: bool,
         has_writers: bool,
     },
     Data(ByteBuf),
+    /// Each with its version.
+    SmallFiles(Vec<(Ino, Time, ByteBuf)>),
     Entries {
-        parent: Ino,
-        entries: Vec<(Name, Ino, Kind)>,
+        listing: Listing,
         is_last: bool,
     },
     Conflict(Lock),
 }
 
+/// Some of a directory's names.
 #[derive(Serialize, Deserialize)]
+pub(crate) struct Listing {
+    pub directory: Attributes,
+    pub parent: Ino,
+    pub entries: Vec<ListingEntry>,
+    /// The directory has no other names.
+    pub is_whole: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ListingEntry {
+    pub name: Name,
+    pub ino: Ino,
+    pub kind: Kind,
+    pub attributes: Option<Attributes>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Place {
     pub parent: Ino,
     pub name: Name,
@@ -177,11 +252,13 @@ pub(crate) struct Attributes {
     pub mode: u32,
     pub links: u32,
     pub size: u64,
+    /// Its size without its holes.
+    pub allocated: u64,
     pub accessed: Time,
     pub modified: Time,
     /// Differs after every change, so it also serves as the file's version.
     pub changed: Time,
-    /// For so long after the request was sent, no other node changes these or the name that led to them.
+    /// For so long after the request was sent, these and a directory's names stay true, unless the node is told.
     pub lease: Duration,
 }
 
@@ -209,6 +286,46 @@ pub(crate) struct Lock {
     pub pid: u32,
     pub first: u64,
     pub last: u64,
+}
+
+impl Request {
+    /// The inodes that it reads or changes as directories, if that is what they are. Its kernel may have locked them.
+    pub fn directories(&self) -> [Option<Ino>; 2] {
+        match self {
+            Self::Lookup { place, .. }
+            | Self::Make { place, .. }
+            | Self::Link(_, place)
+            | Self::Remove { place, .. }
+            | Self::Create { place, .. } => [Some(place.parent), None],
+            Self::Rename(from, to, _) => [Some(from.parent), Some(to.parent)],
+            Self::Attributes(ino) | Self::Change(ino, _) | Self::List(ino, _) | Self::Sync(ino) => [Some(*ino), None],
+            _ => [None, None],
+        }
+    }
+
+    /// Whether the server must first know all the files that the node has open.
+    pub fn depends_on_open_files(&self) -> bool {
+        matches!(
+            self,
+            Self::Remove { .. } | Self::Rename(..) | Self::Close { .. } | Self::Lock { .. } | Self::TestLock(..)
+        )
+    }
+}
+
+impl Reply {
+    pub fn for_each_attributes(&mut self, mut visit: impl FnMut(&mut Attributes)) {
+        let (found, listing) = match self {
+            Self::Attributes(attributes) | Self::Opened { attributes, .. } => (Some(attributes), None),
+            Self::Found(found, listing) => (found.as_mut(), Some(listing)),
+            Self::Entries { listing, .. } => (None, Some(listing)),
+            _ => (None, None),
+        };
+        found.into_iter().for_each(&mut visit);
+        if let Some(listing) = listing {
+            visit(&mut listing.directory);
+            listing.entries.iter_mut().filter_map(|entry| entry.attributes.as_mut()).for_each(visit);
+        }
+    }
 }
 
 pub(crate) fn writes(flags: i32) -> bool {

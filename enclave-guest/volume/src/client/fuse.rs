@@ -9,24 +9,23 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::SystemTime;
 
 use fuser::{
-    BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, Generation, INodeNo, InitFlags, KernelConfig, LockOwner,
-    OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry,
-    ReplyLock, ReplyOpen, ReplyStatfs, ReplyWrite, Request as Caller, RequestId, TimeOrNow, WriteFlags,
+    BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, INodeNo, InitFlags, KernelConfig, LockOwner, OpenFlags,
+    Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyLock,
+    ReplyOpen, ReplyStatfs, ReplyWrite, Request as Caller, RequestId, TimeOrNow, WriteFlags,
 };
 use tokio::sync::Semaphore;
 
 use super::ahead::{MAX_WINDOWS, Read, WINDOW};
+use super::kernel_cache::ttl_without_recall;
 use super::link::{Link, Write, WriteReply, locked};
 use super::page_cache::PageCache;
-use super::reading::{Listing, list_rest, read_from_server, read_from_windows, show};
-use super::replies::{BLOCK, absent, expect_reply, file_attr};
+use super::reading::{Listing, list, read_from_server, read_from_windows, read_small_file, show, version_if_small};
+use super::replies::{BLOCK, GENERATION, expect_reply, file_attr};
 use crate::messages::{
-    Attributes, Changes, Handle, Kind, Lock, MAX_FILE, MAX_NAME, Name, PIECE, Place, Replace, Reply, Request, ToServer,
+    Attributes, Changes, Handle, Ino, Kind, Lock, MAX_FILE, MAX_NAME, PIECE, Place, Replace, Reply, Request, ToServer,
     When, writes,
 };
 
-/// Inode numbers are never used twice.
-const GENERATION: Generation = Generation(0);
 /// A store does not say how much room it has.
 const ROOM: u64 = 1 << 50;
 
@@ -72,19 +71,16 @@ impl Client {
         locked(&self.link)
     }
 
-    /// Returns the call's ID.
-    fn for_entry(&self, request: Request, reply: ReplyEntry) -> u64 {
+    /// A request that makes a name in `parent`.
+    fn for_entry(&self, parent: Ino, request: Request, reply: ReplyEntry) {
         let owner = self.owner;
-        self.link().call(request, move |_, answer| {
-            let answer = answer.map(|it| if let Reply::Absent(lease) = it { Reply::Attributes(absent(lease)) } else { it });
-            expect_reply!(answer, reply, Reply::Attributes(found) => reply.entry(&found.lease, &file_attr(&found, owner), GENERATION))
-        })
-    }
-
-    fn for_attributes(&self, request: Request, reply: ReplyAttr) {
-        let owner = self.owner;
-        self.link().call(request, move |_, answer| {
-            expect_reply!(answer, reply, Reply::Attributes(found) => reply.attr(&found.lease, &file_attr(&found, owner)))
+        self.link().call(request, move |link, answer| {
+            expect_reply!(answer, reply, Reply::Attributes(made) => {
+                if made.kind == Kind::Directory {
+                    link.cache.learn_new_directory(made.ino, parent);
+                }
+                reply.entry(&ttl_without_recall(made.lease), &file_attr(&made, owner), GENERATION)
+            })
         });
     }
 
@@ -93,7 +89,7 @@ impl Client {
     }
 
     fn make(&self, place: Place, kind: Kind, mode: u32, target: &[u8], reply: ReplyEntry) {
-        self.for_entry(Request::Make { place, kind, mode, target: target.to_vec().into() }, reply);
+        self.for_entry(place.parent, Request::Make { place, kind, mode, target: target.to_vec().into() }, reply);
     }
 
     /// What follows a lock or a sync: from here on the program sees what others have written, in its mappings too.
@@ -152,18 +148,17 @@ impl Filesystem for Client {
     }
 
     fn interrupt(&self, _: &Caller, id: RequestId) -> Result<(), Errno> {
-        let link = self.link();
+        let mut link = self.link();
         locked(&self.lock_waits).remove(&id).into_iter().for_each(|call| link.tell(&ToServer::Cancel(call)));
         Ok(())
     }
 
     fn lookup(&self, caller: &Caller, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let call = self.for_entry(Request::Lookup(place(parent, name)), reply);
-        self.link().set_caller(call, caller.pid());
+        self.link().look_up(place(parent, name), caller.pid(), self.owner, reply);
     }
 
     fn getattr(&self, _: &Caller, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        self.for_attributes(Request::Attributes(ino.0), reply);
+        self.link().get_attributes(ino.0, self.owner, reply);
     }
 
     /// No owner is stored. The kernel lets only root give a file away, and `tar` must not fail for that.
@@ -188,7 +183,13 @@ impl Filesystem for Client {
     ) {
         let when = |time| if let TimeOrNow::SpecificTime(time) = time { When::At(time.into()) } else { When::Now };
         let changes = Changes { mode, size, accessed: accessed.map(when), modified: modified.map(when) };
-        self.for_attributes(Request::Change(ino.0, changes), reply);
+        let owner = self.owner;
+        // The kernel takes these attributes even if a recall has overtaken them.
+        self.link().call(Request::Change(ino.0, changes), move |_, answer| {
+            expect_reply!(answer, reply, Reply::Attributes(changed) => {
+                reply.attr(&ttl_without_recall(changed.lease), &file_attr(&changed, owner))
+            })
+        });
     }
 
     fn readlink(&self, _: &Caller, ino: INodeNo, reply: ReplyData) {
@@ -217,7 +218,8 @@ impl Filesystem for Client {
     }
 
     fn link(&self, _: &Caller, ino: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        self.for_entry(Request::Link(ino.0, place(parent, name)), reply);
+        self.link().end_privacy();
+        self.for_entry(parent.0, Request::Link(ino.0, place(parent, name)), reply);
     }
 
     fn unlink(&self, _: &Caller, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -245,12 +247,29 @@ impl Filesystem for Client {
             libc::RENAME_EXCHANGE => Replace::Exchange,
             _ => return reply.error(Errno::EINVAL),
         };
-        self.for_nothing(Request::Rename(place(parent, name), place(new_parent, new_name), replace), reply);
+        let (from, to) = (place(parent, name), place(new_parent, new_name));
+        let mut link = self.link();
+        link.end_privacy();
+        link.call(Request::Rename(from.clone(), to.clone(), replace), move |link, answer| {
+            expect_reply!(answer, reply, _ => {
+                link.kernel_cache.note_rename(&from, &to);
+                if replace == Replace::Exchange {
+                    link.kernel_cache.note_rename(&to, &from);
+                }
+                reply.ok()
+            })
+        });
     }
 
     fn open(&self, _: &Caller, ino: INodeNo, OpenFlags(flags): OpenFlags, _: bool, reply: ReplyOpen) {
         let mut link = self.link();
         let handle = link.new_id();
+        if !writes(flags)
+            && let Some(attributes) = link.open_early(ino.0, handle)
+        {
+            // With a lease there is no writer, and nobody has the file to themselves.
+            return reply.opened(FileHandle(handle), open_flags(&mut link, handle, flags, &attributes, false, false));
+        }
         link.call(Request::Open { ino: ino.0, handle, flags }, move |link, answer| {
             expect_reply!(answer, reply, Reply::Opened { attributes, is_alone, has_writers } => {
                 reply.opened(FileHandle(handle), open_flags(link, handle, flags, &attributes, is_alone, has_writers))
@@ -272,10 +291,21 @@ impl Filesystem for Client {
     ) {
         let (mut link, owner) = (self.link(), self.owner);
         let handle = link.new_id();
-        link.call(Request::Create { place: place(parent, name), mode, handle, flags }, move |link, answer| {
+        let place = place(parent, name);
+        let name_ttl = ttl_without_recall(link.cache.lease(parent.0));
+        let created = move |reply: ReplyCreate, attributes: &Attributes, flags| {
+            let attributes_ttl = ttl_without_recall(attributes.lease);
+            let attributes = file_attr(attributes, owner);
+            reply.created_with_ttls(&attributes_ttl, &name_ttl, &attributes, GENERATION, FileHandle(handle), flags);
+        };
+        if writes(flags)
+            && let Some(attributes) = link.create_early(&place, mode, handle)
+        {
+            return created(reply, &attributes, FopenFlags::FOPEN_DIRECT_IO);
+        }
+        link.call(Request::Create { place, mode, handle, flags }, move |link, answer| {
             expect_reply!(answer, reply, Reply::Opened { attributes, is_alone, has_writers } => {
-                let flags = open_flags(link, handle, flags, &attributes, is_alone, has_writers);
-                reply.created(&attributes.lease, &file_attr(&attributes, owner), GENERATION, FileHandle(handle), flags)
+                created(reply, &attributes, open_flags(link, handle, flags, &attributes, is_alone, has_writers))
             })
         });
     }
@@ -298,6 +328,9 @@ impl Filesystem for Client {
             file.may_be_mapped = true;
             read_from_server(link, ino, read, true);
             return;
+        }
+        if version_if_small(link, ino).is_some() {
+            return read_small_file(link, ino, read, caller.pid());
         }
         let ahead = link.handles.get_mut(&handle).and_then(|opened| opened.ahead.as_mut());
         let Some((ahead, file)) = ahead.zip(link.files.get(&ino)) else {
@@ -373,7 +406,8 @@ impl Filesystem for Client {
         let conclude = move |link: &mut Link, answer: Result<Reply, Errno>| expect_reply!(answer.and(link.error_of(handle)), reply, () => reply.ok());
         let mut link = self.link();
         link.abandon_if_killed(handle, |_, process| (process == Some(owner)).then_some(caller.pid()));
-        let is_behind = link.handles.get(&handle).is_some_and(|opened| opened.unconfirmed > 0);
+        let is_behind =
+            link.handles.get(&handle).is_some_and(|opened| opened.unconfirmed > 0 && opened.private.is_none());
         if is_behind || link.files.get(&ino.0).is_some_and(|file| file.has_locked) {
             link.call_for(caller.pid(), Request::Close { handle, owner: owner.0 }, conclude);
         } else {
@@ -421,9 +455,7 @@ impl Filesystem for Client {
             None => {
                 let listing = Listing::default();
                 locked(&self.listings).insert(handle.0, listing.clone());
-                let mut link = self.link();
-                let call = list_rest(&mut link, ino.0, Name::new(), listing, offset, reply);
-                link.set_caller(call, caller.pid());
+                list(&mut self.link(), ino.0, listing, offset, caller.pid(), reply);
             }
         }
     }

@@ -4,17 +4,29 @@
 //! before the next is read, so nothing here is ever older than an answer that the kernel has.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard};
+use std::num::NonZeroUsize;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use fuser::{Errno, LockOwner, ReplyWrite};
+use lru::LruCache;
 use secmpi_proto::frame::encode;
+use tokio::sync::Notify;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::ahead::Ahead;
+use super::cache::Cache;
+use super::delegations::Delegations;
+use super::kernel_cache::KernelCache;
+use super::small_files::SmallFiles;
 use super::threads::Threads;
 use super::write_call::WriteCall;
 use crate::messages::{Answer, Attributes, Handle, Ino, Reply, Request, Time, ToServer};
+
+/// How often open files are announced, and the caches are swept.
+pub(super) const UPKEEP: Duration = Duration::from_millis(500);
+/// For so many files it is remembered which version the kernel has pages of. The others lose their pages when opened.
+const MAX_PAGE_VERSIONS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
 
 type Then = Box<dyn FnOnce(&mut Link, Result<Reply, Errno>) + Send>;
 
@@ -23,6 +35,8 @@ struct Call {
     sent: Instant,
     /// The thread that waits for it, if it may have to wait for the store.
     thread: Option<u32>,
+    /// The directories that the kernel may keep locked until it is answered.
+    directories: [Option<Ino>; 2],
     then: Then,
 }
 
@@ -55,13 +69,22 @@ pub(super) struct Pause {
 pub(super) struct Link {
     /// `None` once the server is gone.
     outbox: Option<UnboundedSender<(Vec<u8>, ())>>,
+    /// Frames that are yet to be sent, and for which nobody waits.
+    batch: Vec<u8>,
+    pub batch_begun: Arc<Notify>,
     last_id: u64,
     calls: HashMap<u64, Call>,
     pub threads: Threads,
     pub files: HashMap<Ino, File>,
     pub handles: HashMap<Handle, Opened>,
     /// The version of each file that the kernel may have pages of.
-    cached: HashMap<Ino, Time>,
+    page_versions: LruCache<Ino, Time>,
+    pub cache: Cache,
+    pub kernel_cache: KernelCache,
+    pub small_files: SmallFiles,
+    pub delegations: Delegations,
+    /// The open files of which the server has not heard. Most are closed again before it needs to.
+    pub unannounced: HashMap<Handle, Ino>,
     /// The kernel lets only one write to a file run at a time.
     pub write_calls: HashMap<Handle, WriteCall>,
     pub pause: Option<Pause>,
@@ -84,12 +107,19 @@ pub(super) struct File {
     pub may_be_mapped: bool,
 }
 
+/// A new file that no other node can reach without recalling its directory, so that `close` need not wait.
+pub(super) struct Private {
+    pub directory: Ino,
+    pub written: usize,
+}
+
 pub(super) struct Opened {
     pub ino: Ino,
     is_writable: bool,
     /// `None` where reads bypass the page cache.
     pub ahead: Option<Ahead>,
     pub unconfirmed: usize,
+    pub private: Option<Private>,
     /// Of a write that was answered early. It stays, since the file has a gap.
     pub error: Option<Errno>,
     /// The thread and process of a write that the server can still take back.
@@ -102,14 +132,23 @@ pub(super) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Link {
     pub fn new(outbox: UnboundedSender<(Vec<u8>, ())>, threads: Threads) -> Self {
+        let mut page_versions = LruCache::unbounded();
+        page_versions.resize(MAX_PAGE_VERSIONS);
         Self {
             outbox: Some(outbox),
+            batch: Vec::new(),
+            batch_begun: Arc::default(),
             last_id: 0,
             calls: HashMap::new(),
             threads,
             files: HashMap::new(),
             handles: HashMap::new(),
-            cached: HashMap::new(),
+            page_versions,
+            cache: Cache::default(),
+            kernel_cache: KernelCache::default(),
+            small_files: SmallFiles::new(),
+            delegations: Delegations::default(),
+            unannounced: HashMap::new(),
             write_calls: HashMap::new(),
             pause: None,
             bytes_behind: 0,
@@ -122,9 +161,22 @@ impl Link {
         self.last_id
     }
 
-    pub fn tell(&self, message: &ToServer) {
+    pub fn tell(&mut self, message: &ToServer) {
+        self.send_batch();
+        self.send(encode(message));
+    }
+
+    pub fn send_batch(&mut self) {
+        if !self.batch.is_empty() {
+            let batch = std::mem::take(&mut self.batch);
+            self.send(batch);
+        }
+    }
+
+    fn send(&self, frames: Vec<u8>) {
         if let Some(outbox) = &self.outbox {
-            let _ = outbox.send((encode(message), ()));
+            // This fails only if the stream has ended, and `close` then fails the calls.
+            let _ = outbox.send((frames, ()));
         }
     }
 
@@ -133,14 +185,53 @@ impl Link {
         request: Request,
         then: impl FnOnce(&mut Self, Result<Reply, Errno>) + Send + 'static,
     ) -> u64 {
+        if request.depends_on_open_files() {
+            self.announce_opens();
+        }
         let id = self.new_id();
-        if self.outbox.is_some() {
-            self.calls.insert(id, Call { sent: Instant::now(), thread: None, then: Box::new(then) });
+        if self.expect_answer(id, &request, Box::new(then)) {
             self.tell(&ToServer::Call(id, request));
-        } else {
-            then(self, Err(Errno::EIO));
         }
         id
+    }
+
+    /// A call for which no program waits. It keeps its place in the order, but may leave later, along with others.
+    pub fn call_soon(&mut self, request: Request, then: impl FnOnce(&mut Self, Result<Reply, Errno>) + Send + 'static) {
+        let id = self.new_id();
+        if !self.expect_answer(id, &request, Box::new(then)) {
+            return;
+        }
+        if self.batch.is_empty() {
+            self.batch_begun.notify_one();
+        }
+        self.batch.extend(encode(&ToServer::Call(id, request)));
+    }
+
+    /// Returns whether there is a server to answer. If not, the call has failed.
+    fn expect_answer(&mut self, id: u64, request: &Request, then: Then) -> bool {
+        if self.outbox.is_none() {
+            then(self, Err(Errno::EIO));
+            return false;
+        }
+        self.calls.insert(id, Call { sent: Instant::now(), thread: None, directories: request.directories(), then });
+        true
+    }
+
+    /// Whether a request waits for the server that may hold this directory's lock.
+    pub fn is_waiting_in(&self, directory: Ino) -> bool {
+        self.calls.values().any(|call| call.directories.contains(&Some(directory)))
+    }
+
+    /// Tells the server of the files that were opened without it, so that it keeps them and knows that they are shared.
+    pub fn announce_opens(&mut self) {
+        for (handle, ino) in std::mem::take(&mut self.unannounced) {
+            self.call_soon(Request::Announce { ino, handle }, move |_, answer| {
+                if let Err(error) = answer {
+                    // It was removed while this node was out of reach. Reading it will fail.
+                    tracing::warn!("the volume's server no longer has the open inode {ino}: {error:?}");
+                }
+            });
+        }
     }
 
     /// A call that may wait for the store, and that ends with `EINTR` if `thread` is killed meanwhile.
@@ -172,20 +263,28 @@ impl Link {
 
     pub fn answer(&mut self, id: u64, mut answer: Answer) {
         let Some(Call { sent, then, .. }) = self.calls.remove(&id) else { return };
-        match &mut answer {
-            Ok(Reply::Attributes(attributes) | Reply::Opened { attributes, .. }) => {
+        if let Ok(reply) = &mut answer {
+            reply.for_each_attributes(|attributes| {
                 attributes.lease = attributes.lease.saturating_sub(sent.elapsed());
-                self.files.entry(attributes.ino).and_modify(|file| file.learn(attributes));
-            }
-            Ok(Reply::Absent(lease)) => *lease = lease.saturating_sub(sent.elapsed()),
-            _ => {}
+                self.learn(attributes);
+            });
         }
         then(self, answer.map_err(Errno::from_i32));
+    }
+
+    fn learn(&mut self, attributes: &Attributes) {
+        self.files.entry(attributes.ino).and_modify(|file| file.learn(attributes));
+        if self.delegations.is_ahead_in(attributes.ino) {
+            self.cache.renew(attributes);
+        } else {
+            self.cache.learn(attributes);
+        }
     }
 
     /// Fails every call, now and later. A process that waits for one cannot even be killed.
     pub fn close(&mut self) {
         self.outbox = None;
+        self.cache = Cache::default();
         self.files.values_mut().for_each(|file| file.is_alone = false);
         std::mem::take(&mut self.calls).into_values().for_each(|call| (call.then)(self, Err(Errno::EIO)));
     }
@@ -204,17 +303,31 @@ impl Link {
         file.is_alone = is_alone;
         file.learn(attributes);
         let ahead = is_cached.then(Ahead::default);
-        let opened = Opened { ino: attributes.ino, is_writable, ahead, unconfirmed: 0, error: None, long_writer: None };
+        let opened = Opened {
+            ino: attributes.ino,
+            is_writable,
+            ahead,
+            unconfirmed: 0,
+            private: None,
+            error: None,
+            long_writer: None,
+        };
         self.handles.insert(handle, opened);
     }
 
-    /// Whether the kernel's pages of a file are of an older version. The caller has them dropped.
+    /// Whether the kernel's pages of a file may be of an older version. The caller has them dropped.
     pub fn has_old_pages(&mut self, attributes: &Attributes) -> bool {
-        self.cached.insert(attributes.ino, attributes.changed).is_some_and(|version| version != attributes.changed)
+        self.page_versions.put(attributes.ino, attributes.changed) != Some(attributes.changed)
+    }
+
+    /// Whether this version of a file has been open here, so that the kernel is likely to have its pages.
+    pub fn has_had_open(&self, ino: Ino, version: Time) -> bool {
+        self.page_versions.peek(&ino) == Some(&version)
     }
 
     pub fn release(&mut self, handle: Handle) {
         self.write_calls.remove(&handle);
+        let is_private = self.handles.get(&handle).is_some_and(|opened| opened.private.is_some());
         if let Some(opened) = self.handles.remove(&handle)
             && let Some(file) = self.files.get_mut(&opened.ino)
         {
@@ -224,7 +337,14 @@ impl Link {
                 self.files.remove(&opened.ino);
             }
         }
-        self.call(Request::Release(handle), |_, _| {});
+        if self.unannounced.remove(&handle).is_some() {
+            return;
+        }
+        if is_private {
+            self.call_soon(Request::Release(handle), |_, _| {});
+        } else {
+            self.call(Request::Release(handle), |_, _| {});
+        }
     }
 
     pub fn error_of(&self, handle: Handle) -> Result<(), Errno> {

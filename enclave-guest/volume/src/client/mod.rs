@@ -1,12 +1,20 @@
 //! A node's end of the volume: between its kernel's FUSE and the server.
 
 mod ahead;
+mod cache;
+mod delegations;
+mod early;
 mod fuse;
 mod inbox;
+mod invalidator;
+mod kernel_cache;
 mod link;
+mod lookups;
 mod page_cache;
 mod reading;
+mod recalls;
 mod replies;
+mod small_files;
 mod threads;
 mod write_call;
 mod writes;
@@ -22,6 +30,7 @@ use tokio::task::spawn_blocking;
 
 use self::fuse::Client;
 use self::inbox::Inbox;
+use self::invalidator::Invalidator;
 use self::link::{Link, locked};
 use self::page_cache::PageCache;
 use self::threads::Threads;
@@ -42,11 +51,16 @@ impl Mount {
     ) -> io::Result<(Self, impl Future<Output = ()>)> {
         let (outbox, queue) = unbounded_channel();
         let link = Arc::new(Mutex::new(Link::new(outbox, Threads::new(processes))));
-        let (page_cache, page_worker) = PageCache::new();
-        let inbox = Inbox::new(link.clone(), page_cache.clone());
+        let (pages, page_worker) = Invalidator::new();
+        let (attributes, attribute_worker) = Invalidator::new();
+        let (names, name_worker) = Invalidator::new();
+        let page_cache = PageCache(pages);
+        let inbox = Inbox::new(link.clone(), page_cache.clone(), attributes, names);
         let client = Client::new(link.clone(), uid, gid, page_cache);
         let session = spawn_blocking(|| Session::from_fd(client, device, SessionACL::All, Config::default())).await??;
-        page_worker.start(session.notifier())?;
+        page_worker.start("secmpi-pages", session.notifier())?;
+        attribute_worker.start("secmpi-attrs", session.notifier())?;
+        name_worker.start("secmpi-names", session.notifier())?;
         // It ends with the sandbox's mounts.
         std::thread::Builder::new().name("secmpi-volume".into()).spawn(|| session.run())?;
         let carry = async move {
@@ -55,6 +69,9 @@ impl Mount {
                 ending = inbox.listen(BufReader::with_capacity(64 << 10, input)) => ending,
                 ending = pump(queue, output) => ending,
                 () = inbox.confirm_pauses() => Ok(()),
+                () = inbox.answer_recalls() => Ok(()),
+                () = inbox.send_batches() => Ok(()),
+                () = inbox.keep_up() => Ok(()),
                 () = inbox.release_killed_threads() => Ok(()),
             };
             tracing::debug!("the stream to the volume's server has ended: {ending:?}");

@@ -2,10 +2,12 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use fuser::{FileAttr, FileType, INodeNo, Owner};
+use fuser::{FileAttr, FileType, Generation, INodeNo, Owner};
 
 use crate::messages::{Attributes, Kind};
 
+/// Inode numbers are never used twice.
+pub(super) const GENERATION: Generation = Generation(0);
 /// Programs take this for the best size of a read or write.
 pub(super) const BLOCK: u32 = 512 << 10;
 
@@ -34,7 +36,7 @@ pub(super) fn file_attr(attributes: &Attributes, Owner { uid, gid }: Owner) -> F
     FileAttr {
         ino: INodeNo(attributes.ino),
         size: attributes.size,
-        blocks: attributes.size.div_ceil(512),
+        blocks: attributes.allocated.div_ceil(512),
         atime: attributes.accessed.into(),
         mtime: attributes.modified.into(),
         ctime: attributes.changed.into(),
@@ -51,7 +53,19 @@ pub(super) fn file_attr(attributes: &Attributes, Owner { uid, gid }: Owner) -> F
 }
 
 /// To the kernel, an entry for inode 0 is a name that does not exist.
-pub(super) fn absent(lease: Duration) -> Attributes {
+pub(super) fn absent() -> Attributes {
     let (accessed, modified, changed) = Default::default();
-    Attributes { ino: 0, kind: Kind::File, mode: 0, links: 0, size: 0, accessed, modified, changed, lease }
+    let lease = Duration::ZERO;
+    Attributes {
+        ino: 0,
+        kind: Kind::File,
+        mode: 0,
+        links: 0,
+        size: 0,
+        allocated: 0,
+        accessed,
+        modified,
+        changed,
+        lease,
+    }
 }

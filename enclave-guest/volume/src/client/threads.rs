@@ -5,6 +5,7 @@ use std::io::Read;
 use std::num::NonZeroUsize;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
+use std::time::{Duration, Instant};
 
 use lru::LruCache;
 use rustix::fs::{Mode, OFlags, openat};
@@ -14,6 +15,9 @@ const PF_SIGNALED: u64 = 0x400;
 /// The places of its flags and its pending signals in `stat`, after its name.
 const FLAGS: usize = 6;
 const PENDING: usize = 28;
+/// A thread that has sent a request is about to sleep. It is given this long to get there.
+const MAX_TIME_TO_SLEEP: Duration = Duration::from_secs(1);
+const SLEEP_POLL: Duration = Duration::from_micros(100);
 const MAX_OPEN_FILES: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 
 pub(super) struct Threads {
@@ -43,6 +47,24 @@ impl Threads {
         let count = read_write_count(&io_file);
         self.io_files.put(id, io_file);
         count
+    }
+
+    /// The length of the `write` or `pwrite` in which a thread waits. `None` for another call, or if Linux does not say.
+    pub fn length_of_write(&self, id: u32) -> Option<u64> {
+        let began = Instant::now();
+        let call = loop {
+            let file = openat(&self.proc, format!("{id}/syscall"), OFlags::CLOEXEC, Mode::empty()).ok()?;
+            let call = std::io::read_to_string(File::from(file)).ok()?;
+            if !call.starts_with("running") || began.elapsed() > MAX_TIME_TO_SLEEP {
+                break call;
+            }
+            std::thread::sleep(SLEEP_POLL);
+        };
+        // The call's number is followed by its arguments: the descriptor, the buffer and the length.
+        let mut fields = call.split(' ');
+        let number: libc::c_long = fields.next()?.parse().ok()?;
+        let length = u64::from_str_radix(fields.nth(2)?.strip_prefix("0x")?, 16).ok()?;
+        [libc::SYS_write, libc::SYS_pwrite64].contains(&number).then_some(length)
     }
 
     /// The kernel does not say that it has given a write up, so this is the only sign.

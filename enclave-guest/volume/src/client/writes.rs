@@ -6,16 +6,18 @@ use fuser::{Errno, LockOwner};
 
 use super::link::{Link, Pause, Write, WriteReply};
 use super::write_call::{MIN_CUT_PIECE, Piece, WriteCall};
-use crate::messages::{Handle, PIECE, Request, ToServer};
+use crate::messages::{Handle, PIECE, Reply, Request, ToServer};
 
 /// The most bytes of writes that were answered early and that the server has not confirmed.
 const MAX_BEHIND: usize = 8 << 20;
 /// What a write costs beyond its bytes.
 const OVERHEAD: usize = 256;
+/// A new file is closed without waiting for the server only if no more than this was written to it.
+const MAX_PROMISED: usize = 64 << 10;
 
 impl Link {
     /// Takes a piece of a program's `write`, and holds it back if it begins a new call during a pause.
-    pub fn write(&mut self, write: Write) {
+    pub fn write(&mut self, mut write: Write) {
         let WriteReply { handle, thread, .. } = write.reply;
         let length = write.data.len();
         // A kill can cut a piece short, so that it looks like the last. And processes may share a handle.
@@ -36,6 +38,11 @@ impl Link {
             return pause.held.push(write);
         }
 
+        // Only the last piece of a synchronous write needs a commit, which then has all of the write.
+        if write.is_synchronous && length == PIECE {
+            let more_follows = self.threads.length_of_write(thread).is_some_and(|total| total % PIECE as u64 != 0);
+            write.is_synchronous = !more_follows;
+        }
         // A synchronous piece waits for a commit, so that commit cannot wait for the rest of its call.
         if !write.is_synchronous {
             self.write_calls.extend(WriteCall::after(earlier, piece).map(|call| (handle, call)));
@@ -54,14 +61,20 @@ impl Link {
         }
         let ino = opened.ino;
         let cost = data.len() + OVERHEAD;
-        let request = Request::Write { handle, offset: (!appends).then_some(offset), data: data.into() };
+        opened.private.take_if(|private| {
+            private.written += data.len();
+            private.written > MAX_PROMISED
+        });
+        let is_promised = opened.private.is_some();
+        let request = Request::Write { handle, offset: (!appends).then_some(offset), data: data.into(), is_promised };
 
         let is_alone = self.files.get(&ino).is_some_and(|file| file.is_alone);
         if is_synchronous || !is_alone {
             self.call_for(thread, request, move |link, answer| {
                 if is_synchronous && answer.is_ok() {
-                    link.call_for(thread, Request::Sync(ino), |link, answer| {
-                        link.answer_write(reply, answer.map(drop))
+                    link.call_for(thread, Request::Sync(ino), move |link, answer| {
+                        // An earlier piece of this write may have been answered early, and have failed.
+                        link.answer_write(reply, answer.and(link.error_of(handle)))
                     });
                 } else {
                     link.answer_write(reply, answer.map(drop));
@@ -74,14 +87,19 @@ impl Link {
         self.bytes_behind += cost;
         self.throttled.push(reply);
         self.answer_throttled();
-        self.call(request, move |link, answer| {
+        let confirm = move |link: &mut Self, answer: Result<Reply, Errno>| {
             if let Some(opened) = link.handles.get_mut(&handle) {
                 opened.unconfirmed -= 1;
                 opened.error = opened.error.or(answer.err());
             }
             link.bytes_behind -= cost;
             link.answer_throttled();
-        });
+        };
+        if is_promised {
+            self.call_soon(request, confirm);
+        } else {
+            self.call(request, confirm);
+        }
     }
 
     fn answer_throttled(&mut self) {

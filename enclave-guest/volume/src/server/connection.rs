@@ -7,18 +7,19 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
+use futures_util::future::join_all;
 use secmpi_proto::frame::receive;
 use tokio::io::{AsyncRead, AsyncWrite, BufReader};
 use tokio::sync::mpsc::unbounded_channel;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
-use tokio::time::{sleep_until, timeout_at};
+use tokio::time::timeout_at;
 
 use super::mappings::OpenRecalls;
 use super::saver::Saver;
 use super::stall::{Attempt, Stall};
 use super::state::State;
-use crate::messages::{Answer, Handle, Ino, Reply, Request, ToClient, ToServer, pump};
+use crate::messages::{Answer, Handle, Ino, MAX_SMALL_FILES, Reply, Request, SMALL_FILE, ToClient, ToServer, pump};
 
 /// The most bytes of reads that one node has waiting here.
 const MAX_READING: u32 = 8 << 20;
@@ -83,6 +84,10 @@ impl Connection {
                 ToServer::Cancel(id) => _ = self.cancelled.borrow_mut().insert(id),
                 ToServer::Shared(ino) => files.shared(self.node, ino),
                 ToServer::PagesDropped => files.mappings.note_answer(self.node),
+                ToServer::Recalled { id, ino, names_left } => {
+                    files.tree.grants.note_answer(self.node, ino, id, names_left);
+                }
+                ToServer::DirectoryReturned(directory) => files.tree.delegations.note_return(self.node, directory),
                 ToServer::Paused(number) => {
                     files.finish_writes(self.node);
                     node.confirmed_pause = number;
@@ -102,7 +107,16 @@ impl Connection {
     async fn begin_call(self: &Rc<Self>, id: u64, request: Request, waiting: &mut JoinSet<()>) {
         match request {
             Request::Abandon(handle) => self.abandon(id, handle).await,
-            Request::WriteBack { .. } => self.answer(id, self.complete(id, &request).await, None),
+            // Later requests rely on these, since the node has not waited for them.
+            Request::WriteBack { .. } | Request::CreateEarly { .. } | Request::Announce { .. } => {
+                self.answer(id, self.complete(id, &request).await, None)
+            }
+            Request::ReadSmallFiles(mut inos) => {
+                inos.truncate(MAX_SMALL_FILES);
+                let permit = self.reading.clone().acquire_many_owned(inos.len() as u32 * SMALL_FILE as u32).await.ok();
+                let this = self.clone();
+                waiting.spawn_local(async move { this.answer(id, Ok(this.read_small_files(&inos).await), permit) });
+            }
             Request::Write { handle, .. } => {
                 let answer = self.complete(id, &request).await;
                 let ino = self.state.files.borrow().ino(self.node, handle).ok().filter(|_| answer.is_ok());
@@ -139,6 +153,22 @@ impl Connection {
         self.state.send(self.node, &ToClient::Answer(id, answer), permit);
     }
 
+    /// No program has asked for most of these files, so one that cannot be read does not fail the job.
+    async fn read_small_files(&self, inos: &[Ino]) -> Reply {
+        let (reply, missing) = self.state.files.borrow_mut().read_small_files(inos);
+        if missing.is_empty() {
+            return reply;
+        }
+        let storage = &self.state.storage;
+        let _loading_turn = storage.loading.acquire().await;
+        for loaded in join_all(missing.into_iter().map(|chunk| storage.load(chunk))).await {
+            if let Err(error) = loaded {
+                tracing::debug!("a small file was not read ahead: {error:#}");
+            }
+        }
+        self.state.files.borrow_mut().read_small_files(inos).0
+    }
+
     fn open_recalls(&self, ino: Ino) -> Option<OpenRecalls> {
         self.state.files.borrow().mappings.open_recalls(ino)
     }
@@ -149,13 +179,12 @@ impl Connection {
 
     /// Returns once the file as it is now is in the store, and in other nodes' mappings.
     async fn sync(&self, id: u64, ino: Ino) -> Answer {
-        let Reply::Attributes(attributes) = self.complete(id, &Request::Sync(ino)).await? else {
-            return Err(libc::EIO);
-        };
+        self.complete(id, &Request::Sync(ino)).await?;
+        let last_change = self.state.files.borrow_mut().tree.last_change(ino).map_err(|_| libc::EIO)?;
         if let Some(recalls) = self.open_recalls(ino) {
             self.await_answers(recalls).await;
         }
-        self.saver.make_durable(attributes.changed).await?;
+        self.saver.make_durable(last_change).await?;
         self.complete(id, &Request::Sync(ino)).await
     }
 
@@ -223,8 +252,7 @@ impl Connection {
 
     async fn wait_out(&self, stall: Stall) {
         match stall {
-            Stall::Lease(end) => sleep_until(end).await,
-            Stall::Others(Some(end)) => _ = timeout_at(end, self.state.progress.notified()).await,
+            Stall::Lease(end) | Stall::Others(Some(end)) => _ = timeout_at(end, self.state.progress.notified()).await,
             Stall::Room => self.state.storage.memory.changed.notified().await,
             _ => self.state.progress.notified().await,
         }

@@ -19,6 +19,12 @@ pub(super) struct Content {
     pub size: u64,
     /// By their offsets. None is empty, overlaps another or ends beyond `size`.
     pub blocks: BTreeMap<u64, Rc<Block>>,
+    /// The sum of the blocks' lengths.
+    pub allocated: u64,
+}
+
+fn total_length(blocks: &BTreeMap<u64, Rc<Block>>) -> u64 {
+    blocks.values().map(|block| block.len()).sum()
 }
 
 impl Content {
@@ -27,6 +33,7 @@ impl Content {
         for chunk in chunks {
             if !chunk.is_hole() {
                 content.blocks.insert(content.size, Block::new(memory, Data::Stored(chunk)));
+                content.allocated += u64::from(chunk.length);
             }
             content.size += u64::from(chunk.length);
         }
@@ -42,7 +49,8 @@ impl Content {
     /// A copy that holds this range, and may lack the rest.
     pub fn part(&self, range: &Range<u64>) -> Self {
         let blocks = self.within(range.start, range.end).map(|(at, block)| (at, block.clone()));
-        Self { size: self.size, blocks: blocks.collect() }
+        let blocks: BTreeMap<_, _> = blocks.collect();
+        Self { size: self.size, allocated: total_length(&blocks), blocks }
     }
 
     pub fn read(&self, offset: u64, size: u32) -> Result<Vec<u8>, Chunk> {
@@ -81,10 +89,12 @@ impl Content {
         }
         for (at, range) in steps {
             let block = self.blocks.entry(at).or_insert_with(|| Block::new(memory, Data::Dirty(Bytes::default())));
+            let old_length = block.len();
             block.write(
                 (range.start - at) as usize,
                 &data[(range.start - offset) as usize..(range.end - offset) as usize],
             )?;
+            self.allocated += block.len() - old_length;
             self.size = self.size.max(range.end);
         }
         Ok(())
@@ -94,9 +104,11 @@ impl Content {
         if let Some((&at, block)) =
             self.blocks.range_mut(..size).next_back().filter(|(at, last)| *at + last.len() > size)
         {
+            let old_length = block.len();
             block.truncate((size - at) as usize)?;
+            self.allocated -= old_length - block.len();
         }
-        self.blocks.split_off(&size);
+        self.allocated -= total_length(&self.blocks.split_off(&size));
         self.size = size;
         Ok(())
     }
@@ -158,6 +170,7 @@ mod tests {
             for (content, plain) in [(&content, &plain), (&copy.0, &copy.1)] {
                 let from = below(plain.len() as u64 + 1);
                 assert!(content.read(from, u32::MAX).unwrap() == plain[from as usize..], "at step {step}");
+                assert_eq!(content.allocated, total_length(&content.blocks));
                 assert!(content.blocks.values().all(|block| (1..=CELL).contains(&block.len())));
             }
         }

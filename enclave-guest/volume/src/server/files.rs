@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use secmpi_store::Chunk;
 use tokio::time::Instant;
 
 use super::locks::Locks;
@@ -9,7 +10,7 @@ use super::mappings::{Mappings, MergeError};
 use super::stall::{Attempt, Stall, require};
 use super::tree::{Body, Tree};
 use super::unfinished::Unfinished;
-use crate::messages::{Changes, Handle, Ino, Kind, Lock, MAX_FILE, PIECE, Place, Reply, Request, writes};
+use crate::messages::{Changes, Handle, Ino, Kind, Lock, MAX_FILE, PIECE, Place, Reply, Request, SMALL_FILE, writes};
 
 /// Every process that uses an SQLite database in WAL mode holds a lock on this byte of its `-shm` file.
 const SQLITE_PRESENCE_BYTE: u64 = 128;
@@ -45,13 +46,19 @@ impl Files {
     }
 
     pub fn attempt(&mut self, node: usize, request: &Request) -> Attempt<Reply> {
+        self.tree.sweep();
+        for directory in request.directories().into_iter().flatten() {
+            self.tree.observe(node, directory)?;
+        }
+        let outcome = self.carry_out(node, request);
+        self.tree.report_changes(node);
+        outcome
+    }
+
+    fn carry_out(&mut self, node: usize, request: &Request) -> Attempt<Reply> {
         let tree = &mut self.tree;
-        tree.sweep();
         let described = match *request {
-            Request::Lookup(ref place) => match tree.find(place)? {
-                Some(ino) => ino,
-                None => return tree.lease(node, place.parent).map(Reply::Absent),
-            },
+            Request::Lookup { ref place, wants_neighbours } => return tree.look_up(node, place, wants_neighbours),
             Request::Attributes(ino) | Request::Sync(ino) => ino,
             Request::Change(ino, ref changes) => self.change(node, ino, changes).map(|()| ino)?,
             Request::Extend(ino, size) if size <= tree.content(ino)?.size => {
@@ -63,12 +70,18 @@ impl Files {
                 Body::Symlink(target) => return Ok(Reply::Data(target.clone().into())),
                 _ => return Err(Stall::Refused(libc::EINVAL)),
             },
-            Request::List(ino, ref after) => return tree.list(ino, after),
+            Request::List(ino, ref after) => return tree.list(node, ino, after),
             Request::Make { ref place, kind, mode, ref target } => tree.make(node, place, kind, mode, target)?,
             Request::Link(ino, ref place) => tree.link(node, ino, place).map(|()| ino)?,
             Request::Remove { ref place, is_directory } => return tree.remove(node, place, is_directory).map(done),
             Request::Rename(ref from, ref to, replace) => return tree.rename(node, from, to, replace).map(done),
             Request::Create { ref place, mode, handle, flags } => return self.create(node, place, mode, handle, flags),
+            Request::CreateEarly { ref place, ino, mode, handle, time } => {
+                tree.make_early(node, place, ino, mode, time)?;
+                return self.add_handle(node, ino, handle, true).map(done);
+            }
+            Request::Announce { ino, handle } => return self.announce(node, ino, handle).map(done),
+            Request::ReadSmallFiles(ref inos) => return Ok(self.read_small_files(inos).0),
             Request::Open { ino, handle, flags } => return self.open(node, ino, handle, flags),
             Request::Read { ino, offset, size, may_be_mapped } => {
                 let data = tree.content(ino)?.read(offset, size).map_err(|chunk| Stall::Chunk(ino, chunk))?;
@@ -77,7 +90,10 @@ impl Files {
                 }
                 return Ok(Reply::Data(data.into()));
             }
-            Request::Write { handle, offset, ref data } => return self.write(node, handle, offset, data).map(done),
+            Request::Write { handle, offset, ref data, is_promised } => {
+                self.require_room(is_promised)?;
+                return self.write(node, handle, offset, data).map(done);
+            }
             Request::WriteBack { ino, offset, ref pages } => {
                 return self.write_back(node, ino, offset, pages).map(done);
             }
@@ -106,8 +122,37 @@ impl Files {
         self.handles.get(&(node, handle)).map(|&(ino, _)| ino).ok_or(Stall::Refused(libc::EBADF))
     }
 
+    /// Whether the node may have told its programs of changes that the server lacks.
     pub fn has_writer_on(&self, node: usize) -> bool {
-        self.handles.iter().any(|(&(holder, _), &(_, writes))| holder == node && writes)
+        let has_open_file = self.handles.iter().any(|(&(holder, _), &(_, writes))| holder == node && writes);
+        has_open_file || self.tree.delegations.has_any(node)
+    }
+
+    /// Those of these files that are small and in memory, and the chunks that the other small ones need.
+    pub fn read_small_files(&mut self, inos: &[Ino]) -> (Reply, Vec<Chunk>) {
+        let mut files = Vec::new();
+        let mut missing = Vec::new();
+        for &ino in inos {
+            let Some(inode) = self.tree.peek(ino) else { continue };
+            let Body::File(content) = &inode.body else { continue };
+            if content.size > SMALL_FILE {
+                continue;
+            }
+            match content.read(0, SMALL_FILE as u32) {
+                Ok(data) => files.push((ino, inode.changed, data.into())),
+                Err(chunk) => missing.push(chunk),
+            }
+        }
+        (Reply::SmallFiles(files), missing)
+    }
+
+    /// A promised write is taken even without room, and the nodes are then kept from promising more.
+    fn require_room(&mut self, is_promised: bool) -> Attempt<()> {
+        if self.tree.memory.has_room() {
+            return Ok(());
+        }
+        self.tree.delegations.recall_all(&mut self.tree.unsent);
+        if is_promised { Ok(()) } else { Err(Stall::Room) }
     }
 
     fn locks(&mut self, node: usize, handle: Handle) -> Attempt<&mut Locks> {
@@ -143,7 +188,11 @@ impl Files {
                 }
                 ino
             }
-            _ => self.tree.make(node, place, Kind::File, mode, &[])?,
+            _ => {
+                let ino = self.tree.make(node, place, Kind::File, mode, &[])?;
+                self.tree.offer_delegation(node, place.parent);
+                ino
+            }
         };
         self.open(node, ino, handle, flags)
     }
@@ -164,6 +213,22 @@ impl Files {
         if writes {
             self.tree.claim(node, [ino])?;
         }
+        self.add_handle(node, ino, handle, writes)?;
+        let is_alone = self.open.get(&ino).is_some_and(|file| file.alone.is_some() && !file.is_recalled);
+        let has_writers = self.tree.get(ino)?.writers > 0;
+        Ok(Reply::Opened { attributes: self.tree.attributes(node, ino)?, is_alone, has_writers })
+    }
+
+    /// The file is open already, so nothing is waited for. While the node had its lease, nobody was writing.
+    fn announce(&mut self, node: usize, ino: Ino, handle: Handle) -> Attempt<()> {
+        self.add_handle(node, ino, handle, false)?;
+        match self.await_sharing(node, ino) {
+            Err(Stall::Others(_)) => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    fn add_handle(&mut self, node: usize, ino: Ino, handle: Handle, writes: bool) -> Attempt<()> {
         let (inode, file) = (self.tree.get(ino)?, self.open.entry(ino).or_default());
         inode.openers += 1;
         inode.writers += u32::from(writes);
@@ -172,8 +237,7 @@ impl Files {
             file.alone = Some(node);
         }
         self.handles.insert((node, handle), (ino, writes));
-        let (is_alone, has_writers) = (file.alone.is_some() && !file.is_recalled, inode.writers > 0);
-        Ok(Reply::Opened { attributes: self.tree.attributes(node, ino)?, is_alone, has_writers })
+        Ok(())
     }
 
     pub fn shared(&mut self, node: usize, ino: Ino) {
@@ -187,9 +251,6 @@ impl Files {
 
     fn write(&mut self, node: usize, handle: Handle, offset: Option<u64>, data: &[u8]) -> Attempt<()> {
         let (ino, memory) = (self.ino(node, handle)?, self.tree.memory.clone());
-        if !memory.has_room() {
-            return Err(Stall::Room);
-        }
         self.tree.claim(node, [ino])?;
         let content = self.tree.content(ino)?;
         let offset = offset.unwrap_or(content.size);
@@ -296,8 +357,9 @@ impl Files {
         self.unfinished.handles_of(node).into_iter().for_each(|handle| self.unfinished.finish((node, handle)));
     }
 
-    /// Gives up all that a node held.
+    /// Gives up all that a node held, but for its leases: it may not know that it is lost, so they must run out.
     pub fn forget(&mut self, node: usize) {
+        self.tree.delegations.forget_node(node);
         self.mappings.forget_node(node);
         for (_, handle) in Vec::from_iter(self.handles.keys().copied().filter(|(by, _)| *by == node)) {
             let _ = self.release(node, handle);
@@ -330,6 +392,7 @@ mod tests {
             handle,
             offset: Some(offset as u64),
             data: ByteBuf::from(vec![byte; length]),
+            is_promised: false,
         });
         for request in opens.chain(writes).chain(killed.iter().copied().map(Request::Abandon)) {
             assert!(files.attempt(0, &request).is_ok());
@@ -388,7 +451,8 @@ mod tests {
     #[test]
     fn a_page_that_is_written_back_undoes_no_write_of_its_own_node() {
         let (mut files, ino) = mapped_on_two_nodes();
-        assert!(files.attempt(0, &Request::Write { handle: 1, offset: Some(0), data: ByteBuf::from([1]) }).is_ok());
+        let write = Request::Write { handle: 1, offset: Some(0), data: ByteBuf::from([1]), is_promised: false };
+        assert!(files.attempt(0, &write).is_ok());
         assert!(write_back(&mut files, 0, ino, [0, 2, 0, 0]).is_ok());
         assert_eq!(files.tree.content(ino).ok().unwrap().read(0, 9).unwrap(), [1, 2, 0, 0]);
     }

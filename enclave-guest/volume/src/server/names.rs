@@ -1,24 +1,24 @@
 //! Requests about names and attributes. The asking kernel has made the same checks, but on what it knew.
 
-use std::ops::Bound;
-
 use secmpi_store::HardLink;
 
 use super::content::Content;
 use super::stall::{Attempt, Stall, require};
 use super::tree::{Body, Directory, Inode, Tree};
-use crate::messages::{Changes, Ino, Kind, MAX_FILE, Name, Place, Replace, Reply, When};
-
-/// The most entries in one reply.
-const PAGE: usize = 4096;
+use crate::messages::{Changes, Ino, Kind, MAX_FILE, Place, Replace, Time, ToClient, When};
 
 impl Tree {
-    pub fn list(&mut self, ino: Ino, after: &Name) -> Attempt<Reply> {
-        let rest = self.entries(ino)?.range::<Name, _>((Bound::Excluded(after), Bound::Unbounded));
-        let page: Vec<_> = rest.take(PAGE).map(|(name, &ino)| (name.clone(), ino)).collect();
-        let entries = page.into_iter().map(|(name, ino)| Ok((name, ino, self.get(ino)?.kind())));
-        let entries: Vec<_> = entries.collect::<Attempt<_>>()?;
-        Ok(Reply::Entries { parent: self.ancestors(ino).nth(1).unwrap_or(ino), is_last: entries.len() < PAGE, entries })
+    /// Tells a node what it has made of a name, if it caches that directory.
+    fn report_name(&mut self, node: usize, place: &Place) -> Attempt<()> {
+        if !self.grants.has_lease(node, place.parent) {
+            return Ok(());
+        }
+        let target = match self.entries(place.parent)?.get(&place.name).copied() {
+            Some(ino) => Some((ino, self.get(ino)?.kind())),
+            None => None,
+        };
+        self.unsent.push((node, ToClient::NameChanged(place.clone(), target)));
+        Ok(())
     }
 
     pub fn change(&mut self, node: usize, ino: Ino, changes: &Changes) -> Attempt<()> {
@@ -39,7 +39,7 @@ impl Tree {
 
     pub fn make(&mut self, node: usize, place: &Place, kind: Kind, mode: u32, target: &[u8]) -> Attempt<Ino> {
         require(self.find(place)?.is_none(), libc::EEXIST)?;
-        self.claim(node, [place.parent])?;
+        self.claim_names(node, &[place], [])?;
         let body = match kind {
             Kind::File => Body::File(Content::default()),
             Kind::Directory => Body::Directory(Directory::default()),
@@ -49,17 +49,33 @@ impl Tree {
         };
         let now = self.now();
         let ino = self.add(Inode::new(body, mode & 0o7777, now));
-        self.claim(node, [ino])?;
-        self.attach(place, ino).map(|()| ino)
+        self.attach(place, ino)?;
+        self.report_name(node, place)?;
+        Ok(ino)
+    }
+
+    /// Adds a file that a node has made in a delegated directory. Its programs have seen the directory with `time`.
+    pub fn make_early(&mut self, node: usize, place: &Place, ino: Ino, mode: u32, time: Time) -> Attempt<()> {
+        require(self.find(place)?.is_none(), libc::EEXIST)?;
+        self.delegations.use_number(node, place.parent, ino)?;
+        let now = self.now();
+        self.insert(ino, Inode::new(Body::File(Content::default()), mode & 0o7777, now));
+        self.attach(place, ino)?;
+        self.directory(place.parent)?.changed_early = now;
+        let directory = self.get(place.parent)?;
+        directory.modified = time;
+        directory.changed = time;
+        Ok(())
     }
 
     pub fn link(&mut self, node: usize, ino: Ino, place: &Place) -> Attempt<()> {
         require(self.find(place)?.is_none(), libc::EEXIST)?;
         require(self.get(ino)?.kind() != Kind::Directory, libc::EPERM)?;
         require(!self.get(ino)?.parents.is_empty(), libc::ENOENT)?;
-        self.claim(node, [place.parent, ino])?;
+        self.claim_names(node, &[place], [ino])?;
         self.get(ino)?.hard_link.get_or_insert_with(|| HardLink { id: HardLink::new_id(), count: 0 });
-        self.attach(place, ino)
+        self.attach(place, ino)?;
+        self.report_name(node, place)
     }
 
     fn check_removable(&mut self, ino: Ino, as_directory: bool) -> Attempt<()> {
@@ -72,8 +88,9 @@ impl Tree {
     pub fn remove(&mut self, node: usize, place: &Place, is_directory: bool) -> Attempt<()> {
         let ino = self.find(place)?.ok_or(Stall::Refused(libc::ENOENT))?;
         self.check_removable(ino, is_directory)?;
-        self.claim(node, [place.parent, ino])?;
-        self.detach(place, ino)
+        self.claim_names(node, &[place], [ino])?;
+        self.detach(place, ino)?;
+        self.report_name(node, place)
     }
 
     pub fn rename(&mut self, node: usize, from: &Place, to: &Place, replace: Replace) -> Attempt<()> {
@@ -94,14 +111,18 @@ impl Tree {
             }
             None => {}
         }
-        self.claim(node, [from.parent, to.parent, ino].into_iter().chain(other))?;
+        self.claim_names(node, &[from, to], [ino].into_iter().chain(other))?;
         self.detach(from, ino)?;
         if let Some(other) = other {
             self.detach(to, other)?;
             if replace == Replace::Exchange {
                 self.attach(from, other)?;
+                self.grants.note_moved_name(node, from.parent, &from.name);
             }
         }
-        self.attach(to, ino)
+        self.attach(to, ino)?;
+        self.grants.note_moved_name(node, to.parent, &to.name);
+        self.report_name(node, from)?;
+        self.report_name(node, to)
     }
 }

@@ -101,8 +101,8 @@ impl State {
         pause
     }
 
-    /// A node that the present pause waits for. One with no file open for writing cannot be amid a write, and will
-    /// hear of the pause before it can open one.
+    /// A node that the present pause waits for. One with no delegation and no file open for writing cannot be amid a
+    /// write, and will hear of the pause before it gets either.
     pub fn node_still_writing(&self) -> Option<usize> {
         let number = self.pause.get()?;
         let files = self.files.borrow();
@@ -119,6 +119,9 @@ impl State {
     /// Sends and wakes what the last change of `files` has made due.
     pub fn follow_up(&self) {
         let mut files = self.files.borrow_mut();
+        for (node, message) in files.tree.unsent.drain(..) {
+            self.send(node, &message, None);
+        }
         for (node, ino) in files.recalls.drain(..) {
             self.send(node, &ToClient::Share(ino), None);
         }

@@ -13,15 +13,16 @@ use tokio::time::Instant;
 
 use super::blocks::Memory;
 use super::content::Content;
+use super::delegations::Delegations;
 use super::evictions::{Evictions, Listed};
-use super::lease::Lease;
+use super::grants::Grants;
 use super::stall::{Attempt, Stall, require};
-use crate::messages::{Attributes, Ino, Kind, MAX_NAME, Name, Place, ROOT, Time};
+use crate::messages::{Attributes, Ino, Kind, MAX_NAME, Name, Place, ROOT, Time, ToClient};
 
 /// A node that has just looked a file up can still open it for this long after its name was removed or replaced.
 const LINGER: Duration = Duration::from_secs(5);
-/// The lease where no other node can change anything.
-const FOR_EVER: Duration = Duration::from_secs(1 << 30);
+/// How many files a node may make under one delegation.
+const DELEGATED_NUMBERS: Ino = 1024;
 /// Beyond this many inodes, unchanged directories are dropped from memory, to be read again when they are wanted.
 const MAX_INODES: usize = 100_000;
 /// A directory stays at least this long, so that a request that needs several finds them all.
@@ -41,7 +42,6 @@ pub(super) struct Inode {
     pub hard_link: Option<HardLink>,
     pub openers: u32,
     pub writers: u32,
-    lease: Lease,
 }
 
 pub(super) enum Body {
@@ -60,6 +60,8 @@ pub(super) struct Directory {
     /// Unless something below it has changed since.
     pub saved: Option<store::Tree>,
     pub changes: u64,
+    /// When the server last learnt of a file that was made early in it. Its own times are then those of the node.
+    pub changed_early: Time,
 }
 
 pub(super) struct Tree {
@@ -73,24 +75,18 @@ pub(super) struct Tree {
     evictions: Evictions,
     pub memory: Rc<Memory>,
     pub is_writable: bool,
-    has_several_nodes: bool,
+    pub grants: Grants,
+    pub delegations: Delegations,
+    /// What each node is to be told before it gets another answer.
+    pub unsent: Vec<(usize, ToClient)>,
+    /// What the present request may change, and its node has a lease on.
+    claimed: Vec<Ino>,
 }
 
 impl Inode {
     pub fn new(body: Body, mode: u32, time: Time) -> Self {
-        let (accessed, modified, changed, lease) = (time, time, time, Lease::default());
-        Self {
-            body,
-            mode,
-            accessed,
-            modified,
-            changed,
-            parents: Vec::new(),
-            hard_link: None,
-            openers: 0,
-            writers: 0,
-            lease,
-        }
+        let (accessed, modified, changed) = (time, time, time);
+        Self { body, mode, accessed, modified, changed, parents: Vec::new(), hard_link: None, openers: 0, writers: 0 }
     }
 
     pub fn kind(&self) -> Kind {
@@ -103,10 +99,10 @@ impl Inode {
         }
     }
 
-    /// Whether anything would be lost with it: an open file, a lease, or a directory's entries.
+    /// Whether anything would be lost with it: an open file, or a directory's entries.
     fn is_in_use(&self) -> bool {
         let has_entries = matches!(&self.body, Body::Directory(directory) if !directory.entries.is_empty());
-        self.openers > 0 || self.lease.is_held() || has_entries
+        self.openers > 0 || has_entries
     }
 
     pub fn links(&self) -> u32 {
@@ -126,7 +122,10 @@ impl Tree {
             evictions: Evictions::default(),
             memory,
             is_writable,
-            has_several_nodes,
+            grants: Grants::new(is_writable && has_several_nodes),
+            delegations: Delegations::default(),
+            unsent: Vec::new(),
+            claimed: Vec::new(),
         };
         let (body, now) = (tree.body_of(store::Kind::Directory(root)), tree.now());
         tree.add(Inode::new(body, 0o755, now));
@@ -145,7 +144,7 @@ impl Tree {
         self.last_ino
     }
 
-    fn insert(&mut self, ino: Ino, inode: Inode) {
+    pub fn insert(&mut self, ino: Ino, inode: Inode) {
         if let Body::Directory(Directory { saved: Some(store::Tree { has_hard_links: true, .. }), .. }) = inode.body {
             self.unlisted_with_hard_links.insert(ino);
         }
@@ -271,33 +270,55 @@ impl Tree {
         directory.changes == 0 && directory.saved.is_some_and(|saved| !saved.has_hard_links)
     }
 
-    pub fn lease(&mut self, node: usize, ino: Ino) -> Attempt<Duration> {
-        if !self.is_writable || !self.has_several_nodes {
-            return Ok(FOR_EVER);
-        }
-        let inode = self.get(ino)?;
-        let is_directory = inode.kind() == Kind::Directory;
-        Ok(if inode.writers > 0 { Duration::ZERO } else { inode.lease.grant(node, is_directory) })
+    /// Passes once `node` may look at this inode.
+    pub fn observe(&mut self, node: usize, ino: Ino) -> Attempt<()> {
+        self.delegations.recall_from_others(node, ino, &mut self.unsent)
     }
 
+    /// With a lease for `node`, if it can have one.
     pub fn attributes(&mut self, node: usize, ino: Ino) -> Attempt<Attributes> {
-        let (lease, inode) = (self.lease(node, ino)?, self.get(ino)?);
-        let size = match &inode.body {
-            Body::File(content) => content.size,
-            Body::Symlink(target) => target.len() as u64,
-            _ => 0,
+        self.observe(node, ino)?;
+        let mut attributes = self.describe(ino)?;
+        // A file that is open for writing may change with no further notice.
+        if self.get(ino)?.writers == 0 {
+            attributes.lease = self.grants.grant(node, ino, attributes.kind == Kind::Directory);
+        }
+        Ok(attributes)
+    }
+
+    fn describe(&mut self, ino: Ino) -> Attempt<Attributes> {
+        let inode = self.get(ino)?;
+        let (size, allocated) = match &inode.body {
+            Body::File(content) => (content.size, content.allocated),
+            Body::Symlink(target) => (target.len() as u64, 0),
+            _ => (0, 0),
         };
-        let (links, Inode { mode, accessed, modified, changed, .. }) =
-            (inode.links().max((ino == ROOT).into()), &*inode);
-        let (mode, accessed, modified, changed) = (*mode, *accessed, *modified, *changed);
-        Ok(Attributes { ino, kind: inode.kind(), mode, links, size, accessed, modified, changed, lease })
+        Ok(Attributes {
+            ino,
+            kind: inode.kind(),
+            mode: inode.mode,
+            links: inode.links().max((ino == ROOT).into()),
+            size,
+            allocated,
+            accessed: inode.accessed,
+            modified: inode.modified,
+            changed: inode.changed,
+            lease: Duration::ZERO,
+        })
     }
 
     /// Passes once `node` may change all of these.
     pub fn claim(&mut self, node: usize, inos: impl IntoIterator<Item = Ino>) -> Attempt<()> {
+        self.claim_names(node, &[], inos)
+    }
+
+    /// Passes once `node` may change all of these names, their directories, and these other inodes.
+    pub fn claim_names(&mut self, node: usize, places: &[&Place], inos: impl IntoIterator<Item = Ino>) -> Attempt<()> {
         require(self.is_writable, libc::EROFS)?;
+        let inos: Vec<_> = places.iter().map(|place| place.parent).chain(inos).collect();
         let mut end = None;
-        for ino in inos {
+        for &ino in &inos {
+            self.observe(node, ino)?;
             // Each name of a file carries all of it in the store, so all of them must be known.
             let unlisted = self.unlisted_with_hard_links.first().copied();
             let inode = self.get(ino)?;
@@ -307,9 +328,53 @@ impl Tree {
                 }
                 link.count = 0;
             }
-            end = end.max(inode.lease.withdraw(node));
+            let places_here = places.iter().filter(|place| place.parent == ino);
+            let names: Vec<_> = places_here.map(|place| place.name.clone()).collect();
+            end = end.max(self.grants.recall_from_others(node, ino, &names, &mut self.unsent));
         }
-        end.map_or(Ok(()), |end| Err(Stall::Lease(end)))
+        if let Some(end) = end {
+            return Err(Stall::Lease(end));
+        }
+
+        for ino in inos {
+            // The node dropped a file from its cache when that was opened for writing.
+            let may_be_cached = self.get(ino)?.writers == 0 && self.grants.has_lease(node, ino);
+            if may_be_cached && !self.claimed.contains(&ino) {
+                self.claimed.push(ino);
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends a request. A node keeps its leases when it makes a change itself, so it is told what has become of them.
+    pub fn report_changes(&mut self, node: usize) {
+        for ino in std::mem::take(&mut self.claimed) {
+            if let Ok(attributes) = self.describe(ino) {
+                self.unsent.push((node, ToClient::Changed(attributes)));
+            }
+        }
+    }
+
+    /// Lets a node make files in this directory by itself, if no other node is using it.
+    pub fn offer_delegation(&mut self, node: usize, directory: Ino) {
+        let is_free = self.delegations.holder(directory).is_none() && self.grants.is_sole_holder(node, directory);
+        if !is_free || !self.memory.has_room() {
+            return;
+        }
+        let numbers = self.last_ino + 1..self.last_ino + 1 + DELEGATED_NUMBERS;
+        self.last_ino += DELEGATED_NUMBERS;
+        self.delegations.add(node, directory, numbers.clone());
+        let now = self.now();
+        self.unsent.push((node, ToClient::Delegate { directory, numbers, now }));
+    }
+
+    /// When it last changed by the server's own clock.
+    pub fn last_change(&mut self, ino: Ino) -> Attempt<Time> {
+        let inode = self.get(ino)?;
+        Ok(match &inode.body {
+            Body::Directory(directory) => inode.changed.max(directory.changed_early),
+            _ => inode.changed,
+        })
     }
 
     /// Notes a change of its attributes, or if `is_modified` of its contents too.
@@ -355,6 +420,7 @@ impl Tree {
     }
 
     pub fn sweep(&mut self) {
+        self.grants.sweep();
         while let Some((_, ino)) = self.orphans.pop_front_if(|(until, _)| *until < Instant::now()) {
             if self.is_orphan(ino) {
                 self.inodes.remove(&ino);
