@@ -1,6 +1,8 @@
 //! A volume as the second node sees it, beside sshfs through each VPN.
 
+mod foam;
 mod memory;
+mod repeats;
 pub(crate) mod worker;
 
 use std::time::Instant;
@@ -20,6 +22,7 @@ pub(crate) const READ: &str = "sequential read";
 pub(crate) const MEMORY: [&str; 2] = ["first node's memory", "second node's memory"];
 pub(crate) const FILES: [&str; 2] = ["few files", "many files"];
 
+const MIB: f64 = (1 << 20) as f64;
 const SFTP_SERVERS: [&str; 2] = ["/usr/lib/openssh/sftp-server", "/usr/libexec/openssh/sftp-server"];
 
 pub(super) struct Volume {
@@ -59,6 +62,10 @@ impl Volume {
     fn scaled(&self, full: u64) -> u64 {
         (full as f64 * self.scale).ceil() as u64
     }
+
+    fn worker(&self, action: &str) -> Vec<String> {
+        vec![self.program.clone(), format!("--worker={action}")]
+    }
 }
 
 impl Workload for Volume {
@@ -81,22 +88,39 @@ impl Workload for Volume {
                     Ok(sample(name, format!("({count})"), "files/s", count as f64 / seconds))
                 };
                 let few = self.scaled(10_000);
-                FILES.into_iter().zip([few, 10 * few]).map(rate).collect::<Result<_>>()?
+                let mut samples: Vec<_> = FILES.into_iter().zip([few, 10 * few]).map(rate).collect::<Result<_>>()?;
+                samples.extend(turn()?.repeats()?);
+                if foam::is_installed() {
+                    samples.push(turn()?.reconstruction()?);
+                }
+                samples
             }
             WorkloadKind::VolumeMemory => {
-                let (turn, mib) = (turn()?, self.scaled(8192));
-                let peaks = memory::peaks(&testbed.nodes.addresses, || turn.write_and_read(1, mib << 20).map(drop))?;
+                let mib = self.scaled(8192);
+                let peaks = turn()?.peaks(|turn| turn.write_and_read(1, mib << 20).map(drop))?;
                 let peak = |(name, bytes)| sample(name, format!("for {mib} MiB"), "MB", bytes as f64 / 1e6);
-                MEMORY.into_iter().zip(peaks).map(peak).collect()
+                let mut samples: Vec<_> = MEMORY.into_iter().zip(peaks).map(peak).collect();
+                samples.extend(turn()?.walk()?);
+                samples.extend(turn()?.sparse_files()?);
+                samples
             }
             _ => {
                 let mib = self.scaled(1024);
                 let rate =
                     |(name, seconds)| sample(name, format!("{mib} MiB"), "MB/s", (mib << 20) as f64 / 1e6 / seconds);
-                [WRITE, READ].into_iter().zip(turn()?.write_and_read(1, mib << 20)?).map(rate).collect()
+                let seconds = turn()?.write_and_read(1, mib << 20)?;
+                let mut samples: Vec<_> = [WRITE, READ].into_iter().zip(seconds).map(rate).collect();
+                if link.is_secmpi() {
+                    samples.push(turn()?.scattered_updates()?);
+                }
+                samples
             }
         })
     }
+}
+
+fn number(printed: &str) -> Result<f64> {
+    printed.trim().parse().with_context(|| format!("the worker printed {printed:?}"))
 }
 
 impl<'a> Turn<'a> {
@@ -123,16 +147,85 @@ impl<'a> Turn<'a> {
     }
 
     fn seconds(&self, action: &str, files: u64, size: u64) -> Result<f64> {
-        let (nodes, program) = (&self.testbed.nodes, self.volume.program.clone());
-        let worker = [program, format!("--worker={action},{files},{size}")];
+        let nodes = &self.testbed.nodes;
+        let worker = self.volume.worker(&format!("{action},{files},{size}"));
         let device = &self.link.devices(nodes)[0];
         let (before, start) = (nodes.traffic(device)?, Instant::now());
         let printed = if self.link.is_secmpi() { self.in_job(&worker) } else { self.in_sshfs(&worker) }?;
         let (whole, counted) = (start.elapsed().as_secs_f64(), nodes.traffic(device)?.saturating_sub(before));
         ensure!(counted >= files * size, "the files have {} bytes, and the link carried {counted}", files * size);
-        let seconds: f64 = printed.trim().parse().with_context(|| format!("the worker printed {printed:?}"))?;
+        let seconds = number(&printed)?;
         // A volume's time includes the snapshot at the job's end, which replaces the commit that fsync made.
         Ok(if self.link.is_secmpi() && action == "write" { seconds.max(whole - self.idle_seconds) } else { seconds })
+    }
+
+    fn repeats(&self) -> Result<Vec<Sample>> {
+        // At full scale, each measure lasts longer than a lease, so that renewing it counts too.
+        let printed = self.work(&format!("repeat,{}", 6.0 * self.volume.scale))?;
+        let sample =
+            |(name, line)| Ok(Sample::new(Group::Volumes, format!("repeated {name} / tmpfs"), "x", number(line)?));
+        repeats::MEASURES.into_iter().zip(printed.lines()).map(sample).collect()
+    }
+
+    /// The case comes from the store, so nothing of it is cached.
+    fn reconstruction(&self) -> Result<Sample> {
+        let steps = self.volume.scaled(50);
+        let reconstruct = |case: &str| {
+            let setting = ["env", foam::SETTING].map(String::from);
+            [&setting[..], &self.volume.worker(&format!("time,{case},reconstructPar"))].concat()
+        };
+        self.as_owner(foam::prepare(steps))?;
+        self.as_owner([&self.volume.secmpi, "volume", "put", "store", "case"].map(String::from).into())?;
+        self.as_owner(reconstruct("warm"))?;
+        let on_disk = number(&self.as_owner(reconstruct("local"))?)?;
+        let in_volume = number(&self.in_job(&reconstruct("case"))?)?;
+        let is_same = self.in_job(&foam::checksum("case"))? == self.as_owner(foam::checksum("local"))?;
+        ensure!(is_same, "reconstructPar wrote other fields in the volume than on the disk");
+        Ok(Sample::new(Group::Volumes, format!("reconstructPar of {steps} steps / disk"), "x", in_volume / on_disk))
+    }
+
+    fn walk(&self) -> Result<[Sample; 2]> {
+        let files = self.volume.scaled(1_000_000);
+        self.work(&format!("plant,{files}"))?;
+        let [first, second] = self.peaks(|turn| turn.work(&format!("walk,{files}")).map(drop))?;
+        Ok([("first", first), ("second", second)].map(|(node, bytes)| {
+            Sample::new(Group::Volumes, format!("memory to walk {files} files, {node} node"), "MiB", bytes as f64 / MIB)
+        }))
+    }
+
+    fn sparse_files(&self) -> Result<[Sample; 2]> {
+        let before = self.store_size()?;
+        let [first, _] = self.peaks(|turn| turn.work(&format!("sparse,32,{}", 1u64 << 40)).map(drop))?;
+        Ok([
+            Sample::new(Group::Volumes, "memory for 32 sparse TiB, first node", "MiB", first as f64 / MIB),
+            Sample::new(Group::Volumes, "store growth for 32 sparse TiB", "MiB", (self.store_size()? - before) / MIB),
+        ])
+    }
+
+    /// The job takes one snapshot.
+    fn scattered_updates(&self) -> Result<Sample> {
+        let (mib, updates) = (self.volume.scaled(400), self.volume.scaled(4000));
+        self.work(&format!("write,1,{}", mib << 20))?;
+        let before = self.store_size()?;
+        self.work(&format!("update,{updates}"))?;
+        let measure = format!("store growth for {updates} updates to {mib} MiB");
+        Ok(Sample::new(Group::Volumes, measure, "MiB", (self.store_size()? - before) / MIB))
+    }
+
+    /// In bytes.
+    fn store_size(&self) -> Result<f64> {
+        let printed = self.as_owner(["du", "-sb", "store"].map(String::from).into())?;
+        number(printed.split_whitespace().next().unwrap_or_default())
+    }
+
+    /// Each node's peak memory during `work`, in bytes.
+    fn peaks(&self, work: impl FnOnce(&Self) -> Result<()>) -> Result<[u64; 2]> {
+        memory::peaks(&self.testbed.nodes.addresses, || work(self))
+    }
+
+    /// Runs the worker on the second node, in a job of its own.
+    fn work(&self, action: &str) -> Result<String> {
+        self.in_job(&self.volume.worker(action))
     }
 
     fn as_owner(&self, words: Vec<String>) -> Result<String> {
