@@ -1,12 +1,12 @@
 """Compares a volume on two nodes with a local file system.
 
-    compare.py record SEED STEPS [NODE]  invents steps, does them in ./tree, and writes them with their results to ./steps
+    compare.py record SEED STEPS [NODE]  invents steps, does them in ./tree, and writes them and the results to ./steps
     compare.py play                      on two ranks: does ./steps in ./tree, and demands the same results
     compare.py judge FIRST TREE...       demands that each TREE is as after some step, from FIRST on and in order
 
 Each step that changes something is one system call. The other node looks at what it touches both before and after, so
-anything that this node cached and failed to drop shows as a different result. With NODE, the steps end with a stretch in
-which nothing is synced, and in which that node is to be killed.
+anything that this node cached and failed to drop shows as a different result. With NODE, the steps end with a stretch
+in which nothing is synced, and in which that node is to be killed.
 """
 
 import errno
