@@ -38,7 +38,7 @@ pub use crate::entry::{Chunk, Entry, HardLink, Kind, Tree};
 pub use crate::id::Id;
 pub use crate::key::Key;
 pub use crate::objects::relay::{Access, Relay};
-pub use crate::objects::{Address, Location, Objects, is_full};
+pub use crate::objects::{Address, Location, Objects, is_full, ssh};
 pub use crate::prune::Prune;
 pub use crate::repository::Repository;
 pub use crate::serving::serve;

@@ -13,14 +13,17 @@ use super::backend::Class;
 use super::credentials::{self, Credentials};
 use super::directory::Directory;
 use super::s3::{Patience, Place, S3, Signer};
+use super::ssh::{self, Ssh, SshPlace};
 use crate::id::Id;
 
-/// A directory or `s3://BUCKET/PREFIX`, in a form that means the same wherever it is used later. It holds no secret.
+/// A directory, `s3://BUCKET/PREFIX` or `ssh://HOST/PATH`, in a form that means the same wherever it is used later. It
+/// holds no secret.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Location {
     Directory(PathBuf),
     S3(Place),
+    Ssh(SshPlace),
 }
 
 /// Links stay as they are, where `..` allows: whoever holds the storage can point them elsewhere.
@@ -40,7 +43,10 @@ impl FromStr for Location {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        const FORMS: &str = "a store is a directory or s3://BUCKET/PREFIX";
+        const FORMS: &str = "a store is a directory, s3://BUCKET/PREFIX or ssh://HOST/PATH";
+        if let Some(rest) = text.strip_prefix("ssh://") {
+            return SshPlace::parse(rest).map(Self::Ssh);
+        }
         let Some(rest) = text.strip_prefix("s3://") else {
             ensure!(!text.is_empty() && !text.contains("://") && !text.starts_with("s3:"), FORMS);
             return absolute(text.as_ref()).map(Self::Directory);
@@ -64,6 +70,7 @@ impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Directory(path) => path.display().fmt(f),
+            Self::Ssh(place) => place.fmt(f),
             Self::S3(place) => f.write_str(format!("s3://{}/{}", place.bucket, place.prefix).trim_end_matches('/')),
         }
     }
@@ -74,6 +81,7 @@ impl Location {
     pub fn address(&self) -> Result<Address> {
         let place = match self {
             Self::Directory(path) => return Ok(Address(Way::Directory(path.clone()))),
+            Self::Ssh(place) => return Ok(Address(Way::Ssh { place: place.clone(), is_at_owner: true })),
             Self::S3(place) => place.clone(),
         };
         let found = credentials::current(None).with_context(|| format!("{self} needs credentials"))?;
@@ -98,11 +106,17 @@ enum Way {
         #[serde(skip)]
         is_at_owner: bool,
     },
+    Ssh {
+        place: SshPlace,
+        /// False once this has been sent to a node, which uses the directory itself.
+        #[serde(skip)]
+        is_at_owner: bool,
+    },
 }
 
 impl Address {
     pub fn is_directory(&self) -> bool {
-        matches!(self.0, Way::Directory(_))
+        matches!(self.0, Way::Directory(_) | Way::Ssh { is_at_owner: false, .. })
     }
 
     pub fn objects(&self) -> Result<Objects> {
@@ -112,6 +126,8 @@ impl Address {
     fn objects_with(&self, patience: Patience) -> Result<Objects> {
         Ok(match &self.0 {
             Way::Directory(path) => Objects::new(Directory(path.clone())),
+            Way::Ssh { place, is_at_owner: true } => Objects::new(Ssh::new(place)?),
+            Way::Ssh { place, .. } => Objects::new(Directory(ssh::expand_home(&place.path)?)),
             Way::S3 { place, region, is_at_owner: true, .. } => {
                 Objects::new(S3::new(place, region, Signer::Owner, patience)?)
             }

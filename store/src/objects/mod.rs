@@ -8,6 +8,7 @@ mod location;
 pub(crate) mod relay;
 pub(crate) mod rustic;
 mod s3;
+pub mod ssh;
 
 pub use access::Objects;
 pub(crate) use access::{altered, missing};
