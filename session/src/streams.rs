@@ -70,7 +70,8 @@ impl Connection {
         (Self { pipe, wanted }, incoming)
     }
 
-    pub(crate) async fn open_stream(&self) -> io::Result<Stream> {
+    /// A stream on which nothing has been said yet.
+    pub async fn open_stream(&self) -> io::Result<Stream> {
         let (opened, stream) = oneshot::channel();
         // If the session has ended, the sender is dropped here, and the wait below fails.
         let _ = self.wanted.send(opened);

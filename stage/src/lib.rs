@@ -23,6 +23,7 @@ mod tree;
 mod walk;
 
 pub use copy::copy_from_peer;
+pub use fetch::recording::{RecordedContents, Recording, Wanted, record, replay};
 pub use fetch::{Fetch, Results, State, fetch};
 pub use file::File;
 pub use file_system::{FileSystem, Metadata, OpenFile, Program};

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 const NAME_MAX: usize = 255;
 
+#[derive(Clone)]
 pub struct Paths {
     /// Each path here, and its name on the nodes.
     pub inputs: Vec<(PathBuf, PathBuf)>,

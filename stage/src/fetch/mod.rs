@@ -6,6 +6,7 @@ mod merge;
 mod partial_files;
 mod pattern;
 mod plan;
+pub(crate) mod recording;
 mod select;
 mod survey;
 
