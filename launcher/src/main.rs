@@ -9,6 +9,7 @@ mod external;
 mod hosts;
 mod install;
 mod job;
+mod lock_file;
 mod logging;
 mod manual;
 mod nodes;
@@ -56,6 +57,8 @@ enum Command {
     Feed(job::commands::helpers::Args),
     #[command(hide = true)]
     ServeStore(job::commands::helpers::Args),
+    #[command(hide = true)]
+    KeepLogin,
     /// Check the receipts of jobs
     #[command(subcommand)]
     Receipt(receipt::verify::Command),
@@ -114,6 +117,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Fetch(args) => job::commands::fetch::run(args),
         Command::Feed(args) => job::commands::helpers::feed(args),
         Command::ServeStore(args) => job::commands::helpers::serve_store(args),
+        Command::KeepLogin => nodes::keeper::run(),
         Command::Receipt(command) => receipt::verify::run(command),
         Command::Volume(command) => volume::run(command),
 
@@ -152,6 +156,7 @@ fn main() -> ExitCode {
     if is_verbose || cli.verbose {
         logging::show_on_standard_error();
     }
+    secmpi_store::ssh::set_login(nodes::open_store);
     dispatch(cli.command).unwrap_or_else(|error| {
         console::note(format_args!("{error:#}"));
         ExitCode::FAILURE

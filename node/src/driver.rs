@@ -194,6 +194,16 @@ impl Driver {
         Self { step: Step::Abandon(abort), verb, reports, ..Self::launch(names, ProgramKind::Shell) }
     }
 
+    /// The job is over, and these are its nodes' last reports, read from what they have sealed. Whatever was lost or
+    /// left before counts no longer. The command shows the rest of the output, and goes on from `Deliver`.
+    pub fn continue_from_sealed(&mut self, reports: Vec<Report>) {
+        self.reports = reports;
+        self.ended_elsewhere = None;
+        self.output = OutputState::Flowing;
+        self.step = Step::AwaitOutput;
+        self.advance();
+    }
+
     pub fn step(&self) -> &Step {
         &self.step
     }

@@ -34,11 +34,15 @@ pub enum Event {
     /// With a failure that the owner has found.
     Finish(Option<String>),
     Erase(Option<Outcome>),
+    /// The platform is ready to seal the job's results, and will begin when [`crate::Job::must_seal`].
+    WillSeal,
 
     // From the job's other nodes.
     Peer(Notice),
     /// This node has accepted [`Notice::Start`].
     PeerCommitted(usize),
+    /// This node has sent [`Notice::Sealed`].
+    PeerSealed(usize),
     /// A session or a rank has begun to wait for this node, or has ceased to.
     PeerSilence {
         node: usize,
@@ -66,6 +70,8 @@ pub enum Event {
     AllExited,
     /// No process is left, after [`Action::KillAll`].
     AllKilled,
+    /// The job's output and results are safe in their store, or why they are not.
+    Sealed(Result<(), String>),
     /// The job cannot go on, for this reason.
     Failed(String),
     Observed(Observation),

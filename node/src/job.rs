@@ -6,7 +6,7 @@ use std::time::Duration;
 use secmpi_proto::peer::Notice;
 use secmpi_proto::plan::Times;
 use secmpi_proto::request::Refusal;
-use secmpi_proto::status::{DrivenBy, Phase, Status, status_of_signal};
+use secmpi_proto::status::{DrivenBy, Phase, Sealing, Status, status_of_signal};
 
 use crate::commands::{CommandId, Commands};
 use crate::event::{Action, Event, Membership, Observation};
@@ -41,6 +41,8 @@ pub struct Job {
     actions: VecDeque<Action>,
     /// For each node that is waited for, how many sessions and ranks wait.
     silences: BTreeMap<usize, usize>,
+    /// The other nodes that need this one no longer: they have sealed their results, or are lost.
+    settled_peers: BTreeSet<usize>,
     is_output_closed: bool,
     started_at: Option<Duration>,
     ended_at: Option<Duration>,
@@ -62,6 +64,7 @@ impl Job {
             status: Status::default(),
             actions: VecDeque::new(),
             silences: BTreeMap::new(),
+            settled_peers: BTreeSet::new(),
             is_output_closed: false,
             started_at: None,
             ended_at: None,
@@ -132,6 +135,7 @@ impl Job {
                 self.status.outcome = outcome;
                 self.erase(now);
             }
+            Event::WillSeal => self.status.sealing = Sealing::Pending,
 
             Event::Peer(Notice::Start) => self.commit(now),
             Event::Peer(Notice::End(failure)) => self.end(now, failure),
@@ -140,8 +144,12 @@ impl Job {
                     awaited.remove(&node);
                 }
             }
+            Event::PeerSealed(node) => _ = self.settled_peers.insert(node),
+            // It means nothing without its sender, which `PeerSealed` names.
+            Event::Peer(Notice::Sealed) => {}
             Event::PeerSilence { node, is_silent } => self.count_silence(node, is_silent),
             Event::PeerLost { node, loss } => {
+                self.settled_peers.insert(node);
                 let failure = format!("{} lost its link to {}: {loss}", self.own_name(), self.name(node));
                 self.end(now, Some(failure));
             }
@@ -158,6 +166,8 @@ impl Job {
             Event::LauncherTerminated => self.launcher_terminated_at = Some(now),
             Event::AllExited if matches!(self.state, State::InGrace { .. }) => self.kill_all(now),
             Event::AllKilled if self.state == State::Killing => self.state = State::Over { since: now },
+            Event::Sealed(Ok(())) => self.sealed(),
+            Event::Sealed(Err(why)) => self.status.sealing = Sealing::Failed(why),
             Event::Failed(failure) => self.end(now, Some(failure)),
             Event::Observed(observation) => self.observe(now, observation),
 
@@ -199,12 +209,28 @@ impl Job {
             // A job that has not started has no results, and is nothing without the command that was starting it.
             _ if !was_started && !self.commands.may_have_driver() => Some(Duration::ZERO),
             State::Claimed if self.commands.driver().is_none() => Some(last_driven + CLAIM_LIMIT),
+            State::Over { .. } if self.must_seal() => None,
+            State::Over { .. } if self.may_leave_after_sealing() => Some(Duration::ZERO),
             State::Over { since } if !self.commands.are_using_the_job() => {
                 let keep = Duration::from_secs(self.times().keep.into());
                 Some(since.max(last_driven) + keep)
             }
             _ => None,
         }
+    }
+
+    /// The first node waits for all others, and they wait for the first. A node that left sooner would look lost to one
+    /// that is still writing its checkpoint. A driver that is there erases the job itself, once it can read the store.
+    fn may_leave_after_sealing(&self) -> bool {
+        let Some(membership) = &self.membership else { return false };
+        let mut awaited = if membership.node == 0 { 1..membership.names.len() } else { 0..1 };
+        let are_peers_settled = awaited.all(|node| self.settled_peers.contains(&node));
+        self.status.sealing == Sealing::Done && self.driver().is_none() && are_peers_settled
+    }
+
+    /// Whether the platform is to seal the job's results now. It answers with [`Event::Sealed`].
+    pub fn must_seal(&self) -> bool {
+        self.status.sealing == Sealing::Pending && self.was_started() && self.phase() == Phase::Over
     }
 
     /// Takes the steps that wait for nothing but a time or a count.
@@ -314,6 +340,14 @@ impl Job {
         self.ended_at = Some(now);
         self.state = State::Killing;
         self.actions.push_back(Action::KillAll);
+    }
+
+    fn sealed(&mut self) {
+        self.status.sealing = Sealing::Done;
+        // The others learn of the first node's by its leaving.
+        if self.membership.as_ref().is_some_and(|membership| membership.node > 0) {
+            self.actions.push_back(Action::Notify(Notice::Sealed));
+        }
     }
 
     fn erase(&mut self, now: Duration) {

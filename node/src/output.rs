@@ -66,6 +66,8 @@ pub struct OutputLog {
     limit: u64,
     is_detached: bool,
     is_complete: bool,
+    /// The program has ended, so only what its pipes hold is still to come.
+    takes_the_rest: bool,
 }
 
 impl OutputLog {
@@ -80,12 +82,18 @@ impl OutputLog {
             limit,
             is_detached: false,
             is_complete: false,
+            takes_the_rest: false,
         }
     }
 
     /// From now on all that fits is kept, and no driver slows the program down.
     pub fn detach(&mut self) {
         self.is_detached = true;
+    }
+
+    /// The program has ended. Its last output is kept even if no reader makes room for it.
+    pub fn take_the_rest(&mut self) {
+        self.takes_the_rest = true;
     }
 
     /// Whether only a reader can let the program go on.
@@ -97,7 +105,7 @@ impl OutputLog {
     pub fn has_room(&self, driver: Option<CommandId>) -> bool {
         let sets_the_pace = !self.is_detached && driver.is_some_and(|driver| self.readers.contains_key(&driver));
         let is_far_ahead = self.shown.cost_until(self.newest) >= MAX_AHEAD;
-        !(self.is_full() || sets_the_pace && is_far_ahead)
+        self.takes_the_rest || !(self.is_full() || sets_the_pace && is_far_ahead)
     }
 
     pub fn push(&mut self, piece: LogEntry) {

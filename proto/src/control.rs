@@ -45,6 +45,7 @@ requests! {
         Mount => StoreAccess,
         ServeStore => (),
         Snapshot => VolumeStatus,
+        SealAtEnd => (),
 
         JoinByDigest => Option<Warnings>,
         CopyFiles => CopyOutcome,
@@ -217,6 +218,15 @@ pub struct ServeStore {
 /// Has the first node store all of a finished job's volume.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Snapshot;
+
+/// Has the node leave its output and results in a store when the job ends, and then erase the job without its owner.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SealAtEnd {
+    /// For the store, with its key.
+    pub ticket: Bytes,
+    /// Which of the node's files are results, if any are.
+    pub wanted: Bytes,
+}
 
 /// After the reply the stream is joined to the allowed service of this index.
 #[derive(Debug, Serialize, Deserialize)]

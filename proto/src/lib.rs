@@ -3,6 +3,7 @@
 pub mod control;
 pub mod distribution;
 pub mod frame;
+pub mod gateway;
 pub mod launch;
 pub mod liveness;
 pub mod login;
@@ -13,7 +14,9 @@ pub mod plan;
 pub mod rank;
 pub mod request;
 pub mod routes;
+pub mod sealed;
 pub mod session;
+pub mod slurm;
 pub mod status;
 pub mod stdio;
 pub mod text;

@@ -34,6 +34,9 @@ pub enum Loss {
     /// found no agent, or its VM's supervisor saw that stop, or the peer signed that it has erased the job.
     #[error("{0}")]
     Gone(String),
+    /// The node's agent has ended, or its Slurm allocation has. It may have sealed its results first.
+    #[error("{0}")]
+    Exited(String),
     /// The peer may hold results, but nothing that it sends is accepted.
     #[error("{0}")]
     Untrusted(String),
@@ -93,7 +96,7 @@ impl FailureDetector {
 
     /// An attempt to connect again has failed. Only proof that the peer is gone ends the wait.
     pub fn failed_to_connect(&mut self, loss: Loss) {
-        if matches!(loss, Loss::Gone(_)) {
+        if matches!(loss, Loss::Gone(_) | Loss::Exited(_)) {
             self.give_up(loss);
         }
     }

@@ -41,6 +41,8 @@ pub enum Notice {
     Stop,
     /// The job is over, perhaps for this failure.
     End(Option<String>),
+    /// The sender has sealed its results, and needs the first node no longer.
+    Sealed,
 }
 
 /// Runs a launcher's shell command for a daemon. After the reply the node sends [`crate::stdio::Output`].

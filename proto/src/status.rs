@@ -30,7 +30,21 @@ pub enum DrivenBy {
     Another,
 }
 
+/// How far a node is with leaving its output and results in the cluster's storage.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Sealing {
+    /// The node keeps them for its owner.
+    #[default]
+    NotWanted,
+    Pending,
+    Done,
+    /// For this reason. The node keeps them for its owner instead.
+    Failed(String),
+}
+
+/// Sealed results hold it under these names, and may lack the fields of later versions.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Status {
     pub phase: Phase,
     pub driven_by: DrivenBy,
@@ -71,6 +85,7 @@ pub struct Status {
     pub seconds_since_snapshot: Option<u64>,
     /// The node reaches the volume's store through its owner, who is away.
     pub waits_for_store: bool,
+    pub sealing: Sealing,
     /// Once the job is erased, what the command that fetched its results found.
     pub outcome: Option<Outcome>,
 }

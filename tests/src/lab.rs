@@ -70,7 +70,12 @@ impl Lab {
     /// Starts a server in one host, and waits until it listens on `port`.
     #[track_caller]
     pub fn serve(&self, node: usize, port: u16, words: &str) -> Job {
-        let mut server = self.command(node, "env").words(words).start();
+        self.serve_by(node, port, self.command(node, "env").words(words))
+    }
+
+    #[track_caller]
+    pub(crate) fn serve_by(&self, node: usize, port: u16, command: &mut Command) -> Job {
+        let mut server = command.start();
         let listens = || !self.admin(node, &format!("ss -Hltn sport = :{port}")).stdout.is_empty();
         eventually(PATIENCE, || listens() || !server.is_running());
         assert!(listens(), "nothing listens on port {port}\n{}", server.finish());

@@ -4,6 +4,7 @@
 //! [`Run`] starts a command as a [`Job`], which ends in an [`Outcome`].
 
 mod capture;
+mod cluster;
 mod job;
 mod lab;
 mod programs;
@@ -17,6 +18,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use capture::{assert_secret, markers};
+pub use cluster::SlurmCluster;
 pub use job::{Job, Outcome, Run};
 pub use lab::Lab;
 pub use programs::{Mpi, assert_is_io_file, optional};

@@ -8,8 +8,10 @@ mod mpi;
 mod own_files;
 mod platform;
 mod runtime;
+mod sealer;
 mod service;
 mod settings;
+mod slurm;
 mod ssh;
 
 use std::process::ExitCode;
@@ -32,6 +34,15 @@ enum Command {
     /// Serve one job on standard input and output; `secmpi run` starts this
     #[command(hide = true)]
     Session(settings::SessionArgs),
+    /// Serve an owner's one login to a Slurm cluster; `secmpi run --slurm` starts this
+    #[command(hide = true)]
+    Gateway,
+    /// Be the batch script of a submitted job
+    #[command(hide = true)]
+    Batch(slurm::batch::BatchArgs),
+    /// Write a node's sealed results to their store
+    #[command(hide = true)]
+    Seal,
     #[command(flatten)]
     Helper(helpers::Helper),
 }
@@ -40,6 +51,12 @@ fn dispatch(command: Command) -> Result<ExitCode> {
     match command {
         Command::Serve(args) => service::serve(args).map(|()| ExitCode::SUCCESS),
         Command::Session(args) => service::session(args).map(|()| ExitCode::SUCCESS),
+        Command::Gateway => runtime::block_on(slurm::gateway::serve()).map(|()| ExitCode::SUCCESS),
+        Command::Batch(args) => slurm::batch::run(args).map(|()| ExitCode::SUCCESS),
+        Command::Seal => {
+            runtime::ignore_the_programs_signals();
+            sealer::run().map(|()| ExitCode::SUCCESS)
+        }
         Command::Helper(helper) => helper.run(),
     }
 }

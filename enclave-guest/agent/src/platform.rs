@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use secmpi_attest::{Attester, Session};
 use secmpi_node_runtime::{Binding, Input, Platform, refuse};
-use secmpi_proto::control::{Mount, Program, Request, Resize, Snapshot};
+use secmpi_proto::control::{Mount, Program, Request, Resize, SealAtEnd, Snapshot};
 use secmpi_proto::distribution::{CopyFiles, JoinByDigest};
 use secmpi_proto::peer::{ConnectToAgent, ConnectToDaemon, PeerRequest, StartDaemon};
 use secmpi_proto::plan::{Facts, Plan};
@@ -22,7 +22,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::{spawn_blocking, spawn_local};
 
 use crate::job::{
-    Job, Resources, daemons, deputy, exec, files, join, peers, plan_copy, program, remote_shell, sync, volume,
+    Job, Resources, daemons, deputy, exec, files, join, peers, plan_copy, program, remote_shell, seal, sync, volume,
 };
 use crate::runtime::prefix;
 use crate::settings::Settings;
@@ -129,6 +129,7 @@ impl Platform for Linux {
                 let snapshot = spawn_local(volume::take_last_snapshot(job)).await?;
                 reply::<Snapshot>(&mut stream, snapshot).await?;
             }
+            Request::SealAtEnd(request) => reply::<SealAtEnd>(&mut stream, seal::prepare(&job, request).await).await?,
             other => refuse(stream, Refusal::Unsupported(format!("this node takes no {}", other.name()))).await?,
         }
         Ok(())

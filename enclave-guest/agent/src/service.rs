@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use secmpi_node::Event;
 use secmpi_node_runtime::{AgentLog, Listener, Platform, spawn_logged};
@@ -22,9 +22,6 @@ use crate::login;
 use crate::platform::Linux;
 use crate::runtime::{ACCEPT_PAUSE, block_on};
 use crate::settings::{ServeArgs, SessionArgs, Settings};
-
-/// Where its port is closed to the owner, an agent that has announced itself waits its turn for a login.
-const OWNER_LIMIT: Duration = Duration::from_secs(600);
 
 type Agent = secmpi_node_runtime::Agent<Linux>;
 
@@ -50,6 +47,7 @@ pub(crate) fn session(args: SessionArgs) -> Result<()> {
     // SAFETY: ignoring a signal installs no code. The job outlives its login.
     unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) };
     let announces = args.announce;
+    let patience = args.patience;
     let served = block_on(async {
         let socket = bind_for_peers(args.ports)?;
         let agent = start_agent(args.settings())?;
@@ -57,8 +55,15 @@ pub(crate) fn session(args: SessionArgs) -> Result<()> {
         let logins = login::listen(agent.key().public())?;
         spawn_logged("logins", accept_from(agent.clone(), async move || Ok(logins.accept().await?.0)));
         if announces {
+            let mut terminations = signal(SignalKind::terminate())?;
             login::announce(agent.key().public(), port, parent)?;
-            timeout(OWNER_LIMIT, agent.until_visited()).await.context("the owner did not come")?;
+            tokio::select! {
+                biased;
+                visited = timeout(Duration::from_secs(patience), agent.until_visited()) => {
+                    visited.ok().with_context(|| format!("the owner did not come within {patience} s"))?;
+                }
+                _ = terminations.recv() => bail!("the agent was told to end before its owner came"),
+            }
         } else {
             let streams = login::take_streams(parent)?;
             Listener::new(agent.clone()).admit(streams).await.context("the owner did not authenticate")?;

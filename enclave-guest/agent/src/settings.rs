@@ -74,6 +74,9 @@ pub(crate) struct SessionArgs {
     /// Say where the agent listens, and await the owner there
     #[arg(long)]
     pub announce: bool,
+    /// With --announce, await the owner this long. One to whom the port is closed has to wait its turn for a login
+    #[arg(long, value_name = "SECONDS", default_value_t = 600)]
+    pub patience: u64,
 }
 
 pub(crate) struct Settings {

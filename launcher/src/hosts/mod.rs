@@ -15,7 +15,7 @@ pub(crate) use error::Error;
 pub(crate) use file::{from_file, from_site, read_text};
 pub(crate) use host::Host;
 pub(crate) use list::Hosts;
-pub(crate) use slurm::{from_slurm, slurm_job, slurm_parts, srun, step, step_within};
+pub(crate) use slurm::{from_slurm, of_batch_script, slurm_job, slurm_parts, srun};
 
 /// Reads a list such as `a,b:4,user@c,[fd00::1]:2`. A host that is named twice gets the sum of its slots.
 pub(crate) fn from_list(list: &str) -> Result<Vec<Host>, Error> {

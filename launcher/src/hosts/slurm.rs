@@ -1,7 +1,9 @@
 //! The hosts and slots of a Slurm allocation, and how to start a program on one of them.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::process::Command;
+
+use secmpi_proto::slurm::{MAX_PARTS, step};
 
 use super::entry::is_name;
 use super::error::Error;
@@ -10,21 +12,6 @@ use super::list::Hosts;
 
 /// Where the slots stand, best first.
 const COUNTS: [&str; 2] = ["SLURM_TASKS_PER_NODE", "SLURM_JOB_CPUS_PER_NODE"];
-/// Slurm's own limit.
-const MAX_PARTS: usize = 128;
-/// How the variables begin that lead srun to the cluster and the job. It takes most others for options, which are meant
-/// for the user's own steps and would narrow ours or redirect its streams.
-const KEPT: [&str; 9] = [
-    "SLURM_JOB_ID",
-    "SLURM_HET_SIZE",
-    "SLURM_CONF",
-    "SLURM_CLUSTERS",
-    "SLURM_CLUSTER_NAME",
-    "SLURM_WORKING_CLUSTER",
-    "SLURM_JWT",
-    "SLURM_SACK",
-    "SLURM_SPANK",
-];
 
 /// The allocation that this process runs in, if any.
 pub(crate) fn from_slurm() -> Result<Option<Vec<Host>>, Error> {
@@ -43,22 +30,24 @@ pub(crate) fn slurm_parts() -> Result<HashMap<String, Option<usize>>, Error> {
 
 /// Slurm's ID of the allocation that this process runs in, or of one part of it.
 pub(crate) fn slurm_job(part: Option<usize>) -> Option<String> {
-    match part {
-        Some(part) => variable(&format!("SLURM_JOB_ID_HET_GROUP_{part}")),
-        None => variable("SLURM_JOB_ID"),
-    }
+    variable(&job_id_variable(part))
 }
 
-/// As [`srun`], within the Slurm job of this ID, whichever allocation this process is in. Without an ID, srun would
-/// queue a new job. With one it never does, and fails if that job has ended.
-pub(crate) fn step_within(job: &str, host: &str) -> Command {
-    let mut srun = step(&[host.to_owned()], None);
-    srun.arg(format!("--jobid={job}")).arg("--unbuffered");
-    let own_allocation = |name: &str| name.starts_with("SLURM_JOB_ID") || name == "SLURM_HET_SIZE";
-    for (name, _) in std::env::vars_os().filter(|(name, _)| own_allocation(&name.to_string_lossy())) {
-        srun.env_remove(name);
+fn job_id_variable(part: Option<usize>) -> String {
+    part.map_or_else(|| "SLURM_JOB_ID".into(), |part| format!("SLURM_JOB_ID_HET_GROUP_{part}"))
+}
+
+/// The hosts of the allocation whose batch script has these variables, each with Slurm's ID of its part.
+pub(crate) fn of_batch_script(variables: &BTreeMap<String, String>) -> Result<Vec<(Host, Option<String>)>, Error> {
+    let mut hosts = Hosts::default();
+    let mut jobs = Vec::new();
+    for (part, listed) in parts(|name| variables.get(name).cloned())? {
+        for host in listed {
+            hosts.add(host.into()).map_err(Error::List)?;
+        }
+        jobs.resize(hosts.list.len(), variables.get(&job_id_variable(part)).cloned());
     }
-    srun
+    Ok(hosts.list.into_iter().zip(jobs).collect())
 }
 
 /// A [`step`] on one host, whose standard streams carry any bytes.
@@ -67,27 +56,6 @@ pub(crate) fn srun(host: &Host) -> Command {
     let mut srun = step(std::slice::from_ref(&host.host), part);
     // Slurm would otherwise hold them back until they happen to contain a line end.
     srun.arg("--unbuffered");
-    srun
-}
-
-/// A command that, given a program and its arguments, runs it once on each host, with all of the allocation's share of it.
-pub(crate) fn step(hosts: &[String], part: Option<usize>) -> Command {
-    let mut srun = Command::new("srun");
-    srun.args([format!("--nodes={}", hosts.len()), format!("--ntasks={}", hosts.len())])
-        .args(["--ntasks-per-node=1", "--overlap", "--whole", "--cpu-bind=none", "--mpi=none"])
-        // One node's end must not take the others' results with it.
-        .args(["--no-kill", "--kill-on-bad-exit=0", "--wait=0"])
-        .args(["--job-name=secmpi-agent", "--quiet"])
-        // Slurm sends the environment in clear. The job's own follows over the attested channel.
-        .arg("--export=PATH,LD_LIBRARY_PATH,HOME")
-        .arg(format!("--nodelist={}", hosts.join(",")))
-        .args(part.map(|part| format!("--het-group={part}")));
-    for (name, _) in std::env::vars_os() {
-        let begins = |start: &&str| name.as_encoded_bytes().starts_with(start.as_bytes());
-        if ["SLURM_", "SLURMD_", "SRUN_"].iter().any(begins) && !KEPT.iter().any(begins) {
-            srun.env_remove(name);
-        }
-    }
     srun
 }
 

@@ -61,7 +61,9 @@ pub(super) fn read(words: &[OsString], options: &mut Options) -> Result<(Vec<OsS
         stage_preloads(&mut parts, &mut options.stage_in);
     }
     let mut line = Line::default();
-    if options.nodes.local.is_none() && options.nodes.cluster.is_none() {
+    let are_hosts_named_here =
+        options.nodes.local.is_none() && options.nodes.cluster.is_none() && options.slurm.login.is_none();
+    if are_hosts_named_here {
         line = placement::place(&mut parts, &mut options.nodes, &parse, &|| mpirun::default_hostfile(&launcher))?;
         if let (None, Some(unknown), []) = (parts[0].program(), parts[0].rest.first(), &options.nodes.named[..]) {
             let (launcher, unknown) = (launcher.display(), unknown.display());

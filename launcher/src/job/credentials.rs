@@ -17,7 +17,7 @@ const PLACES: [&str; 3] = ["_FILE", "_PATH", "_DIR"];
 /// Open MPI's list of variables to export, as `NAME;NAME=VALUE`.
 const ENV_LIST: &str = "mca_base_env_list";
 
-fn looks_like_a_credential(name: &str, value: &str) -> bool {
+pub(super) fn looks_like_a_credential(name: &str, value: &str) -> bool {
     let name = name.to_ascii_uppercase();
     if value.is_empty() || name.contains("_MCA_") || PLACES.iter().any(|place| name.ends_with(place)) {
         return false;

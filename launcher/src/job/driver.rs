@@ -2,20 +2,22 @@
 
 use std::time::Duration;
 
+use anyhow::{Result, anyhow};
 use futures_util::future::join_all;
 use secmpi_attest::Verifier;
 use secmpi_node::driver::{Driver, Event, Exit, Reason, Step};
 use secmpi_node::verdict::{Abort, Report, Verdict};
-use secmpi_proto::control::Erase;
+use secmpi_proto::control::{Erase, Follow};
 use secmpi_proto::liveness::Loss;
 use secmpi_proto::status::Outcome;
 use secmpi_proto::text::counted;
 use tokio::time::timeout;
 
-use super::delivery;
-use super::follow::{Relation, follow};
+use super::follow::{Relation, after_output, follow};
 use super::reach::Job;
+use super::sealing::{self, FetchTurn};
 use super::signals::Signals;
+use super::{delivery, output};
 use crate::console::note;
 use crate::receipt;
 
@@ -30,8 +32,46 @@ pub(super) async fn drive(
     verifier: &Verifier,
     signals: &mut Signals,
 ) -> Exit {
+    // It is opened now, so that it is still there when another command has fetched the results and removed it.
+    let turn = job.record.allocation().map(|_| FetchTurn::open(job));
     follow(job, driver, relation, verifier, signals).await;
-    conclude(job, driver, signals).await
+    match turn {
+        Some(turn) => conclude_submitted(job, driver, turn, signals).await,
+        None => conclude(job, driver, signals).await,
+    }
+}
+
+/// As [`conclude`], for a job whose nodes seal their results and leave.
+pub(super) async fn conclude_submitted(
+    job: &mut Job,
+    driver: &mut Driver,
+    turn: Result<FetchTurn>,
+    signals: &mut Signals,
+) -> Exit {
+    let leave = |code, why| Some(Exit { code, is_kept: true, reason: Reason::Left(why) });
+    let collect = async {
+        let turn = turn.as_ref().map_err(|error| anyhow!("{error:#}"))?;
+        let exit = sealing::collect(job, driver, turn).await?;
+        if *driver.step() == Step::AwaitOutput {
+            driver.handle(after_output(output::show(job, Follow::Unshown).await));
+        }
+        anyhow::Ok(exit)
+    };
+    let early_exit = tokio::select! {
+        collected = collect => collected.unwrap_or_else(|error| leave(1, Some(format!("{error:#}")))),
+        code = signals.interruption_but_sigterm() => leave(code, None),
+    };
+    let exit = match early_exit {
+        Some(exit) => {
+            report_exit(job, driver.reports(), &exit);
+            exit
+        }
+        None => conclude(job, driver, signals).await,
+    };
+    if let Ok(turn) = turn {
+        turn.end(job);
+    }
+    exit
 }
 
 /// Takes the steps from `Deliver` on.
@@ -75,6 +115,9 @@ async fn deliver(job: &mut Job, reports: &[Report], mut verdict: Verdict) -> Eve
 async fn erase(job: &mut Job, outcome: Outcome) -> Event {
     job.record.outcome = Some(outcome.clone());
     save(job);
+    if let Some(allocation) = job.record.allocation() {
+        return Event::Erased(sealing::erase(job, allocation, Some(&outcome)).await);
+    }
     Event::Erased(job.call_all(|| Erase { outcome: Some(outcome.clone()) }).await)
 }
 
@@ -84,6 +127,9 @@ async fn abandon(job: &mut Job, abort: Abort) -> Event {
     job.record.outcome = Some(outcome.clone());
     job.record.was_abandoned = true;
     let job = &*job;
+    if let Some(allocation) = job.record.allocation() {
+        return Event::Erased(sealing::erase(job, allocation, Some(&outcome)).await);
+    }
     let erase =
         async |node| match timeout(ABANDON_LIMIT, job.call(node, Erase { outcome: Some(outcome.clone()) })).await {
             Ok(reply) => reply.map_err(|error| job.loss_after(node, error)),
@@ -109,10 +155,12 @@ fn report_exit(job: &Job, reports: &[Report], exit: &Exit) {
                 save(job);
                 job.losses(reports).iter().for_each(note);
                 let flag = if *is_in_doubt { " --stage-out PATH" } else { "" };
+                let keeper = match job.record.allocation() {
+                    Some(_) => "the cluster keeps the sealed results".into(),
+                    None => format!("the nodes keep the job for {} s", job.record.times.keep),
+                };
                 note(format_args!(
-                    "the nodes keep the job for {} s: fetch more with `secmpi attach {id}{flag}`, \
-                     or drop it with `secmpi stop --force {id}`",
-                    job.record.times.keep
+                    "{keeper}: fetch more with `secmpi attach {id}{flag}`, or drop it with `secmpi stop --force {id}`"
                 ));
             }
             say_last_line(job, outcome);
@@ -155,11 +203,11 @@ fn settle_record(job: &Job, reports: &[Report], is_kept: bool) {
 pub(super) fn say_how_to_return(job: &Job) {
     if job.record.is_saved() {
         let id = job.record.short_id();
-        note(format_args!(
-            "the nodes keep the job, until {} s after its end: return with `secmpi attach {id}`, \
-             or end it with `secmpi stop {id}`",
-            job.record.times.keep
-        ));
+        let keeper = match job.record.allocation() {
+            Some(_) => "the cluster keeps the job, and then its sealed results".into(),
+            None => format!("the nodes keep the job, until {} s after its end", job.record.times.keep),
+        };
+        note(format_args!("{keeper}: return with `secmpi attach {id}`, or end it with `secmpi stop {id}`"));
     }
 }
 

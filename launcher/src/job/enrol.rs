@@ -7,7 +7,7 @@ use secmpi_attest::{Mandate, Start, Verifier};
 use secmpi_proto::distribution::JoinByDigest;
 use secmpi_proto::plan::{Attestation, Facts, Plan};
 use secmpi_proto::text::counted;
-use secmpi_wire::{Assurance, JobId, SigningKey, Suite};
+use secmpi_wire::{Assurance, SigningKey, Suite};
 use tokio::task::spawn_blocking;
 
 use super::options::Options;
@@ -24,8 +24,13 @@ pub(crate) const WITHOUT_NETWORK: &str = "without network namespaces there is no
 pub(super) fn allow_descriptors_for(nodes: usize) {
     let limit = getrlimit(Resource::Nofile);
     if limit.current.is_some_and(|current| current < 5 * nodes as u64 + 32) {
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+        allow_all_descriptors();
     }
+}
+
+pub(super) fn allow_all_descriptors() {
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 }
 
 /// The links for a new job.
@@ -49,7 +54,7 @@ pub(super) struct Admitted {
 }
 
 pub(super) async fn admit(options: &Options, nodes: &Nodes, links: &Links, is_mpirun: bool) -> Result<Admitted> {
-    let id = JobId::random();
+    let id = nodes.provider.new_job_id();
     let verifier = attesting::verifier(options.attest.clone(), nodes.policy.clone(), links.owner.clone(), id).await?;
     let admit = async |(index, target): (usize, &Target)| -> Result<(Link, (Facts, secmpi_attest::Record))> {
         // The others can do without an open port.
@@ -100,6 +105,7 @@ pub(super) async fn admit(options: &Options, nodes: &Nodes, links: &Links, is_mp
         route: target.route.clone(),
         key: link.key,
         addresses: link.announced.clone(),
+        distrusted: None,
     };
     let record = Record {
         supervised_by: nodes.provider.supervised_by()?,
@@ -121,6 +127,7 @@ pub(super) async fn admit(options: &Options, nodes: &Nodes, links: &Links, is_mp
         receipt: options.receipt.as_deref().map(std::path::absolute).transpose()?,
         outcome: None,
         was_abandoned: false,
+        sealed_store: None,
     };
     let job = Job::new(record, links.owner.clone(), connected.into_iter().map(Ok).collect());
     Ok(Admitted { job, plan, verifier, obstacles })

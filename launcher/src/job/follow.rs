@@ -125,7 +125,7 @@ async fn gather_events(job: &Job, reports: &Reports, relation: Relation, events:
     pending().await
 }
 
-fn after_output(result: Result<(), OutputError>) -> Event {
+pub(super) fn after_output(result: Result<(), OutputError>) -> Event {
     match result {
         Ok(()) => Event::OutputEnded,
         Err(OutputError::FirstNodeLost(loss)) => Event::NodeLost { node: 0, loss },

@@ -9,12 +9,13 @@ use secmpi_store::Location;
 use secmpi_wire::Suite;
 
 use super::shares;
+use super::submission::options::SlurmArgs;
 use crate::nodes::NodeArgs;
 
 /// A week, which is well within what the kernel's TCP can be told to wait.
 const MAX_PATIENCE: i64 = 7 * 24 * 60 * 60;
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 pub(super) struct Options {
     /// Write the job's signed receipt, in JSON
     #[arg(long, value_name = "FILE")]
@@ -28,7 +29,7 @@ pub(super) struct Options {
     /// Let ranks listen only on these ports
     #[arg(long, value_name = "FIRST-LAST")]
     pub ports: Option<PortRange>,
-    /// Start in this volume, which all nodes share: a directory, or s3://BUCKET/PREFIX; see `secmpi volume`
+    /// Start in this volume, which all nodes share: a directory, s3://BUCKET/PREFIX or ssh://HOST/PATH; see `secmpi volume`
     #[arg(long, value_name = "STORE")]
     pub volume: Option<Location>,
     /// Only read the volume, so that other jobs can use it at the same time
@@ -72,11 +73,20 @@ pub(super) struct Options {
     pub capture: Option<PathBuf>,
     #[command(flatten)]
     pub nodes: NodeArgs,
+    #[command(flatten)]
+    pub slurm: SlurmArgs,
 }
 
 impl Options {
     pub fn is_staged(&self) -> bool {
         !self.stage_in.is_empty() || !self.stage_out.is_empty()
+    }
+
+    /// Puts a task's index where a path has `%a`, as sbatch does in the names of its files.
+    pub fn fill_in_array_index(&mut self, index: u32) {
+        for path in self.receipt.iter_mut() {
+            *path = path.to_string_lossy().replace("%a", &index.to_string()).into();
+        }
     }
 
     pub fn times(&self) -> Times {
@@ -86,7 +96,8 @@ impl Options {
     /// Results must not cross the network in clear, unless the owner has said so.
     pub fn check_results(&self) -> Result<()> {
         // What is staged into a volume stays there.
-        let has_results = if self.volume.is_some() { !self.stage_out.is_empty() } else { self.is_staged() };
+        let works_privately = self.is_staged() || self.slurm.login.is_some();
+        let has_results = if self.volume.is_some() { !self.stage_out.is_empty() } else { works_privately };
         if has_results { shares::check_before_start(&self.stage_out, &self.share) } else { Ok(()) }
     }
 

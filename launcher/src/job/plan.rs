@@ -16,8 +16,19 @@ use crate::nodes::{Nodes, Route, Target};
 use crate::receipt::Admission;
 
 /// Variables that describe the owner's machine or login, or hold its credentials for a service there.
-const LOCAL_NAMES: [&str; 10] =
-    ["HOME", "USER", "LOGNAME", "HOSTNAME", "PWD", "OLDPWD", "DISPLAY", "MAIL", "SECMPI_HOME", "SLURM_JWT"];
+const LOCAL_NAMES: [&str; 11] = [
+    "HOME",
+    "USER",
+    "LOGNAME",
+    "HOSTNAME",
+    "PWD",
+    "OLDPWD",
+    "DISPLAY",
+    "MAIL",
+    "SECMPI_HOME",
+    "SECMPI_SUBMISSION",
+    "SLURM_JWT",
+];
 const LOCAL_PREFIXES: [&str; 4] = ["SSH_", "XDG_", "DBUS_", "KRB5"];
 /// Slurm sets these for each node, and a batch script has those of the first.
 const SLURMS_OWN: [&str; 6] = [
@@ -50,11 +61,17 @@ pub(super) fn make(
     };
     // The owner's own settings come later, and so win.
     let defaults = defaults(nodes.spread, facts).into_iter().map(|(name, value)| (name.into(), value.into()));
-    let in_slurm = nodes.targets.iter().all(|target| matches!(target.route, Route::Slurm { .. }));
+    let in_slurm =
+        nodes.targets.iter().all(|target| matches!(target.route, Route::Slurm { .. } | Route::Submitted { .. }));
     let withheld = credentials::withheld(&options.exported);
     let is_slurms_own = |name: &OsString| in_slurm && SLURMS_OWN.iter().any(|own| name == own);
     let stays = |name: &OsString| is_local(name) || is_slurms_own(name) || withheld.contains(name);
-    let environment = defaults.chain(std::env::vars_os().filter(|(name, _)| !stays(name))).collect();
+    let batch_variables = nodes.provider.batch_variables();
+    let of_batch_script = batch_variables.into_iter().flatten().map(|(name, value)| (name.into(), value.into()));
+    let given = std::env::vars_os().chain(of_batch_script);
+    let environment = defaults.chain(given.filter(|(name, _)| !stays(name))).collect();
+    // A cluster may have a directory of this name, but that is not the owner's, and would get the results in clear.
+    let works_in_place = !options.is_staged() && options.volume.is_none() && batch_variables.is_none();
     let parent = facts.iter().find_map(|facts| facts.parent_directory.clone()).unwrap_or_else(|| "/dev/shm".into());
     let shared: Vec<PathBuf> = options.share.iter().map(std::path::absolute).collect::<Result<_, _>>()?;
     let here = std::env::current_dir()?;
@@ -79,7 +96,7 @@ pub(super) fn make(
         environment,
         // It is hidden from `rm -rf /dev/shm/*`. Open MPI 5.0 refuses a rankfile whose path has a hyphen.
         private_directory: parent.join(format!(".secmpi_{:.16}", admission.job)),
-        directory: if options.is_staged() || volume.is_some() { None } else { Some(here) },
+        directory: works_in_place.then_some(here),
         umask: umask(),
         mpirun: mpirun.transpose()?,
         is_mpirun,

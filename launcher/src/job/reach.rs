@@ -1,18 +1,21 @@
 //! A job, and how each of its nodes can be reached.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use futures_util::future::join_all;
-use secmpi_proto::control::OpenFiles;
+use secmpi_proto::control::{OpenFiles, Snapshot};
 use secmpi_proto::distribution::{CopyFiles, CopyOutcome};
 use secmpi_proto::liveness::Loss;
 use secmpi_proto::request::{Call, Refusal};
+use secmpi_proto::status::VolumeStatus;
 use secmpi_session::{CallError, Stream};
 use secmpi_wire::SigningKey;
+use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::record::Record;
+use super::sealed::SealedNode;
 use crate::console::{self, by_message};
 use crate::nodes::Link;
 
@@ -21,11 +24,20 @@ pub(super) struct Job {
     pub owner: Arc<SigningKey>,
     /// In the order of the record's nodes.
     links: RefCell<Vec<Result<Link, Loss>>>,
+    /// In the same order. What a node has sealed takes its place.
+    sealed: RefCell<Vec<Option<Arc<SealedNode>>>>,
+    /// How many bytes of the program's output this command has shown or passed over.
+    pub output_position: Cell<u64>,
 }
+
+/// A stream to a node's files, or to what it has sealed of them.
+trait FileStream: AsyncRead + AsyncWrite + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Unpin> FileStream for T {}
 
 impl Job {
     pub fn new(record: Record, owner: Arc<SigningKey>, links: Vec<Result<Link, Loss>>) -> Self {
-        Self { record, owner, links: RefCell::new(links) }
+        let sealed = RefCell::new(vec![None; links.len()]);
+        Self { record, owner, links: RefCell::new(links), sealed, output_position: Cell::new(0) }
     }
 
     pub fn nodes(&self) -> std::ops::Range<usize> {
@@ -41,6 +53,29 @@ impl Job {
         match link.connection.pipe.loss() {
             None => Ok(link),
             Some(loss) => Err(loss),
+        }
+    }
+
+    pub fn sealed(&self, node: usize) -> Option<Arc<SealedNode>> {
+        self.sealed.borrow()[node].clone()
+    }
+
+    pub fn set_sealed(&self, node: usize, sealed: Arc<SealedNode>) {
+        self.sealed.borrow_mut()[node] = Some(sealed);
+    }
+
+    /// Ends the session with every node.
+    pub fn disconnect(&self) {
+        for link in self.links.borrow().iter().flatten() {
+            link.connection.pipe.close("the owner left");
+        }
+    }
+
+    /// Has the first node take the volume's last snapshot. One that has sealed its results has done so before.
+    pub async fn last_snapshot(&self) -> Result<VolumeStatus, CallError> {
+        match self.sealed(0) {
+            Some(first) => Ok(first.status.volume.clone()),
+            None => self.call(0, Snapshot).await,
         }
     }
 
@@ -110,8 +145,12 @@ impl secmpi_stage::Nodes for Job {
         self.name(node)
     }
 
-    async fn open(&self, node: usize) -> Result<impl tokio::io::AsyncRead + tokio::io::AsyncWrite + Unpin> {
-        Ok(self.open(node, OpenFiles).await?)
+    async fn open(&self, node: usize) -> Result<impl AsyncRead + AsyncWrite + Unpin> {
+        let stream: Box<dyn FileStream> = match self.sealed(node) {
+            Some(sealed) => Box::new(sealed.open_files().await?),
+            None => Box::new(self.open(node, OpenFiles).await?),
+        };
+        Ok(stream)
     }
 
     fn note(&self, message: &str) {

@@ -4,8 +4,9 @@ use std::fs::{self, DirBuilder};
 use std::net::SocketAddr;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use secmpi_node::verdict::ProgramKind;
 use secmpi_proto::plan::Times;
 use secmpi_proto::status::Outcome;
@@ -13,8 +14,9 @@ use secmpi_stage::File;
 use secmpi_wire::{JobId, PublicKey};
 use serde::{Deserialize, Serialize};
 
+use super::sealed::{SealedNode, SealedStore};
 use crate::console::note;
-use crate::nodes::Route;
+use crate::nodes::{Allocation, Route};
 use crate::receipt::Admission;
 use crate::volume::Lease;
 use secmpi_config::json_file;
@@ -61,6 +63,9 @@ pub(super) struct Record {
     /// The program never started, so the job has no results and no receipt.
     #[serde(default)]
     pub was_abandoned: bool,
+    /// Where the nodes of a submitted job leave their output and results.
+    #[serde(default)]
+    pub sealed_store: Option<SealedStore>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -71,6 +76,9 @@ pub(super) struct RecordedNode {
     /// Where its agent has said that it listens, if it has.
     #[serde(default)]
     pub addresses: Vec<SocketAddr>,
+    /// Why nothing that it has sealed is accepted.
+    #[serde(default)]
+    pub distrusted: Option<String>,
 }
 
 fn default_times() -> Times {
@@ -92,6 +100,24 @@ impl Record {
 
     pub fn names(&self) -> Vec<String> {
         self.nodes.iter().map(|node| node.name.clone()).collect()
+    }
+
+    /// The Slurm job that the owner has submitted for this job, if it has.
+    pub fn allocation(&self) -> Option<&Allocation> {
+        match &self.nodes.first()?.route {
+            Route::Submitted { allocation, .. } => Some(allocation),
+            _ => None,
+        }
+    }
+
+    /// What each node has sealed, if it has.
+    pub async fn read_sealed(&self) -> Result<Vec<Option<Arc<SealedNode>>>> {
+        match (&self.sealed_store, self.allocation()) {
+            (Some(store), Some(allocation)) => {
+                store.read(allocation, self.nodes.iter().map(|node| node.key).collect()).await
+            }
+            _ => Ok(vec![None; self.nodes.len()]),
+        }
     }
 
     pub fn program_kind(&self) -> ProgramKind {
@@ -143,15 +169,5 @@ impl Record {
             entries.filter(|entry| matches(&entry.file_name().to_string_lossy())).map(|entry| entry.path()).collect();
         files.sort();
         Ok(files)
-    }
-
-    /// The one job whose ID begins with `prefix`.
-    pub fn find(prefix: Option<&str>) -> Result<Self> {
-        match (Self::files(prefix.unwrap_or(""))?.as_slice(), prefix) {
-            ([file], _) => Self::load(file),
-            ([], None) => bail!("there is no job"),
-            ([], Some(prefix)) => bail!("there is no job {prefix}; `secmpi status` lists them"),
-            (files, _) => bail!("that could be any of {} jobs: give its ID, from `secmpi status`", files.len()),
-        }
     }
 }

@@ -9,9 +9,9 @@ use secmpi_proto::control::{Resume, Role};
 use secmpi_proto::liveness::Loss;
 use secmpi_proto::status::{Phase, Status};
 
-use super::enrol;
 use super::reach::Job;
 use super::record::{self, Record, RecordedNode};
+use super::{enrol, sealing};
 use crate::console::block_on;
 use crate::nodes::{Link, Links};
 
@@ -29,8 +29,18 @@ pub(super) async fn resume(record: Record, links: &Links, role: Role) -> (Job, V
     }
 
     let connected = reached.iter().map(|node| node.clone().map(|(link, _)| link)).collect();
-    let reports = reached.into_iter().map(|node| node.map(|(_, status)| status)).collect();
-    (Job::new(record, links.owner.clone(), connected), reports)
+    let mut reports = Vec::from_iter(reached.into_iter().map(|node| node.map(|(_, status)| status)));
+    let job = Job::new(record, links.owner.clone(), connected);
+    // A driver reads what was sealed only when it has its turn. Once the results are fetched, there is nothing to read.
+    let looks_at_seals = role == Role::Observer && job.record.outcome.is_none() && reports.iter().any(Result::is_err);
+    if looks_at_seals && let Err(error) = sealing::read_sealed(&job, &mut reports).await {
+        for loss in reports.iter_mut().filter_map(|report| report.as_mut().err()) {
+            if let Loss::Exited(why) = loss {
+                *loss = Loss::Unreachable(format!("{why}; {error:#}"));
+            }
+        }
+    }
+    (job, reports)
 }
 
 async fn resume_node(record: &Record, node: &RecordedNode, links: &Links, role: Role) -> Result<(Link, Status), Loss> {

@@ -1,11 +1,12 @@
 //! What a job is doing, from its record and its nodes' reports. `secmpi status --json` prints this as it stands.
 
 use secmpi_node::verdict::{Report, judge};
-use secmpi_proto::status::{DrivenBy, Outcome, Phase, Status};
+use secmpi_proto::status::{DrivenBy, Outcome, Phase, Sealing, Status};
 use secmpi_wire::{Assurance, JobId};
 use serde::Serialize;
 
 use super::reach::Job;
+use crate::nodes::Route;
 
 #[derive(Serialize)]
 pub(super) struct JobSummary {
@@ -25,6 +26,10 @@ pub(super) struct JobSummary {
     pub bytes_sectcp: u64,
     pub bytes_private: u64,
     pub volume: Option<VolumeSummary>,
+    /// Of a job that was submitted with `--slurm`.
+    pub login: Option<String>,
+    pub slurm_job: Option<String>,
+    pub array_index: Option<u32>,
     pub nodes: Vec<NodeSummary>,
 }
 
@@ -68,12 +73,25 @@ impl JobSummary {
             snapshot_age_seconds: first.and_then(|first| first.seconds_since_snapshot),
         });
         let node = |node: usize| NodeSummary::new(job.name(node), admission.nodes[node].level, &reports[node]);
+        let allocation = job.record.allocation();
+        let slurm_job = match &job.record.nodes[0].route {
+            Route::Submitted { slurm_job, .. } => Some(slurm_job.clone()),
+            _ => None,
+        };
+        let exit_status = outcome.as_ref().map(|outcome| outcome.exit_status);
+        let mut condition = outcome.map_or_else(|| condition_before_the_end(job, reports), describe);
+        if let Some(Sealing::Failed(why)) =
+            statuses().map(|status| &status.sealing).find(|it| matches!(it, Sealing::Failed(_)))
+        {
+            condition +=
+                &format!("; its allocation waits for `secmpi attach`, since a node cannot seal its results: {why}");
+        }
         Self {
             id: admission.job,
             started: admission.started.clone(),
             level: admission.level,
-            exit_status: outcome.as_ref().map(|outcome| outcome.exit_status),
-            condition: outcome.map_or_else(|| condition_before_the_end(job, reports), describe),
+            exit_status,
+            condition,
             is_driven: statuses().any(|status| status.driven_by != DrivenBy::Nobody),
             seconds_running: statuses().map(|status| status.seconds_running).max().unwrap_or(0),
             ranks_launched: sum(|status| status.ranks.launched),
@@ -82,6 +100,9 @@ impl JobSummary {
             bytes_sectcp: sum(|status| status.traffic.sectcp),
             bytes_private: sum(|status| status.traffic.private_network),
             volume,
+            login: allocation.map(|allocation| allocation.gateway.destination.clone()),
+            slurm_job,
+            array_index: allocation.and_then(|allocation| allocation.task.array_index),
             nodes: job.nodes().map(node).collect(),
         }
     }

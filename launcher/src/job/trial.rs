@@ -67,6 +67,7 @@ impl Trials {
             attest: None,
             capture: None,
             nodes,
+            slurm: Default::default(),
         };
         let nodes = options.nodes.resolve(None)?;
         Ok(Self { options, nodes })

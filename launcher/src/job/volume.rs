@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use futures_util::future::join_all;
 use secmpi_node::verdict::Report;
-use secmpi_proto::control::{Mount, ServeStore, Snapshot, StoreAccess};
+use secmpi_proto::control::{Mount, ServeStore, StoreAccess};
 use secmpi_proto::frame;
 use secmpi_proto::liveness::Loss;
 use secmpi_proto::status::{Outcome, VolumeStatus};
@@ -117,7 +117,7 @@ pub(super) async fn conclude(job: &mut Job, reports: &[Report], outcome: &mut Ou
     if job.record.holds_volume() {
         match &reports[0] {
             Ok(first) if first.was_started => {
-                let saved = job.call(0, Snapshot).await;
+                let saved = job.last_snapshot().await;
                 let last = saved.context("cannot take the volume's last snapshot")?;
                 pin(&lease, &last).await.context("cannot pin the volume's last snapshot")?;
                 fault = last.fault.or(fault);

@@ -37,6 +37,7 @@ struct NodeEntry {
     addresses: Vec<IpAddr>,
 }
 
+#[derive(Clone)]
 pub(super) struct ClusterFile {
     pub targets: Vec<Target>,
     pub lacks_programs: bool,

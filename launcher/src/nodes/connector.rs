@@ -7,17 +7,20 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::select_ok;
+use secmpi_proto::gateway::{Connect, RelayByStep};
 use secmpi_proto::liveness::Loss;
 use secmpi_proto::login::Announcement;
 use secmpi_proto::plan::PortRange;
+use secmpi_proto::request::Refusal;
 use secmpi_session::{Carrier, classify, expect_key};
 use secmpi_wire::{PublicKey, SigningKey};
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, BufReader, Sink};
 use tokio::net::{TcpStream, ToSocketAddrs};
 use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 
-use super::greeting::{ANSWER_LIMIT, no_answer};
+use super::allocation::{self, Allocation};
+use super::greeting::{ANSWER_LIMIT, Greeting, await_agent, no_answer};
 use super::login::Logins;
 use super::route::{Purpose, Route};
 use super::step::Steps;
@@ -26,6 +29,8 @@ use super::supervisors::Supervisors;
 pub(super) const CONNECT_LIMIT: Duration = Duration::from_secs(20);
 /// For an agent's own port, where a login is the other way. A firewall may drop what goes there.
 const DIRECT_LIMIT: Duration = Duration::from_secs(5);
+/// During an outage, Slurm is asked this often whether a submitted job has ended.
+const QUEUE_AGE: Duration = Duration::from_secs(10);
 
 /// All that it takes to make a connection to one agent.
 #[derive(Clone)]
@@ -52,6 +57,9 @@ impl Connector {
                 let srun = move |hosts: &[String]| Ok(route.announcing(hosts, owner, ports)?.into());
                 self.steps.start(host, *part, &self.logins, srun).await?
             }
+            Route::Submitted { host, key, addresses, .. } => {
+                Announcement { node: host.clone(), key: *key, addresses: addresses.clone() }
+            }
             Route::Login { .. } | Route::Local { .. } => {
                 let command = self.route.command(owner, Purpose::NewJob { ports }).map_err(unreachable)?;
                 if let Some(streams) = self.logins.start(&self.name, command.into(), lifeline).await? {
@@ -77,6 +85,10 @@ impl Connector {
                 },
             };
         }
+        if let Route::Submitted { allocation, slurm_job, host, .. } = &self.route {
+            let step = RelayByStep { slurm_job: slurm_job.clone(), host: host.clone(), key };
+            return self.resume_submitted(allocation, step).await;
+        }
         if let Some(carrier) = self.try_announced_addresses(key).await {
             return Ok(carrier);
         }
@@ -84,6 +96,28 @@ impl Connector {
         let command = self.route.command(self.owner.public(), Purpose::Resume { key }).map_err(unreachable)?;
         let streams = self.logins.resume(command.into()).await?;
         self.shake_hands(streams, Some(key)).await
+    }
+
+    /// An agent that has ended is never [`Loss::Gone`] here, since it may have sealed its results first.
+    async fn resume_submitted(&self, allocation: &Allocation, step: RelayByStep) -> Result<Carrier, Loss> {
+        let key = step.key;
+        match allocation.state(QUEUE_AGE).await {
+            Ok(state) if state.is_over => return Err(Loss::Exited(allocation::describe(&state))),
+            Ok(_) => {}
+            // The job runs on while Slurm's controller is down.
+            Err(error) if error.is::<Refusal>() => tracing::debug!("cannot ask Slurm: {error:#}"),
+            Err(error) => return Err(unreachable(error)),
+        }
+        if let Some(carrier) = self.try_announced_addresses(key).await {
+            return Ok(carrier);
+        }
+        tracing::debug!(node = self.name, "returning to the agent by a step");
+        let mut stream = BufReader::new(allocation.gateway.open(step).await.map_err(unreachable)?);
+        match await_agent(&mut stream, None::<&mut Sink>, || {}).await {
+            Ok(Greeting::Banner) => self.shake_hands(stream, Some(key)).await,
+            Err(Loss::Gone(why)) => Err(Loss::Exited(why)),
+            _ => Err(Loss::Unreachable("the login node reaches its agent neither by TCP nor by srun".into())),
+        }
     }
 
     async fn resume_standing(&self, address: &str, key: PublicKey) -> Result<Carrier, Loss> {
@@ -127,6 +161,11 @@ impl Connector {
     }
 
     async fn try_address(&self, address: SocketAddr, key: PublicKey) -> Result<Carrier, Loss> {
+        if let Route::Submitted { allocation, .. } = &self.route {
+            let opened = timeout(DIRECT_LIMIT, allocation.gateway.open(Connect(address))).await;
+            let stream = opened.map_err(|_| Loss::Unreachable("no answer".into()))?.map_err(unreachable)?;
+            return self.shake_hands(stream, Some(key)).await;
+        }
         let stream = open(address, DIRECT_LIMIT).await.map_err(classify)?;
         self.shake_hands(stream, Some(key)).await
     }

@@ -1,12 +1,16 @@
 //! The nodes of a job: which they are, and how each one's agent is reached.
 
 mod agent_sources;
+pub(crate) mod allocation;
+pub(crate) mod batch_log;
 mod bootstrap;
 mod cluster_directory;
 mod cluster_file;
 mod connector;
+mod gateway;
 mod greeting;
 mod guest_host;
+pub(crate) mod keeper;
 mod link;
 mod login;
 mod outside;
@@ -24,12 +28,15 @@ use anyhow::{Context, Result, ensure};
 use secmpi_attest::Policy;
 use secmpi_local::Cluster;
 use secmpi_proto::plan::MAX_NODES;
-use secmpi_wire::Assurance;
+use secmpi_wire::{Assurance, JobId};
 
 use crate::hosts::{self, Host};
 use crate::install;
+pub(crate) use allocation::Allocation;
+pub(crate) use batch_log::StartedAllocation;
 pub(crate) use cluster_directory::ClusterDirectory;
 use cluster_file::ClusterFile;
+pub(crate) use gateway::{Gateway, make_store, open_store};
 pub(crate) use guest_host::{GuestHost, HostAccess, HostRecord};
 pub(crate) use link::{Link, Links};
 use provider::Provider;
@@ -37,7 +44,9 @@ use remote_shell::RemoteShell;
 pub(crate) use route::Route;
 pub(crate) use target::Target;
 
-#[derive(clap::Args)]
+const ARRAY_INDEX: &str = "SLURM_ARRAY_TASK_ID";
+
+#[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Nodes (in a Slurm allocation, its hosts by default)")]
 pub(crate) struct NodeArgs {
     /// Simulate N nodes on this machine; this is not confidential
@@ -81,6 +90,15 @@ pub(crate) struct Nodes {
 }
 
 impl Nodes {
+    /// The nodes of an allocation that was submitted for the job `job`.
+    pub fn submitted(job: JobId, array_index: Option<u32>, started: StartedAllocation, policy: Policy) -> Self {
+        let StartedAllocation { targets, mut variables } = started;
+        // Which task a job is decides what it computes, so that is the owner's word and not the cluster's.
+        variables.remove(ARRAY_INDEX);
+        variables.extend(array_index.map(|index| (ARRAY_INDEX.to_owned(), index.to_string())));
+        Self { targets, policy, spread: false, provider: Provider::Submitted { job, variables } }
+    }
+
     /// Some of these nodes, for a job of their own. They run for as long as `self` lives.
     pub fn subset(&self, targets: &[Target]) -> Self {
         Self { targets: targets.to_vec(), policy: self.policy.clone(), spread: self.spread, provider: Provider::Subset }
@@ -106,7 +124,7 @@ impl NodeArgs {
         Ok(Nodes { targets, policy, spread, provider })
     }
 
-    fn load_policy(&self) -> Result<Policy> {
+    pub fn load_policy(&self) -> Result<Policy> {
         let clusters_own = self.cluster.as_ref().map(|directory| directory.join(ClusterDirectory::POLICY));
         let path = self.policy.clone().or(clusters_own.filter(|path| path.exists()));
         Ok(match path {

@@ -1,11 +1,13 @@
 //! Where a job's nodes come from. This is all that the job driver knows of them, beside their routes.
 
+use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use secmpi_wire::JobId;
 
 use super::supervisors::Supervisors;
 use crate::console;
@@ -19,6 +21,12 @@ pub(crate) enum Provider {
     Ssh,
     /// The hosts of a Slurm allocation, on which a step starts the agents.
     Slurm,
+    /// The hosts of an allocation that the owner has submitted for the job of this ID.
+    Submitted {
+        job: JobId,
+        /// Slurm's, which the program would have under `sbatch`.
+        variables: BTreeMap<String, String>,
+    },
     /// Simulated nodes on this machine, made for the job. They end when this is dropped.
     Local(secmpi_local::Cluster),
     /// The standing agents of a cluster directory, which a cloud or their operator runs.
@@ -30,6 +38,22 @@ pub(crate) enum Provider {
 }
 
 impl Provider {
+    /// A submitted job has had its ID since it was queued.
+    pub fn new_job_id(&self) -> JobId {
+        match self {
+            Self::Submitted { job, .. } => *job,
+            _ => JobId::random(),
+        }
+    }
+
+    /// What a submitted job adds to the owner's environment. `None` for any other job.
+    pub fn batch_variables(&self) -> Option<&BTreeMap<String, String>> {
+        match self {
+            Self::Submitted { variables, .. } => Some(variables),
+            _ => None,
+        }
+    }
+
     /// A descriptor that each agent must inherit, if the nodes would otherwise end with this process.
     pub fn lifeline(&self) -> Result<Option<Arc<OwnedFd>>> {
         match self {

@@ -1,6 +1,6 @@
 //! The way to one node's agent.
 
-use std::net::Ipv6Addr;
+use std::net::{Ipv6Addr, SocketAddr};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -8,12 +8,13 @@ use anyhow::{Context, Result, bail};
 use secmpi_attest::Start;
 use secmpi_proto::control::AGENT_PORT;
 use secmpi_proto::plan::PortRange;
+use secmpi_proto::slurm;
 use secmpi_wire::PublicKey;
 use serde::{Deserialize, Serialize};
 
+use super::allocation::Allocation;
 use super::bootstrap;
 use super::remote_shell::{command_of, through_login};
-use crate::hosts;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -41,6 +42,16 @@ pub(crate) enum Route {
         /// Slurm's ID of the allocation, or of the host's part of it.
         #[serde(default)]
         slurm_job: Option<String>,
+    },
+    /// An agent that the batch script of a submitted job has started. It is reached through the login node.
+    Submitted {
+        allocation: Box<Allocation>,
+        /// Slurm's ID of the allocation, or of the host's part of it.
+        slurm_job: String,
+        host: String,
+        key: PublicKey,
+        /// Where the agent listens.
+        addresses: Vec<SocketAddr>,
     },
     Local {
         enter: Vec<String>,
@@ -90,13 +101,13 @@ impl Route {
             anyhow::Ok([program, arguments].concat())
         };
         let mut command = match self {
-            Self::Standing { .. } => bail!("a standing agent needs no login"),
+            Self::Standing { .. } | Self::Submitted { .. } => bail!("this agent needs no login of its own"),
             Self::Login { command, agent, may_send } => through_login(command, &agent_words(agent, *may_send)?)?,
             Self::Local { enter, agent } => command_of(&[enter.clone(), agent_words(agent, false)?].concat())?,
             Self::Slurm { host, agent, may_send, part, slurm_job } => {
                 let mut srun = match step_hosts {
-                    Some(all) => hosts::step(all, *part),
-                    None => hosts::step_within(slurm_job.as_deref().context("the Slurm job's ID is unknown")?, host),
+                    Some(all) => slurm::step(all, *part),
+                    None => slurm::step_within(slurm_job.as_deref().context("the Slurm job's ID is unknown")?, host),
                 };
                 srun.args(agent_words(agent, *may_send)?);
                 srun

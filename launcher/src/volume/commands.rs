@@ -18,7 +18,7 @@ use crate::console::{self, counted, note};
 
 #[derive(clap::Args)]
 pub(crate) struct Store {
-    /// A directory, or s3://BUCKET/PREFIX
+    /// A directory, s3://BUCKET/PREFIX, or ssh://HOST/PATH
     #[arg(value_hint = clap::ValueHint::DirPath)]
     store: Location,
 }

@@ -26,6 +26,9 @@ impl Volume {
             let is_empty = fs::read_dir(path)?.flatten().all(|entry| entry.file_name() == "lost+found");
             ensure!(is_empty, "the directory is not empty: name a new one, and add files with `secmpi volume put`");
         }
+        if let Location::Ssh(place) = store {
+            crate::nodes::make_store(place)?;
+        }
         let password = Id::random().to_string();
         let repository = Repository::create(address.objects()?, &password)?;
         let first = upkeep::start(&repository, "create")?;

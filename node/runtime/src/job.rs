@@ -9,18 +9,23 @@ use std::time::Duration;
 use anyhow::Result;
 use secmpi_node::output::OutputLog;
 use secmpi_node::{Action, CommandId, Event, Observation};
-use secmpi_proto::control::Run;
+use secmpi_proto::control::{Follow, Run};
+use secmpi_proto::frame::send;
 use secmpi_proto::plan::Plan;
 use secmpi_proto::request::Refusal;
-use secmpi_proto::status::{Phase, Status};
+use secmpi_proto::status::{DrivenBy, Phase, Status};
 use secmpi_proto::stdio::{LogEntry, Output};
 use secmpi_session::{Connection, Pipe, Sessions};
 use secmpi_wire::{JobId, PublicKey, Roster, SigningKey};
+use tokio::io::AsyncWrite;
 use tokio::sync::{Mutex, Notify, mpsc, oneshot, watch};
 use tokio::time::Instant;
 
 use crate::input::{Input, InputQueue};
 use crate::tasks::Tasks;
+
+/// Stands for this node where it looks at its own job. No command of an owner's has this ID.
+const THIS_NODE: CommandId = CommandId(u64::MAX);
 
 /// `L` is what the platform keeps for the job.
 pub struct Job<L> {
@@ -174,6 +179,11 @@ impl<L: 'static> Job<L> {
         self.wait_for(secmpi_node::Job::was_started).await;
     }
 
+    /// Waits until the job's results are to be sealed, which they may never be.
+    pub async fn until_sealing(&self) {
+        self.wait_for(secmpi_node::Job::must_seal).await;
+    }
+
     pub(crate) async fn wait_for(&self, condition: impl FnMut(&secmpi_node::Job) -> bool) {
         self.changes().wait_for(condition).await.expect("the job holds the sender");
     }
@@ -230,6 +240,30 @@ impl<L: 'static> Job<L> {
             }
         }
         self.output.send_modify(|log| log.push(entry));
+    }
+
+    /// Writes what an owner who returned now would be sent of a finished program's output.
+    pub async fn copy_output(&self, to: &mut (impl AsyncWrite + Unpin)) -> Result<()> {
+        let mut cursor = None;
+        self.output.send_modify(|log| {
+            log.take_the_rest();
+            cursor = Some(log.add_reader(THIS_NODE, Follow::Unshown));
+        });
+        let mut cursor = cursor.expect("the closure has run");
+        let mut changes = self.output.subscribe();
+        loop {
+            let next = changes.borrow_and_update().read(&mut cursor);
+            match next {
+                None => changes.changed().await?,
+                Some(LogEntry::End) => return Ok(send(to, &LogEntry::End).await?),
+                Some(entry) => send(to, &entry).await?,
+            }
+        }
+    }
+
+    /// The status for an owner who comes after this node has left, without what the platform measures.
+    pub fn last_status(&self) -> Status {
+        Status { driven_by: DrivenBy::Nobody, ..self.status(THIS_NODE) }
     }
 
     /// The status without what the platform measures.

@@ -99,7 +99,7 @@ async fn answer<P: Platform>(platform: Rc<P>, job: Rc<Job<P::Local>>, from: usiz
     };
     // A node whose job has ended cannot promise to run it.
     let answer = if notice == Notice::Start { job.ensure_not_over() } else { Ok(()) };
-    job.handle(Event::Peer(notice));
+    job.handle(if notice == Notice::Sealed { Event::PeerSealed(from) } else { Event::Peer(notice) });
     Ok(reply::<Notice>(&mut stream, answer.map_err(Into::into)).await?)
 }
 

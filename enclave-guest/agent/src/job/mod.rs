@@ -14,6 +14,7 @@ pub(crate) mod plan_copy;
 pub(crate) mod program;
 mod ranks;
 pub(crate) mod remote_shell;
+pub(crate) mod seal;
 mod setup;
 mod state;
 pub(crate) mod sync;

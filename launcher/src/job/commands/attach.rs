@@ -11,13 +11,16 @@ use secmpi_proto::control::{Erase, Role, Stop};
 use secmpi_proto::status::{DrivenBy, Phase};
 use secmpi_stage::Paths;
 
-use crate::console::note;
+use crate::console::{block_on, note};
 use crate::job::follow::Relation;
+use crate::job::lookup::{self, Known};
 use crate::job::reach::Job;
-use crate::job::record::{self, Record};
 use crate::job::returning::with_job;
+use crate::job::sealing::{self, FetchTurn};
 use crate::job::signals::Signals;
-use crate::job::{attesting, driver, volume};
+use crate::job::submission::waiting;
+use crate::job::{attesting, driver, record, volume};
+use crate::nodes::Allocation;
 
 #[derive(clap::Args)]
 pub(crate) struct AttachArgs {
@@ -44,7 +47,10 @@ pub(crate) struct StopArgs {
 }
 
 pub(crate) fn attach(args: AttachArgs) -> Result<ExitCode> {
-    let mut record = Record::find(args.job.as_deref())?;
+    let mut record = match lookup::find(args.job.as_deref())? {
+        Known::Started(record) => *record,
+        Known::Queued(submission) => block_on(waiting::await_record(*submission))?,
+    };
     let has_own_wishes = !args.stage_out.is_empty() || args.results.is_some() || args.receipt.is_some();
     if let Some(results) = args.results {
         record.results = std::path::absolute(results)?;
@@ -65,7 +71,12 @@ pub(crate) fn attach(args: AttachArgs) -> Result<ExitCode> {
 }
 
 pub(crate) fn stop(args: StopArgs) -> Result<ExitCode> {
-    let record = Record::find(args.job.as_deref())?;
+    let record = match lookup::find(args.job.as_deref())? {
+        Known::Started(record) => *record,
+        Known::Queued(submission) => {
+            return block_on(waiting::cancel(*submission, args.force)).map(|()| ExitCode::SUCCESS);
+        }
+    };
     if args.force {
         return with_job(record, Role::Observer, async |job, _| give_up(&job).await);
     }
@@ -80,7 +91,22 @@ pub(crate) fn stop(args: StopArgs) -> Result<ExitCode> {
     })
 }
 
+async fn give_up_submitted(job: &Job, allocation: &Allocation) -> Result<u8> {
+    // A command that watches the job then waits, and finds it gone.
+    let turn = FetchTurn::open(job)?;
+    turn.try_take()?;
+    if let Some(Err(loss)) = sealing::erase(job, allocation, None).await.first() {
+        note(format_args!("{loss}\nits sealed results stay in {}", allocation.results()));
+    }
+    job.record.forget();
+    turn.end(job);
+    Ok(0)
+}
+
 async fn give_up(job: &Job) -> Result<u8> {
+    if let Some(allocation) = job.record.allocation() {
+        return give_up_submitted(job, allocation).await;
+    }
     for (node, reply) in job.call_all(|| Erase { outcome: None }).await.into_iter().enumerate() {
         if let Some(loss) = reply.err().filter(|loss| loss.may_hold_results()) {
             let keep = job.record.times.keep;
@@ -103,6 +129,11 @@ async fn see_to_its_end(mut job: Job, mut reports: Vec<Report>, verb: Verb) -> R
             Driver::resume(verb, names, program, reports, Some(outcome))
         };
         return Ok(driver::conclude(&mut job, &mut driver, &mut signals).await);
+    }
+    if job.record.allocation().is_some() && reports.iter().all(Result::is_err) {
+        let turn = FetchTurn::open(&job);
+        let mut driver = Driver::resume(verb, names, program, reports, None);
+        return Ok(driver::conclude_submitted(&mut job, &mut driver, turn, &mut signals).await);
     }
     let Some(nearest) = reports.iter().flatten().next() else {
         let why = job.losses(&reports).join("\n");

@@ -14,8 +14,8 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::Mutex;
 
 use crate::console::{self, RawMode};
+use crate::job::lookup::find_started;
 use crate::job::reach::Job;
-use crate::job::record::Record;
 use crate::job::returning::with_node;
 use crate::job::signals::Signals;
 use crate::job::{attesting, input, output};
@@ -33,7 +33,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<ExitCode> {
-    let record = Record::find(args.job.as_deref())?;
+    let record = find_started(args.job.as_deref())?;
     let node = match &args.node {
         None => 0,
         Some(wanted) => {

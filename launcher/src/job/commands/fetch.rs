@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use secmpi_proto::control::Role;
 use secmpi_stage::{Paths, State};
 
-use crate::job::record::Record;
+use crate::job::lookup::find_started;
 use crate::job::returning::with_job;
 use crate::job::{attesting, delivery, volume};
 
@@ -24,7 +24,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<ExitCode> {
-    let mut record = Record::find(Some(&args.job))?;
+    let mut record = find_started(Some(&args.job))?;
     if let Some(results) = args.results {
         record.results = std::path::absolute(results)?;
     }

@@ -7,8 +7,8 @@ use secmpi_proto::control::{Snapshot, Watch};
 use secmpi_proto::frame::receive;
 use secmpi_proto::status::{Phase, Status};
 
+use crate::job::lookup::find_started;
 use crate::job::reach::Job;
-use crate::job::record::Record;
 use crate::job::returning::with_node;
 use crate::job::{input, volume};
 
@@ -19,7 +19,7 @@ pub(crate) struct Args {
 
 /// Carries the rest of a detached job's input, until that ends or the job does.
 pub(crate) fn feed(args: Args) -> Result<ExitCode> {
-    with_node(Record::find(Some(&args.job))?, 0, async |job| {
+    with_node(find_started(Some(&args.job))?, 0, async |job| {
         tokio::select! {
             carried = input::carry(&job) => carried.map(|()| 0),
             _ = await_phase(&job, Phase::Ending) => bail!("the job has ended"),
@@ -29,7 +29,7 @@ pub(crate) fn feed(args: Args) -> Result<ExitCode> {
 
 /// Serves a detached job's store until its last snapshot is there. Pinning that is left to `attach`, which attests first.
 pub(crate) fn serve_store(args: Args) -> Result<ExitCode> {
-    with_node(Record::find(Some(&args.job))?, 0, async |job| {
+    with_node(find_started(Some(&args.job))?, 0, async |job| {
         volume::offer_store(&job, false)?;
         let status = await_phase(&job, Phase::Over).await?;
         if status.was_started && status.phase == Phase::Over {

@@ -8,9 +8,9 @@ use secmpi_proto::control::{Follow, GetAgentLog, Role};
 
 use crate::console::print;
 use crate::job::attesting;
+use crate::job::lookup::find_started;
 use crate::job::output::{self, OutputError};
 use crate::job::reach::Job;
-use crate::job::record::Record;
 use crate::job::returning::{with_job, with_node};
 use crate::job::signals::Signals;
 
@@ -27,7 +27,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<ExitCode> {
-    let record = Record::find(args.job.as_deref())?;
+    let record = find_started(args.job.as_deref())?;
     if args.agents {
         return with_job(record, Role::Observer, async |job, _| print_agent_logs(&job).await);
     }

@@ -6,11 +6,13 @@ use anyhow::Result;
 use futures_util::future::join_all;
 use secmpi_proto::control::Role;
 use secmpi_proto::text::{counted, size};
+use serde::Serialize;
 
 use crate::console::{block_on, note, print, print_result};
 use crate::job::enrol;
-use crate::job::record::Record;
+use crate::job::lookup::{self, Known};
 use crate::job::returning::resume;
+use crate::job::submission::waiting::{self, SubmissionSummary};
 use crate::job::summary::{JobSummary, NodeSummary};
 use crate::nodes::Links;
 
@@ -23,35 +25,73 @@ pub(crate) struct Args {
     json: bool,
 }
 
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Summary {
+    Started(Box<JobSummary>),
+    Queued(SubmissionSummary),
+}
+
 pub(crate) fn run(args: Args) -> Result<ExitCode> {
-    let records = match args.job.as_deref() {
-        Some(prefix) => vec![Record::find(Some(prefix))?],
-        None => Record::files("")?.iter().map(|path| Record::load(path)).collect::<Result<_>>()?,
+    let known = match args.job.as_deref() {
+        Some(prefix) => vec![lookup::find(Some(prefix))?],
+        None => lookup::all()?,
     };
-    let jobs = summarise(records)?;
-    match (args.job.is_some(), args.json) {
-        (true, true) => _ = print_result(&serde_json::to_string_pretty(&jobs[0])?)?,
-        (false, true) => _ = print_result(&serde_json::to_string_pretty(&jobs)?)?,
-        (true, false) => details(&jobs[0]).iter().try_for_each(|line| print(line))?,
-        (false, false) if jobs.is_empty() => note("there is no job"),
-        (false, false) => jobs.iter().try_for_each(|job| print(&headline(job)))?,
+    let jobs = summarise(known)?;
+    match (args.job.is_some(), args.json, &jobs[..]) {
+        (true, true, _) => _ = print_result(&serde_json::to_string_pretty(&jobs[0])?)?,
+        (false, true, _) => _ = print_result(&serde_json::to_string_pretty(&jobs)?)?,
+        (true, false, [Summary::Started(job)]) => details(job).iter().try_for_each(|line| print(line))?,
+        (_, false, []) => note("there is no job"),
+        (_, false, _) => jobs.iter().try_for_each(|job| print(&job.headline()))?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn summarise(records: Vec<Record>) -> Result<Vec<JobSummary>> {
-    enrol::allow_descriptors_for(records.iter().map(|record| record.nodes.len()).sum());
+fn summarise(known: Vec<Known>) -> Result<Vec<Summary>> {
+    let size = |job: &Known| if let Known::Started(record) = job { record.nodes.len() } else { 1 };
+    enrol::allow_descriptors_for(known.iter().map(size).sum());
     let links = Links::new(secmpi_config::owner_key()?);
+    let summarise = async |job| match job {
+        Known::Started(record) => {
+            let (job, reports) = resume(*record, &links, Role::Observer).await;
+            Ok(Summary::Started(Box::new(JobSummary::new(&job, &reports))))
+        }
+        Known::Queued(submission) => waiting::summarise(&submission).await.map(Summary::Queued),
+    };
     block_on(async {
-        let jobs = join_all(records.into_iter().map(|record| resume(record, &links, Role::Observer))).await;
-        let summaries = jobs.iter().map(|(job, reports)| JobSummary::new(job, reports)).collect();
+        let summaries = join_all(known.into_iter().map(summarise)).await;
         links.leave().await;
-        Ok(summaries)
+        summaries.into_iter().collect()
     })
 }
 
+impl Summary {
+    fn headline(&self) -> String {
+        match self {
+            Self::Started(job) => headline(job),
+            Self::Queued(job) => {
+                format!(
+                    "{:.8}  {}  {}on {}  {}",
+                    job.id,
+                    job.submitted,
+                    task(job.array_index),
+                    job.login,
+                    job.condition
+                )
+            }
+        }
+    }
+}
+
 fn headline(job: &JobSummary) -> String {
-    format!("{:.8}  {}  {}  {}  {}", job.id, job.started, counted(job.nodes.len(), "node"), job.level, job.condition)
+    let nodes = counted(job.nodes.len(), "node");
+    format!("{:.8}  {}  {}{nodes}  {}  {}", job.id, job.started, task(job.array_index), job.level, job.condition)
+}
+
+/// A column that only the tasks of an array have.
+fn task(array_index: Option<u32>) -> String {
+    array_index.map(|index| format!("task {index}  ")).unwrap_or_default()
 }
 
 fn details(job: &JobSummary) -> Vec<String> {
@@ -66,6 +106,9 @@ fn details(job: &JobSummary) -> Vec<String> {
         format!("sent:      {} by sectcp, {} by the private network", size(job.bytes_sectcp), size(job.bytes_private)),
         format!("driver:    {driver}"),
     ];
+    if let (Some(id), Some(login)) = (&job.slurm_job, &job.login) {
+        lines.push(format!("Slurm job: {id} on {login}"));
+    }
     if let Some(volume) = &job.volume {
         lines.push(match (&volume.snapshot, volume.snapshot_age_seconds) {
             (Some(id), Some(age)) => format!("snapshot:  {id:.8}, taken {} ago", duration(age)),

@@ -1,0 +1,81 @@
+//! A Slurm job that the owner has submitted from its own machine.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use secmpi_proto::gateway::{Inspect, Remove, Task, TaskState};
+use secmpi_store::Location;
+use secmpi_store::ssh::SshPlace;
+use serde::{Deserialize, Serialize};
+
+use super::gateway::Gateway;
+
+/// How many lines of a job's log are shown.
+const MAX_REMARKS: usize = 10;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Allocation {
+    pub gateway: Gateway,
+    pub task: Task,
+}
+
+impl Allocation {
+    /// What Slurm said of it no more than `max_age` ago. That it is over is never stale.
+    pub async fn state(&self, max_age: Duration) -> Result<TaskState> {
+        self.gateway.call(Inspect { task: self.task.clone(), max_age, wants_log: false }).await
+    }
+
+    pub async fn state_with_log(&self, max_age: Duration) -> Result<TaskState> {
+        self.gateway.call(Inspect { task: self.task.clone(), max_age, wants_log: true }).await
+    }
+
+    /// Cancels it, unless it `is_ending` and soon has, and removes all that it has in the cluster's storage.
+    pub async fn remove(&self, is_ending: bool) -> Result<()> {
+        let removed = self.gateway.call(Remove { task: self.task.clone(), is_ending }).await;
+        removed.context("cannot end the Slurm job and remove its files")
+    }
+
+    /// Where its nodes seal their results.
+    pub fn results(&self) -> Location {
+        Location::Ssh(SshPlace { destination: self.gateway.destination.clone(), path: self.task.results() })
+    }
+}
+
+/// Such as "Slurm job 12 is pending (Resources), and expected to start at 2027-01-05T09:30:00".
+pub(crate) fn describe(state: &TaskState) -> String {
+    let Some(queued) = &state.queued else { return "the Slurm job has ended".into() };
+    let job = format!("Slurm job {}", queued.id);
+    if state.was_requeued {
+        return format!("{job} was requeued");
+    }
+    if state.is_over {
+        return format!("{job} has ended as {}", queued.state);
+    }
+    let mut text = format!("{job} is {}", queued.state.to_lowercase());
+    if queued.state == "PENDING" {
+        if queued.reason != "None" {
+            text += &format!(" ({})", queued.reason);
+        }
+        text += &match queued.start.as_str() {
+            "N/A" | "Unknown" => ", with no expected start yet".into(),
+            start => format!(", and expected to start at {start}"),
+        };
+    }
+    text
+}
+
+/// What Slurm and the agents have printed for the user, such as that the time limit was reached.
+pub(crate) fn remarks(state: &TaskState) -> Vec<String> {
+    let is_for_secmpi = |line: &str| line.starts_with("secmpi-") && !line.starts_with("secmpi-agent: ");
+    let mut lines = Vec::new();
+    for line in state.log.lines().filter(|line| !line.is_empty() && !is_for_secmpi(line)) {
+        let line = format!("the cluster says: {line}");
+        if lines.len() < MAX_REMARKS && !lines.contains(&line) {
+            lines.push(line);
+        }
+    }
+    if state.was_requeued {
+        lines.push("Slurm has requeued the job, but secmpi never starts a program twice: submit it again".into());
+    }
+    lines
+}
