@@ -1,13 +1,17 @@
 //! The signals that the owner sends to a command.
 
 use std::io;
+use std::time::Duration;
 
 use futures_util::future::select_all;
 use secmpi_proto::status::status_of_signal;
 use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::time::{Instant, timeout_at};
 
 const ENDING_SIGNALS: [i32; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
 const OTHER_SIGNALS: [i32; 3] = [libc::SIGUSR1, libc::SIGUSR2, libc::SIGWINCH];
+/// Signals that follow each other within this time count as one.
+const REPEAT_LIMIT: Duration = Duration::from_secs(1);
 
 pub(super) struct Signals(Vec<(i32, Signal)>);
 
@@ -43,6 +47,13 @@ impl Signals {
                 return code;
             }
         }
+    }
+
+    /// Waits until the user interrupts once more. One Ctrl-C may arrive twice, from the terminal and from a wrapper.
+    pub async fn another_interruption(&mut self) {
+        let repeats_end = Instant::now() + REPEAT_LIMIT;
+        while timeout_at(repeats_end, self.interruption()).await.is_ok() {}
+        self.interruption().await;
     }
 
     /// Waits for a signal that ends a command, and returns the exit status that stands for it.

@@ -32,7 +32,7 @@ pub(crate) async fn copy_from_peer(job: &Job, request: CopyFiles) -> Result<Copy
     secmpi_stage::copy_from_peer(request, source, input, output).await
 }
 
-async fn start_server(job: &Job) -> Result<Started> {
+pub(super) async fn start_server(job: &Job) -> Result<Started> {
     let member = job.local.member()?;
     let base = member.plan.volume.map_or_else(|| member.plan.private_directory.join("work"), |_| VOLUME.into());
     member.start_helper(vec!["files".into(), base.into()]).await

@@ -10,7 +10,6 @@ use secmpi_proto::frame::{self, receive, send};
 use secmpi_proto::sealed::{self, SealedStatus, SealerInput};
 use secmpi_proto::status::{Sealing, Status};
 use secmpi_proto::stdio::Bytes;
-use secmpi_sandbox::VOLUME;
 use secmpi_stage::{Recording, Wanted};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
@@ -75,9 +74,7 @@ impl secmpi_stage::Nodes for ThisNode<'_> {
     }
 
     async fn open(&self, _node: usize) -> Result<impl AsyncRead + AsyncWrite + Unpin> {
-        let member = self.0.local.member()?;
-        let base = member.plan.volume.map_or_else(|| member.plan.private_directory.join("work"), |_| VOLUME.into());
-        let helper = member.start_helper(vec!["files".into(), base.into()]).await?;
+        let helper = files::start_server(self.0).await?;
         let (near, far) = tokio::io::duplex(PIECE);
         self.0.spawn("files to seal", files::connect(helper, far));
         Ok(near)

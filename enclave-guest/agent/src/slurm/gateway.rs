@@ -29,6 +29,7 @@ pub(crate) async fn serve() -> Result<()> {
     while let Some(stream) = incoming.recv().await {
         spawn_logged("gateway's request", answer(tasks.clone(), stream));
     }
+    tasks.until_idle().await;
     Ok(())
 }
 

@@ -38,11 +38,17 @@ const ENDING_PAUSE: Duration = Duration::from_millis(250);
 #[derive(Default)]
 pub(super) struct Tasks {
     queue: Queue,
-    /// Held for writing while `sbatch` runs, so that nobody takes its job for one that has ended.
+    /// Held for writing while `sbatch` runs, so that nobody takes its job for one that has ended. A removal holds it for
+    /// reading.
     submitting: RwLock<()>,
 }
 
 impl Tasks {
+    /// Waits until no submission or removal is half done.
+    pub async fn until_idle(&self) {
+        drop(self.submitting.write().await);
+    }
+
     pub async fn submit(&self, request: Submit) -> Result<Submitted> {
         let _submitting = self.submitting.write().await;
         ensure_is_ours(&request.submission)?;
@@ -80,7 +86,7 @@ impl Tasks {
     }
 
     pub async fn remove(&self, request: Remove) -> Result<()> {
-        drop(self.submitting.read().await);
+        let _removing = self.submitting.read().await;
         let Remove { task, is_ending } = request;
         ensure_is_ours(&task.submission)?;
         let began = Instant::now();

@@ -232,7 +232,7 @@ impl Tasks<'_> {
     async fn give_up(&self, mut submission: Submission, abort: &Abort, signals: &mut Signals) {
         let removed = tokio::select! {
             removed = submission.allocation.remove(false) => removed,
-            _ = signals.interruption() => Err(anyhow::anyhow!("interrupted before the Slurm job was cancelled")),
+            () = signals.another_interruption() => Err(anyhow::anyhow!("interrupted before the Slurm job was cancelled")),
         };
         if let Err(error) = &removed {
             note(format_args!("{error:#}\nend it with `secmpi stop {}`", submission.short_id()));
