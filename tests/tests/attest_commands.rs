@@ -132,7 +132,7 @@ fn a_policy_drafted_from_a_listening_agent_admits_it() {
     let run = || inside("secmpi run --cluster . hostname").finish();
     let check = || sandbox.secmpi("policy check policy.toml").run();
     check().says("`secmpi policy init` drafts one");
-    run().fails().says("`secmpi policy init` drafts it");
+    run().fails().says("`secmpi policy init` drafts one");
     sandbox.write("policy.toml", inside("secmpi policy init --cluster . --tpm-root root.der").finish().stdout);
     check().succeeds().lacks("drafts one");
     run().succeeds();

@@ -44,8 +44,10 @@ impl Facts {
             (Assurance::Confidential, _) if late => (Assurance::Measured, "SEV-SNP, with an agent started after boot"),
             level => level,
         };
-        // Under a policy without images, only a node without evidence gets this far, and no draft would admit that.
-        let hint = if rules.images.is_empty() { "; only `--policy unattested` accepts such a node" } else { "" };
+        // A policy without images asks for no evidence, so it is not known whether the node has any.
+        let no_image = "; the policy lists no image (`secmpi policy init` drafts one, and a node without SEV-SNP, TDX \
+                        or a TPM needs `--policy unattested`)";
+        let hint = if rules.images.is_empty() { no_image } else { "" };
         let found = format_args!("a node that is {assurance} ({basis})");
         require!(assurance >= rules.minimum, Assurance, found, format_args!("at least {}{hint}", rules.minimum));
         let basis = basis.to_owned() + if rules.is_synthetic() { " under a synthetic root" } else { "" };

@@ -135,7 +135,8 @@ fn check_job(args: Args, directory: Option<&Path>, report: &mut Report) -> Resul
 
 fn fix_for_nodes(finding: &str) -> &'static str {
     if finding.contains("is unattested (no evidence)") {
-        "these nodes can prove nothing: `--policy unattested` accepts that, and still hides a job from the network"
+        "for nodes with SEV-SNP, TDX or a TPM, `secmpi policy init` drafts a policy; others can prove nothing, and \
+         `--policy unattested` accepts that, and still hides a job from the network"
     } else {
         "each node must be reachable, and meet the policy that --policy names"
     }
