@@ -1,10 +1,12 @@
 //! `secmpi doctor`: runs a small real job on the nodes, and says what stands in its way.
 
 mod findings;
+mod pod;
 mod report;
 mod report_file;
 mod snp_hosts;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -13,6 +15,7 @@ use clap::{Args as _, FromArgMatches};
 use secmpi_proto::plan::PortRange;
 
 use crate::console::{self, counted};
+use crate::hosts::kubeflow;
 use crate::job::WITHOUT_NETWORK;
 use crate::job::trial::{Trial, Trials};
 use crate::nodes::NodeArgs;
@@ -30,7 +33,7 @@ const RUN_PROBE: &str = r#"sh -c 'job=${SECMPI_AGENT_SOCKET%/*} mpirun=$(command
     exec "$job/work/secmpi-probe" "$("$job/secmpi-agent" --version)" "$@"'"#;
 
 #[derive(clap::Args)]
-#[command(after_help = "Without nodes, and outside a Slurm allocation, it checks two local nodes.")]
+#[command(after_help = "Without nodes, and outside a Slurm allocation or an MPIJob, it checks two local nodes.")]
 pub(crate) struct Args {
     /// Check this mpirun [default: the one in PATH]
     #[arg(long, value_name = "PATH")]
@@ -75,7 +78,7 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
 fn check_nodes(mut args: Args, report: &mut Report) -> Result<Evidence> {
     let nodes = &mut args.nodes;
     let named = nodes.local.is_some() || nodes.host.is_some() || nodes.hostfile.is_some() || nodes.cluster.is_some();
-    if !named && hosts::from_slurm()?.is_none() {
+    if !named && hosts::from_slurm()?.is_none() && kubeflow::hostfile().is_none() {
         nodes.local = Some(2);
     }
     let mut evidence = Evidence::default();
@@ -177,6 +180,10 @@ fn examine(trial: &Trial, trials: &Trials, mpirun: &str, report: &mut Report) {
     match &trial.obstacles[..] {
         [] => report.pass("sandbox", "a job gets namespaces of its own, on a private network"),
         obstacles => report.warn("sandbox", &format!("{}\n{WITHOUT_NETWORK}", obstacles.join("\n"))),
+    }
+    if kubeflow::is_launcher() {
+        let fixes = BTreeSet::from_iter(trial.obstacles.iter().filter_map(|obstacle| pod::missing_field(obstacle)));
+        fixes.iter().for_each(|fix| report.warn("pod", fix));
     }
     let probed = findings::parse(&trial.output, &names);
     if !trial.diagnoses.is_empty() && !trial.succeeded {

@@ -4,6 +4,7 @@ mod entry;
 mod error;
 mod file;
 mod host;
+pub(crate) mod kubeflow;
 mod list;
 mod slurm;
 

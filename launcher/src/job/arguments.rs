@@ -60,6 +60,7 @@ pub(super) fn read(words: &[OsString], options: &mut Options) -> Result<(Vec<OsS
         // Staging would write to the volume, which every node sees anyway.
         stage_preloads(&mut parts, &mut options.stage_in);
     }
+    options.nodes.ssh_arguments = ssh_arguments(&parts[0]);
     let mut line = Line::default();
     let are_hosts_named_here =
         options.nodes.local.is_none() && options.nodes.cluster.is_none() && options.slurm.login.is_none();
@@ -75,6 +76,15 @@ pub(super) fn read(words: &[OsString], options: &mut Options) -> Result<(Vec<OsS
     let arguments = mpirun_line::join(&parts);
     ensure!(!arguments.is_empty(), "name the program to run");
     Ok((secmpi_stage::staged_arguments(arguments, &options.stage_in), line))
+}
+
+/// What `--mca plm_rsh_args`, or Open MPI 5's name for it, tells mpirun to give ssh.
+fn ssh_arguments(part: &Part) -> Option<String> {
+    let sets_them = |flag: &&Flag| {
+        let setting = flag.values.first().filter(|_| flag.name.ends_with("mca"));
+        setting.is_some_and(|name| name == "plm_rsh_args" || name == "plm_ssh_args")
+    };
+    part.flags.iter().rfind(sets_them).map(|flag| flag.value().to_string_lossy().into())
 }
 
 /// A part's program, if `--stage-in` would help a node that lacks it.

@@ -14,7 +14,12 @@ pub(super) fn count_values(mpirun: &Path, option: &str) -> Option<usize> {
 
 /// The hostfile that mpirun reads when it is given no hosts.
 pub(super) fn default_hostfile(mpirun: &Path) -> Option<PathBuf> {
-    let variables = ["OMPI_MCA_orte_default_hostfile", "PRTE_MCA_prte_default_hostfile", "HYDRA_HOST_FILE"];
+    let variables = [
+        "OMPI_MCA_orte_default_hostfile",
+        "PRTE_MCA_prte_default_hostfile",
+        "HYDRA_HOST_FILE",
+        "I_MPI_HYDRA_HOST_FILE",
+    ];
     variables.into_iter().find_map(std::env::var_os).map(PathBuf::from).or_else(|| {
         let ask = |program, question: &str, key: &str| {
             let mut info = Command::new(mpirun.with_file_name(program));

@@ -12,7 +12,7 @@ use secmpi_proto::routes::{Address, MAX_ADDRESSES};
 
 use super::options::Options;
 use super::{credentials, shares};
-use crate::nodes::{Nodes, Route, Target};
+use crate::nodes::{Nodes, Route, SSH_ARGUMENTS, Target};
 use crate::receipt::Admission;
 
 /// Variables that describe the owner's machine or login, or hold its credentials for a service there.
@@ -30,6 +30,8 @@ const LOCAL_NAMES: [&str; 11] = [
     "SLURM_JWT",
 ];
 const LOCAL_PREFIXES: [&str; 4] = ["SSH_", "XDG_", "DBUS_", "KRB5"];
+/// They name a file on the owner's machine. Within a job, Hydra has a list of the job's own nodes.
+const HYDRAS_HOSTFILES: [&str; 2] = ["HYDRA_HOST_FILE", "I_MPI_HYDRA_HOST_FILE"];
 /// Slurm sets these for each node, and a batch script has those of the first.
 const SLURMS_OWN: [&str; 6] = [
     "CUDA_VISIBLE_DEVICES",
@@ -147,7 +149,8 @@ pub(super) fn allowed(options: &Options) -> Vec<Service> {
 
 fn is_local(name: &OsString) -> bool {
     let name = name.to_string_lossy();
-    LOCAL_NAMES.contains(&&*name) || LOCAL_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+    let leads_to_nodes = SSH_ARGUMENTS.contains(&&*name) || HYDRAS_HOSTFILES.contains(&&*name);
+    leads_to_nodes || LOCAL_NAMES.contains(&&*name) || LOCAL_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
 /// The only way to read it is to set it, so for that moment it is the strictest.

@@ -30,7 +30,7 @@ use secmpi_local::Cluster;
 use secmpi_proto::plan::MAX_NODES;
 use secmpi_wire::{Assurance, JobId};
 
-use crate::hosts::{self, Host};
+use crate::hosts::{self, Host, kubeflow};
 use crate::install;
 pub(crate) use allocation::Allocation;
 pub(crate) use batch_log::StartedAllocation;
@@ -41,6 +41,7 @@ pub(crate) use guest_host::{GuestHost, HostAccess, HostRecord};
 pub(crate) use link::{Link, Links};
 use provider::Provider;
 use remote_shell::RemoteShell;
+pub(crate) use remote_shell::SSH_ARGUMENTS;
 pub(crate) use route::Route;
 pub(crate) use target::Target;
 
@@ -76,6 +77,9 @@ pub(crate) struct NodeArgs {
     /// The hosts that an mpirun line needs. They count in place of a list or a hostfile.
     #[arg(skip)]
     pub named: Vec<Host>,
+    /// The arguments for ssh that an mpirun line sets.
+    #[arg(skip)]
+    pub ssh_arguments: Option<String>,
     /// It is read once, so that all that a command decides rests on the same text.
     #[arg(skip)]
     cluster_file: OnceLock<ClusterFile>,
@@ -170,13 +174,19 @@ impl NodeArgs {
 
     fn targets(&self) -> Result<Vec<Target>> {
         let mut hosts = if self.named.is_empty() { self.hosts()? } else { self.named.clone() };
+        if let Some(workers) = kubeflow::hostfile().filter(|_| hosts.is_empty()) {
+            hosts = hosts::from_file(&workers)?;
+        }
         if hosts.is_empty() {
             hosts = hosts::from_slurm()?.context("name the nodes with --local, --host, --hostfile or --cluster")?;
+        }
+        if kubeflow::is_launcher() && self.rsh.is_none() {
+            kubeflow::await_names(&hosts)?;
         }
         // Many sites allow no ssh to their nodes.
         let allocation = if self.rsh.is_none() { hosts::slurm_parts().unwrap_or_default() } else { Default::default() };
         let (agent, may_send) = (self.agent.clone().map_or_else(installed_agent, Ok)?, self.agent.is_none());
-        let rsh = RemoteShell::from_option(self.rsh.as_deref())?;
+        let rsh = RemoteShell::for_nodes(self.rsh.as_deref(), self.ssh_arguments.as_deref())?;
         let target = |host: Host| {
             let route = match (allocation.get(&host.host), &host.user) {
                 (Some(&part), None) => Route::Slurm {

@@ -7,6 +7,15 @@ use anyhow::{Context, Result};
 
 use crate::hosts::Host;
 
+/// The variables in which Open MPI 4 and 5, MPICH and Intel MPI take arguments for ssh.
+pub(crate) const SSH_ARGUMENTS: [&str; 5] = [
+    "OMPI_MCA_plm_rsh_args",
+    "PRTE_MCA_plm_ssh_args",
+    "HYDRA_LAUNCHER_EXTRA_ARGS",
+    "HYDRA_LAUNCH_EXTRA_ARGS",
+    "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS",
+];
+
 /// The words of a login command, without the host.
 pub(crate) struct RemoteShell(Vec<String>);
 
@@ -22,6 +31,18 @@ impl RemoteShell {
             words[0] = std::path::absolute(&words[0])?.to_string_lossy().into_owned();
         }
         Ok(Self(words))
+    }
+
+    /// The login to a job's nodes: `--rsh`, or else ssh with the arguments that MPI's launcher would give it.
+    /// `given` are those of mpirun's command line, which win over the environment's.
+    pub fn for_nodes(rsh: Option<&str>, given: Option<&str>) -> Result<Self> {
+        let mut shell = Self::from_option(rsh)?;
+        let from_environment = || SSH_ARGUMENTS.into_iter().find_map(|name| std::env::var(name).ok());
+        if let Some(arguments) = given.map(String::from).or_else(from_environment).filter(|_| rsh.is_none()) {
+            let unclosed = || format!("MPI's arguments for ssh have a quote that is never closed: {arguments}");
+            shell.0.extend(shlex::split(&arguments).with_context(unclosed)?);
+        }
+        Ok(shell)
     }
 
     /// The words that log in to `host`.
