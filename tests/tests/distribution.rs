@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use secmpi_tests::{Lab, Mpi, Run, Sandbox};
+use secmpi_tests::{Lab, Mpi, Outcome, Run, Sandbox};
 
 const NODE_FILES: [&str; 3] = ["bin/secmpi-agent", "lib/secmpi/libsecmpi_guard.so", "lib/secmpi/libuct_sectcp.so"];
 
@@ -30,11 +30,11 @@ fn sent_to_all(lab: &Lab, nodes: usize) -> u64 {
 }
 
 /// Stages a file of this size, and checks it on every node.
-fn stage_and_check(lab: &Lab, nodes: usize, size: u64, secmpi: &mut Command) {
+fn stage_and_check(lab: &Lab, nodes: usize, size: u64, secmpi: &mut Command) -> Outcome {
     lab.admin(0, &format!("head -c {size} /dev/urandom >data; sha256sum data >sum"));
     let outcome = secmpi.words("--stage-in data --stage-in sum sha256sum -c sum").run();
-    outcome.succeeds().lacks("could not copy");
-    outcome.check(outcome.stdout == "data: OK\n".repeat(nodes), "a right copy on each node");
+    outcome.succeeds().check(outcome.stdout == "data: OK\n".repeat(nodes), "a right copy on each node");
+    outcome
 }
 
 /// Only the first node's agent, and ranks, can be reached.
@@ -64,6 +64,17 @@ fn nodes_that_cannot_reach_each_other_copy_through_the_first() {
     close_agents_ports(&lab, 5);
     stage_and_check(&lab, 5, DATA, &mut run_on(&lab, 5));
     assert!(sent_to_all(&lab, 5) <= DATA * 12 / 10);
+}
+
+#[test]
+fn a_node_whose_sending_breaks_off_is_replaced_by_another() {
+    const DATA: u64 = 1 << 20;
+    let lab = counting_lab(6);
+    // The second node is the first to have a copy beside the first node's, and so is asked for it.
+    let chain = "chain out { type filter hook output priority 0; tcp sport 7420 quota over 200 kbytes drop; }";
+    lab.admin(1, &format!("nft 'table inet cut {{ {chain}; }}'"));
+    stage_and_check(&lab, 6, DATA, &mut run_on(&lab, 6)).says("could not copy the staged files from node1");
+    assert!(sent_to_all(&lab, 6) <= DATA * 12 / 10);
 }
 
 /// No host sees the installation's agent. Returns the size of what each must get.

@@ -6,7 +6,11 @@ use secmpi_tests::{Lab, Mpi, Run, Sandbox, assert_secret};
 
 /// Two hosts. On the second the user is an ordinary one, and may make no namespace of this kind.
 fn lab(kind: &str, mpi: &Mpi) -> Lab {
-    let lab = Lab::captured(Sandbox::new(), 2);
+    lab_of(2, kind, mpi)
+}
+
+fn lab_of(nodes: usize, kind: &str, mpi: &Mpi) -> Lab {
+    let lab = Lab::captured(Sandbox::new(), nodes);
     ["ring.c", "sockets.c"].iter().for_each(|source| lab.sandbox.add_program(mpi, source));
     let administrator = lab.sandbox.write("administrator", "");
     let forbid = format!("echo 0 >/proc/sys/user/max_{kind}_namespaces; sh {} >&2", administrator.display());
@@ -102,4 +106,17 @@ fn mpich_says_that_it_needs_them() {
     secmpi(&lab, "run", &mpi).arg("./ring").run().fails().says("MPICH needs the job's private network");
     allow_as_doctor_advises(&lab, &mpi);
     secmpi(&lab, "run", &mpi).arg("./ring").run().succeeds().prints("ring ok");
+}
+
+#[test]
+fn daemons_form_a_tree_without_network_namespaces() {
+    let stacks = [(Some(Mpi::system()), "--mca routed_radix 2"), (Mpi::version_5(), "--prtemca rml_base_radix 2")];
+    for (mpi, radix) in stacks {
+        let Some(mpi) = mpi else { continue };
+        let lab = lab_of(5, "net", &mpi);
+        let mut secmpi =
+            lab.sandbox.secmpi("run --host node0,node1,node2,node3,node4 --rsh ./limited --policy unattested");
+        secmpi.arg("--mpirun").arg(mpi.tool("mpirun")).words(radix).arg("./ring");
+        secmpi.run().succeeds().prints("ring ok: 5 ranks on 5 hosts").says("socket is refused");
+    }
 }

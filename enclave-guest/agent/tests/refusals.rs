@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use secmpi_proto::control::{self, Claim, Erase, GetAgentLog, Join, Program, Resume, Role};
+use secmpi_proto::distribution::GetPlan;
 use secmpi_proto::frame;
 use secmpi_proto::peer::{Notice, StartDaemon};
 use secmpi_proto::plan::{Facts, Placement, Plan, Times, WaysOut};
@@ -13,6 +14,7 @@ use secmpi_proto::session::SessionKind;
 use secmpi_session::{CallError, Connection, Sessions};
 use secmpi_tests::{Job, Run, Sandbox, is_root, skip};
 use secmpi_wire::{Assurance, JobId, Member, PublicKey, Roster, SigningKey, Suite};
+use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, TcpStream, UnixStream};
 
 struct Agent {
@@ -104,7 +106,7 @@ impl Claimed {
             roster: roster.sign(key).unwrap(),
             signer,
             suite: Suite::default(),
-            nodes: vec![place; 2],
+            nodes: vec![place; self.roster.nodes.len()],
             ports: None,
             made: std::time::SystemTime::now(),
             environment: Vec::new(),
@@ -264,4 +266,38 @@ async fn idle_strangers_do_not_lock_the_owner_out() {
     }
     agent.claim().await.erase().await;
     assert_eq!(tokio::io::AsyncReadExt::read(&mut strangers[0], &mut [0]).await.unwrap(), 0);
+}
+
+#[tokio::test]
+async fn all_nodes_of_a_large_job_may_call_at_once_and_strangers_beyond_that_are_dropped() {
+    const PEERS: usize = 300;
+    const ROOM_FOR_STRANGERS: usize = 256;
+    let agent = Agent::start();
+    let mut job = agent.claim().await;
+    let peers = Vec::from_iter((0..PEERS).map(|_| key()));
+    for (index, peer) in peers.iter().enumerate() {
+        job.roster.nodes.push(Member { name: format!("n{index}"), key: peer.public(), level: Assurance::Unattested });
+    }
+    job.join(&job.roster, &agent.owners[0], agent.owners[0].public()).await.unwrap();
+    let connect = async |count| {
+        let mut streams = Vec::new();
+        for _ in 0..count {
+            streams.push(TcpStream::connect(&agent.address).await.unwrap());
+        }
+        streams
+    };
+
+    // Once the last has been answered, the agent has accepted them all.
+    for (stream, peer) in connect(PEERS).await.into_iter().zip(peers).rev() {
+        let carrier = secmpi_session::connect(stream, peer, |_| true).await.unwrap();
+        let (link, _) = Connection::client(secmpi_session::dial_once(SessionKind::Requests, 60, carrier));
+        link.call(GetPlan).await.unwrap();
+        link.pipe.close("the test is done with it");
+    }
+
+    let mut strangers = connect(ROOM_FOR_STRANGERS + job.roster.nodes.len() + 1).await;
+    let before_its_time_is_up = secmpi_node_runtime::HANDSHAKE_LIMIT / 2;
+    let oldest = tokio::time::timeout(before_its_time_is_up, strangers[0].read(&mut [0])).await.map(Result::unwrap);
+    assert_eq!(oldest, Ok(0));
+    job.erase().await;
 }

@@ -25,8 +25,17 @@ impl<N: Network, M: Memory, T> State<N, M, T> {
             return self.fail(peer, Cause::Unreachable("it has no address".into()));
         }
         self.peers[peer.0].phase = Phase::Dialling(Box::new(Dial::new(addresses, &self.clock)));
-        self.dialling.push(peer);
+        let place = self.place_in_line(peer);
+        let index = self.dialling.partition_point(|&other| self.place_in_line(other) <= place);
+        self.dialling.insert(index, peer);
         self.needs_pacing = true;
+    }
+
+    /// Peers are called in the order of their IDs, starting after our own. In an all-to-all each rank is then called
+    /// by a few at a time, and a pair's first call has arrived long before the second would be made.
+    fn place_in_line(&self, peer: PeerId) -> u128 {
+        let theirs = u128::from_be_bytes(self.peers[peer.0].interface.id.0);
+        theirs.wrapping_sub(u128::from_be_bytes(self.own.id.0))
     }
 
     /// Applies the time limits of strangers, and has this poll apply those of calls.

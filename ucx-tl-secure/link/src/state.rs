@@ -22,7 +22,7 @@ pub(crate) struct State<N: Network, M, T> {
     pub(crate) by_interface_id: HashMap<InterfaceId, PeerId>,
     /// A call or a stranger may be able to take a step that no readiness will announce.
     pub(crate) needs_pacing: bool,
-    /// The peers that were dialling when last looked at.
+    /// The peers that were dialling when last looked at, in the order in which they are called.
     pub(crate) dialling: Vec<PeerId>,
     /// By their number, which only grows, so the oldest comes first.
     pub(crate) strangers: VecDeque<Stranger<N::Stream>>,
