@@ -16,6 +16,8 @@ use crate::writer::Writer;
 
 /// The bytes that are sealed and then sent at once. They should stay in the processor's cache meanwhile.
 const BATCH: usize = 192 << 10;
+/// A turn of the backlog that is no longer than this is probably a message that somebody waits for.
+const SHORT: usize = 8 << 10;
 
 #[derive(Default)]
 pub(crate) struct Outbox {
@@ -99,8 +101,13 @@ impl Outbox {
         state.is_flowing = false;
         let writer = state.writer.as_mut().ok_or(io::ErrorKind::NotConnected)?;
         writer.send()?;
+        writer.ensure_room()?;
         state.backlog.take_turn(|packet| seal_packet(writer, packet, &mut state.traffic));
-        writer.send()?;
+        if writer.unsent() <= SHORT {
+            writer.send_apart()?;
+        } else {
+            writer.send()?;
+        }
         state.is_flowing = state.backlog.is_empty();
         Ok(if state.is_flowing { Drained::Wholly } else { Drained::Partly })
     }

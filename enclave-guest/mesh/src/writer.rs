@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::SendFlags;
 use secmpi_wire::record::{Body, HEAD, RecordKind, Sealer};
 
@@ -39,12 +40,30 @@ impl Writer {
 
     /// Fails with `WouldBlock` unless the socket takes all that was sealed.
     pub fn send(&mut self) -> io::Result<()> {
+        self.send_with(SendFlags::NOSIGNAL)
+    }
+
+    /// As [`Self::send`], and keeps TCP from joining later bytes to these. A joined segment leaves only when the link
+    /// has room for all of it.
+    pub fn send_apart(&mut self) -> io::Result<()> {
+        self.send_with(SendFlags::NOSIGNAL | SendFlags::EOR)
+    }
+
+    fn send_with(&mut self, flags: SendFlags) -> io::Result<()> {
         while self.start < self.end {
-            self.start += rustix::net::send(&self.socket, &self.buffer[self.start..self.end], SendFlags::NOSIGNAL)?;
+            self.start += rustix::net::send(&self.socket, &self.buffer[self.start..self.end], flags)?;
         }
         self.start = 0;
         self.end = 0;
         Ok(())
+    }
+
+    /// Fails with `WouldBlock` while the socket still has much to send. It would take more, but whatever came next would
+    /// wait behind that.
+    pub fn ensure_room(&self) -> io::Result<()> {
+        let mut socket = [PollFd::new(&self.socket, PollFlags::OUT)];
+        let is_ready = rustix::io::retry_on_intr(|| poll(&mut socket, Some(&Timespec::default())))? > 0;
+        if is_ready { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) }
     }
 
     /// Frees the buffer if it is empty.
