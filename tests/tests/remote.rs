@@ -67,3 +67,16 @@ fn a_login_script_may_read_all_of_its_input() {
     let outcome = secmpi_run(&lab, "--host node0,node1 --policy unattested ./alltoall").finish();
     outcome.succeeds().prints("alltoall ok: 2 ranks on 2 hosts");
 }
+
+/// The first attempt must leave no empty agent in the cache, which would hide the message.
+#[test]
+fn a_host_whose_login_script_reads_all_of_its_input_gets_secmpi_installed() {
+    let Some((lab, _servers)) = ssh_lab() else { return };
+    lab.sandbox.write("../home/.bashrc", "cat >/dev/null\n");
+    let bin = lab.sandbox.installed("bin");
+    let run = || secmpi_run(&lab, "--host node1:1 --policy unattested hostname").finish();
+    lab.admin(1, &format!("mount -n -t tmpfs none {}", bin.display()));
+    run().fails().says("install secmpi there");
+    lab.admin(1, &format!("umount -n {}", bin.display()));
+    run().succeeds().prints("node1");
+}

@@ -8,7 +8,8 @@
 # single quote, a backslash or an exclamation mark.
 installed=$1 digest=$2 version=$3;
 shift 3;
-is_right() { "$1" is "$digest" </dev/null; };
+# A shell runs an empty file as a script that succeeds.
+is_right() { [ -s "$(command -v "$1")" ] && "$1" is "$digest" </dev/null; };
 # The owner sends line ends until it hears something, then a size, and that many bytes. In place of the first size it
 # may send the word "from" and an offer, which names a node that has all the files.
 ask() {
