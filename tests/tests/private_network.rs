@@ -28,6 +28,17 @@ fn raw_tcp_udp_and_icmp_work_and_are_secret() {
     }
 }
 
+/// Only a connection through the first node should need a second copy of each packet.
+#[test]
+fn both_ends_of_a_direct_connection_get_its_socket() {
+    let sandbox = Sandbox::new();
+    let mut job = sandbox.secmpi("shell --local 2 -c").arg("ping -qc 1 node1 && echo answered && read _").start();
+    job.await_line("answered");
+    let logs = sandbox.secmpi("logs --agents").run();
+    logs.succeeds().lacks("is_direct=false").check(logs.stdout.matches("is_direct=true").count() == 2, "both ends");
+    job.send("\n").finish().succeeds();
+}
+
 #[test]
 fn ping_finds_a_node_by_name() {
     let sandbox = Sandbox::unprivileged();

@@ -12,7 +12,7 @@ use secmpi_wire::record::RecordError;
 use secmpi_wire::{JobId, Suite};
 use socket2::SockRef;
 use tokio::io::unix::AsyncFd;
-use tokio::io::{Interest, Ready};
+use tokio::io::{BufReader, Interest, Ready};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::Notify;
 use tokio::task::yield_now;
@@ -58,7 +58,7 @@ impl Session {
             self.pipe.give_up(Loss::Untrusted(format!("cannot encrypt the private network: {error}")));
             io::Error::other(error)
         })?;
-        let socket = Arc::new(into_socket(records.stream)?);
+        let socket = Arc::new(into_socket(records.stream, self.node)?);
         let writer = Writer::new(socket.clone(), records.sealer);
         // SAFETY: the descriptor is owned, and never closed or replaced while it is registered.
         let socket = unsafe { AsyncFd::register(socket) }?;
@@ -166,12 +166,31 @@ impl Session {
 }
 
 /// A socket that does not block. A stream through the first node is no socket, so a pair of them stands in for it.
-fn into_socket(stream: Box<dyn Io>) -> io::Result<OwnedFd> {
-    if (&*stream as &dyn Any).is::<TcpStream>() {
-        let stream: Box<TcpStream> = (stream as Box<dyn Any>).downcast().expect("its type was just checked");
-        SockRef::from(&*stream).set_tcp_notsent_lowat(UNSENT_LIMIT)?;
-        return Ok(stream.into_std()?.into());
+fn into_socket(stream: Box<dyn Io>, node: usize) -> io::Result<OwnedFd> {
+    let direct = into_tcp(stream);
+    tracing::info!(node, is_direct = direct.is_ok(), "the private network has a new connection");
+    match direct {
+        Ok(stream) => {
+            SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_LIMIT)?;
+            Ok(stream.into_std()?.into())
+        }
+        Err(stream) => bridge(stream),
     }
+}
+
+/// An agent's listener has looked at the first byte through a `BufReader`, which the handshake has long emptied.
+fn into_tcp(stream: Box<dyn Io>) -> Result<TcpStream, Box<dyn Io>> {
+    downcast::<TcpStream>(stream).or_else(|stream| downcast::<BufReader<TcpStream>>(stream).map(BufReader::into_inner))
+}
+
+fn downcast<T: Io>(stream: Box<dyn Io>) -> Result<T, Box<dyn Io>> {
+    if !(&*stream as &dyn Any).is::<T>() {
+        return Err(stream);
+    }
+    Ok(*(stream as Box<dyn Any>).downcast().expect("its type was just checked"))
+}
+
+fn bridge(stream: Box<dyn Io>) -> io::Result<OwnedFd> {
     let (near, mut far) = UnixStream::pair()?;
     let (mut from_peer, mut to_peer) = tokio::io::split(stream);
     tokio::spawn(async move {

@@ -54,8 +54,9 @@ const FIELDS: [(&CStr, &CStr, usize, Type, &CStr); 11] = [
      c"Bytes sealed under one key, at most 4G."),
     (c"SEG_SIZE", c"65600", offset_of!(Config, seg_size), BYTES,
      c"The longest active message, 1K to 256K. It must be the same in all ranks."),
-    (c"RECORD_SIZE", c"128K", offset_of!(Config, record_size), BYTES,
-     c"The longest record of a put or get, 1K to 256K. It is cut to fill whole TCP segments."),
+    (c"RECORD_SIZE", c"auto", offset_of!(Config, record_size), BYTES,
+     c"The longest record of a put or get, 1K to 256K. It is cut to fill whole TCP segments.\n\
+       auto takes 256K where the level 2 cache has 1M or more, and otherwise 128K."),
     (c"BURST", c"16", offset_of!(Config, burst), COUNT,
      c"Short sends to one peer that go out singly between two progress calls.\n\
        Further ones share a system call, in the next of those or within a millisecond."),
@@ -110,7 +111,7 @@ impl Config {
         let [first, last] = self.port_range;
         let rules = [
             ((1024..=MAX_BODY).contains(&self.seg_size), "SEG_SIZE must be 1K to 256K"),
-            ((1024..=MAX_BODY).contains(&self.record_size), "RECORD_SIZE must be 1K to 256K"),
+            ((1024..=MAX_BODY).contains(&self.record_size()), "RECORD_SIZE must be 1K to 256K, or auto"),
             ((1..=MAX_EPOCH).contains(&(self.ratchet as u64)), "RATCHET must be 1 byte to 4G"),
             (self.threads < 8, "THREADS must be 0 to 7"),
             (self.burst > 0, "BURST must be at least 1"),
@@ -124,13 +125,23 @@ impl Config {
         rules.iter().find(|(holds, _)| !holds).map_or(Ok(()), |(_, rule)| Err(format!("UCX_SECTCP_{rule}")))
     }
 
+    /// A record, its plaintext and the kernel's copy of it should all stay in the level 2 cache.
+    fn record_size(&self) -> usize {
+        if self.record_size != AUTO {
+            return self.record_size;
+        }
+        // SAFETY: this only asks. Where the size is not known, the answer is 0 or -1.
+        let cache = unsafe { libc::sysconf(libc::_SC_LEVEL2_CACHE_SIZE) };
+        if cache >= 1 << 20 { MAX_BODY } else { MAX_BODY / 2 }
+    }
+
     fn timeout(&self, job: &Job) -> Duration {
         if self.timeout == 0.0 { job.patience } else { Duration::from_secs_f64(self.timeout) }
     }
 
     pub(crate) fn settings(&self, job: &Job) -> Settings {
         Settings {
-            record_size: self.record_size,
+            record_size: self.record_size(),
             ratchet_bytes: self.ratchet as u64,
             burst: self.burst.try_into().unwrap_or(u32::MAX),
             sealing_threads: self.threads as usize,
