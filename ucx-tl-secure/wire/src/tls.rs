@@ -3,6 +3,7 @@
 use crate::{PublicKey, SigningKey};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{AlwaysResolvesClientRawPublicKeys, Resumption};
+use rustls::crypto::aws_lc_rs::cipher_suite::{TLS13_AES_256_GCM_SHA384, TLS13_CHACHA20_POLY1305_SHA256};
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
@@ -18,13 +19,14 @@ use std::sync::Arc;
 /// The DER of an Ed25519 SubjectPublicKeyInfo up to the key (RFC 8410, section 4).
 const SPKI_PREFIX: &[u8] = b"\x30\x2a\x30\x05\x06\x03\x2b\x65\x70\x03\x21\x00";
 
-/// What a TLS connection is for, which decides its cipher suite. Both suites have keys of 256 bits.
+/// The cipher suites that one side of a TLS connection allows. The client's order decides. Both have keys of 256 bits.
 #[derive(Clone, Copy)]
-pub(crate) enum Purpose {
-    /// It carries a session's data, for which AES-GCM is fastest.
-    Session,
-    /// It only yields the keys of records. Its cost is then in hashing, and processors have instructions for SHA-256.
-    RecordKeys,
+pub(crate) enum Ciphers {
+    /// The fastest for a connection that carries data.
+    AesOnly,
+    /// For a connection that only yields keys. Its cost is in hashing, and ChaCha20's suite has SHA-256, for which
+    /// processors have instructions.
+    ChaChaFirst,
 }
 
 /// A client that proves `key`, offers `alpn`, and goes on only with a server whose key `admit` accepts.
@@ -33,15 +35,15 @@ pub fn client_config(
     alpn: &[u8],
     admit: impl Fn(&PublicKey) -> bool + Send + Sync + 'static,
 ) -> Arc<ClientConfig> {
-    ClientTemplate::new(Purpose::Session, key, alpn).admitting(admit)
+    ClientTemplate::new(Ciphers::AesOnly, key, alpn).admitting(admit)
 }
 
 /// All of a client's configuration but for the server that it accepts. A copy is much cheaper than a new one.
 pub(crate) struct ClientTemplate(ClientConfig);
 
 impl ClientTemplate {
-    pub(crate) fn new(purpose: Purpose, key: Arc<SigningKey>, alpn: &[u8]) -> Self {
-        let mut config = ClientConfig::builder_with_provider(provider(purpose))
+    pub(crate) fn new(ciphers: Ciphers, key: Arc<SigningKey>, alpn: &[u8]) -> Self {
+        let mut config = ClientConfig::builder_with_provider(provider(ciphers))
             .with_protocol_versions(&[&rustls::version::TLS13])
             .expect("the provider has TLS 1.3")
             .dangerous()
@@ -66,16 +68,16 @@ pub fn server_config(
     alpn: &[u8],
     admit: impl Fn(&PublicKey) -> bool + Send + Sync + 'static,
 ) -> Arc<ServerConfig> {
-    server_config_for(Purpose::Session, key, alpn, admit)
+    server_config_for(Ciphers::AesOnly, key, alpn, admit)
 }
 
 pub(crate) fn server_config_for(
-    purpose: Purpose,
+    ciphers: Ciphers,
     key: Arc<SigningKey>,
     alpn: &[u8],
     admit: impl Fn(&PublicKey) -> bool + Send + Sync + 'static,
 ) -> Arc<ServerConfig> {
-    let mut config = ServerConfig::builder_with_provider(provider(purpose))
+    let mut config = ServerConfig::builder_with_provider(provider(ciphers))
         .with_protocol_versions(&[&rustls::version::TLS13])
         .expect("the provider has TLS 1.3")
         .with_client_cert_verifier(Arc::new(Verifier(Box::new(admit))))
@@ -102,14 +104,14 @@ pub fn channel_binding<Side>(connection: &ConnectionCommon<Side>) -> Result<[u8;
     connection.export_keying_material([0; 32], b"EXPORTER-Channel-Binding", Some(&[]))
 }
 
-fn provider(purpose: Purpose) -> Arc<CryptoProvider> {
-    let suite = match purpose {
-        Purpose::Session => aws_lc_rs::cipher_suite::TLS13_AES_256_GCM_SHA384,
-        Purpose::RecordKeys => aws_lc_rs::cipher_suite::TLS13_CHACHA20_POLY1305_SHA256,
+fn provider(ciphers: Ciphers) -> Arc<CryptoProvider> {
+    let cipher_suites = match ciphers {
+        Ciphers::AesOnly => vec![TLS13_AES_256_GCM_SHA384],
+        Ciphers::ChaChaFirst => vec![TLS13_CHACHA20_POLY1305_SHA256, TLS13_AES_256_GCM_SHA384],
     };
     Arc::new(CryptoProvider {
         kx_groups: vec![aws_lc_rs::kx_group::X25519MLKEM768],
-        cipher_suites: vec![suite],
+        cipher_suites,
         ..aws_lc_rs::default_provider()
     })
 }

@@ -22,7 +22,7 @@ pub use messages::Interface;
 use crate::crypto::self_test;
 use crate::keys::{Keys, SECRET};
 use crate::record::{Opener, Sealer};
-use crate::tls::{ClientTemplate, Purpose};
+use crate::tls::{Ciphers, ClientTemplate};
 use crate::{InterfaceId, PublicKey, Roster, SigningKey, Suite, tls};
 use messages::{Hello, Verdict};
 use rustls::{ClientConnection, Connection, ServerConfig, ServerConnection};
@@ -57,8 +57,10 @@ impl Credentials {
         }
         let (key, admitted) = (Arc::new(key), nodes.clone());
         let is_admitted = move |peer: &PublicKey| admitted.contains_key(peer);
-        let client = ClientTemplate::new(Purpose::RecordKeys, key.clone(), &alpn(suite));
-        let server = tls::server_config_for(Purpose::RecordKeys, key.clone(), &alpn(suite), is_admitted);
+        // Whoever chooses AES-GCM for records may be bound to approved algorithms, and so gets no ChaCha20 here either.
+        let offered = if suite == Suite::Aes256Gcm { Ciphers::AesOnly } else { Ciphers::ChaChaFirst };
+        let client = ClientTemplate::new(offered, key.clone(), &alpn(suite));
+        let server = tls::server_config_for(Ciphers::ChaChaFirst, key.clone(), &alpn(suite), is_admitted);
         Ok(Self { key, roster, suite, nodes, client, server })
     }
 

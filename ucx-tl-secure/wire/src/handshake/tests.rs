@@ -187,3 +187,17 @@ fn garbage_and_oversized_records_are_refused_at_their_header() {
         assert!(matches!(feed(&mut responder, &mut header.to_vec(), 999, true), Some(Err(HandshakeError::NotSectcp))));
     }
 }
+
+#[test]
+fn a_job_that_chooses_aes_gcm_shakes_hands_with_it_too() {
+    use rustls::CipherSuite::{TLS13_AES_256_GCM_SHA384, TLS13_CHACHA20_POLY1305_SHA256};
+    let cases = [(Suite::Aes256Gcm, TLS13_AES_256_GCM_SHA384), (Suite::Aegis128X2, TLS13_CHACHA20_POLY1305_SHA256)];
+    for (suite, expected) in cases {
+        let [from, reached] = [1, 2].map(|own| node(own, &[1, 2], 1, suite));
+        let [mut initiator, mut responder] = sides(from, reached, |meant| meant);
+        let mut client_hello = Vec::new();
+        initiator.output(&mut client_hello);
+        assert!(feed(&mut responder, &mut client_hello, 999, true).is_none());
+        assert_eq!(responder.tls.negotiated_cipher_suite().unwrap().suite(), expected);
+    }
+}
