@@ -364,3 +364,31 @@ fn an_array_runs_a_job_for_each_index_on_one_login() {
     assert!(read(&cluster, "r6.json").contains("result-6") && read(&cluster, "r7.json").contains("result-7"));
     cluster.assert_nothing_left();
 }
+
+#[test]
+fn a_login_that_asks_is_answered_once_and_outlasts_its_terminal() {
+    let Some(cluster) = SlurmCluster::start("") else { return };
+    let change_passphrase = |old, new| {
+        let mut keygen = cluster.lab.sandbox.command("ssh-keygen");
+        keygen.words("-q -p -f user-key").args(["-P", old, "-N", new]).run().succeeds();
+    };
+    change_passphrase("", "second factor");
+    let line =
+        "secmpi run --slurm login --rsh 'ssh -o BatchMode=no' --policy unattested --sbatch=--hold --detach hostname";
+    let mut terminal = cluster.lab.command(SlurmCluster::OWN_MACHINE, "script").args(["-qefc", line, "screen"]).start();
+    let screen = || std::fs::read_to_string(cluster.lab.sandbox.path("screen")).unwrap_or_default();
+    assert!(eventually(PATIENCE, || screen().contains("Enter passphrase")), "{}", screen());
+    terminal.send("second factor\n").await_line("must be on");
+    terminal.finish().succeeds();
+
+    // No later command has a terminal to ask on.
+    cluster.secmpi("status").run().succeeds().prints("is pending");
+    let mut attached = cluster.secmpi("attach").start();
+    attached.await_line("is pending");
+    cluster.admin("scontrol release 1");
+    attached.finish().succeeds().prints("node0\n");
+    assert_eq!(cluster.logins(), 1);
+    // The login ends with the last command that uses it.
+    let is_logged_out = || cluster.lab.processes(SlurmCluster::OWN_MACHINE).is_empty();
+    assert!(eventually(PATIENCE, is_logged_out));
+}

@@ -16,6 +16,7 @@ use secmpi_store::{Chunk, Id, Key, Kind, Repository, Store, Ticket, Tree, Writer
 use secmpi_wire::PublicKey;
 use serde::{Deserialize, Serialize};
 use tokio::io::DuplexStream;
+use tokio::sync::Semaphore;
 use tokio::task::{JoinHandle, spawn_blocking};
 
 use crate::console::note;
@@ -24,6 +25,9 @@ use crate::nodes::Allocation;
 /// How many chunks are on their way at once, so that a long link stays busy.
 const READ_AHEAD: usize = 8;
 const BUFFER: usize = 1 << 20;
+
+/// Making a store's key takes much memory, and the tasks of an array may all start at once.
+static CREATING: Semaphore = Semaphore::const_new(2);
 
 /// It holds the store's key, which serves this job alone. Only the job's record and its admitted nodes have that.
 #[derive(Clone, Serialize, Deserialize)]
@@ -45,6 +49,7 @@ impl SealedStore {
             let lock = lock::add(&repository, &Holder { writes: true, token: Id::random(), ..Holder::default() })?;
             Ok(Self { key: repository.key().clone(), first, lock })
         };
+        let _turn = CREATING.acquire().await?;
         spawn_blocking(create).await?
     }
 

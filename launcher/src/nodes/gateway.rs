@@ -21,10 +21,13 @@ use secmpi_store::ssh::SshPlace;
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 use tokio::process::{ChildStdin, Command};
+use tokio::time::timeout;
 
 use super::remote_shell::RemoteShell;
 use crate::{hosts, lock_file};
 
+/// How long another's login is waited for. That may have to ask for a password, and then send the agent.
+const TURN_LIMIT: Duration = Duration::from_secs(300);
 /// After a login has failed, the next waits. The pause doubles within these bounds.
 const MIN_PAUSE: Duration = Duration::from_millis(500);
 const MAX_PAUSE: Duration = Duration::from_secs(60);
@@ -108,7 +111,10 @@ impl Gateway {
             return Ok(stream);
         }
         let turn = lock_file::open(&lock_file::private_directory("logins")?.join(self.name()? + ".lock"))?;
-        lock_file::lock(&turn).await?;
+        let waited = timeout(TURN_LIMIT, lock_file::lock(&turn)).await;
+        waited
+            .ok()
+            .with_context(|| format!("another secmpi command is still logging in to {}", self.destination))??;
         // Whoever had the turn before may have logged in.
         if let Some(stream) = self.connect_to_keeper().await? {
             return Ok(stream);

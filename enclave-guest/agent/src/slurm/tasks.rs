@@ -31,7 +31,9 @@ const ENDED: [&str; 10] = [
 const WAITING: [&str; 6] = ["PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"];
 /// Above the announcements of the largest job.
 const MAX_LOG: u64 = 16 << 20;
-/// How long a job whose agents are ending may take to complete, and how long its files may stay in use.
+/// How long a job whose agents are ending may take to complete.
+const COMPLETING_LIMIT: Duration = Duration::from_secs(20);
+/// How long its files may stay in use after that.
 const ENDING_LIMIT: Duration = Duration::from_secs(5);
 const ENDING_PAUSE: Duration = Duration::from_millis(250);
 
@@ -91,7 +93,7 @@ impl Tasks {
         ensure_is_ours(&task.submission)?;
         let began = Instant::now();
         let mut queued = self.queue.find(&task, began).await?;
-        while is_ending && is_in(&queued, &["RUNNING"]) && began.elapsed() < ENDING_LIMIT {
+        while is_ending && is_in(&queued, &["RUNNING"]) && began.elapsed() < COMPLETING_LIMIT {
             sleep(ENDING_PAUSE).await;
             queued = self.queue.find(&task, Instant::now()).await?;
         }

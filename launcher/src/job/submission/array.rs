@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::str::FromStr;
 
-/// Each task has a record on the owner's machine, and a few descriptors in the command that waits for it.
-const MAX_TASKS: usize = 10_000;
+/// Slurm's own default. Each task needs a few of the 4096 streams that a login carries.
+const MAX_TASKS: usize = 1001;
 
 #[derive(Clone, Debug)]
 pub(in crate::job) struct Array {

@@ -9,10 +9,11 @@ use tokio::time::sleep;
 use crate::console::note;
 use crate::nodes::{Allocation, StartedAllocation, allocation, batch_log};
 
-/// How often the job's log is looked at. That costs Slurm nothing.
+/// The job's log is looked at more rarely the longer it has waited, within these bounds. That costs Slurm nothing.
 const PAUSE: Duration = Duration::from_secs(1);
+const MAX_PAUSE: Duration = Duration::from_secs(5);
 const PAUSE_WHILE_STARTING: Duration = Duration::from_millis(200);
-/// Slurm itself is asked more rarely the longer the job has waited, and in the end this often.
+/// Slurm itself is asked more rarely still, and in the end this often.
 const MAX_AGE: Duration = Duration::from_secs(60);
 
 /// Asks for a job's state again and again, and says each change.
@@ -43,9 +44,10 @@ impl<'a> QueueWatch<'a> {
         state.ok()
     }
 
-    pub async fn pause(state: Option<&TaskState>) {
+    pub async fn pause(&self, state: Option<&TaskState>) {
         let is_starting = state.is_some_and(|state| !state.log.is_empty());
-        sleep(if is_starting { PAUSE_WHILE_STARTING } else { PAUSE }).await;
+        let pause = (self.since.elapsed() / 60).clamp(PAUSE, MAX_PAUSE);
+        sleep(if is_starting { PAUSE_WHILE_STARTING } else { pause }).await;
     }
 }
 
@@ -75,7 +77,7 @@ pub(super) async fn await_agents(
                 bail!(with_remarks(format!("not every node's agent has started within {patience} s")));
             }
         }
-        QueueWatch::pause(state.as_ref()).await;
+        watch.pause(state.as_ref()).await;
     }
 }
 

@@ -86,7 +86,8 @@ pub(in crate::job) async fn await_record(submission: Submission) -> Result<Recor
                 "nothing waited for the job; process {process} now does, and gives it this command's input"
             ));
         }
-        QueueWatch::pause(watch.look(true).await.as_ref()).await;
+        let state = watch.look(true).await;
+        watch.pause(state.as_ref()).await;
     }
 }
 
