@@ -153,7 +153,7 @@ fn put_merges_get_replaces_nothing_and_earlier_snapshots_stay() {
 
     owner.volume("create store").fails().says("not empty");
     owner.volume("create tree").fails().says("not empty");
-    owner.volume("create gs://bucket").fails().says("a directory or s3://");
+    owner.volume("create gs://bucket").fails().says("a directory, s3://BUCKET/PREFIX or ssh://HOST/PATH");
     owner.volume("ls elsewhere").fails().says("you have no key");
 }
 
