@@ -13,7 +13,7 @@ use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::layer::SubscriberExt;
 
 const MAX_BYTES: usize = 256 << 10;
-const CRATES: [&str; 4] = ["secmpi_node_runtime", "secmpi_session", "secmpi_agent", "secmpi_kitten"];
+const CRATES: [&str; 5] = ["secmpi_node_runtime", "secmpi_session", "secmpi_mesh", "secmpi_agent", "secmpi_kitten"];
 
 #[derive(Clone, Default)]
 pub struct AgentLog(Arc<Mutex<Lines>>);
