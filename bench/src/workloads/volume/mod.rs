@@ -175,7 +175,7 @@ impl<'a> Turn<'a> {
             [&setting[..], &self.volume.worker(&format!("time,{case},reconstructPar"))].concat()
         };
         self.as_owner(foam::prepare(steps))?;
-        self.as_owner([&self.volume.secmpi, "volume", "put", "store", "case"].map(String::from).into())?;
+        self.put("case")?;
         self.as_owner(reconstruct("warm"))?;
         let on_disk = number(&self.as_owner(reconstruct("local"))?)?;
         let in_volume = number(&self.in_job(&reconstruct("case"))?)?;
@@ -186,7 +186,8 @@ impl<'a> Turn<'a> {
 
     fn walk(&self) -> Result<[Sample; 2]> {
         let files = self.volume.scaled(1_000_000);
-        self.work(&format!("plant,{files}"))?;
+        self.as_owner(self.volume.worker(&format!("plant,{files}")))?;
+        self.put("tree")?;
         let [first, second] = self.peaks(|turn| turn.work(&format!("walk,{files}")).map(drop))?;
         Ok([("first", first), ("second", second)].map(|(node, bytes)| {
             Sample::new(Group::Volumes, format!("memory to walk {files} files, {node} node"), "MiB", bytes as f64 / MIB)
@@ -210,6 +211,10 @@ impl<'a> Turn<'a> {
         self.work(&format!("update,{updates}"))?;
         let measure = format!("store growth for {updates} updates to {mib} MiB");
         Ok(Sample::new(Group::Volumes, measure, "MiB", (self.store_size()? - before) / MIB))
+    }
+
+    fn put(&self, path: &str) -> Result<()> {
+        self.as_owner([&self.volume.secmpi, "volume", "put", "store", path].map(String::from).into()).map(drop)
     }
 
     /// In bytes.

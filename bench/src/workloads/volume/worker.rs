@@ -42,12 +42,12 @@ fn time(directory: &str, program: &str) -> Result<()> {
     Ok(())
 }
 
-/// Makes directories of small files, each of which holds its own number.
+/// Makes directories of small files in `tree`, each of which holds its own number.
 fn plant_tree(files: u64) -> Result<()> {
     for number in 0..files {
-        let directory = number / FILES_IN_A_DIRECTORY;
+        let directory = format!("tree/{}", number / FILES_IN_A_DIRECTORY);
         if number % FILES_IN_A_DIRECTORY == 0 {
-            fs::create_dir(directory.to_string())?;
+            fs::create_dir_all(&directory)?;
         }
         fs::write(format!("{directory}/file-{number}"), number.to_le_bytes())?;
     }
@@ -57,7 +57,7 @@ fn plant_tree(files: u64) -> Result<()> {
 /// Lists those directories, and asks for each file's attributes.
 fn walk_tree(files: u64) -> Result<()> {
     let mut bytes = 0;
-    for directory in fs::read_dir(".")? {
+    for directory in fs::read_dir("tree")? {
         for file in fs::read_dir(directory?.path())? {
             bytes += file?.metadata()?.len();
         }

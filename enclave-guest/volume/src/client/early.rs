@@ -34,7 +34,7 @@ impl Link {
         let (ino, now) = self.delegations.begin_file(parent)?;
         let time = now.max(Time(directory.changed.0 + 1));
         self.cache.note_name_change(place.clone(), Some((ino, Kind::File)));
-        self.cache.note_change(&Attributes { modified: time, changed: time, ..directory });
+        self.note_own_change(&Attributes { modified: time, changed: time, ..directory });
 
         let attributes = Attributes {
             ino,

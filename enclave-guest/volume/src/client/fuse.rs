@@ -16,6 +16,7 @@ use fuser::{
 use tokio::sync::Semaphore;
 
 use super::ahead::{MAX_WINDOWS, Read, WINDOW};
+use super::busy_poll::BusyPoll;
 use super::kernel_cache::ttl_without_recall;
 use super::link::{Link, Write, WriteReply, locked};
 use super::page_cache::PageCache;
@@ -34,10 +35,23 @@ pub(super) struct Client {
     owner: Owner,
     page_cache: PageCache,
     windows: Arc<Semaphore>,
+    busy_poll: Mutex<BusyPoll>,
     /// Each open directory as it was when it was last read from its beginning.
     listings: Mutex<HashMap<Handle, Listing>>,
     /// The call of each request that waits for a lock.
     lock_waits: Arc<Mutex<HashMap<RequestId, u64>>>,
+}
+
+/// When it is dropped at the end of a request that this node has answered by itself, it waits briefly for the next.
+struct StayAwake<'a>(&'a Client);
+
+impl Drop for StayAwake<'_> {
+    fn drop(&mut self) {
+        let has_asked_server = std::mem::take(&mut self.0.link().has_asked_server);
+        if !has_asked_server {
+            locked(&self.0.busy_poll).await_request();
+        }
+    }
 }
 
 fn place(parent: INodeNo, name: &OsStr) -> Place {
@@ -61,10 +75,10 @@ fn open_flags(
 }
 
 impl Client {
-    pub fn new(link: Arc<Mutex<Link>>, uid: u32, gid: u32, page_cache: PageCache) -> Self {
+    pub fn new(link: Arc<Mutex<Link>>, uid: u32, gid: u32, page_cache: PageCache, busy_poll: BusyPoll) -> Self {
         let (listings, lock_waits) = Default::default();
         let (owner, windows) = (Owner { uid, gid }, Arc::new(Semaphore::new(MAX_WINDOWS)));
-        Self { link, owner, page_cache, windows, listings, lock_waits }
+        Self { link, owner, page_cache, windows, busy_poll: Mutex::new(busy_poll), listings, lock_waits }
     }
 
     fn link(&self) -> MutexGuard<'_, Link> {
@@ -154,10 +168,12 @@ impl Filesystem for Client {
     }
 
     fn lookup(&self, caller: &Caller, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let _awake = StayAwake(self);
         self.link().look_up(place(parent, name), caller.pid(), self.owner, reply);
     }
 
     fn getattr(&self, _: &Caller, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        let _awake = StayAwake(self);
         self.link().get_attributes(ino.0, self.owner, reply);
     }
 
@@ -262,6 +278,7 @@ impl Filesystem for Client {
     }
 
     fn open(&self, _: &Caller, ino: INodeNo, OpenFlags(flags): OpenFlags, _: bool, reply: ReplyOpen) {
+        let _awake = StayAwake(self);
         let mut link = self.link();
         let handle = link.new_id();
         if !writes(flags)
@@ -289,6 +306,7 @@ impl Filesystem for Client {
         _: Owner,
         reply: ReplyCreate,
     ) {
+        let _awake = StayAwake(self);
         let (mut link, owner) = (self.link(), self.owner);
         let handle = link.new_id();
         let place = place(parent, name);
@@ -321,6 +339,7 @@ impl Filesystem for Client {
         process: Option<LockOwner>,
         reply: ReplyData,
     ) {
+        let _awake = StayAwake(self);
         let (link, read) = (&mut *self.link(), Read { offset, size, reply });
         // Only a read that bypasses the page cache is made for a process.
         let fills_page_cache = process.is_none();
@@ -359,6 +378,7 @@ impl Filesystem for Client {
         process: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
+        let _awake = StayAwake(self);
         if offset + data.len() as u64 > MAX_FILE {
             return reply.error(Errno::EFBIG);
         }
@@ -403,6 +423,7 @@ impl Filesystem for Client {
         owner: LockOwner,
         reply: ReplyEmpty,
     ) {
+        let _awake = StayAwake(self);
         let conclude = move |link: &mut Link, answer: Result<Reply, Errno>| expect_reply!(answer.and(link.error_of(handle)), reply, () => reply.ok());
         let mut link = self.link();
         link.abandon_if_killed(handle, |_, process| (process == Some(owner)).then_some(caller.pid()));
@@ -440,15 +461,18 @@ impl Filesystem for Client {
         _: bool,
         reply: ReplyEmpty,
     ) {
+        let _awake = StayAwake(self);
         self.link().release(handle.0);
         reply.ok();
     }
 
     fn opendir(&self, _: &Caller, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        let _awake = StayAwake(self);
         reply.opened(FileHandle(self.link().new_id()), FopenFlags::empty());
     }
 
     fn readdir(&self, caller: &Caller, ino: INodeNo, handle: FileHandle, offset: u64, reply: ReplyDirectory) {
+        let _awake = StayAwake(self);
         let known = locked(&self.listings).get(&handle.0).cloned();
         match known.filter(|_| offset > 0) {
             Some(listing) => show(&listing, offset, reply),
@@ -461,6 +485,7 @@ impl Filesystem for Client {
     }
 
     fn releasedir(&self, _: &Caller, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
+        let _awake = StayAwake(self);
         locked(&self.listings).remove(&handle.0);
         reply.ok();
     }

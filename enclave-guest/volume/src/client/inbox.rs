@@ -65,7 +65,7 @@ impl Inbox {
             ToClient::Recall { id, ino, names } => locked(&self.recalls).begin(&mut link, id, ino, names),
             ToClient::Changed(attributes) => {
                 link.announce_opens();
-                link.cache.note_change(&attributes);
+                link.note_own_change(&attributes);
             }
             ToClient::NameChanged(place, target) => link.cache.note_name_change(place, target),
             ToClient::Delegate { directory, numbers, now } => link.delegations.add(directory, numbers, now),

@@ -7,8 +7,10 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use crate::messages::{Attributes, GRACE, Ino, LEASE, MAX_NAME_TTL, Name, Place, Time};
+use crate::messages::{Attributes, GRACE, Ino, Kind, LEASE, MAX_NAME_TTL, Name, Place, Time};
 
+/// As the offset of an invalidation, this tells the kernel to keep the inode's pages.
+pub(super) const ATTRIBUTES_ONLY: i64 = -1;
 const MIN_NAME_TTL: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy)]
@@ -79,14 +81,14 @@ impl KernelCache {
     /// The kernel has asked for these attributes. Returns their lifetime.
     ///
     /// It drops a file's old pages when it takes in a new version, but ignores an answer that a recall overtakes. So a
-    /// version gets no lifetime, and needs no recall, the first time that it is told.
+    /// file's version gets no lifetime, and needs no recall, when it is first told.
     pub fn tell_attributes(&mut self, attributes: &Attributes) -> Duration {
         if attributes.lease.is_zero() || is_permanent(attributes.lease) {
             return attributes.lease;
         }
         let was_told = self.attributes.get(&attributes.ino).is_some_and(|told| told.version == attributes.changed);
         let told = self.note_version(attributes);
-        if !was_told {
+        if !was_told && attributes.kind == Kind::File {
             return Duration::ZERO;
         }
         told.until = told.until.max(Some(told.last_told + attributes.lease));

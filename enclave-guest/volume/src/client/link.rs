@@ -8,7 +8,7 @@ use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use fuser::{Errno, LockOwner, ReplyWrite};
+use fuser::{Errno, INodeNo, LockOwner, Notifier, ReplyWrite};
 use lru::LruCache;
 use secmpi_proto::frame::encode;
 use tokio::sync::Notify;
@@ -17,11 +17,11 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::ahead::Ahead;
 use super::cache::Cache;
 use super::delegations::Delegations;
-use super::kernel_cache::KernelCache;
+use super::kernel_cache::{ATTRIBUTES_ONLY, KernelCache};
 use super::small_files::SmallFiles;
 use super::threads::Threads;
 use super::write_call::WriteCall;
-use crate::messages::{Answer, Attributes, Handle, Ino, Reply, Request, Time, ToServer};
+use crate::messages::{Answer, Attributes, Handle, Ino, Kind, Reply, Request, Time, ToServer};
 
 /// How often open files are announced, and the caches are swept.
 pub(super) const UPKEEP: Duration = Duration::from_millis(500);
@@ -72,6 +72,10 @@ pub(super) struct Link {
     /// Frames that are yet to be sent, and for which nobody waits.
     batch: Vec<u8>,
     pub batch_begun: Arc<Notify>,
+    /// `None` until the kernel's session has begun.
+    pub notifier: Option<Notifier>,
+    /// A call has been sent since this was last cleared.
+    pub has_asked_server: bool,
     last_id: u64,
     calls: HashMap<u64, Call>,
     pub threads: Threads,
@@ -138,6 +142,8 @@ impl Link {
             outbox: Some(outbox),
             batch: Vec::new(),
             batch_begun: Arc::default(),
+            notifier: None,
+            has_asked_server: false,
             last_id: 0,
             calls: HashMap::new(),
             threads,
@@ -190,6 +196,7 @@ impl Link {
         }
         let id = self.new_id();
         if self.expect_answer(id, &request, Box::new(then)) {
+            self.has_asked_server = true;
             self.tell(&ToServer::Call(id, request));
         }
         id
@@ -278,6 +285,19 @@ impl Link {
             self.cache.renew(attributes);
         } else {
             self.cache.learn(attributes);
+        }
+    }
+
+    /// This node has changed an inode, and is about to tell its kernel so.
+    pub fn note_own_change(&mut self, attributes: &Attributes) {
+        self.cache.note_change(attributes);
+        // The kernel drops a changed directory's attributes by itself, but would take the old ones back from an answer
+        // that another process has yet to pick up. This call cannot block, since the request holds the directory.
+        if attributes.kind == Kind::Directory
+            && let Some(notifier) = &self.notifier
+            && let Err(error) = notifier.inval_inode(INodeNo(attributes.ino), ATTRIBUTES_ONLY, 0)
+        {
+            tracing::debug!("the kernel has not dropped the attributes of inode {}: {error}", attributes.ino);
         }
     }
 

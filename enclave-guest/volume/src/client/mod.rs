@@ -1,6 +1,7 @@
 //! A node's end of the volume: between its kernel's FUSE and the server.
 
 mod ahead;
+mod busy_poll;
 mod cache;
 mod delegations;
 mod early;
@@ -28,6 +29,7 @@ use tokio::io::{AsyncRead, AsyncWrite, BufReader};
 use tokio::sync::mpsc::unbounded_channel;
 use tokio::task::spawn_blocking;
 
+use self::busy_poll::BusyPoll;
 use self::fuse::Client;
 use self::inbox::Inbox;
 use self::invalidator::Invalidator;
@@ -56,8 +58,9 @@ impl Mount {
         let (names, name_worker) = Invalidator::new();
         let page_cache = PageCache(pages);
         let inbox = Inbox::new(link.clone(), page_cache.clone(), attributes, names);
-        let client = Client::new(link.clone(), uid, gid, page_cache);
+        let client = Client::new(link.clone(), uid, gid, page_cache, BusyPoll::new(device.try_clone()?));
         let session = spawn_blocking(|| Session::from_fd(client, device, SessionACL::All, Config::default())).await??;
+        locked(&link).notifier = Some(session.notifier());
         page_worker.start("secmpi-pages", session.notifier())?;
         attribute_worker.start("secmpi-attrs", session.notifier())?;
         name_worker.start("secmpi-names", session.notifier())?;

@@ -11,13 +11,12 @@ use fuser::{INodeNo, Notifier};
 use tokio::sync::Notify;
 
 use super::invalidator::Invalidator;
+use super::kernel_cache::ATTRIBUTES_ONLY;
 use super::link::Link;
 use crate::messages::{Ino, Name, Place, ToServer};
 
 /// A name that cannot be dropped is waited for this much longer, since a kernel counts its lifetime in ticks.
 const MARGIN: Duration = Duration::from_millis(50);
-/// To the kernel, a negative offset means that it is to keep the inode's pages.
-const ATTRIBUTES_ONLY: i64 = -1;
 
 /// Set by an [`Invalidator`]'s thread.
 type IsDone = Arc<AtomicBool>;

@@ -27,6 +27,9 @@ const DELEGATED_NUMBERS: Ino = 1024;
 const MAX_INODES: usize = 100_000;
 /// A directory stays at least this long, so that a request that needs several finds them all.
 const MIN_STAY: Duration = Duration::from_secs(2);
+/// A program that only lists directories reads them so fast that beyond this many inodes, they stay more briefly.
+const MAX_INODES_IN_A_HURRY: usize = 150_000;
+const MIN_STAY_IN_A_HURRY: Duration = Duration::from_millis(100);
 /// How many directories are considered each time that one is read.
 const EVICTION_STEPS: usize = 16;
 
@@ -239,6 +242,7 @@ impl Tree {
             self.evictions.candidates.push_back(Listed { directory: parent, entries: numbers, since: Instant::now() });
         }
         self.evict(MAX_INODES, MIN_STAY);
+        self.evict(MAX_INODES_IN_A_HURRY, MIN_STAY_IN_A_HURRY);
         Ok(())
     }
 
