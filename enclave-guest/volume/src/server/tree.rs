@@ -12,6 +12,7 @@ use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
 use super::blocks::Memory;
+use super::confinement::{Links, is_within};
 use super::content::Content;
 use super::delegations::Delegations;
 use super::evictions::{Evictions, Listed};
@@ -78,6 +79,8 @@ pub(super) struct Tree {
     evictions: Evictions,
     pub memory: Rc<Memory>,
     pub is_writable: bool,
+    /// Only what is below this may be changed.
+    pub confined_to: Option<PathBuf>,
     pub grants: Grants,
     pub delegations: Delegations,
     /// What each node is to be told before it gets another answer.
@@ -125,6 +128,7 @@ impl Tree {
             evictions: Evictions::default(),
             memory,
             is_writable,
+            confined_to: None,
             grants: Grants::new(is_writable && has_several_nodes),
             delegations: Delegations::default(),
             unsent: Vec::new(),
@@ -332,6 +336,7 @@ impl Tree {
                 }
                 link.count = 0;
             }
+            require(self.confined_to.as_ref().is_none_or(|directory| is_within(self, ino, directory)), libc::EROFS)?;
             let places_here = places.iter().filter(|place| place.parent == ino);
             let names: Vec<_> = places_here.map(|place| place.name.clone()).collect();
             end = end.max(self.grants.recall_from_others(node, ino, &names, &mut self.unsent));
@@ -445,6 +450,17 @@ impl Tree {
         };
         let names: Vec<_> = self.ancestors(ino).filter_map(name).collect();
         if names.is_empty() { ".".into() } else { names.into_iter().rev().collect() }
+    }
+}
+
+impl Links for Tree {
+    fn child(&self, directory: Ino, name: &Name) -> Option<Ino> {
+        let Body::Directory(directory) = &self.peek(directory)?.body else { return None };
+        directory.entries.get(name).copied()
+    }
+
+    fn parents(&self, ino: Ino) -> &[Ino] {
+        self.peek(ino).map_or(&[], |inode| &inode.parents)
     }
 }
 
