@@ -204,6 +204,8 @@ pub struct Mount {
 pub enum StoreAccess {
     /// The node reaches the store itself, or has no need to.
     Direct,
+    /// It does so with temporary credentials, and gets the next ones from the owner.
+    RenewedByOwner,
     /// The node reaches the store through the owner, for this reason.
     ThroughOwner(String),
 }

@@ -20,3 +20,4 @@ pub mod slurm;
 pub mod status;
 pub mod stdio;
 pub mod text;
+pub mod volume;

@@ -8,7 +8,8 @@ use std::path::Path;
 use secmpi_wire::{JobId, PublicKey, sha256};
 
 /// All that a node needs of an installation. `bootstrap.sh` asks for each by this name.
-pub const NODE_FILES: [&str; 3] = ["bin/secmpi-agent", "lib/secmpi/libsecmpi_guard.so", "lib/secmpi/libuct_sectcp.so"];
+pub const NODE_FILES: [&str; 4] =
+    ["bin/secmpi-agent", "lib/secmpi/libsecmpi_guard.so", "lib/secmpi/libuct_sectcp.so", crate::volume::PROGRAM];
 /// A line, after which no agent will come.
 pub const FAILED: &str = "secmpi-agent failed";
 const ANNOUNCEMENT: &str = "secmpi-agent at ";

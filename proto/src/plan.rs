@@ -119,6 +119,8 @@ pub struct Volume {
     pub is_writable: bool,
     /// The seconds between snapshots.
     pub interval: u32,
+    /// `fsync` does not wait for the store.
+    pub has_lazy_fsync: bool,
 }
 
 /// How the nodes have each other attested while the owner is away, in a job that has an attestation service.

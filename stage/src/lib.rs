@@ -30,5 +30,7 @@ pub use file_system::{FileSystem, Metadata, OpenFile, Program};
 pub use nodes::Nodes;
 pub use paths::{Paths, staged_arguments, suffixed};
 pub use program::programs;
+pub use progress::{Progress, summary};
 pub use serve::{serve, serve_from};
-pub use tree::stage_in;
+pub use tree::{list_inputs, stage_in};
+pub use walk::WalkedEntry;

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use crate::file::File;
 
 /// Says how far a long transfer has come: often on a terminal, seldom in a log.
-pub(crate) struct Progress<'a> {
+pub struct Progress<'a> {
     note: &'a dyn Fn(&str),
     what: &'static str,
     total: u64,
@@ -42,7 +42,7 @@ impl<'a> Progress<'a> {
     }
 }
 
-pub(crate) fn summary(files: &[File]) -> String {
+pub fn summary(files: &[File]) -> String {
     format!("{}, {} bytes", counted(files.len(), "file"), files.iter().map(|file| file.size).sum::<u64>())
 }
 

@@ -31,9 +31,7 @@ pub async fn stage_in(nodes: &impl Nodes, inputs: &[(PathBuf, PathBuf)]) -> Resu
     if inputs.is_empty() {
         return Ok(Vec::new());
     }
-    let inputs = inputs.to_vec();
-    let (found, skipped) = blocking(move || list(&inputs)).await?;
-    shortened(skipped).iter().for_each(|why| nodes.note(&format!("warning: not staged: {why}")));
+    let found = list_inputs(nodes, inputs).await?;
 
     let (bytes, room) = disk::sizes(found.iter().map(|found| &found.entry));
     let note = |line: &str| nodes.note(line);
@@ -55,6 +53,14 @@ pub async fn stage_in(nodes: &impl Nodes, inputs: &[(PathBuf, PathBuf)]) -> Resu
     let files = staging.sent.into_inner().map(|sent| sent.files).unwrap_or_default();
     nodes.note(&format!("staged in {}, on {}", summary(&files), counted(nodes.count(), "node")));
     Ok(files)
+}
+
+/// What [`stage_in`] copies, for a caller that stores it elsewhere. The owner is told what is left out.
+pub async fn list_inputs(nodes: &impl Nodes, inputs: &[(PathBuf, PathBuf)]) -> Result<Vec<WalkedEntry>> {
+    let inputs = inputs.to_vec();
+    let (found, skipped) = blocking(move || list(&inputs)).await?;
+    shortened(skipped).iter().for_each(|why| nodes.note(&format!("warning: not staged: {why}")));
+    Ok(found)
 }
 
 struct Staging<'a, N> {

@@ -8,7 +8,7 @@ use crate::file_system::{FileSystem, Metadata, is_link};
 use crate::paths::{link_end, link_to};
 use crate::protocol::{Entry, EntryKind, Time};
 
-pub(crate) struct WalkedEntry {
+pub struct WalkedEntry {
     pub source: PathBuf,
     pub entry: Entry,
     /// Set if it is [`EntryKind::Unfit`] because it cannot be read.

@@ -1,18 +1,18 @@
 //! Chunks and directories by their hashes: reading them, and the way of new ones into the store.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
 use std::sync::{Mutex, MutexGuard, RwLock};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
-use rustic_core::repofile::BlobType;
 
 use crate::catalog::{Catalog, Indexed, Pack, PackNumber, Place};
 use crate::entry::{self, Entry, Tree};
 use crate::holes::Zeros;
 use crate::id::Id;
-use crate::objects::Class;
-use crate::pack::{Blob, Builder, Listing};
+use crate::objects::{Class, Name};
+use crate::pack::{Blob, BlobType, Builder, Listing};
 use crate::repository::Repository;
 use crate::{index, lock};
 
@@ -37,11 +37,15 @@ struct State {
     /// What the store has refused, and nobody is sending.
     unsent: Vec<FinishedPack>,
     unindexed: Vec<(PackNumber, Listing)>,
+    /// The directories that a reader has put together from several snapshots.
+    trees_in_memory: HashMap<Id, Vec<u8>>,
 }
 
 pub(crate) struct Blobs {
     repository: Repository,
     state: Mutex<State>,
+    /// Those that have been read.
+    index_files: Mutex<HashSet<Id>>,
     /// Writes share it, so that a flush can wait for the packs that they are sending.
     writing: RwLock<()>,
     /// `prune` may run beside this writer, which therefore claims each pack whose contents it uses again.
@@ -50,11 +54,23 @@ pub(crate) struct Blobs {
 
 impl Blobs {
     pub fn load(repository: Repository, must_claim: bool) -> Result<Self> {
-        let blobs = Self { repository, state: Mutex::default(), writing: RwLock::default(), must_claim };
-        index::read(&blobs.repository, |listing| blobs.state().catalog.add_listing(&listing))?;
+        let blobs = Self {
+            repository,
+            state: Mutex::default(),
+            index_files: Mutex::default(),
+            writing: RwLock::default(),
+            must_claim,
+        };
+        blobs.read_new_index_files()?;
         // A pack is written before its index, so it must be looked for after.
         blobs.look_for_missing_packs()?;
         Ok(blobs)
+    }
+
+    /// Learns of what other writers have stored.
+    pub fn read_new_index_files(&self) -> Result<()> {
+        let mut done = self.index_files.lock().expect("nothing panics while it reads the index");
+        index::read_others(&self.repository, &mut done, |listing| self.state().catalog.add_listing(&listing))
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -69,6 +85,26 @@ impl Blobs {
 
     pub fn list(&self, tree: Tree) -> Result<Vec<Entry>> {
         entry::decode(&self.read(BlobType::Tree, tree.id)?, |id| self.length(id))
+    }
+
+    /// A directory in the record of the owner's inputs. The record holds no data, so its chunks may have no length.
+    ///
+    /// restic's `prune` does not know the record, and removes it. A directory that is gone counts as empty.
+    pub fn list_inputs(&self, tree: Tree) -> Result<Vec<Entry>> {
+        let read = || self.read(BlobType::Tree, tree.id);
+        // The first failure may have been an outage.
+        let bytes = match read() {
+            Ok(bytes) => Ok(bytes),
+            Err(_) => self.repository.objects.read(Name::CONFIG).map(|_| read())?,
+        };
+        bytes.map_or(Ok(Vec::new()), |bytes| entry::decode(&bytes, |id| Ok(self.length(id).unwrap_or(0))))
+    }
+
+    /// Makes a directory readable without storing it.
+    pub fn keep_tree_in_memory(&self, clear: Vec<u8>) -> Id {
+        let id = Id::of(&clear);
+        self.state().trees_in_memory.insert(id, clear);
+        id
     }
 
     /// A chunk's length in clear.
@@ -86,6 +122,9 @@ impl Blobs {
 
     /// From the first copy that is whole.
     pub fn read(&self, kind: BlobType, id: Id) -> Result<Vec<u8>> {
+        if let Some(tree) = self.state().trees_in_memory.get(&id) {
+            return Ok(tree.clone());
+        }
         let places: Vec<_> = self.state().catalog.places(kind, id).collect();
         let mut last_error = None;
         for place in places {
@@ -218,7 +257,7 @@ impl Blobs {
         match sent {
             Ok(id) => {
                 *state.catalog.pack(pack.number) = Pack::Unindexed(id);
-                state.unindexed.push((pack.number, Listing { id, blobs: pack.blobs, snapshot_number: 0 }));
+                state.unindexed.push((pack.number, Listing::new(id, pack.blobs)));
             }
             Err(_) => state.unsent.push(pack),
         }
@@ -230,7 +269,8 @@ impl Blobs {
     }
 
     /// Puts all that was written into the store and its index, for the snapshot that will have this number.
-    pub fn flush(&self, snapshot_number: u64) -> Result<()> {
+    /// `directory` is the one to which the writer is confined, if any.
+    pub fn flush(&self, snapshot_number: u64, directory: Option<&Path>) -> Result<()> {
         let _alone = self.writing.write().expect("nothing panics while it flushes");
         for kind in [BlobType::Data, BlobType::Tree] {
             let mut state = self.state();
@@ -242,6 +282,7 @@ impl Blobs {
         let (mut numbers, mut listings): (Vec<_>, Vec<_>) = self.state().unindexed.drain(..).unzip();
         for listing in &mut listings {
             listing.snapshot_number = snapshot_number;
+            listing.directory = directory.map(Path::to_owned);
         }
         while !listings.is_empty() {
             let written = index::write_some(&self.repository, &listings);
@@ -251,7 +292,7 @@ impl Blobs {
                 return written.map(drop);
             };
             for (number, listing) in numbers.drain(..count).zip(listings.drain(..count)) {
-                *state.catalog.pack(number) = Pack::Indexed(Indexed::of(&listing));
+                state.catalog.set_indexed(number, &listing);
             }
         }
         Ok(())

@@ -1,12 +1,11 @@
 //! The index in memory: which packs there are, and where in them each blob lies.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use bytes::Bytes;
-use rustic_core::repofile::BlobType;
 
 use crate::id::Id;
-use crate::pack::{Blob, Builder, Extent, Listing};
+use crate::pack::{Blob, BlobType, Builder, Extent, Listing};
 
 /// A pack's position in [`Catalog::packs`].
 pub(crate) type PackNumber = u32;
@@ -47,6 +46,8 @@ pub(crate) struct Place {
 #[derive(Default)]
 pub(crate) struct Catalog {
     pub packs: Vec<Pack>,
+    /// The IDs of those that an index file lists. Several files may list the same.
+    listed: HashSet<Id>,
     /// The copy of each blob that was added last.
     places: HashMap<(BlobType, Id), Place>,
     /// The other copies of the few blobs that have several, as those that were stored anew after damage do.
@@ -71,10 +72,19 @@ impl Catalog {
     }
 
     pub fn add_listing(&mut self, listing: &Listing) {
+        if !self.listed.insert(listing.id) {
+            return;
+        }
         let pack = self.add_pack(Pack::Indexed(Indexed::of(listing)));
         for blob in &listing.blobs {
             self.add_blob(pack, blob);
         }
+    }
+
+    /// One of this writer's packs is now in an index file.
+    pub fn set_indexed(&mut self, number: PackNumber, listing: &Listing) {
+        self.listed.insert(listing.id);
+        *self.pack(number) = Pack::Indexed(Indexed::of(listing));
     }
 
     /// Every copy of a blob, the last added first.

@@ -2,15 +2,16 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
-use rustic_core::jiff::Timestamp;
-use rustic_core::repofile::{self, Metadata, Node, NodeType};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
 use crate::holes::ZEROS;
 use crate::id::Id;
+use crate::node::{self, Directory, Node, NodeType};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
@@ -49,7 +50,7 @@ impl Chunk {
 }
 
 /// A stored directory with all that is below it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tree {
     pub id: Id,
     /// False if no entry at any depth has a [`HardLink`], so that a search for a file's other names can pass it by.
@@ -87,6 +88,11 @@ impl Entry {
         }
     }
 
+    /// Its contents, if it is a directory.
+    pub fn tree(&self) -> Option<Tree> {
+        if let Kind::Directory(tree) = self.kind { Some(tree) } else { None }
+    }
+
     pub(crate) fn has_hard_links(&self) -> bool {
         match self.kind {
             Kind::Directory(tree) => tree.has_hard_links,
@@ -98,64 +104,67 @@ impl Entry {
         let (node_type, go_type) = match &self.kind {
             Kind::File(_) => (NodeType::File, 0),
             Kind::Directory(_) => (NodeType::Dir, 1 << 31),
-            Kind::Symlink(target) => (NodeType::from_link(Path::new(OsStr::from_bytes(target))), 1 << 27),
+            Kind::Symlink(_) => (NodeType::Symlink, 1 << 27),
             Kind::Fifo => (NodeType::Fifo, 1 << 25),
             Kind::Socket => (NodeType::Socket, 1 << 24),
         };
         let special: u32 = SPECIAL_BITS.iter().filter(|(unix, _)| self.mode & unix != 0).map(|(_, go)| go).sum();
-        let meta = Metadata {
-            mode: Some(go_type | special | self.mode & 0o777),
-            mtime: Some(timestamp(self.modified)),
-            atime: Some(timestamp(self.accessed)),
-            ctime: Some(timestamp(self.changed)),
+        let mut node = Node {
+            name: node::escape(&self.name),
+            node_type,
+            mode: go_type | special | self.mode & 0o777,
+            mtime: timestamp(self.modified),
+            atime: timestamp(self.accessed),
+            ctime: timestamp(self.changed),
             inode: self.hard_link.map_or(0, |link| link.id),
             links: self.hard_link.map_or(0, |link| link.count.into()),
-            ..Metadata::default()
+            ..Node::default()
         };
-        let mut node = Node::new_node(OsStr::from_bytes(&self.name), node_type, meta);
         match &self.kind {
             Kind::File(chunks) => {
-                node.meta.size = self.size();
-                node.content = Some(chunks.iter().map(|chunk| chunk.id.rustic()).collect());
+                node.size = self.size();
+                node.content = Some(chunks.iter().map(|chunk| chunk.id).collect());
             }
             Kind::Directory(tree) => {
                 // restic has no use for a directory's count of links.
-                node.meta.links = tree.has_hard_links.into();
-                node.subtree = Some(tree.id.rustic());
+                node.links = tree.has_hard_links.into();
+                node.subtree = Some(tree.id);
             }
-            _ => {}
+            Kind::Symlink(target) => {
+                node.linktarget = Some(String::from_utf8_lossy(target).into());
+                node.linktarget_raw = str::from_utf8(target).is_err().then(|| BASE64_STANDARD.encode(target));
+            }
+            Kind::Fifo | Kind::Socket => {}
         }
         node
     }
 
     fn from_node(node: &Node, length: impl Fn(Id) -> Result<u32>) -> Result<Self> {
-        let meta = &node.meta;
-        let chunk = |id: Id| Ok(Chunk { id, length: length(id)? });
-        let kind = match &node.node_type {
-            NodeType::File => {
-                Kind::File(node.content.iter().flatten().map(|id| chunk((**id).into())).collect::<Result<_>>()?)
-            }
+        let chunk = |&id: &Id| Ok(Chunk { id, length: length(id)? });
+        let kind = match node.node_type {
+            NodeType::File => Kind::File(node.content.iter().flatten().map(chunk).collect::<Result<_>>()?),
             NodeType::Dir => {
-                let id = (*node.subtree.context("it is a directory without contents")?).into();
-                Kind::Directory(Tree { id, has_hard_links: meta.links > 0 })
+                let id = node.subtree.context("it is a directory without contents")?;
+                Kind::Directory(Tree { id, has_hard_links: node.links > 0 })
             }
-            link @ NodeType::Symlink { .. } => Kind::Symlink(link.to_link().as_os_str().as_bytes().into()),
+            NodeType::Symlink => Kind::Symlink(match &node.linktarget_raw {
+                Some(raw) => BASE64_STANDARD.decode(raw)?,
+                None => node.linktarget.clone().unwrap_or_default().into(),
+            }),
             NodeType::Fifo => Kind::Fifo,
             NodeType::Socket => Kind::Socket,
-            NodeType::Dev { .. } | NodeType::Chardev { .. } => bail!("it is a device, which a volume cannot hold"),
+            NodeType::Other => bail!("it is a device, which a volume cannot hold"),
         };
-        let mode = meta.mode.unwrap_or(0);
-        let special: u32 = SPECIAL_BITS.iter().filter(|(_, go)| mode & go != 0).map(|(unix, _)| unix).sum();
-        let time = |time: Option<Timestamp>| time.map_or(UNIX_EPOCH, SystemTime::from);
+        let special: u32 = SPECIAL_BITS.iter().filter(|(_, go)| node.mode & go != 0).map(|(unix, _)| unix).sum();
+        let has_other_names = node.node_type != NodeType::Dir && node.links > 1;
         Ok(Self {
-            name: node.name().as_bytes().into(),
+            name: node::unescape(&node.name)?,
             kind,
-            mode: special | mode & 0o777,
-            modified: time(meta.mtime),
-            accessed: time(meta.atime),
-            changed: time(meta.ctime),
-            hard_link: (!node.is_dir() && meta.links > 1)
-                .then_some(HardLink { id: meta.inode, count: meta.links as u32 }),
+            mode: special | node.mode & 0o777,
+            modified: node.mtime.into(),
+            accessed: node.atime.into(),
+            changed: node.ctime.into(),
+            hard_link: has_other_names.then_some(HardLink { id: node.inode, count: node.links as u32 }),
         })
     }
 }
@@ -181,16 +190,17 @@ pub(crate) fn encode(entries: &[Entry]) -> Result<Vec<u8>> {
     let mut sorted: Vec<_> = entries.iter().collect();
     sorted.sort_unstable_by_key(|entry| &entry.name);
     check_names(sorted.iter().copied())?;
-    let (mut bytes, _) = repofile::Tree { nodes: sorted.into_iter().map(Entry::to_node).collect() }.serialize()?;
+    let mut bytes = serde_json::to_vec(&Directory { nodes: Some(sorted.into_iter().map(Entry::to_node).collect()) })?;
+    bytes.push(b'\n');
     bytes.extend_from_slice(TREE_END);
     Ok(bytes)
 }
 
 /// `length` gives each chunk's, which a tree does not hold.
 pub(crate) fn decode(bytes: &[u8], length: impl Fn(Id) -> Result<u32>) -> Result<Vec<Entry>> {
-    let tree: repofile::Tree = serde_json::from_slice(bytes).context("a directory is not in restic's format")?;
-    let entry = |node: Node| Entry::from_node(&node, &length).with_context(|| format!("{:?}", node.name()));
-    let mut entries = tree.nodes.into_iter().map(entry).collect::<Result<Vec<_>>>()?;
+    let tree: Directory = serde_json::from_slice(bytes).context("a directory is not in restic's format")?;
+    let entry = |node: Node| Entry::from_node(&node, &length).with_context(|| format!("{:?}", node.name));
+    let mut entries = tree.nodes.into_iter().flatten().map(entry).collect::<Result<Vec<_>>>()?;
     entries.sort_unstable_by(|a, b| a.name.cmp(&b.name));
     check_names(entries.iter())?;
     Ok(entries)

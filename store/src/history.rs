@@ -10,11 +10,12 @@ use std::num::NonZeroUsize;
 use anyhow::{Context, Result, bail};
 use rayon::prelude::*;
 
-use crate::entry::Tree;
 use crate::id::Id;
+use crate::lock::Holder;
+pub use crate::newest::Newest;
 use crate::objects::Class;
 use crate::repository::Repository;
-use crate::snapshot::Found;
+use crate::snapshot::{Found, Roots};
 pub use crate::snapshot::{Pin, Snapshot};
 
 /// How often the snapshots are listed again because a job has replaced its commit meanwhile.
@@ -37,15 +38,16 @@ pub struct History {
 }
 
 /// Reads every snapshot. A listed one that is gone was a commit, whose successor the list may lack.
-fn read_snapshots(repository: &Repository, pin: Pin) -> Result<Vec<Found>> {
+fn read_snapshots(repository: &Repository, pins: &[Pin]) -> Result<Vec<Found>> {
+    let pinned: BTreeSet<_> = pins.iter().map(|pin| pin.snapshot).collect();
     let mut found = BTreeMap::new();
     for _ in 0..MAX_ROUNDS {
         let listed = repository.objects.list(Class::Snapshot)?.into_iter().map(|(id, _)| id);
         // A network file system may list a new file later than it can open it.
-        let unread: BTreeSet<_> = listed.chain([pin.snapshot]).filter(|id| !found.contains_key(id)).collect();
+        let unread: BTreeSet<_> = listed.chain(pinned.iter().copied()).filter(|id| !found.contains_key(id)).collect();
         let read = unread.into_par_iter().map(|id| Ok((id, Snapshot::find(repository, id)?)));
         let read = read.collect::<Result<Vec<_>>>()?;
-        let has_any_gone = read.iter().any(|(id, found)| matches!(found, Found::Nothing) && *id != pin.snapshot);
+        let has_any_gone = read.iter().any(|(id, found)| matches!(found, Found::Nothing) && !pinned.contains(id));
         found.extend(read);
         if !has_any_gone {
             break;
@@ -55,12 +57,12 @@ fn read_snapshots(repository: &Repository, pin: Pin) -> Result<Vec<Found>> {
 }
 
 impl History {
-    pub fn read(repository: &Repository, pin: Pin) -> Result<Self> {
+    pub fn read(repository: &Repository, pins: &[Pin]) -> Result<Self> {
         let mut ours = Vec::new();
         let mut foreign_roots = Vec::new();
-        for found in read_snapshots(repository, pin)? {
+        for found in read_snapshots(repository, pins)? {
             match found {
-                Found::Ours(snapshot) => ours.push(snapshot),
+                Found::Ours(snapshot) => ours.push(*snapshot),
                 Found::Foreign(root) => foreign_roots.push(root),
                 Found::Nothing => {}
             }
@@ -86,36 +88,52 @@ impl History {
         self.snapshots.iter().filter(|snapshot| !snapshot.is_aside)
     }
 
-    /// The newest snapshot, if it is `pin` or follows it, and no other since then is left out.
-    pub fn newest(&self, pin: Pin) -> Result<&Snapshot> {
-        let Some(newest) = self.main_line().next_back().filter(|newest| newest.number >= pin.number) else {
-            let file = Class::Snapshot.name(pin.snapshot);
-            bail!("the store has been rolled back: snapshot {} is gone, the file {file}", pin.number)
-        };
+    /// The IDs of the snapshots in `state`, and of all that they follow.
+    pub fn ancestors(&self, state: &Newest) -> BTreeSet<Id> {
         let present: BTreeMap<_, _> = self.snapshots.iter().map(|snapshot| (snapshot.id, &snapshot.follows)).collect();
         let mut ancestors = BTreeSet::new();
-        let mut pending = vec![newest.id];
+        let mut pending: Vec<_> = state.snapshots().map(|snapshot| snapshot.id).collect();
         while let Some(id) = pending.pop() {
             if ancestors.insert(id) {
                 pending.extend(present.get(&id).copied().or(self.lineage.get(&id)).into_iter().flatten());
             }
         }
-        let since_pin = self.main_line().filter(|snapshot| snapshot.number >= pin.number).map(|snapshot| snapshot.id);
-        match [pin.snapshot].into_iter().chain(since_pin).find(|id| !ancestors.contains(id)) {
+        ancestors
+    }
+
+    /// The newest state, if it has or follows every pin, and no snapshot since then is left out.
+    pub fn newest(&self, pins: &[Pin]) -> Result<Newest> {
+        let highest = pins.iter().max_by_key(|pin| pin.number).context("the volume has no pin")?;
+        let Some(newest) = self.unchecked_newest().filter(|newest| newest.number() >= highest.number) else {
+            let file = Class::Snapshot.name(highest.snapshot);
+            bail!("the store has been rolled back: snapshot {} is gone, the file {file}", highest.number)
+        };
+        let ancestors = self.ancestors(&newest);
+        let is_needed = |snapshot: &&Snapshot| snapshot.number >= highest.number && !snapshot.is_commit_of_directory();
+        let since_pins = self.main_line().filter(is_needed).map(|snapshot| snapshot.id);
+        match pins.iter().map(|pin| pin.snapshot).chain(since_pins).find(|id| !ancestors.contains(id)) {
             None => Ok(newest),
             Some(left_out) => bail!(
                 "the newest snapshot, {:.8}, does not follow from {left_out:.8}: the store was rolled back and then \
                  written, or has lost a snapshot between them",
-                newest.id
+                newest.base.id
             ),
         }
     }
 
-    /// The newest snapshot that no running job will remove: the last, or if that is a commit, the one before it.
-    pub fn newest_lasting(&self) -> Option<&Snapshot> {
-        let mut newest_first = self.main_line().rev();
-        let newest = newest_first.next()?;
-        if newest.is_commit { newest_first.next() } else { Some(newest) }
+    pub(crate) fn unchecked_newest(&self) -> Option<Newest> {
+        Newest::among(self.main_line())
+    }
+
+    /// The snapshots that no running job will remove, oldest first.
+    fn lasting(&self) -> impl DoubleEndedIterator<Item = &Snapshot> {
+        let last_commit = self.main_line().next_back().filter(|last| last.is_commit).map(|last| last.id);
+        self.main_line().filter(move |snapshot| !snapshot.is_commit_of_directory() && Some(snapshot.id) != last_commit)
+    }
+
+    /// The newest state without the commits that running jobs may remove.
+    pub fn newest_lasting(&self) -> Option<Newest> {
+        Newest::among(self.lasting())
     }
 
     /// The one snapshot whose ID begins with `prefix`.
@@ -129,13 +147,15 @@ impl History {
         }
     }
 
-    /// Writes a snapshot of `root` that follows `pin` and every snapshot that the store has or names, so that whoever
+    /// Writes a snapshot of `roots` that follows `pins` and every snapshot that the store has or names, so that whoever
     /// has pinned one can go on. The caller holds the lock.
-    pub fn conclude(&self, repository: &Repository, pin: Pin, root: Tree, name: &str) -> Result<Snapshot> {
+    pub fn conclude(&self, repository: &Repository, pins: &[Pin], roots: Roots, name: &str) -> Result<Snapshot> {
         let last = self.snapshots.last().context("the store has no snapshot")?;
-        let mut next = last.next(root, name);
-        next.number = next.number.max(pin.number + 1);
-        next.follows.insert(pin.snapshot);
+        let mut next = last.next(roots, name);
+        for pin in pins {
+            next.number = next.number.max(pin.number + 1);
+            next.follows.insert(pin.snapshot);
+        }
         for snapshot in &self.snapshots {
             next.follows.insert(snapshot.id);
             next.follows.extend(&snapshot.follows);
@@ -143,17 +163,25 @@ impl History {
         next.write(repository)
     }
 
-    /// The snapshots that go if the newest `keep` stay. The newest commit stays besides, and so does work that was set
-    /// aside since the oldest that stays.
-    pub fn older_than_newest(&self, keep: NonZeroUsize) -> Vec<Snapshot> {
-        let Some(lasting) = self.newest_lasting() else { return Vec::new() };
-        let candidates = self.main_line().rev().filter(|snapshot| snapshot.number <= lasting.number);
-        let Some(oldest_kept) = candidates.take(keep.get()).last() else { return Vec::new() };
+    /// The snapshots that go if the newest `keep` stay. So do the newest commits, work that was set aside since the
+    /// oldest that stays, and the snapshots that the running `jobs` rely on.
+    pub fn older_than_newest(&self, keep: NonZeroUsize, jobs: &[Holder]) -> Vec<Snapshot> {
+        let Some(oldest_kept) = self.lasting().rev().take(keep.get()).last() else { return Vec::new() };
+        let mut needed = BTreeSet::new();
+        for state in [self.unchecked_newest(), self.newest_lasting()].iter().flatten() {
+            needed.extend(state.snapshots().map(|snapshot| snapshot.id));
+        }
+        for job in jobs {
+            needed.extend(job.start.map(|start| start.snapshot));
+            // Its owner may have yet to pin this one.
+            let last = self.lasting().rfind(|snapshot| Some(&snapshot.name) == job.name.as_ref());
+            needed.extend(last.map(|snapshot| snapshot.id));
+        }
         let is_older = |snapshot: &&Snapshot| match snapshot.is_aside {
             true => snapshot.time < oldest_kept.time,
             false => snapshot.number < oldest_kept.number,
         };
-        self.snapshots.iter().filter(is_older).cloned().collect()
+        self.snapshots.iter().filter(is_older).filter(|snapshot| !needed.contains(&snapshot.id)).cloned().collect()
     }
 
     /// Notes in the store what `removed` followed, in one file with what earlier ones did.

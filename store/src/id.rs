@@ -20,16 +20,6 @@ impl Id {
         aws_lc_rs::rand::fill(&mut id.0).expect("the kernel has random numbers");
         id
     }
-
-    pub(crate) fn rustic<T: From<rustic_core::Id>>(self) -> T {
-        rustic_core::Id::new(self.0).into()
-    }
-}
-
-impl From<rustic_core::Id> for Id {
-    fn from(id: rustic_core::Id) -> Self {
-        id.to_hex().parse().expect("both have 32 bytes")
-    }
 }
 
 impl FromStr for Id {

@@ -23,13 +23,23 @@ struct IndexFile<Packs> {
 
 /// Calls `take` with every listing, from several threads, and returns the files' IDs. A pack may be listed twice.
 pub(crate) fn read(repository: &Repository, take: impl Fn(Listing) + Sync) -> Result<Vec<Id>> {
+    let mut done = HashSet::new();
+    read_others(repository, &mut done, take)?;
+    Ok(done.into_iter().collect())
+}
+
+/// The same for the files that are not in `done`, to which they are added.
+pub(crate) fn read_others(
+    repository: &Repository,
+    done: &mut HashSet<Id>,
+    take: impl Fn(Listing) + Sync,
+) -> Result<()> {
     let read_file = |id| {
         let file: Option<IndexFile<Vec<Listing>>> = repository.find(Class::Index.name(id))?;
         let was_there = file.is_some();
         file.into_iter().flat_map(|file| file.packs).for_each(&take);
         anyhow::Ok((id, was_there))
     };
-    let mut done = HashSet::new();
     for round in 1.. {
         let listed = repository.objects.list(Class::Index)?;
         let unread = listed.into_par_iter().map(|(id, _)| id).filter(|id| !done.contains(id));
@@ -41,7 +51,7 @@ pub(crate) fn read(repository: &Repository, take: impl Fn(Listing) + Sync) -> Re
             Some(_) => {}
         }
     }
-    Ok(done.into_iter().collect())
+    Ok(())
 }
 
 /// Writes one file with as many of `listings` as fit, from the first on. Returns its ID, and how many it has.

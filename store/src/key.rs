@@ -2,7 +2,6 @@
 
 use aes256ctr_poly1305aes::Aes256CtrPoly1305Aes;
 use aes256ctr_poly1305aes::aead::AeadInPlace;
-use rustic_core::repofile::MasterKey;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroize;
 
@@ -16,8 +15,9 @@ pub(crate) const OVERHEAD: u32 = (NONCE + TAG) as u32;
 pub struct Key(#[serde(with = "hex")] [u8; 64]);
 
 impl Key {
-    pub(crate) fn from_rustic(key: &MasterKey) -> Self {
-        Self([&key.encrypt[..], &key.mac.k, &key.mac.r].concat().try_into().expect("restic's keys have 64 bytes"))
+    #[cfg(feature = "create")]
+    pub(crate) fn from_bytes(bytes: [u8; 64]) -> Self {
+        Self(bytes)
     }
 
     fn cipher(&self) -> Aes256CtrPoly1305Aes {

@@ -4,7 +4,7 @@
 //! is checked against the hash that led to it, from the snapshot's ID down, so a store can fail but never lie.
 //!
 //! ```text
-//! owner   sends a Ticket to the node, and runs serve(stream, repository, writer) if the node asks for that
+//! owner   sends a Ticket to the node, and runs serve(stream, ..) if the node asks for that
 //! node    let objects = ticket.reach().unwrap_or_else(|_| relay.objects());     and relay.carry(stream).await
 //!         let store = Store::open(objects, &ticket)?;
 //!         store.list(store.root())?;  store.read(&chunk)?;
@@ -14,13 +14,17 @@
 mod blobs;
 mod catalog;
 mod chain;
+mod directory_writer;
 mod entry;
+mod graft;
 pub mod history;
 mod holes;
 mod id;
 mod index;
 mod key;
 pub mod lock;
+mod newest;
+mod node;
 mod objects;
 mod pack;
 mod prune;
@@ -29,9 +33,10 @@ mod serving;
 mod snapshot;
 mod store;
 pub mod upkeep;
+mod versions;
 mod walk;
 
-pub use rustic_core::jiff::Timestamp;
+pub use jiff::Timestamp;
 
 pub use crate::chain::Retention;
 pub use crate::entry::{Chunk, Entry, HardLink, Kind, Tree};
@@ -42,4 +47,5 @@ pub use crate::objects::{Address, Location, Objects, is_full, ssh};
 pub use crate::prune::Prune;
 pub use crate::repository::Repository;
 pub use crate::serving::serve;
+pub use crate::snapshot::Roots;
 pub use crate::store::{CHUNK_SIZE, Store, Ticket, Writer};

@@ -3,9 +3,9 @@
 //! `rustic_core` makes packs only within a whole backup, which reads every file and cannot read what it has written.
 
 use std::num::NonZeroU32;
+use std::path::PathBuf;
 
 use bytes::Bytes;
-use rustic_core::repofile::BlobType;
 use serde::{Deserialize, Serialize};
 
 use crate::id::Id;
@@ -13,6 +13,13 @@ use crate::key::{Key, OVERHEAD};
 
 pub(crate) const FULL_SIZE: usize = 16 << 20;
 const FULL_COUNT: usize = 20_000;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum BlobType {
+    Data,
+    Tree,
+}
 
 /// A pack's entry in the index.
 #[derive(Serialize, Deserialize)]
@@ -22,6 +29,9 @@ pub(crate) struct Listing {
     /// The number of the snapshot that was being made when it was indexed, or 0. restic does not have this field.
     #[serde(default)]
     pub snapshot_number: u64,
+    /// The directory to which its writer was confined, if any. restic does not have this field either.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub directory: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -79,6 +89,10 @@ impl Blob {
 }
 
 impl Listing {
+    pub fn new(id: Id, blobs: Vec<Blob>) -> Self {
+        Self { id, blobs, snapshot_number: 0, directory: None }
+    }
+
     /// The size that its file must have.
     pub fn size(&self) -> u64 {
         let blobs = self.blobs.iter().map(|blob| u64::from(blob.length) + blob.header_entry().len() as u64);

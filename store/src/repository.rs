@@ -2,13 +2,11 @@
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use rustic_core::{ConfigOptions, Credentials, KeyOptions};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::id::Id;
 use crate::key::Key;
-use crate::objects::rustic::{self, explain};
 use crate::objects::{Class, Name, Objects, altered};
 use crate::pack::{Extent, Listing};
 
@@ -24,13 +22,12 @@ pub struct Repository {
 
 impl Repository {
     /// Makes a repository without snapshots, whose new key stock restic gets with `password`.
+    #[cfg(feature = "create")]
     pub fn create(objects: Objects, password: &str) -> Result<Self> {
         let is_empty = objects.find(Name::CONFIG)?.is_none() && objects.list(Class::Snapshot)?.is_empty();
         ensure!(is_empty, "it already holds a volume");
-        let (credentials, key, config) =
-            (Credentials::password(password), KeyOptions::default(), ConfigOptions::default());
-        let made = rustic::repository(&objects)?.init(&credentials, &key, &config).map_err(explain)?;
-        Ok(Self { objects, key: Key::from_rustic(&made.key()) })
+        let key = Key::from_bytes(crate::objects::rustic::create_repository(&objects, password)?);
+        Ok(Self { objects, key })
     }
 
     pub fn open(objects: Objects, key: &Key) -> Result<Self> {
@@ -53,7 +50,7 @@ impl Repository {
         Ok(keys.position(|key| key.unseal(config.clone()).is_some()))
     }
 
-    /// Removes the marks that a job has left on packs. The caller holds that job's lock.
+    /// Removes the marks that a job has left on packs. The caller holds the lock of the whole volume.
     pub fn remove_claims(&self) -> Result<()> {
         self.objects.list(Class::Claim)?.into_iter().try_for_each(|(id, _)| self.objects.remove(Class::Claim.name(id)))
     }

@@ -2,31 +2,36 @@
 
 use std::io;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::id::Id;
 use crate::lock::Holder;
-use crate::objects::relay::{self, Change};
-use crate::objects::{Class, Name};
+use crate::objects::relay::{self, Access, Change};
+use crate::objects::renewing::renewed_address;
+use crate::objects::{Class, Location, Name};
 use crate::repository::Repository;
 use crate::snapshot::{Found, Snapshot};
 
-/// The owner's end: answers a [`crate::Relay`] until its stream ends. `writer` is the job's name, if it may write.
+/// The owner's end: answers a [`crate::Relay`] until its stream ends. `job` is the name in the job's lock.
 pub async fn serve(
     stream: impl AsyncRead + AsyncWrite,
+    location: Location,
     repository: Repository,
-    writer: Option<String>,
+    job: String,
+    access: Access,
 ) -> io::Result<()> {
     let objects = repository.objects.clone();
     let permit = move |change: Change| {
-        let writer = writer.as_deref().context("this job may only read the volume")?;
+        let (Change::Add(name, _) | Change::Remove(name)) = change;
+        // A job that only reads still refreshes its lock.
+        ensure!(access == Access::Write || name.class == Class::Lock, "this job may only read the volume");
         match change {
             Change::Add(name, bytes) => permit_adding(name, bytes),
-            Change::Remove(name) => permit_removing(&repository, writer, name),
+            Change::Remove(name) => permit_removing(&repository, &job, name),
         }
     };
-    relay::serve(stream, objects, permit).await
+    relay::serve(stream, move || renewed_address(&location), objects, permit).await
 }
 
 fn permit_adding(name: Name, bytes: &[u8]) -> Result<()> {
@@ -57,7 +62,6 @@ fn permit_removing(repository: &Repository, writer: &str, name: Name) -> Result<
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::objects::Location;
     use crate::{lock, upkeep};
 
     #[test]
@@ -66,7 +70,7 @@ mod tests {
         let objects = Location::Directory(directory.path().into()).address().unwrap().objects().unwrap();
         let repository = Repository::create(objects, "password").unwrap();
         let first = upkeep::start(&repository, "job 1").unwrap();
-        let commit = Snapshot { is_commit: true, ..first.next(first.root, "job 1") }.write(&repository).unwrap();
+        let commit = Snapshot { is_commit: true, ..first.next(first.roots(), "job 1") }.write(&repository).unwrap();
         let lock = lock::add(&repository, &Holder { name: Some("job 1".into()), ..Holder::default() }).unwrap();
         let (pack, _) = repository.objects.list(Class::Pack).unwrap()[0];
 

@@ -1,21 +1,23 @@
-//! One snapshot, and its file. What secmpi adds to restic's format stands in the file's tags.
+//! One snapshot, and its file. What secmpi adds to restic's format stands in the file's tags, and in fields
+//! whose names begin with `secmpi_`.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use rustic_core::jiff::tz::TimeZone;
-use rustic_core::jiff::{SignedDuration, Timestamp};
-use rustic_core::repofile::SnapshotFile;
+use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::entry::Tree;
 use crate::id::Id;
 use crate::objects::{Class, missing};
 use crate::repository::Repository;
+use crate::versions::Versions;
 
-/// The version in the tag `secmpi=`. Only the two tags below need version 2, so a snapshot without them has version 1.
-const VERSION: u64 = 2;
+/// The highest version in the tag `secmpi=`. A snapshot has the lowest that will do: 1, or 2 with one of the two tags
+/// below, or 3 if its writer was confined to a directory.
+const VERSION: u64 = 3;
 const COMMIT_TAG: &str = "commit";
 const ASIDE_TAG: &str = "aside";
 
@@ -24,6 +26,40 @@ const ASIDE_TAG: &str = "aside";
 pub struct Pin {
     pub snapshot: Id,
     pub number: u64,
+}
+
+/// The two trees of a snapshot.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Roots {
+    pub files: Tree,
+    /// Each file as an owner last put or staged it. Where `files` differs from this, a job has made the change.
+    pub inputs: Option<Tree>,
+}
+
+impl Roots {
+    pub(crate) fn are_same_as(&self, other: &Self) -> bool {
+        self.files.id == other.files.id && self.inputs.map(|tree| tree.id) == other.inputs.map(|tree| tree.id)
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct SnapshotFile {
+    time: Timestamp,
+    program_version: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    parent: Option<Id>,
+    parents: Vec<Id>,
+    tree: Id,
+    label: String,
+    paths: Vec<String>,
+    tags: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    secmpi_inputs: Option<Id>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    secmpi_directory: Option<PathBuf>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    secmpi_versions: Option<Versions>,
 }
 
 #[derive(Clone, Debug)]
@@ -35,6 +71,11 @@ pub struct Snapshot {
     /// Who wrote it.
     pub name: String,
     pub root: Tree,
+    /// See [`Roots::inputs`].
+    pub(crate) inputs: Option<Tree>,
+    /// Its writer could change only what is below this.
+    pub directory: Option<PathBuf>,
+    pub(crate) versions: Versions,
     /// It was made for an `fsync`, and its job removes it once it has written another.
     pub is_commit: bool,
     /// Its job had lost the lock. It can be read and reverted to, but is never the volume's newest.
@@ -45,51 +86,78 @@ pub struct Snapshot {
 
 /// What a file in the store's `snapshots/` turned out to be.
 pub(crate) enum Found {
-    Ours(Snapshot),
+    Ours(Box<Snapshot>),
     /// restic itself made it, of this tree. It is no part of the volume.
     Foreign(Id),
     Nothing,
 }
 
+impl Found {
+    pub fn ours(&self) -> Option<&Snapshot> {
+        if let Self::Ours(snapshot) = self { Some(snapshot) } else { None }
+    }
+}
+
 impl Snapshot {
+    pub fn roots(&self) -> Roots {
+        Roots { files: self.root, inputs: self.inputs }
+    }
+
+    /// Whether a snapshot with this ID came just before it.
+    pub fn has_parent(&self, id: Id) -> bool {
+        self.follows.contains(&id)
+    }
+
+    /// Such a commit is never pinned, and no snapshot of a directory names it as a parent.
+    pub fn is_commit_of_directory(&self) -> bool {
+        self.is_commit && self.directory.is_some()
+    }
+
     pub fn pin(&self) -> Pin {
         Pin { snapshot: self.id, number: self.number }
     }
 
     pub fn read(repository: &Repository, id: Id) -> Result<Self> {
-        let ours = if let Found::Ours(snapshot) = Self::find(repository, id)? { Some(snapshot) } else { None };
-        ours.with_context(|| missing(Class::Snapshot.name(id)))
+        Self::find(repository, id)?.ours().cloned().with_context(|| missing(Class::Snapshot.name(id)))
     }
 
     pub(crate) fn find(repository: &Repository, id: Id) -> Result<Found> {
         let Some(file) = repository.find::<SnapshotFile>(Class::Snapshot.name(id))? else { return Ok(Found::Nothing) };
-        let root = (*file.tree).into();
         let number_after = |prefix| file.tags.iter().find_map(|tag| tag.strip_prefix(prefix)?.parse::<u64>().ok());
-        let Some(version) = number_after("secmpi=") else { return Ok(Found::Foreign(root)) };
+        let Some(version) = number_after("secmpi=") else { return Ok(Found::Foreign(file.tree)) };
         ensure!(
             version <= VERSION,
             "it has format version {version}, and this secmpi reads up to version {VERSION}; upgrade secmpi"
         );
-        Ok(Found::Ours(Self {
+        let number = number_after("number=").with_context(|| format!("snapshot {id:.8} has no number"))?;
+        let has_tag = |wanted| file.tags.iter().any(|tag| tag == wanted);
+        let tree = |id| Tree { id, has_hard_links: true };
+        Ok(Found::Ours(Box::new(Self {
             id,
-            number: number_after("number=").with_context(|| format!("snapshot {id:.8} has no number"))?,
-            time: file.time.timestamp(),
-            root: Tree { id: root, has_hard_links: true },
-            is_commit: file.tags.contains(COMMIT_TAG),
-            is_aside: file.tags.contains(ASIDE_TAG),
-            follows: file.parents.iter().map(|parent| (**parent).into()).collect(),
+            number,
+            time: file.time,
+            root: tree(file.tree),
+            inputs: file.secmpi_inputs.map(tree),
+            is_commit: has_tag(COMMIT_TAG),
+            is_aside: has_tag(ASIDE_TAG),
+            directory: file.secmpi_directory,
+            versions: file.secmpi_versions.unwrap_or(Versions::of_whole_volume(number)),
+            follows: file.parents.into_iter().collect(),
             name: file.label,
-        }))
+        })))
     }
 
     /// A volume's first snapshot. It has no ID until it is sealed.
-    pub(crate) fn first(root: Tree, name: &str) -> Self {
+    pub(crate) fn first(roots: Roots, name: &str) -> Self {
         Self {
             id: Id::default(),
             number: 1,
             time: Timestamp::now(),
             name: name.into(),
-            root,
+            root: roots.files,
+            inputs: roots.inputs,
+            directory: None,
+            versions: Versions::default(),
             is_commit: false,
             is_aside: false,
             follows: BTreeSet::new(),
@@ -97,28 +165,47 @@ impl Snapshot {
     }
 
     /// The snapshot after this one. It has no ID until it is sealed.
-    pub(crate) fn next(&self, root: Tree, name: &str) -> Self {
-        // A node's clock may be anything, and restic takes the latest by time.
-        let time = Timestamp::now().max(self.time + SignedDuration::from_millis(1));
-        Self { number: self.number + 1, time, follows: [self.id].into(), ..Self::first(root, name) }
+    pub(crate) fn next(&self, roots: Roots, name: &str) -> Self {
+        let mut next = Self::first(roots, name);
+        next.come_after([self]);
+        next
+    }
+
+    /// Makes this follow some more snapshots.
+    pub(crate) fn come_after<'a>(&mut self, earlier: impl IntoIterator<Item = &'a Self>) {
+        for earlier in earlier {
+            self.number = self.number.max(earlier.number + 1);
+            // A node's clock may be anything, and restic takes the latest by time.
+            self.time = self.time.max(earlier.time + SignedDuration::from_millis(1));
+            self.follows.insert(earlier.id);
+        }
     }
 
     /// Returns its file, and takes that file's ID.
     pub(crate) fn seal(&mut self, repository: &Repository) -> Result<Bytes> {
-        let version = if self.is_commit || self.is_aside { VERSION } else { 1 };
+        if self.directory.is_none() {
+            self.versions = Versions::of_whole_volume(self.number);
+        }
+        let version = match self.directory {
+            Some(_) => 3,
+            None if self.is_commit || self.is_aside => 2,
+            None => 1,
+        };
         let mut tags = vec![format!("secmpi={version}"), format!("number={}", self.number)];
         tags.extend(self.is_commit.then(|| COMMIT_TAG.into()));
         tags.extend(self.is_aside.then(|| ASIDE_TAG.into()));
         let file = SnapshotFile {
-            time: self.time.to_zoned(TimeZone::UTC),
+            time: self.time,
             program_version: concat!("secmpi ", env!("CARGO_PKG_VERSION")).into(),
-            parent: self.follows.first().map(|id| id.rustic()),
-            parents: self.follows.iter().map(|id| id.rustic()).collect(),
-            tree: self.root.id.rustic(),
+            parent: self.follows.first().copied(),
+            parents: self.follows.iter().copied().collect(),
+            tree: self.root.id,
             label: self.name.clone(),
-            paths: "/".parse()?,
-            tags: tags.join(",").parse()?,
-            ..SnapshotFile::default()
+            paths: vec!["/".into()],
+            tags,
+            secmpi_inputs: self.inputs.map(|tree| tree.id),
+            secmpi_directory: self.directory.clone(),
+            secmpi_versions: self.directory.as_ref().map(|_| self.versions.clone()),
         };
         let sealed = repository.seal(&file)?;
         self.id = Id::of(&sealed);

@@ -4,22 +4,22 @@ use std::collections::HashSet;
 
 use anyhow::Result;
 use rayon::prelude::*;
-use rustic_core::repofile::BlobType;
 
 use crate::blobs::Blobs;
 use crate::entry::{self, Chunk, Tree};
 use crate::id::Id;
 use crate::objects::Class;
+use crate::pack::BlobType;
 use crate::repository::Repository;
-use crate::snapshot::Snapshot;
+use crate::snapshot::{Roots, Snapshot};
 use crate::walk::unreadable_files;
 
 /// Writes a new repository's first snapshot, which is empty.
 pub fn start(repository: &Repository, name: &str) -> Result<Snapshot> {
     let blobs = Blobs::load(repository.clone(), false)?;
     let root = Tree { id: blobs.write(BlobType::Tree, &entry::encode(&[])?)?, has_hard_links: false };
-    let first = Snapshot::first(root, name);
-    blobs.flush(first.number)?;
+    let first = Snapshot::first(Roots { files: root, inputs: None }, name);
+    blobs.flush(first.number, None)?;
     first.write(repository)
 }
 

@@ -32,12 +32,24 @@ impl Volume {
         let repository = Repository::create(address.objects().unwrap(), "password").unwrap();
         let snapshot = upkeep::start(&repository, "test").unwrap().id;
         let writer = Writer { lock: lock::add(&repository, &holder).unwrap(), name: "job 1".into() };
-        let ticket = Ticket { address, key: repository.key().clone(), snapshot, writer: Some(writer) };
+        let ticket = Ticket {
+            address,
+            key: repository.key().clone(),
+            snapshot,
+            other_snapshots: Vec::new(),
+            staged: None,
+            writer: Some(writer),
+            readers_lock: None,
+        };
         Self { directory, repository, ticket }
     }
 
     fn path(&self, relative: &str) -> PathBuf {
         self.directory.path().join(relative)
+    }
+
+    fn location(&self) -> Location {
+        Location::Directory(self.directory.path().into())
     }
 
     fn open(&self, snapshot: Id) -> Store {
@@ -50,14 +62,16 @@ impl Volume {
     }
 
     fn history(&self) -> History {
-        History::read(&self.repository, history::Pin { snapshot: self.ticket.snapshot, number: 1 }).unwrap()
+        History::read(&self.repository, &[history::Pin { snapshot: self.ticket.snapshot, number: 1 }]).unwrap()
     }
 
     /// Keeps only the newest snapshot.
     fn prune(&self, is_beside_job: bool) {
         let history = self.history();
-        let forget = history.older_than_newest(NonZeroUsize::MIN);
-        let prune = Prune { repository: &self.repository, history: &history, forget: &forget, is_beside_job };
+        let jobs = lock::writing_jobs(&self.repository).unwrap().into_iter().map(|(job, _)| job);
+        let jobs: Vec<_> = jobs.filter(|_| is_beside_job).collect();
+        let forget = history.older_than_newest(NonZeroUsize::MIN, &jobs);
+        let prune = Prune { repository: &self.repository, history: &history, forget: &forget, jobs: &jobs };
         assert_eq!(prune.run().unwrap(), [""; 0]);
     }
 
@@ -189,7 +203,7 @@ fn a_writer_without_its_lock_writes_no_snapshot_and_a_reader_nothing() {
 fn two_writers_that_did_not_see_each_other_show() {
     let volume = Volume::new();
     let pin = history::Snapshot::read(&volume.repository, volume.ticket.snapshot).unwrap().pin();
-    let newest = || History::read(&volume.repository, pin).unwrap().newest(pin).map(|newest| newest.id);
+    let newest = || History::read(&volume.repository, &[pin]).unwrap().newest(&[pin]).map(|newest| newest.base.id);
     let (one, other) = (volume.writer(), volume.writer());
     snapshot_of(&one, one.write(b"1").unwrap()).unwrap();
     let second = snapshot_of(&one, one.write(b"2").unwrap()).unwrap();
@@ -238,7 +252,7 @@ fn prune_beside_a_job_leaves_what_it_wrote_during_its_last_snapshot_or_used_agai
     assert_eq!(store.find_missing_data().unwrap(), None);
     assert!(contents(&volume.open(snapshot), &chunks) == [early, reused, rewritten, dropped].concat());
     assert_eq!(
-        volume.history().newest(history::Pin { snapshot: volume.ticket.snapshot, number: 1 }).unwrap().id,
+        volume.history().newest(&[history::Pin { snapshot: volume.ticket.snapshot, number: 1 }]).unwrap().base.id,
         snapshot
     );
 }
@@ -266,7 +280,173 @@ fn a_lock_that_is_refreshed_stays_its_holders_and_one_that_was_removed_stays_awa
     assert!(lock::all(&volume.repository).unwrap().is_empty());
     let aside = snapshot_of(&store, store.write(b"late").unwrap()).unwrap();
     assert_eq!(store.snapshot_set_aside(), Some(aside));
-    assert_eq!(volume.history().newest_lasting().unwrap().id, in_line);
+    assert_eq!(volume.history().newest_lasting().unwrap().base.id, in_line);
+}
+
+/// A job that writes one directory, in which it keeps one file.
+struct DirectoryJob {
+    store: Store,
+    token: Id,
+    directory: &'static str,
+}
+
+impl DirectoryJob {
+    fn start(volume: &Volume, directory: &'static str) -> Self {
+        let (token, name) = (Id::random(), format!("job {:.8}", Id::random()));
+        let newest = volume.newest(&[]);
+        let holder = Holder {
+            writes: true,
+            is_writing_job: true,
+            directory: Some(directory.into()),
+            start: Some(lock::Start { snapshot: newest.base.id, tree: newest.base.root.id }),
+            name: Some(name.clone()),
+            token,
+            ..Holder::default()
+        };
+        let writer = Writer { lock: lock::add(&volume.repository, &holder).unwrap(), name };
+        Self { store: Store::at(&volume.repository, newest, Some(writer)).unwrap(), token, directory }
+    }
+
+    fn save(&self, data: &[u8], retention: Retention) -> Id {
+        let mut child = entry("file", Kind::File(self.store.write(data).unwrap()));
+        for name in self.directory.rsplit('/') {
+            child = entry(name, Kind::Directory(self.store.write_directory(&[child]).unwrap()));
+        }
+        self.store.save(child.tree().unwrap(), retention).unwrap()
+    }
+}
+
+impl Volume {
+    fn unlocked() -> Self {
+        let volume = Self::new();
+        lock::remove(&volume.repository, volume.ticket.writer.as_ref().unwrap().lock).unwrap();
+        volume
+    }
+
+    fn check_pins(&self, pins: &[history::Pin]) -> anyhow::Result<history::Newest> {
+        let pins = [pins, &[history::Pin { snapshot: self.ticket.snapshot, number: 1 }]].concat();
+        History::read(&self.repository, &pins)?.newest(&pins)
+    }
+
+    fn newest(&self, pins: &[history::Pin]) -> history::Newest {
+        self.check_pins(pins).unwrap()
+    }
+
+    fn pin(&self, snapshot: Id) -> history::Pin {
+        history::Snapshot::read(&self.repository, snapshot).unwrap().pin()
+    }
+
+    /// What a reader finds in the file of a [`DirectoryJob`].
+    fn file_in(&self, directory: &str) -> Vec<u8> {
+        let store = Store::at(&self.repository, self.newest(&[]), None).unwrap();
+        let mut found = entry("", Kind::Directory(store.root()));
+        for name in directory.split('/').skip(1).chain(["file"]) {
+            let entries = store.list(found.tree().unwrap()).unwrap();
+            found = entries.into_iter().find(|entry| entry.name == name.as_bytes()).expect(directory);
+        }
+        let Kind::File(chunks) = found.kind else { panic!("it is no file") };
+        contents(&store, &chunks)
+    }
+
+    /// Does `work` as if this snapshot were still on its way to the store.
+    fn without<T>(&self, snapshot: Id, work: impl FnOnce() -> T) -> T {
+        let file = self.path(&format!("snapshots/{snapshot}"));
+        fs::rename(&file, self.path("hidden")).unwrap();
+        let result = work();
+        fs::rename(self.path("hidden"), file).unwrap();
+        result
+    }
+}
+
+#[test]
+fn jobs_whose_snapshots_race_lose_nothing_whatever_ends_or_is_pruned() {
+    let volume = Volume::unlocked();
+    let mut jobs = ["/a", "/b/1", "/b/2", "/c/d/e"].map(|directory| DirectoryJob::start(&volume, directory));
+    let mut expected = std::collections::BTreeMap::new();
+    let mut pins = Vec::new();
+    let mut seed = 1u64;
+    let mut choose = |count: usize| {
+        seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        (seed >> 33) as usize % count
+    };
+    for _ in 0..40 {
+        let first = choose(4);
+        let second = (first + 1 + choose(3)) % 4;
+        let mut save = |job: &DirectoryJob| {
+            let retention = [Retention::UntilPruned, Retention::UntilReplaced][choose(2)];
+            let data = noise(100);
+            let snapshot = job.save(&data, retention);
+            expected.insert(job.directory, data);
+            pins.extend((retention == Retention::UntilPruned).then(|| volume.pin(snapshot)));
+            snapshot
+        };
+        let missed = save(&jobs[first]);
+        volume.without(missed, || save(&jobs[second]));
+        assert!(!volume.newest(&pins).others.is_empty());
+
+        match choose(5) {
+            0 => volume.prune(true),
+            1 => {
+                lock::release(&volume.repository, jobs[first].token).unwrap();
+                jobs[first] = DirectoryJob::start(&volume, jobs[first].directory);
+                jobs[first].store.settle().unwrap();
+            }
+            _ => {}
+        }
+        for (directory, data) in &expected {
+            assert!(volume.file_in(directory) == *data, "{directory} has lost its last change");
+        }
+        let findings = upkeep::check(&volume.repository, &volume.history().snapshots).unwrap();
+        assert_eq!(findings.faults, [""; 0]);
+    }
+}
+
+#[test]
+fn a_store_can_neither_drop_one_of_two_racing_snapshots_nor_bring_an_old_commit_back() {
+    let volume = Volume::unlocked();
+    let [one, other] = ["/one", "/other"].map(|directory| DirectoryJob::start(&volume, directory));
+    let commit = volume.path(&format!("snapshots/{}", one.save(b"old", Retention::UntilReplaced)));
+    let old_file = fs::read(&commit).unwrap();
+    let first = one.save(b"new", Retention::UntilPruned);
+    let second = volume.without(first, || other.save(b"1", Retention::UntilPruned));
+    let pins = [first, second].map(|snapshot| volume.pin(snapshot));
+    volume.newest(&pins);
+    for dropped in [first, second] {
+        assert!(cause(volume.without(dropped, || volume.check_pins(&pins))).contains("rolled back"));
+    }
+
+    lock::release(&volume.repository, one.token).unwrap();
+    for data in [b"2", b"3", b"4"] {
+        other.save(data, Retention::UntilPruned);
+    }
+    volume.prune(true);
+    fs::write(&commit, old_file).unwrap();
+    assert_eq!(volume.file_in("/one"), b"new");
+}
+
+#[test]
+fn a_job_in_a_directory_makes_no_snapshot_while_prune_runs_and_none_that_counts_without_its_lock() {
+    let volume = Volume::unlocked();
+    let job = DirectoryJob::start(&volume, "/own");
+    let prune = Holder { exclusive: true, token: Id::random(), ..Holder::default() };
+    let prunes_lock = lock::add(&volume.repository, &prune).unwrap();
+    let locks_changed = || fs::metadata(volume.path("locks")).unwrap().modified().unwrap();
+    std::thread::scope(|scope| {
+        let saving = scope.spawn(|| job.save(b"kept", Retention::UntilPruned));
+        // Each attempt adds a marker and removes it.
+        let mut changes = std::collections::HashSet::new();
+        while changes.len() < 4 && !saving.is_finished() {
+            changes.insert(locks_changed());
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        assert_eq!(volume.history().snapshots.len(), 1);
+        lock::remove(&volume.repository, prunes_lock).unwrap();
+    });
+
+    lock::release(&volume.repository, job.token).unwrap();
+    let aside = job.save(b"late", Retention::UntilPruned);
+    assert_eq!(job.store.snapshot_set_aside(), Some(aside));
+    assert_eq!(volume.file_in("/own"), b"kept");
 }
 
 #[tokio::test]
@@ -278,7 +458,7 @@ async fn a_node_works_through_its_owner_across_a_broken_stream() {
         let chunks = store.write(&written).unwrap();
         let snapshot = snapshot_of(&store, chunks.clone()).unwrap();
         assert!(contents(&store, &chunks) == written);
-        (store, snapshot, chunks)
+        (snapshot, chunks)
     });
     let (near, mut far) = tokio::io::duplex(4096);
     let (carried, _) = tokio::join!(relay.carry(near), async move { far.read_u8().await });
@@ -286,27 +466,38 @@ async fn a_node_works_through_its_owner_across_a_broken_stream() {
 
     let ((near, far), carrier) = (tokio::io::duplex(1 << 16), relay.clone());
     tokio::spawn(async move { carrier.carry(near).await });
-    tokio::spawn(serve(far, volume.repository.clone(), Some("job 1".into())));
-    let (store, snapshot, chunks) = node.await.unwrap();
+    tokio::spawn(serve(far, volume.location(), volume.repository.clone(), "job 1".into(), Access::Write));
+    let (snapshot, chunks) = node.await.unwrap();
     assert!(contents(&volume.open(snapshot), &chunks) == data);
-    relay.close();
-    assert!(cause(store.read(&chunks[0])).contains("is gone"));
 }
 
 #[tokio::test]
-async fn the_owner_lets_a_reader_change_nothing_and_a_writer_remove_no_other_lock() {
+async fn the_owner_lets_a_reader_only_refresh_its_lock_and_no_job_remove_that_of_another() {
     let volume = Volume::locked_by_job();
-    for (writer, refusal) in [(None, "may only read"), (Some("job 2".to_owned()), "its job's own lock")] {
-        let (relay, (near, far), key) = (Relay::default(), tokio::io::duplex(4096), volume.ticket.key.clone());
-        let (objects, lock) = (relay.objects(), volume.ticket.writer.as_ref().unwrap().lock);
-        let may_write = writer.is_some();
+    for access in [Access::Read, Access::Write] {
+        let own = Holder { name: Some("job 2".into()), token: Id::random(), ..Holder::default() };
+        let old_lock = lock::add(&volume.repository, &own).unwrap();
+        let (relay, (near, far)) = (Relay::default(), tokio::io::duplex(4096));
+        let (objects, ticket) = (relay.objects(), volume.ticket.clone());
         tokio::spawn(async move { relay.carry(near).await });
-        tokio::spawn(serve(far, volume.repository.clone(), writer));
+        tokio::spawn(serve(far, volume.location(), volume.repository.clone(), "job 2".into(), access));
         let node = spawn_blocking(move || {
-            let repository = Repository::open(objects, &key).unwrap();
-            assert_eq!(lock::add(&repository, &Holder::default()).is_ok(), may_write);
-            assert!(cause(lock::remove(&repository, lock)).contains(refusal));
+            let reader = Ticket { writer: None, readers_lock: Some(old_lock), ..ticket.clone() };
+            Store::open(objects.clone(), &reader).unwrap().refresh_lock().unwrap();
+
+            let repository = Repository::open(objects.clone(), &ticket.key).unwrap();
+            let others_lock = ticket.writer.as_ref().unwrap().lock;
+            assert!(cause(lock::remove(&repository, others_lock)).contains("its job's own lock"));
+            let store = Store::open(objects, &ticket).unwrap();
+            let saved = snapshot_of(&store, store.write(&noise(10)).unwrap());
+            match access {
+                Access::Read => assert!(cause(saved).contains("may only read")),
+                Access::Write => _ = saved.unwrap(),
+            }
         });
         node.await.unwrap();
+        let locks = lock::all(&volume.repository).unwrap();
+        let (new_lock, refreshed) = locks.iter().find(|(_, holder)| holder.token == own.token).unwrap();
+        assert!(*new_lock != old_lock && refreshed.time > own.time);
     }
 }

@@ -21,6 +21,8 @@ pub struct State {
     pub forbidden: Option<String>,
     /// An access key that works besides `owner`. While there is one, any other has expired.
     pub temporary_key: Option<String>,
+    /// How many requests have come with each access key.
+    pub uses: HashMap<String, usize>,
     pub faults: usize,
     pub later_pages: usize,
     requests: usize,
@@ -118,6 +120,7 @@ impl State {
         let pairs = query.split('&').filter_map(|pair| pair.split_once('='));
         let query: HashMap<_, _> = pairs.map(|(name, value)| (name, decode(value))).collect();
         let access_key = query.get("X-Amz-Credential").and_then(|credential| credential.split('/').next());
+        *self.uses.entry(access_key.unwrap_or_default().into()).or_default() += 1;
         match &self.temporary_key {
             _ if access_key == Some("owner") => {}
             Some(key) if access_key == Some(key) => {}

@@ -5,7 +5,12 @@ use std::process::Command;
 
 use secmpi_tests::{Lab, Mpi, Outcome, Run, Sandbox};
 
-const NODE_FILES: [&str; 3] = ["bin/secmpi-agent", "lib/secmpi/libsecmpi_guard.so", "lib/secmpi/libuct_sectcp.so"];
+const NODE_FILES: [&str; 4] = [
+    "bin/secmpi-agent",
+    "lib/secmpi/libsecmpi_guard.so",
+    "lib/secmpi/libuct_sectcp.so",
+    "libexec/secmpi/secmpi-volume",
+];
 
 /// Its logins count what the owner sends, and give each host a cache of its own.
 fn counting_lab(nodes: usize) -> Lab {

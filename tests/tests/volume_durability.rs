@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use secmpi_tests::{Job, Lab, Outcome, PATIENCE, Run, S3, Sandbox, eventually};
+use secmpi_tests::{Job, Lab, Outcome, PATIENCE, Run, S3, Sandbox, built, eventually};
 
 const BUCKET: &str = "s3://bucket/volume";
 
@@ -229,6 +229,60 @@ time.sleep(1000)";
     }
     assert_eq!(fs::read_dir(lab.sandbox.path("store/snapshots")).unwrap().count(), 2);
     assert!(snapshots(&lab.sandbox)[1].ends_with("(fsync)"));
+}
+
+#[test]
+fn a_lazy_fsync_needs_no_store_and_the_last_snapshot_has_its_data() {
+    let sandbox = with_volume();
+    let program = "
+file = os.open('log', os.O_WRONLY | os.O_CREAT | os.O_DSYNC)
+tell_and_wait('begun')
+os.write(file, b'kept'), os.fsync(file), tell_and_wait('returned')";
+    let mut job = python(&sandbox, "--lazy-fsync -np 1", program).start();
+    job.await_line("begun");
+    sh(&sandbox, "mv store away").succeeds();
+    job.send("\n").await_line("returned");
+    sh(&sandbox, "mv away store").succeeds();
+    job.finish().succeeds();
+    assert_eq!(get(&sandbox, "log"), b"kept");
+}
+
+#[test]
+fn the_death_of_the_volumes_process_fails_the_job_and_unlocks_what_fsync_acknowledged() {
+    let lab = Lab::new(with_volume(), 2);
+    for node in 0..2 {
+        let program = format!(
+            "
+file = os.open('log{node}', os.O_WRONLY | os.O_CREAT)
+os.write(file, b'kept'), os.fsync(file), print('stored', flush=True), time.sleep(1000)"
+        );
+        let mut job = with_program(lab.secmpi("run", "node0,node1"), "--volume store -np 1", &program).start();
+        job.await_line("stored");
+        let mut processes = lab.processes(node);
+        processes.retain(|(_, name)| name.contains("secmpi-volume"));
+        assert_eq!(processes.len(), 1);
+        lab.signal(node, "KILL", processes.into_iter().map(|(id, _)| id));
+        job.finish().fails().says(&format!("the volume's process on node{node} has died")).says("SIGKILL");
+        assert_eq!(get(&lab.sandbox, &format!("log{node}")), b"kept");
+        assert_eq!(fs::read_dir(lab.sandbox.path("store/locks")).unwrap().count(), 0);
+    }
+}
+
+#[test]
+fn the_agent_has_no_code_of_the_file_server_and_only_the_owner_has_rustic() {
+    // The symbol of a function in Rust holds the name of its crate, after that name's length.
+    let has_code_of = |program, name| {
+        let grep = Command::new("grep").args(["-qaF", name]).arg(built(program)).status().unwrap();
+        assert!(matches!(grep.code(), Some(0 | 1)));
+        grep.success()
+    };
+    for name in ["13secmpi_volume", "5fuser"] {
+        assert!(has_code_of("libexec/secmpi/secmpi-volume", name) && !has_code_of("bin/secmpi-agent", name), "{name}");
+    }
+    assert!(has_code_of("bin/secmpi", "11rustic_core"));
+    for program in ["bin/secmpi-agent", "libexec/secmpi/secmpi-volume"] {
+        assert!(!has_code_of(program, "11rustic_core"), "{program}");
+    }
 }
 
 #[test]

@@ -3,7 +3,11 @@
 use std::fs;
 use std::path::Path;
 
-use secmpi_tests::{Lab, Mpi, Outcome, Run, S3, Sandbox, assert_is_io_file, assert_secret, repository, skip, which};
+use rustix::process::Signal;
+use secmpi_tests::{
+    Job, Lab, Mpi, Outcome, PATIENCE, Run, S3, Sandbox, assert_is_io_file, assert_secret, eventually, repository, skip,
+    which,
+};
 use serde_json::Value;
 
 /// A user with a volume in `store`, which holds these files.
@@ -215,17 +219,20 @@ async def main():
     await server.serve_forever()
 asyncio.run(main())";
 
-#[test]
-fn a_node_that_reaches_s3_uses_it_by_itself() {
+/// Two hosts, of which the first reaches a volume in S3 for as long as the bridges run.
+fn lab_with_s3() -> (Lab, S3, [Job; 2]) {
     let (lab, s3) = (Lab::new(Sandbox::new().with_program("io.c"), 2), S3::start());
-    let mut create = s3.adopt(lab.sandbox.secmpi("volume create s3://bucket/jobs"));
-    create.run().succeeds();
-    let endpoint = create.get_envs().find(|(name, _)| *name == "AWS_ENDPOINT_URL").unwrap().1.unwrap();
-    let port = endpoint.to_str().unwrap().rsplit(':').next().unwrap();
+    s3.adopt(lab.sandbox.secmpi("volume create s3://bucket/jobs")).run().succeeds();
+    let port = s3.endpoint().rsplit(':').next().unwrap();
     let sides = [("test", lab.sandbox.command("python3")), ("host", lab.command(0, "python3"))];
     let mut bridges = sides.map(|(side, mut python)| python.args(["-c", BRIDGE, side, port]).start());
     bridges.iter_mut().for_each(|bridge| drop(bridge.await_line("listening")));
+    (lab, s3, bridges)
+}
 
+#[test]
+fn a_node_that_reaches_s3_uses_it_by_itself() {
+    let (lab, s3, _bridges) = lab_with_s3();
     let run =
         |words: &str| s3.adopt(lab.secmpi("run", "node0,node1")).words("--volume s3://bucket/jobs").words(words).run();
     run("--stage-in io ./io out").succeeds().lacks("through this command");
@@ -233,4 +240,42 @@ fn a_node_that_reaches_s3_uses_it_by_itself() {
     run("--read-only wc -c out").succeeds().lacks("through this command").prints("2400280 out\n2400280 out\n");
     s3.adopt(lab.sandbox.secmpi("volume get s3://bucket/jobs out got")).run().succeeds();
     assert_is_io_file(&fs::read(lab.sandbox.path("got")).unwrap(), 2);
+}
+
+#[test]
+fn a_node_gets_new_temporary_credentials_from_its_owner_and_else_goes_through_it() {
+    let (lab, s3, _bridges) = lab_with_s3();
+    // The program prints the first line of `keys`, and drops it unless it is the last.
+    let program = lab.sandbox.path("issue");
+    let json = r#"{"Version": 1, "AccessKeyId": "%s", "SecretAccessKey": "s", "SessionToken": "t"}"#;
+    lab.sandbox.script("issue", &format!("printf '{json}' $(head -n 1 keys); sed -i '1{{$!d}}' keys"));
+    let config = format!("[default]\nendpoint_url = {}\ncredential_process = {}\n", s3.endpoint(), program.display());
+    lab.sandbox.write("../home/.aws/config", config);
+    let issue = |keys: &str| {
+        lab.sandbox.write("keys", keys);
+        s3.state().temporary_key = keys.lines().last().map(Into::into);
+    };
+    let has_file = |name| s3.adopt(lab.sandbox.secmpi("volume ls s3://bucket/jobs")).run().stdout.contains(name);
+
+    issue("first\n");
+    let script = "echo begun; while read name; do touch $name; sync $name; echo stored $name
+        test $name = renewed || continue; until test -e $0; do sleep 0.1; done; touch alone; sync alone; done";
+    let mut run = lab.secmpi("run", "node0,node1");
+    run.words("--volume s3://bucket/jobs --snapshot-every 9999 -np 1 sh -c").arg(script).arg(lab.sandbox.path("gate"));
+    let mut job = run.start();
+    job.await_line("begun");
+    issue("second\n");
+    job.send("renewed\n").await_line("stored renewed");
+
+    // With the new credentials the node needs its owner no more.
+    job.signal(Signal::STOP);
+    lab.sandbox.write("gate", "");
+    let was_stored_alone = eventually(PATIENCE, || has_file("alone"));
+    job.signal(Signal::CONT);
+    assert!(was_stored_alone);
+
+    issue("refused\nthird\n");
+    job.send("relayed\n").await_line("stored relayed");
+    job.finish().succeeds().says("renews the store's credentials").lacks("through this command");
+    assert!(has_file("relayed") && s3.state().uses["refused"] > 0);
 }

@@ -70,7 +70,7 @@ fn credentials_come_from_a_profile_and_are_renewed_during_a_job() {
     let mut job = shell.arg("echo begun; read line; touch late").env("AWS_PROFILE", "program").start();
     job.await_line("begun");
     issue("second");
-    job.send("\n").finish().succeeds().says("only your machine can renew them");
+    job.send("\n").finish().succeeds().says("through this command");
     list_as("program").succeeds().prints("late");
     s3.state().temporary_key = Some("third".into());
     list_as("program").fails().says("ExpiredToken; renew your credentials");

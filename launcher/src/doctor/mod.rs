@@ -25,7 +25,13 @@ use report_file::Evidence;
 pub(crate) use report_file::replay;
 
 const PROBE: &str = "libexec/secmpi/secmpi-probe";
-const PARTS: [&str; 4] = ["bin/secmpi-agent", "lib/secmpi/libuct_sectcp.so", "lib/secmpi/libsecmpi_guard.so", PROBE];
+const PARTS: [&str; 5] = [
+    "bin/secmpi-agent",
+    "lib/secmpi/libuct_sectcp.so",
+    "lib/secmpi/libsecmpi_guard.so",
+    secmpi_proto::volume::PROGRAM,
+    PROBE,
+];
 /// The agent links itself into the job's directory, beside its socket. The probe was built for one Open MPI, and runs
 /// with the library of any later one, which is beside its mpirun.
 const RUN_PROBE: &str = r#"sh -c 'job=${SECMPI_AGENT_SOCKET%/*} mpirun=$(command -v "$0")

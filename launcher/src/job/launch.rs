@@ -114,8 +114,10 @@ async fn prepare(job: &mut Job, mut plan: Plan, launch: &mut Launch) -> Result<(
     }
 
     enrol::join(job, &plan).await?;
-    volume::mount(job, &launch.options).await?;
-    let staged = secmpi_stage::stage_in(job, &launch.paths.inputs).await;
+    let staged = match job.record.volume {
+        Some(_) => volume::stage_in_and_mount(job, &launch.options, &launch.paths.inputs).await,
+        None => secmpi_stage::stage_in(job, &launch.paths.inputs).await,
+    };
     // A stream that breaks off does not know why, and its session does.
     let links = job.nodes().map(|node| Ok(job.link(node)?)).collect();
     all_nodes(job.nodes().map(|node| job.name(node)), links)?;

@@ -11,6 +11,7 @@ use secmpi_wire::Suite;
 use super::shares;
 use super::submission::options::SlurmArgs;
 use crate::nodes::NodeArgs;
+use crate::volume::JobOptions;
 
 /// A week, which is well within what the kernel's TCP can be told to wait.
 const MAX_PATIENCE: i64 = 7 * 24 * 60 * 60;
@@ -35,6 +36,8 @@ pub(super) struct Options {
     /// Only read the volume, so that other jobs can use it at the same time
     #[arg(long, requires = "volume", conflicts_with = "stage_in")]
     pub read_only: bool,
+    #[command(flatten)]
+    pub in_volume: JobOptions,
     /// Take a snapshot of the volume this often, as well as at the job's end
     #[arg(long, value_name = "SECONDS", requires = "volume", default_value_t = 60, value_parser = value_parser!(u32).range(1..))]
     pub snapshot_every: u32,
@@ -53,7 +56,7 @@ pub(super) struct Options {
     /// Send this variable although it looks like a credential; repeat it for more
     #[arg(short = 'x', value_name = "NAME")]
     pub exported: Vec<String>,
-    /// Wait this long for a node that has fallen silent
+    /// Wait this long for a node that has fallen silent, or for the volume's lock
     #[arg(long, value_name = "SECONDS", default_value_t = Times::DEFAULT.patience, value_parser = value_parser!(u32).range(1..=MAX_PATIENCE))]
     pub patience: u32,
     /// Give the program this long to end after SIGTERM or `secmpi stop`
@@ -84,7 +87,7 @@ impl Options {
 
     /// Puts a task's index where a path has `%a`, as sbatch does in the names of its files.
     pub fn fill_in_array_index(&mut self, index: u32) {
-        for path in self.receipt.iter_mut() {
+        for path in self.receipt.iter_mut().chain(&mut self.in_volume.write) {
             *path = path.to_string_lossy().replace("%a", &index.to_string()).into();
         }
     }
@@ -103,6 +106,7 @@ impl Options {
 
     /// The plan and the job's record hold these paths as text.
     pub fn check_names(&self) -> Result<()> {
+        self.in_volume.directory()?;
         let here = [std::env::current_dir()?];
         for path in here.iter().chain(&self.stage_out).chain(&self.share).chain(&self.mpirun).chain(&self.receipt) {
             ensure!(path.to_str().is_some(), "{} is not UTF-8: rename it", path.display());

@@ -87,8 +87,11 @@ pub(super) fn make(
         stack_limit: Some(soft_limit(Resource::Stack)).filter(|limit| *limit != DEFAULT_STACK_LIMIT),
     };
     let mpirun = options.mpirun.as_ref().map(|path| mpirun_on_nodes(path, options));
-    let volume =
-        options.volume.as_ref().map(|_| Volume { is_writable: !options.read_only, interval: options.snapshot_every });
+    let volume = options.volume.as_ref().map(|_| Volume {
+        is_writable: !options.read_only,
+        interval: options.snapshot_every,
+        has_lazy_fsync: options.in_volume.lazy_fsync,
+    });
     Ok(Plan {
         roster: admission.roster.clone(),
         signer: admission.roster_signer,

@@ -59,6 +59,9 @@ impl SealedStore {
             address: allocation.results().address()?,
             key: self.key.clone(),
             snapshot: self.first.snapshot,
+            other_snapshots: Vec::new(),
+            staged: None,
+            readers_lock: None,
             writer: Some(Writer { lock: self.lock, name: node.to_string() }),
         })
     }
@@ -69,9 +72,9 @@ impl SealedStore {
         let this = self.clone();
         let read = move || {
             let repository = Repository::open(location.address()?.objects()?, &this.key)?;
-            let snapshots = History::read(&repository, this.first)?.snapshots;
+            let snapshots = History::read(&repository, &[this.first])?.snapshots;
             let any = snapshots.first().context("the store has lost its snapshots")?;
-            let store = Arc::new(Store::at(&repository, any.clone(), None)?);
+            let store = Arc::new(Store::at(&repository, any.clone().into(), None)?);
             let roots: HashMap<_, _> = snapshots.into_iter().map(|snapshot| (snapshot.name, snapshot.root)).collect();
             let open = |node: PublicKey| roots.get(&node.to_string()).map(|&root| SealedNode::open(&store, root));
             nodes.into_iter().map(|node| open(node).transpose()).collect::<Result<Vec<_>>>()

@@ -52,6 +52,7 @@ impl Trials {
             suite: None,
             ports,
             volume: None,
+            in_volume: Default::default(),
             read_only: false,
             snapshot_every: 0,
             stage_in,

@@ -1,7 +1,10 @@
 //! The owner's part in a job's volume: the key for its nodes, the store for those that cannot reach it, and the pin.
 
+use std::path::PathBuf;
 use std::process::Stdio;
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use futures_util::future::join_all;
@@ -12,7 +15,8 @@ use secmpi_proto::liveness::Loss;
 use secmpi_proto::status::{Outcome, VolumeStatus};
 use secmpi_proto::stdio::Bytes;
 use secmpi_session::Connection;
-use secmpi_store::{Access, Id};
+use secmpi_stage::{File, Progress};
+use secmpi_store::{Access, Id, Location, Ticket};
 use tokio::task::spawn_blocking;
 
 use super::options::Options;
@@ -20,17 +24,17 @@ use super::reach::{Job, all_nodes};
 use super::{background, record};
 use crate::console::note;
 use crate::receipt;
-use crate::volume::Lease;
+use crate::volume::{Lease, Locked, Staging, random_pause};
 
 /// The pause after the store's stream has ended.
 const REOPEN: Duration = Duration::from_secs(1);
+/// How often the progress of staging is looked at.
+const PROGRESS_POLL: Duration = Duration::from_millis(500);
 
 /// Checks the store against the pin, and locks it for a job that writes.
 pub(super) async fn take(job: &mut Job, options: &Options) -> Result<()> {
-    let Some(location) = options.volume.clone() else { return Ok(()) };
-    let (access, id) = (if options.read_only { Access::Read } else { Access::Write }, job.record.admission.job);
-    let record = record::path(id)?;
-    let lease = spawn_blocking(move || Lease::take(&location, access, id, &record)).await??;
+    let Some(location) = &options.volume else { return Ok(()) };
+    let lease = take_in_turn(job, location, options).await?;
     job.record.admission.volume = Some(receipt::Volume {
         id: lease.volume,
         store: lease.location.to_string(),
@@ -42,22 +46,85 @@ pub(super) async fn take(job: &mut Job, options: &Options) -> Result<()> {
     Ok(())
 }
 
+/// Waits for whoever holds the lock, as long as the job's patience lasts.
+async fn take_in_turn(job: &Job, location: &Location, options: &Options) -> Result<Lease> {
+    let access = if options.read_only { Access::Read } else { Access::Write };
+    let id = job.record.admission.job;
+    let deadline = Instant::now() + Duration::from_secs(options.patience.into());
+    let mut last_cause = String::new();
+    loop {
+        let location = location.clone();
+        let directory = options.in_volume.directory()?;
+        let record = record::path(id)?;
+        let error =
+            match spawn_blocking(move || Lease::take(&location, access, directory.as_deref(), id, &record)).await? {
+                Ok(lease) => return Ok(lease),
+                Err(error) => error,
+            };
+        let Some(locked) = error.downcast_ref::<Locked>() else { return Err(error) };
+        let left = deadline.saturating_duration_since(Instant::now());
+        if left.is_zero() {
+            return Err(error.context(format!("gave up after {} s, which --patience sets", options.patience)));
+        }
+        if locked.cause() != last_cause {
+            last_cause = locked.cause();
+            let seconds = left.as_secs_f64().ceil();
+            note(format_args!("waiting up to {seconds} s for the volume: {last_cause}; or {}", locked.remedy()));
+        }
+        tokio::time::sleep(random_pause().min(left)).await;
+    }
+}
+
+/// Stores the job's inputs, and has the nodes mount the volume with them. Returns the files that went in.
+pub(super) async fn stage_in_and_mount(
+    job: &Job,
+    options: &Options,
+    inputs: &[(PathBuf, PathBuf)],
+) -> Result<Vec<File>> {
+    let lease = job.record.volume.clone().context("the job has no volume")?;
+    let entries = secmpi_stage::list_inputs(job, inputs).await?;
+    let staging = Staging { entries, overwrites: options.in_volume.overwrite, progress: Arc::default() };
+
+    let show = |line: &str| note(line);
+    let progress = Progress::new(&show, "staging in", staging.size());
+    let stored_bytes = staging.progress.clone();
+    let mut preparing = spawn_blocking(move || lease.prepare(&staging));
+    let prepared = loop {
+        match tokio::time::timeout(PROGRESS_POLL, &mut preparing).await {
+            Ok(prepared) => break prepared??,
+            Err(_) => progress.add(stored_bytes.swap(0, Ordering::Relaxed)),
+        }
+    };
+    if !inputs.is_empty() {
+        note(format_args!("staged in {}, in the volume", secmpi_stage::summary(&prepared.staged_in)));
+    }
+    mount(job, options, prepared.ticket).await?;
+    Ok(prepared.staged_in)
+}
+
 /// Only a node that may serve the volume gets its key: the first, or any if all only read.
-pub(super) async fn mount(job: &Job, options: &Options) -> Result<()> {
-    let Some(lease) = job.record.volume.clone() else { return Ok(()) };
-    let ticket = Bytes(frame::encode(&spawn_blocking(move || lease.ticket()).await??));
+async fn mount(job: &Job, options: &Options, ticket: Ticket) -> Result<()> {
+    let for_first = Bytes(frame::encode(&ticket));
+    // The first node alone keeps the lock fresh.
+    let for_others = options.read_only.then(|| Bytes(frame::encode(&Ticket { readers_lock: None, ..ticket })));
     offer_store(job, true)?;
     let mount = async |node| {
-        let ticket = (node == 0 || options.read_only).then(|| ticket.clone());
+        let ticket = if node == 0 { Some(for_first.clone()) } else { for_others.clone() };
         Ok(job.call(node, Mount { ticket }).await?)
     };
     let names = || job.nodes().map(|node| job.name(node));
-    if let StoreAccess::ThroughOwner(why) = &all_nodes(names(), vec![mount(0).await])?[0] {
-        note(format_args!("{} reaches the volume's store through this command: {why}", job.name(0)));
-        if options.detach {
-            let server = background::start("serve-store", job, Stdio::null()).context("cannot serve the store")?;
-            note(format_args!("process {server} goes on doing so; while it cannot, the job takes no snapshot"));
+    let access = all_nodes(names(), vec![mount(0).await])?.remove(0);
+    let first = job.name(0);
+    match &access {
+        StoreAccess::Direct => {}
+        StoreAccess::RenewedByOwner => note(format_args!("this command renews the store's credentials for {first}")),
+        StoreAccess::ThroughOwner(why) => {
+            note(format_args!("{first} reaches the volume's store through this command: {why}"))
         }
+    }
+    if options.detach && !matches!(access, StoreAccess::Direct) {
+        let server = background::start("serve-store", job, Stdio::null()).context("cannot serve the store")?;
+        note(format_args!("process {server} goes on doing so; while it cannot, the job takes no snapshot"));
     }
     all_nodes(names().skip(1), join_all(job.nodes().skip(1).map(mount)).await).map(drop)
 }

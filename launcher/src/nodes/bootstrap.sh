@@ -10,6 +10,7 @@ installed=$1 digest=$2 version=$3;
 shift 3;
 # A shell runs an empty file as a script that succeeds.
 is_right() { [ -s "$(command -v "$1")" ] && "$1" is "$digest" </dev/null; };
+volume=libexec/secmpi/secmpi-volume;
 # The owner sends line ends until it hears something, then a size, and that many bytes. In place of the first size it
 # may send the word "from" and an offer, which names a node that has all the files.
 ask() {
@@ -25,13 +26,14 @@ fetch() {
 };
 # Usage: fetch_all PORT TICKET, then the size and the hash of each file, then the addresses of the other node.
 fetch_all() {
-    port=$1 ticket=$2 of_agent="$3 $4" of_guard="$5 $6" of_transport="$7 $8";
-    shift 8;
+    port=$1 ticket=$2 of_agent="$3 $4" of_guard="$5 $6" of_transport="$7 $8" of_volume="$9 ${10}";
+    shift 10;
     for host; do
         timeout 2 bash --norc -c "exec 3<>/dev/tcp/$host/$port" &&
             fetch bin/secmpi-agent $of_agent &&
             fetch lib/secmpi/libsecmpi_guard.so $of_guard &&
-            fetch lib/secmpi/libuct_sectcp.so $of_transport && return 0;
+            fetch lib/secmpi/libuct_sectcp.so $of_transport &&
+            fetch $volume $of_volume && return 0;
     done;
     return 1;
 };
@@ -42,11 +44,11 @@ receive_all() {
         is_right "$cache/$digest/bin/secmpi-agent" 2>/dev/null && rm -rf "$new" && exec "$cache/$digest/bin/secmpi-agent" "$@";
         fetch_all $offer </dev/null 2>/dev/null && return;
         # What failed its check must not be run, even if the owner sends nothing more.
-        for file in "$agent" "$new"/lib/secmpi/*; do [ -e "$file" ] && : >"$file"; done;
+        for file in "$agent" "$new"/lib*/secmpi/*; do [ -e "$file" ] && : >"$file"; done;
         ask bin/secmpi-agent;
     fi;
     take bin/secmpi-agent;
-    for file in lib/secmpi/libsecmpi_guard.so lib/secmpi/libuct_sectcp.so; do ask $file; take $file; done;
+    for file in lib/secmpi/libsecmpi_guard.so lib/secmpi/libuct_sectcp.so $volume; do ask $file; take $file; done;
 };
 is_right "$installed" 2>/dev/null && exec "$installed" "$@";
 for cache in "${XDG_CACHE_HOME:-$HOME/.cache}/secmpi" "${TMPDIR:-/tmp}/secmpi-$(id -u)"; do
@@ -59,10 +61,11 @@ for cache in "${XDG_CACHE_HOME:-$HOME/.cache}/secmpi" "${TMPDIR:-/tmp}/secmpi-$(
     new=$(mktemp -d "$cache/new.XXXXXX" 2>/dev/null) || continue;
     agent=$new/bin/secmpi-agent;
     # This also finds a file system that is mounted noexec.
-    mkdir -p "$new/bin" "$new/lib/secmpi" && touch "$agent" && chmod 700 "$agent";
+    mkdir -p "$new/bin" "$new/lib/secmpi" "$new/libexec/secmpi" && touch "$agent" && chmod 700 "$agent";
     [ -x "$agent" ] || { rm -rf "$new"; continue; };
     trap : HUP PIPE;
     receive_all "$@";
+    chmod 700 "$new/$volume";
     is_right "$agent" || { rm -rf "$new"; break; };
     # Nodes may share the cache, so nothing in it is ever replaced: another may be running it.
     kept=$cache/$digest;

@@ -11,6 +11,7 @@ use secmpi_store::{Kind, Location, lock, upkeep};
 
 use super::claim::{self, Purpose};
 use super::known::{self, Known};
+use super::merge::{self, Input, Merge};
 use super::opened::Volume;
 use super::put::Source;
 use super::{get, path, prune, show};
@@ -42,6 +43,9 @@ pub(crate) enum Command {
         /// Its name in the volume, or with / at the end the directory that receives it
         #[arg(default_value = "/")]
         path: PathBuf,
+        /// Also replace files that a job has changed, and bring back those that one has removed
+        #[arg(long)]
+        overwrite: bool,
     },
     /// Copy a file or directory out of a volume, replacing nothing
     Get {
@@ -125,7 +129,9 @@ impl Store {
 pub(crate) fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Create(store) => create(&store),
-        Command::Put { store, local, path } => store.with(|volume| put(volume, &store.store, &local, &path)),
+        Command::Put { store, local, path, overwrite } => {
+            store.with(|volume| put(volume, &store.store, &local, &path, overwrite))
+        }
         Command::Get { store, path, local, version } => store.with(|volume| {
             volume.read("get", version.snapshot.as_deref(), |files| get::get(files, &path::within(&path)?, &local))
         }),
@@ -166,7 +172,7 @@ fn import(store: &Store, file: &Path) -> Result<()> {
     store.about(|| {
         let volume = Volume::open(&store.store, &known)?;
         known.keep(&store.store, &known::exclude_others()?)?;
-        volume.history().map(|(_, newest)| pinned(&newest))
+        volume.history().map(|(_, newest)| pinned(&newest.base))
     })
 }
 
@@ -174,7 +180,7 @@ fn pinned(snapshot: &Snapshot) {
     note(format_args!("the volume is at snapshot {:.8}", snapshot.id));
 }
 
-fn put(volume: &Volume, store: &Location, local: &Path, path: &Path) -> Result<()> {
+fn put(volume: &Volume, store: &Location, local: &Path, path: &Path, overwrites: bool) -> Result<()> {
     let mut target = path::within(path)?;
     let ends_with = |path: &Path, end: &[u8]| path.as_os_str().as_bytes().ends_with(end);
     if ends_with(path, b"/") && !ends_with(local, b"/.")
@@ -183,12 +189,23 @@ fn put(volume: &Volume, store: &Location, local: &Path, path: &Path) -> Result<(
         target.extend(local.file_name());
     }
     let source = Source::scan(local, store)?;
-    let (snapshot, (files, bytes)) = (volume.change("put", |store| source.put(store, &target))?, source.size());
-    note(format_args!(
-        "put {} with {bytes} bytes at {target:?}, in snapshot {:.8}",
-        counted(files, "file"),
-        snapshot.id
-    ));
+    let mut kept = Vec::new();
+    let snapshot = volume.change("put", |store, roots| {
+        let mut merge = Merge::new(store, overwrites);
+        let roots = merge.apply(roots, source.store(store, &target)?)?;
+        kept = merge.kept;
+        Ok(roots)
+    })?;
+    let Some(line) = merge::describe(&kept) else {
+        let (files, bytes) = source.size();
+        let files = counted(files, "file");
+        note(format_args!("put {files} with {bytes} bytes at {target:?}, in snapshot {:.8}", snapshot.id));
+        return Ok(());
+    };
+    pinned(&snapshot);
+    // Something that the owner has changed too is not in the volume.
+    ensure!(kept.iter().all(|kept| !kept.is_conflict), line);
+    note(line);
     Ok(())
 }
 
@@ -202,8 +219,12 @@ fn list(volume: &Volume, path: &Path, version: &Version) -> Result<()> {
 
 fn remove(volume: &Volume, path: &Path) -> Result<()> {
     ensure!(path.file_name().is_some(), "name what to remove: the top directory stays");
-    let without = |store: &_| path::find(store, path).and_then(|_| path::replace(store, path, |_| Ok(None)));
-    volume.change("rm", without).map(|snapshot| pinned(&snapshot))
+    let snapshot = volume.change("rm", |store, roots| {
+        path::find(store, path)?;
+        Merge::new(store, true).apply(roots, Input::Removal.at(path))
+    })?;
+    pinned(&snapshot);
+    Ok(())
 }
 
 /// After a rollback it still shows what is left, for `revert` to choose from.
@@ -218,9 +239,10 @@ fn revert(volume: &Volume, prefix: &str) -> Result<()> {
     volume.while_locked(Purpose::Write, "revert", |_| {
         let history = volume.unchecked_history()?;
         let chosen = history.find(prefix)?;
-        path::list(&volume.store(chosen, None)?, chosen.root, "/".as_ref())?;
-        let (pin, name) = (Known::load(volume.id)?.pin, format!("revert to {:.8}", chosen.id));
-        volume.pin(history.conclude(&volume.repository, pin, chosen.root, &name)?.id).map(|new| pinned(&new))
+        path::list(&volume.store(chosen.clone().into(), None)?, chosen.root, "/".as_ref())?;
+        let pins = Known::load(volume.id)?.pins();
+        let name = format!("revert to {:.8}", chosen.id);
+        volume.pin(history.conclude(&volume.repository, &pins, chosen.roots(), &name)?.id).map(|new| pinned(&new))
     })
 }
 
@@ -242,7 +264,7 @@ fn check(volume: &Volume) -> Result<()> {
         print([format!(
             "the volume is whole: {}, up to {:.8}",
             counted(history.snapshots.len(), "snapshot"),
-            newest.id
+            newest.base.id
         )])
     })
 }

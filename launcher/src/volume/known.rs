@@ -26,7 +26,10 @@ pub(super) struct Known {
     pub key: Key,
     /// With this, stock restic gets the key out of the store.
     pub restic_password: String,
-    pub pin: Pin,
+    pin: Pin,
+    /// Those of jobs that wrote separate directories at once, until a snapshot is pinned that follows them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    other_pins: Vec<Pin>,
     /// Where it has been seen. No other volume is accepted there: a store might be swapped for another of the owner's.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     stores: Vec<Location>,
@@ -69,7 +72,15 @@ fn is_same_directory(one: &Location, other: &Location) -> bool {
 
 impl Known {
     pub fn new(key: Key, restic_password: String, pin: Pin) -> Self {
-        Self { version: VERSION, volume: Id::random(), key, restic_password, pin, stores: Vec::new() }
+        Self {
+            version: VERSION,
+            volume: Id::random(),
+            key,
+            restic_password,
+            pin,
+            other_pins: Vec::new(),
+            stores: Vec::new(),
+        }
     }
 
     pub fn read(path: &Path) -> Result<Self> {
@@ -125,7 +136,8 @@ impl Known {
         if path(self.volume)?.exists() {
             let kept = Self::load(self.volume)?;
             ensure!(kept.key == self.key, "you have another key under this volume's ID");
-            self.pin = if self.pin.number > kept.pin.number { self.pin } else { kept.pin };
+            // The next look at the store drops those that the newest snapshot follows.
+            self.set_pins([self.pins(), kept.pins()].concat());
             self.stores = kept.stores;
         }
         let is_other = |other: &Location| other != store && !is_same_directory(store, other);
@@ -140,14 +152,35 @@ impl Known {
         self.save()
     }
 
-    /// Moves the pin, but only forwards.
-    pub fn advance(&self, pin: Pin) -> Result<()> {
-        if pin.number <= self.pin.number {
+    /// The store must have or follow every one of these.
+    pub fn pins(&self) -> Vec<Pin> {
+        std::iter::once(self.pin).chain(self.other_pins.iter().copied()).collect()
+    }
+
+    fn set_pins(&mut self, mut pins: Vec<Pin>) {
+        pins.sort_by_key(|pin| (pin.number, pin.snapshot));
+        pins.dedup();
+        if let Some(highest) = pins.pop() {
+            self.pin = highest;
+            self.other_pins = pins;
+        }
+    }
+
+    /// Adds the pins `new`, and drops those that they follow.
+    pub fn advance(volume: Id, new: &[Pin], is_followed: impl Fn(&Pin) -> bool) -> Result<()> {
+        let advanced = || {
+            let mut known = Self::load(volume)?;
+            let before = known.pins();
+            let still_needed = before.iter().filter(|pin| !is_followed(pin));
+            known.set_pins(still_needed.chain(new).copied().collect());
+            anyhow::Ok((known.pins() != before).then_some(known))
+        };
+        // Most calls change nothing, and need no lock.
+        if advanced()?.is_none() {
             return Ok(());
         }
         let _excluding = exclude_others()?;
-        let kept = Self::load(self.volume)?;
-        if pin.number > kept.pin.number { Self { pin, ..kept }.save() } else { Ok(()) }
+        advanced()?.map_or(Ok(()), |known| known.save())
     }
 
     pub fn exported(mut self) -> Result<String> {

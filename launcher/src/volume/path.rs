@@ -44,28 +44,3 @@ pub(super) fn find(store: &Store, path: &Path) -> Result<Entry> {
     let found = children(store, &find(store, parent)?, parent)?.into_iter().find(|entry| name_of(entry) == name);
     found.with_context(|| format!("there is no {path:?}; `secmpi volume ls` shows what there is"))
 }
-
-/// The volume's tree with `change` made to what is at `path`. Missing directories on the way are made.
-pub(super) fn replace(
-    store: &Store,
-    path: &Path,
-    change: impl FnOnce(Option<Entry>) -> Result<Option<Entry>>,
-) -> Result<Tree> {
-    let (mut entry, mut here, mut above) = (Some(plain_directory(store.root())), PathBuf::from("/"), Vec::new());
-    for name in path.iter().skip(1) {
-        let mut entries = entry.as_ref().map_or(Ok(Vec::new()), |entry| children(store, entry, &here))?;
-        let child = entries.iter().position(|entry| name_of(entry) == name).map(|index| entries.swap_remove(index));
-        above.push((std::mem::replace(&mut entry, child), entries, name));
-        here.push(name);
-    }
-    entry = change(entry)?;
-    for (directory, mut entries, name) in above.into_iter().rev() {
-        entries.extend(entry.map(|entry| Entry { name: name.as_bytes().into(), ..entry }));
-        let new = plain_directory(store.write_directory(&entries)?);
-        entry = Some(Entry { kind: new.kind.clone(), ..directory.unwrap_or(new) });
-    }
-    match entry {
-        Some(Entry { kind: Kind::Directory(tree), .. }) => Ok(tree),
-        _ => store.write_directory(&[]),
-    }
-}

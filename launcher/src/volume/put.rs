@@ -8,10 +8,11 @@ use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
-use secmpi_store::{CHUNK_SIZE, Chunk, Entry, HardLink, Kind, Location, Store, Tree};
+use secmpi_store::{CHUNK_SIZE, Chunk, Entry, HardLink, Kind, Location, Store};
 
+use super::merge::Input;
 use super::{parallel, path};
 use crate::console;
 
@@ -67,7 +68,14 @@ impl Scan {
     }
 }
 
-fn store_file(store: &Store, path: &Path, seen: &Metadata, parts_at_once: usize) -> Result<Vec<Chunk>> {
+/// `progress` is told of the bytes of each part.
+pub(super) fn store_file(
+    store: &Store,
+    path: &Path,
+    seen: &Metadata,
+    parts_at_once: usize,
+    progress: impl Fn(u64) + Sync,
+) -> Result<Vec<Chunk>> {
     let unreadable = || format!("cannot read {path:?}");
     // It may have become a named pipe.
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).with_context(unreadable)?;
@@ -75,12 +83,12 @@ fn store_file(store: &Store, path: &Path, seen: &Metadata, parts_at_once: usize)
     let parts = (0..length.div_ceil(CHUNK_SIZE)).into_par_iter().with_min_len(parts_at_once).map(|part| {
         let mut bytes = vec![0; CHUNK_SIZE.min(length - part * CHUNK_SIZE)];
         file.read_exact_at(&mut bytes, (part * CHUNK_SIZE) as u64).with_context(unreadable)?;
-        store.write_chunk(&bytes)
+        store.write_chunk(&bytes).inspect(|chunk| progress(chunk.length.into()))
     });
     let (chunks, now) = (parts.collect::<Result<Vec<_>>>(), file.metadata()?);
     let state = |metadata: &Metadata| (inode(metadata), metadata.len(), metadata.modified().ok());
     let is_same = state(&now) == state(seen) && file.read_at(&mut [0], seen.len()).with_context(unreadable)? == 0;
-    ensure!(is_same, "{path:?} changed while it was read: put it when nothing writes to it");
+    ensure!(is_same, "{path:?} changed while it was read: try again when nothing writes to it");
     chunks
 }
 
@@ -100,39 +108,41 @@ impl Source {
         (self.files.len(), self.files.iter().map(|(_, metadata)| metadata.len()).sum())
     }
 
-    /// The volume's tree with all of this at `target`.
-    pub fn put(&self, store: &Store, target: &Path) -> Result<Tree> {
+    /// Stores the files' contents, and returns what is to be merged into the volume for them to be at `target`.
+    pub fn store(&self, store: &Store, target: &Path) -> Result<Input> {
+        // Whatever keeps `target` from being found is reported by the merge.
+        let is_directory_there = path::find(store, target).ok().map(|old| old.tree().is_some());
+        ensure!(
+            is_directory_there.is_none_or(|is_directory| is_directory == self.top.metadata.is_dir()),
+            "{:?} cannot replace {target:?}, since only one of them is a directory: end PATH with / to put into a \
+             directory, or use `secmpi volume rm`",
+            self.top.path
+        );
         let size = |(_, metadata): &(_, Metadata)| metadata.len();
-        let chunks =
-            parallel::each_file(&self.files, size, |(path, seen), parts| store_file(store, path, seen, parts))?;
+        let store_one = |(path, seen): &(PathBuf, Metadata), parts| store_file(store, path, seen, parts, drop);
+        let chunks = parallel::each_file(&self.files, size, store_one)?;
         let contents = self.files.iter().map(|(_, metadata)| inode(metadata)).zip(chunks).collect();
-        path::replace(store, target, |old| self.entry(store, &contents, &self.top, target, old).map(Some))
+        Ok(self.input(store, &contents, &self.top)?.at(target))
     }
 
-    fn entry(
-        &self,
-        store: &Store,
-        contents: &HashMap<Inode, Vec<Chunk>>,
-        Item { path, metadata, children }: &Item,
-        target: &Path,
-        old: Option<Entry>,
-    ) -> Result<Entry> {
-        let kind = metadata.file_type();
-        if old.as_ref().is_some_and(|old| matches!(old.kind, Kind::Directory(_)) != kind.is_dir()) {
-            bail!(
-                "{path:?} cannot replace {target:?}, since only one of them is a directory: end PATH with / to put \
-                 into a directory, or use `secmpi volume rm`"
-            );
+    fn input(&self, store: &Store, contents: &HashMap<Inode, Vec<Chunk>>, item: &Item) -> Result<Input> {
+        let entry = self.entry(store, contents, item)?;
+        if !item.metadata.is_dir() {
+            return Ok(Input::File(entry));
         }
+        let mut children = BTreeMap::new();
+        for (name, child) in &item.children {
+            children.insert(name.clone().into_vec(), self.input(store, contents, child)?);
+        }
+        Ok(Input::Directory { attributes: Some(entry), children })
+    }
+
+    /// A directory's tree is only a stand-in, which the merge replaces.
+    fn entry(&self, store: &Store, contents: &HashMap<Inode, Vec<Chunk>>, item: &Item) -> Result<Entry> {
+        let Item { path, metadata, .. } = item;
+        let kind = metadata.file_type();
         let kind = if kind.is_dir() {
-            let old = old.map_or(Ok(Vec::new()), |old| path::children(store, &old, target))?;
-            let mut entries: BTreeMap<_, _> = old.into_iter().map(|entry| (entry.name.clone(), entry)).collect();
-            for (name, child) in children {
-                let (target, name) = (target.join(name), name.clone().into_vec());
-                let entry = self.entry(store, contents, child, &target, entries.remove(&name))?;
-                entries.insert(name.clone(), Entry { name, ..entry });
-            }
-            Kind::Directory(store.write_directory(&entries.into_values().collect::<Vec<_>>())?)
+            Kind::Directory(store.root())
         } else if kind.is_file() {
             Kind::File(contents[&inode(metadata)].clone())
         } else if kind.is_symlink() {

@@ -34,5 +34,7 @@ pub(super) fn snapshot(snapshot: &Snapshot) -> String {
         (false, true) => " (fsync)",
         (false, false) => "",
     };
-    format!("{id:.8}  {number:>5}  {time:.0}  {}{remark}", text(snapshot.name.as_bytes()))
+    let directory = snapshot.directory.as_ref().map(|path| format!(" in {}", text(path.as_os_str().as_bytes())));
+    let directory = directory.unwrap_or_default();
+    format!("{id:.8}  {number:>5}  {time:.0}  {}{directory}{remark}", text(snapshot.name.as_bytes()))
 }

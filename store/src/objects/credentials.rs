@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use std::sync::Mutex;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use rustic_core::jiff::{SignedDuration, Timestamp};
+use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 /// Credentials are renewed this long before they expire.
@@ -151,6 +151,11 @@ pub(super) fn current(refused: Option<&Credentials>) -> Result<Credentials> {
         Some(credentials) if !credentials.expire_soon() && Some(credentials) != refused => Ok(credentials.clone()),
         _ => Ok(current.insert(find()?).clone()),
     }
+}
+
+/// Has [`current`] look the credentials up again, since the store has refused them to a node.
+pub(super) fn forget() {
+    *CURRENT.lock().expect("nothing panics while it looks for credentials") = None;
 }
 
 /// From the first of these variables that is set, or else from the profile.

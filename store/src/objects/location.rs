@@ -85,8 +85,7 @@ impl Location {
             Self::S3(place) => place.clone(),
         };
         let found = credentials::current(None).with_context(|| format!("{self} needs credentials"))?;
-        let lasting = Some(found).filter(|found| !found.are_temporary());
-        Ok(Address(Way::S3 { place, region: credentials::region()?, lasting, is_at_owner: true }))
+        Ok(Address(Way::S3 { place, region: credentials::region()?, credentials: found, is_at_owner: true }))
     }
 }
 
@@ -100,8 +99,8 @@ enum Way {
     S3 {
         place: Place,
         region: String,
-        /// For a node. It gets no temporary ones, which would leave it with data that it cannot store.
-        lasting: Option<Credentials>,
+        /// For a node.
+        credentials: Credentials,
         /// False once this has been sent to a node, which must not look for credentials of its own.
         #[serde(skip)]
         is_at_owner: bool,
@@ -119,6 +118,11 @@ impl Address {
         matches!(self.0, Way::Directory(_) | Way::Ssh { is_at_owner: false, .. })
     }
 
+    /// A node can use such ones only while it can ask the owner for the next.
+    pub fn has_temporary_credentials(&self) -> bool {
+        matches!(&self.0, Way::S3 { credentials, .. } if credentials.are_temporary())
+    }
+
     pub fn objects(&self) -> Result<Objects> {
         self.objects_with(Patience::WORK)
     }
@@ -131,10 +135,8 @@ impl Address {
             Way::S3 { place, region, is_at_owner: true, .. } => {
                 Objects::new(S3::new(place, region, Signer::Owner, patience)?)
             }
-            Way::S3 { place, region, lasting, .. } => {
-                let lasting =
-                    lasting.clone().context("your credentials are temporary, and only your machine can renew them")?;
-                Objects::new(S3::new(place, region, Signer::Node(lasting), patience)?)
+            Way::S3 { place, region, credentials, .. } => {
+                Objects::new(S3::new(place, region, Signer::Node(credentials.clone()), patience)?)
             }
         })
     }

@@ -6,6 +6,8 @@ mod credentials;
 mod directory;
 mod location;
 pub(crate) mod relay;
+pub(crate) mod renewing;
+#[cfg(feature = "create")]
 pub(crate) mod rustic;
 mod s3;
 pub mod ssh;

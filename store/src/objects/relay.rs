@@ -1,4 +1,5 @@
-//! A store that a node reaches through its owner. Only what the store itself would see passes here.
+//! A store that a node reaches through its owner. Only what the store itself would see passes here, and
+//! the store's credentials.
 //!
 //! Each request and each reply is a framed message with a body of raw bytes after it. Replies come in the order of
 //! their requests. Every request may be repeated, so those that a broken stream leaves open are sent on the next.
@@ -15,7 +16,7 @@ use secmpi_proto::frame;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 use super::access::Objects;
 use super::backend::{Backend, Class, MAX_OBJECT, Name, is_full};
@@ -30,6 +31,8 @@ enum Request {
     Read(Name, Option<Range<u64>>),
     Write(Name),
     Remove(Name),
+    /// The reply is the store's address, with credentials that were just looked up.
+    Renew,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -76,9 +79,35 @@ struct Calls {
 pub struct Relay {
     calls: Arc<Mutex<Calls>>,
     changed: Arc<Notify>,
+    /// Counts the values of [`OwnerNeeded`].
+    needs: watch::Sender<usize>,
+}
+
+/// While this lives, the node cannot use the store without its owner.
+pub struct OwnerNeeded(watch::Sender<usize>);
+
+impl Drop for OwnerNeeded {
+    fn drop(&mut self) {
+        self.0.send_modify(|count| *count -= 1);
+    }
 }
 
 impl Relay {
+    pub fn need_owner(&self) -> OwnerNeeded {
+        self.needs.send_modify(|count| *count += 1);
+        OwnerNeeded(self.needs.clone())
+    }
+
+    /// The count is above zero while the owner is needed.
+    pub fn watch_needs(&self) -> watch::Receiver<usize> {
+        self.needs.subscribe()
+    }
+
+    /// Returns the store's address as a frame.
+    pub(super) fn renew(&self) -> Result<Vec<u8>> {
+        Ok(self.call(Request::Renew, Bytes::new())?.unwrap_or_default())
+    }
+
     pub fn objects(&self) -> Objects {
         Objects::new(self.clone())
     }
@@ -122,7 +151,7 @@ impl Relay {
         try_join(requests, replies).await.map(|((), ())| ())
     }
 
-    /// Gives up on the owner: every waiting and later call fails.
+    /// Gives up on the other end: every waiting and later call fails.
     pub fn close(&self) {
         let mut calls = self.calls.lock().unwrap();
         *calls = Calls { stream: calls.stream + 1, is_closed: true, ..Calls::default() };
@@ -180,12 +209,14 @@ pub(crate) enum Change<'a> {
 }
 
 fn answer(
+    renew: &impl Fn() -> Result<Vec<u8>>,
     objects: &Objects,
     permit: &impl Fn(Change) -> Result<()>,
     request: Request,
     body: Vec<u8>,
 ) -> Result<Option<Vec<u8>>> {
     match request {
+        Request::Renew => renew().map(Some),
         Request::List(class) => Ok(Some(frame::encode(&objects.backend.list(class)?))),
         Request::Read(name, range) => objects.backend.read(name, range),
         Request::Write(name) => {
@@ -200,11 +231,14 @@ fn answer(
 }
 
 /// The owner's end: answers a [`Relay`] until its stream ends, and makes the changes that `permit` passes.
+/// `renew` gives the reply to [`Request::Renew`].
 pub(crate) async fn serve(
     stream: impl AsyncRead + AsyncWrite,
+    renew: impl Fn() -> Result<Vec<u8>> + Send + Sync + 'static,
     objects: Objects,
     permit: impl Fn(Change) -> Result<()> + Send + Sync + 'static,
 ) -> io::Result<()> {
+    let renew = Arc::new(renew);
     let permit = Arc::new(permit);
     let (mut input, mut output) = tokio::io::split(stream);
     let (started, mut answers) = tokio::sync::mpsc::channel(PARALLEL);
@@ -214,8 +248,8 @@ pub(crate) async fn serve(
                 Err(error) if error.kind() == ErrorKind::UnexpectedEof => break,
                 received => received?,
             };
-            let (objects, permit) = (objects.clone(), permit.clone());
-            place.send(tokio::task::spawn_blocking(move || answer(&objects, &*permit, request, body)));
+            let (renew, objects, permit) = (renew.clone(), objects.clone(), permit.clone());
+            place.send(tokio::task::spawn_blocking(move || answer(&*renew, &objects, &*permit, request, body)));
         }
         Ok(())
     };

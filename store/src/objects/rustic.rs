@@ -1,27 +1,32 @@
-//! A store's files as `rustic_core` wants them.
+//! Making a repository's key and configuration, which is all that `rustic_core` does here.
 
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
 use bytes::Bytes;
 use rustic_core::{
-    BytesList, ErrorKind, FileType, ReadBackend, Repository, RepositoryBackends, RepositoryOptions, RusticError,
-    RusticResult, WriteBackend,
+    BytesList, ConfigOptions, Credentials, ErrorKind, FileType, KeyOptions, ReadBackend, Repository,
+    RepositoryBackends, RepositoryOptions, RusticError, RusticResult, WriteBackend,
 };
 
 use super::access::Objects;
 use super::backend::{Class, Name};
+use crate::id::Id;
 
 struct Adapter(Objects);
 
-pub(crate) fn repository(objects: &Objects) -> Result<Repository<()>> {
+/// Returns the new master key.
+pub(crate) fn create_repository(objects: &Objects, password: &str) -> Result<[u8; 64]> {
     let backends = RepositoryBackends::new(Arc::new(Adapter(objects.clone())), None);
-    Repository::new(&RepositoryOptions::default().no_cache(true), &backends).map_err(explain)
+    let empty = Repository::new(&RepositoryOptions::default().no_cache(true), &backends).map_err(explain)?;
+    let made = empty.init(&Credentials::password(password), &KeyOptions::default(), &ConfigOptions::default());
+    let key = made.map_err(explain)?.key();
+    Ok([&key.encrypt[..], &key.mac.k, &key.mac.r].concat().try_into().expect("restic's keys have 64 bytes"))
 }
 
 /// The error in one line; its own form is a page that asks for a bug report.
 #[expect(clippy::boxed_local, reason = "rustic's errors come boxed")]
-pub(crate) fn explain(error: Box<RusticError>) -> anyhow::Error {
+fn explain(error: Box<RusticError>) -> anyhow::Error {
     let line = error.display_log();
     anyhow!("{}", line.trim_start_matches("Error: ").split(" (kind: ").next().unwrap_or_default())
 }
@@ -41,7 +46,7 @@ fn class(kind: FileType) -> Class {
 }
 
 fn name(kind: FileType, id: &rustic_core::Id) -> Name {
-    class(kind).name((*id).into())
+    class(kind).name(id.to_hex().parse::<Id>().expect("both have 32 bytes"))
 }
 
 impl ReadBackend for Adapter {
@@ -58,7 +63,7 @@ impl ReadBackend for Adapter {
             _ => self.0.list(class(kind)),
         };
         let files = list.map_err(failed)?.into_iter();
-        Ok(files.map(|(id, size)| (id.rustic(), size.try_into().unwrap_or(u32::MAX))).collect())
+        Ok(files.map(|(id, size)| (rustic_core::Id::new(id.0), size.try_into().unwrap_or(u32::MAX))).collect())
     }
 
     fn read_full(&self, kind: FileType, id: &rustic_core::Id) -> RusticResult<Bytes> {

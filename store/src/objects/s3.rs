@@ -114,9 +114,18 @@ fn body(reply: Response<Vec<u8>>) -> Result<Vec<u8>> {
         (400..=403, _) => "; check your AWS credentials and their rights",
         _ => "",
     };
-    let kind = if is_full(&reply) { ErrorKind::StorageFull } else { ErrorKind::Other };
+    let kind = match reply.status().as_u16() {
+        _ if is_full(&reply) => ErrorKind::StorageFull,
+        400..=403 => ErrorKind::PermissionDenied,
+        _ => ErrorKind::Other,
+    };
     let answer = format!("S3 answered {} {}", reply.status().as_u16(), code(&reply));
     Err(io::Error::new(kind, format!("{}{advice}", answer.trim_end())).into())
+}
+
+/// Whether other credentials might have been accepted.
+pub(super) fn is_refusal(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == ErrorKind::PermissionDenied)
 }
 
 impl S3 {

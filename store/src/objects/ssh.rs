@@ -75,7 +75,8 @@ pub fn expand_home(path: &Path) -> Result<PathBuf> {
 /// The far end of the login. It has no key, and does whatever its user asks.
 pub async fn serve_directory(stream: impl AsyncRead + AsyncWrite, path: &Path) -> Result<()> {
     let objects = Objects::new(Directory(expand_home(path)?));
-    Ok(relay::serve(stream, objects, |_| Ok(())).await?)
+    let renew = || Err(anyhow!("a directory has no credentials"));
+    Ok(relay::serve(stream, renew, objects, |_| Ok(())).await?)
 }
 
 /// The owner's end. A thread of its own carries its calls, since they block.

@@ -7,12 +7,14 @@ use std::collections::HashSet;
 
 use anyhow::{Context, Result};
 
-use self::plan::Plan;
+use self::plan::{Plan, Trees};
 use self::repack::repack;
 use crate::history::History;
 use crate::id::Id;
 use crate::index;
+use crate::lock::Holder;
 use crate::objects::{Class, Name, is_full};
+use crate::pack::Listing;
 use crate::repository::Repository;
 use crate::snapshot::Snapshot;
 
@@ -21,26 +23,37 @@ pub struct Prune<'a> {
     pub history: &'a History,
     /// The snapshots to remove.
     pub forget: &'a [Snapshot],
-    /// A job is writing the volume. Only whole packs are removed then.
-    pub is_beside_job: bool,
+    /// The jobs that are writing the volume. If there are any, only whole packs are removed.
+    pub jobs: &'a [Holder],
 }
 
 impl Prune<'_> {
     fn plan(&self) -> Result<Plan> {
         let forgotten: HashSet<Id> = self.forget.iter().map(|snapshot| snapshot.id).collect();
         let kept = || self.history.snapshots.iter().filter(|snapshot| !forgotten.contains(&snapshot.id));
-        let roots = kept().map(|snapshot| snapshot.root.id).chain(self.history.foreign_roots.iter().copied()).collect();
-        if !self.is_beside_job {
-            return Plan::alone(self.repository, roots);
+        let mut trees = Trees {
+            files: kept().map(|snapshot| snapshot.root.id).collect(),
+            inputs: kept().filter_map(|snapshot| Some(snapshot.inputs?.id)).collect(),
+        };
+        trees.files.extend(&self.history.foreign_roots);
+        trees.files.extend(self.jobs.iter().filter_map(|job| Some(job.start?.tree)));
+        if self.jobs.is_empty() {
+            return Plan::alone(self.repository, trees);
         }
-        let newest = kept().rfind(|snapshot| !snapshot.is_aside).map_or(0, |snapshot| snapshot.number);
-        Plan::beside_job(self.repository, roots, newest)
+
+        // A job may still need what it has written since its last snapshot began.
+        let versions = self.history.unchecked_newest().context("the store has no snapshot")?.versions();
+        let is_recent_work_of = |job: &Holder, listing: &Listing| {
+            let last_snapshot = job.directory.as_ref().map_or(versions.floor, |directory| versions.of(directory));
+            listing.directory == job.directory && listing.snapshot_number >= last_snapshot
+        };
+        Plan::beside_jobs(self.repository, trees, |listing| self.jobs.iter().any(|job| is_recent_work_of(job, listing)))
     }
 
     /// Every file that is to go without being replaced, in an order in which no snapshot outlasts its data.
     fn needless_files(&self, plan: &Plan) -> Result<Vec<Name>> {
         let mut files = Vec::new();
-        if !self.is_beside_job {
+        if self.jobs.is_empty() {
             for class in [Class::Temporary, Class::Claim] {
                 files.extend(self.repository.objects.list(class)?.into_iter().map(|(id, _)| class.name(id)));
             }

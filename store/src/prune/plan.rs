@@ -5,14 +5,13 @@ use std::sync::Mutex;
 
 use anyhow::{Context, Result};
 use rayon::prelude::*;
-use rustic_core::repofile::BlobType;
 use serde::Deserialize;
 
 use crate::blobs::Blobs;
 use crate::id::Id;
 use crate::index;
 use crate::objects::Class;
-use crate::pack::{Blob, Listing};
+use crate::pack::{Blob, BlobType, Listing};
 use crate::repository::Repository;
 
 type Needed = HashSet<(BlobType, Id)>;
@@ -27,6 +26,13 @@ struct References {
 struct NodeReferences {
     content: Option<Vec<Id>>,
     subtree: Option<Id>,
+}
+
+/// The top directories of all that stays.
+pub(super) struct Trees {
+    pub files: Vec<Id>,
+    /// The records of the owners' inputs, which need their directories but no data.
+    pub inputs: Vec<Id>,
 }
 
 /// A pack of which only some blobs are needed.
@@ -51,7 +57,8 @@ pub(super) struct Plan {
 }
 
 /// Every blob that can be reached from these trees. It is an error if any is not in the index: all would look unneeded.
-fn needed_blobs(repository: &Repository, mut trees: Vec<Id>) -> Result<Needed> {
+fn needed_blobs(repository: &Repository, trees: Trees) -> Result<Needed> {
+    let Trees { files: mut trees, mut inputs } = trees;
     let blobs = Blobs::load(repository.clone(), false)?;
     let read = |id| anyhow::Ok(serde_json::from_slice::<References>(&blobs.read(BlobType::Tree, id)?)?);
     let mut needed = Needed::new();
@@ -66,6 +73,14 @@ fn needed_blobs(repository: &Repository, mut trees: Vec<Id>) -> Result<Needed> {
                     blobs.length(chunk).context("cannot find a file's data")?;
                 }
             }
+        }
+    }
+    while let Some(tree) = inputs.pop() {
+        // A record that cannot be read only makes staging more careful.
+        if needed.insert((BlobType::Tree, tree))
+            && let Ok(references) = read(tree)
+        {
+            inputs.extend(references.nodes.into_iter().flatten().filter_map(|node| node.subtree));
         }
     }
     Ok(needed)
@@ -101,7 +116,7 @@ fn spare_copies(repository: &Repository, listings: &[Listing], needed: &Needed) 
 
 impl Plan {
     /// For a store that nobody else uses. Nothing stays but one copy of each blob that `roots` lead to.
-    pub fn alone(repository: &Repository, roots: Vec<Id>) -> Result<Self> {
+    pub fn alone(repository: &Repository, roots: Trees) -> Result<Self> {
         // The packs are listed first, so that none that a later writer adds can look as if no index listed it.
         let mut files: HashMap<_, _> = repository.objects.list(Class::Pack)?.into_iter().collect();
         let needed = needed_blobs(repository, roots)?;
@@ -127,18 +142,18 @@ impl Plan {
         Ok(plan)
     }
 
-    /// For a store that a job is writing, whose newest snapshot has the number `newest`.
+    /// For a store that jobs are writing.
     ///
-    /// The job knows where its blobs lie, so none is moved. Besides what `roots` lead to, it may need what it has
-    /// written since that snapshot began, and what it has claimed.
-    pub fn beside_job(repository: &Repository, roots: Vec<Id>, newest: u64) -> Result<Self> {
+    /// They know where their blobs lie, so none is moved. Besides what `roots` lead to, they may need the packs that
+    /// they have claimed, and those for which `is_recent` holds.
+    pub fn beside_jobs(repository: &Repository, roots: Trees, is_recent: impl Fn(&Listing) -> bool) -> Result<Self> {
         let claimed: HashSet<_> = repository.objects.list(Class::Claim)?.into_iter().map(|(id, _)| id).collect();
         let needed = needed_blobs(repository, roots)?;
         let (index_files, listings) = read_index(repository)?;
         let mut plan = Self { index_files, ..Self::default() };
         for listing in listings {
             let is_needed = listing.blobs.iter().any(|blob| needed.contains(&(blob.kind, blob.id)));
-            if is_needed || listing.snapshot_number >= newest || claimed.contains(&listing.id) {
+            if is_needed || is_recent(&listing) || claimed.contains(&listing.id) {
                 plan.keep.push(listing);
             } else {
                 plan.remove.push((listing.id, listing.size()));

@@ -1,12 +1,11 @@
 //! Moving the needed blobs of partly needed packs into new ones.
 
 use anyhow::Result;
-use rustic_core::repofile::BlobType;
 
 use super::plan::{PartlyNeeded, Plan};
 use crate::index;
 use crate::objects::Class;
-use crate::pack::{Blob, Builder, FULL_SIZE, Listing};
+use crate::pack::{Blob, BlobType, Builder, FULL_SIZE, Listing};
 use crate::repository::Repository;
 
 /// A pack's needed blobs as they are stored, each checked against its hash.
@@ -25,7 +24,7 @@ fn write_packs(repository: &Repository, blobs: &[(Blob, Vec<u8>)]) -> Result<Vec
                 builder.add(kind, blob.id, sealed, blob.uncompressed_length);
             }
             let (bytes, blobs) = builder.finish(&repository.key);
-            listings.push(Listing { id: repository.objects.add(Class::Pack, bytes)?, blobs, snapshot_number: 0 });
+            listings.push(Listing::new(repository.objects.add(Class::Pack, bytes)?, blobs));
         }
     }
     Ok(listings)

@@ -75,7 +75,7 @@ fn a_job_outlives_its_owner_and_keeps_other_writers_out() {
         job.finish();
 
         let status = site.secmpi("status").run();
-        site.script("--volume store", "true").run().fails().says(&status.stdout[..8]);
+        site.script("--volume store --patience 1", "true").run().fails().says(&status.stdout[..8]);
         site.run("--volume store --read-only cat early").run().succeeds().prints("1\n1\n");
         site.open_gate();
         site.await_status("ended with status 0");

@@ -21,6 +21,7 @@ pub(crate) mod sync;
 mod terminal;
 mod traffic;
 pub(crate) mod volume;
+mod volume_process;
 mod ways_out;
 mod workplace;
 

@@ -86,8 +86,7 @@ impl Resources {
     }
 
     pub async fn erase(&self) {
-        self.volume.relay.close();
-        self.volume.device.take();
+        self.volume.erase().await;
         if let Some(member) = self.member.get() {
             member.sandbox.destroy().await;
         }

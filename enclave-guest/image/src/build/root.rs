@@ -53,9 +53,10 @@ const UNWANTED: &[&str] = &[
 ];
 
 /// secmpi's own files: where they are in this installation, and in the guest.
-const OWN: [(&str, &str); 4] = [
+const OWN: [(&str, &str); 5] = [
     ("libexec/secmpi/secmpi-init", "/init"),
     ("bin/secmpi-agent", layout::AGENT),
+    ("libexec/secmpi/secmpi-volume", "/opt/secmpi/libexec/secmpi/secmpi-volume"),
     ("lib/secmpi/libsecmpi_guard.so", "/opt/secmpi/lib/secmpi/libsecmpi_guard.so"),
     ("lib/secmpi/libuct_sectcp.so", "/opt/secmpi/lib/secmpi/libuct_sectcp.so"),
 ];

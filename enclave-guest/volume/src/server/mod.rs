@@ -26,6 +26,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::Result;
+use secmpi_proto::plan;
 use secmpi_proto::status::VolumeStatus;
 use secmpi_store::Store;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -41,9 +42,12 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn new(store: Store, is_writable: bool, nodes: usize) -> Rc<Self> {
-        let state = Rc::new(State::new(store, is_writable, nodes));
-        let saver = Rc::new(Saver::new(state.clone()));
+    pub fn new(store: Store, plan: plan::Volume, nodes: usize) -> Rc<Self> {
+        let is_staged = store.is_staged();
+        let confined_to = store.confined_to().map(Into::into);
+        let state = Rc::new(State::new(store, plan.is_writable, nodes));
+        state.files.borrow_mut().tree.confined_to = confined_to;
+        let saver = Rc::new(Saver::new(state.clone(), is_staged, plan.has_lazy_fsync));
         Rc::new(Self { state, saver })
     }
 

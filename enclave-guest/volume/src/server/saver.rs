@@ -27,19 +27,25 @@ pub(super) struct Saver {
     durable_until: Cell<Time>,
     /// The last thing saved was a commit, so the next snapshot is needed even if nothing changes.
     has_commit: Cell<bool>,
+    /// What was staged in is in no snapshot or commit yet.
+    has_unsaved_inputs: Cell<bool>,
+    /// `fsync` leaves the saving to the next snapshot.
+    has_lazy_fsync: bool,
     /// The calls of `fsync` that the next commit answers. The error is an `errno`.
     waiting: RefCell<Vec<oneshot::Sender<Result<(), i32>>>>,
     commit_wanted: Notify,
 }
 
 impl Saver {
-    pub fn new(state: Rc<State>) -> Self {
+    pub fn new(state: Rc<State>, is_staged: bool, has_lazy_fsync: bool) -> Self {
         let now = state.files.borrow_mut().tree.now();
         Self {
             state,
             turn: Mutex::default(),
             durable_until: Cell::new(now),
             has_commit: Cell::new(false),
+            has_unsaved_inputs: Cell::new(is_staged),
+            has_lazy_fsync,
             waiting: RefCell::default(),
             commit_wanted: Notify::new(),
         }
@@ -47,7 +53,8 @@ impl Saver {
 
     /// Returns once a change that was made at this time is in the store. The error is an `errno`.
     pub async fn make_durable(&self, changed: Time) -> Result<(), i32> {
-        if changed <= self.durable_until.get() || !self.state.files.borrow().tree.is_writable {
+        let is_durable = changed <= self.durable_until.get() && !self.has_unsaved_inputs.get();
+        if is_durable || self.has_lazy_fsync || !self.state.files.borrow().tree.is_writable {
             return Ok(());
         }
         let (sender, outcome) = oneshot::channel();
@@ -134,7 +141,7 @@ impl Saver {
     async fn save(&self, retention: Retention) -> Result<()> {
         let _turn = self.turn.lock().await;
         let is_commit = retention == Retention::UntilReplaced;
-        let is_unchanged = self.state.files.borrow().tree.saved(ROOT).is_some();
+        let is_unchanged = self.state.files.borrow().tree.saved(ROOT).is_some() && !self.has_unsaved_inputs.get();
         let must_replace_commit = self.has_commit.get() && !is_commit;
         if is_unchanged && !must_replace_commit {
             self.durable_until.set(self.state.files.borrow_mut().tree.now());
@@ -161,6 +168,7 @@ impl Saver {
         directories.note_in(&mut self.state.files.borrow_mut().tree);
         self.durable_until.set(time_of_cut);
         self.has_commit.set(is_commit);
+        self.has_unsaved_inputs.set(false);
         // The owner pins what it is told of, and a commit will not stay.
         if !is_commit {
             storage.report.set_snapshot(snapshot);
