@@ -107,3 +107,13 @@ fn what_an_earlier_release_has_put_is_still_the_owners() {
     owner.sh("secmpi volume key import store key.json; echo edited >text").succeeds();
     owner.sh("secmpi volume put store text sample/; secmpi volume get store sample/text got; cmp text got").succeeds();
 }
+
+#[test]
+fn a_volume_of_format_3_opens_with_its_directories_and_its_record_of_inputs() {
+    let owner = Owner(Sandbox::new());
+    owner.0.command("cp").arg("-rT").arg(repository("tests/released/volume-3")).arg(".").run().succeeds();
+    owner.sh("secmpi volume key import store key.json; secmpi volume check store").succeeds();
+    owner.sh("echo 0 >ck; echo 2 >step; secmpi volume put store step; secmpi volume put store ck").succeeds();
+    let files = owner.sh("secmpi volume get store / got; cd got; cat a/result b/result ck step");
+    assert_eq!(files.succeeds().stdout, "a\nb\n5\n2\n");
+}
