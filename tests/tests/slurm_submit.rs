@@ -366,6 +366,27 @@ fn an_array_runs_a_job_for_each_index_on_one_login() {
 }
 
 #[test]
+fn the_tasks_of_an_array_write_one_volume_at_once() {
+    let Some(cluster) = SlurmCluster::start("") else { return };
+    cluster.secmpi("volume create ssh://login/~/data").run().succeeds();
+    cluster.lab.sandbox.write("input", "given\n");
+    cluster.secmpi("volume put ssh://login/~/data input").run().succeeds();
+    cluster.lab.sandbox.script("app", "cp input out/$SLURM_ARRAY_TASK_ID/copy");
+    let options = "--volume ssh://login/~/data --write out/%a --stage-in app ./app";
+
+    cluster.submit("-n 1", &format!("--array 1-3 {options}")).run().succeeds().lacks("waiting up to");
+    let detached = cluster.submit("-n 1", &format!("--array 4-5 --detach {options}")).run();
+    for id in detached.succeeds().stdout.lines().rev() {
+        cluster.secmpi("attach").arg(id).run().succeeds();
+    }
+    cluster.secmpi("volume get ssh://login/~/data out fetched").run().succeeds();
+    for index in 1..=5 {
+        assert_eq!(read(&cluster, &format!("fetched/{index}/copy")), "given\n");
+    }
+    cluster.assert_nothing_left();
+}
+
+#[test]
 fn a_login_that_asks_is_answered_once_and_outlasts_its_terminal() {
     let Some(cluster) = SlurmCluster::start("") else { return };
     let change_passphrase = |old, new| {

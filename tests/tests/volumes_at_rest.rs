@@ -245,9 +245,7 @@ fn an_interrupted_get_leaves_nothing_in_clear() {
     for words in ["volume create s3://bucket/a", "volume put s3://bucket/a many"] {
         s3.adopt(owner.0.secmpi(words)).run().succeeds();
     }
-    // Tests that were started in the background ignore SIGINT, and the command would inherit that.
-    let mut get = s3.adopt(owner.0.command("env"));
-    let mut get = get.words("--default-signal=INT secmpi volume get s3://bucket/a many out").start();
+    let mut get = s3.adopt(owner.0.secmpi("volume get s3://bucket/a many out")).start();
     // While the test holds the mock's state, the command gets no answer, and so cannot finish.
     let interrupt_once_begun = || {
         let _silent = s3.state();

@@ -118,6 +118,22 @@ fn policies_for_nitrotpm_and_tdx_hold_the_predictions_and_never_confidential() {
 }
 
 #[test]
+#[ignore = "make test-vm"]
+fn an_image_is_built_once_each_refusal_has_been_followed() {
+    // This fills the cache.
+    plain_image();
+    let sandbox = Sandbox::new();
+    let source = sandbox.write("mine.c", "int main(void) { return 0; }");
+    sandbox.command("cc").arg(source).words("-o mine -Wl,--no-as-needed -l:libfuse3.so.3").run().succeeds();
+    let build = |options: &str| image_build(&sandbox, options).slowly();
+    build("--out .").fails().says("name a new or empty directory");
+    build("--out new --add mine=/tmp/").fails().says("somewhere else, such as /opt");
+    build("--out new --add mine=/init").fails().says("add your file under another name");
+    build("--out new --add mine=/opt/").fails().says("needs libfuse3.so.3").says("--package");
+    build("--out new --add mine=/opt/ --package libfuse3-3").succeeds();
+}
+
+#[test]
 fn bad_requests_are_refused_before_any_work() {
     let sandbox = Sandbox::new();
     sandbox.write("thesis/draft", "years of work");

@@ -26,7 +26,7 @@ pub(in crate::job) struct SlurmArgs {
     /// Give these options to sbatch, such as '-N 4 -t 2:00:00'; no shell reads them
     #[arg(long, value_name = "OPTIONS", requires = "login", allow_hyphen_values = true)]
     pub sbatch: Vec<String>,
-    /// Run one job for each index, such as 1-100; %a in --receipt stands for the index
+    /// Run one job for each index, such as 1-100; %a in --receipt and --write stands for the index
     #[arg(long, value_name = "INDICES", requires = "login")]
     pub array: Option<Array>,
     /// Keep the sealed output and results in this directory, which the cluster's nodes share [default: ~/.local/state/secmpi there]
