@@ -7,6 +7,10 @@
 mod hosts;
 
 mod console {
+    pub fn note(_text: impl std::fmt::Display) {
+        unreachable!("only the parsers are called")
+    }
+
     pub fn print_result(_text: &str) -> std::io::Result<std::process::ExitCode> {
         unreachable!("only the parsers are called")
     }
