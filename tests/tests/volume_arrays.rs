@@ -48,13 +48,13 @@ impl Owner {
 fn jobs_that_commit_at_once_lose_nothing(owner: &Owner) {
     let mut jobs = [0, 1, 2].map(|task| {
         let script = format!("cd out/{task}; for step in 1 2 3 4 5; do echo {task} >$step; sync $step; done; ls ..");
-        owner.waiting_job(&format!("--write out/{task}"), &script)
+        owner.waiting_job(&format!("--write out/{task} --snapshot-every 1"), &script)
     });
     for job in &mut jobs {
         job.send("\n");
     }
     for job in &mut jobs {
-        job.finish().succeeds().lacks("waiting");
+        job.finish().succeeds().lacks("waiting").lacks("warning");
     }
     let read_back =
         "secmpi volume check $STORE >&2; secmpi volume get $STORE / got; cat got/input got/out/*/* | uniq -c";
