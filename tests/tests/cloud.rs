@@ -62,7 +62,7 @@ impl Sky {
              bin=$(dirname "$(command -v secmpi)")
              cp "$bin/secmpi" own/bin; cp measure own/libexec/secmpi/secmpi-image
              cp probe own/libexec/secmpi/secmpi-probe; chmod +x own/libexec/secmpi/secmpi-probe
-             for part in bin/secmpi-agent lib; do ln -s "$bin/../$part" own/$part; done
+             for part in bin/secmpi-agent libexec/secmpi/secmpi-volume lib; do ln -s "$bin/../$part" own/$part; done
              for tool in gcloud az aws qemu-img; do install stand-in own/bin/$tool; done
              for kind in {}; do touch cloud/$kind.secmpi0123456789ab; done"#,
             OTHERS.join(" ")

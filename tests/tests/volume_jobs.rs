@@ -158,7 +158,8 @@ fn a_venv_runs_on_nodes_that_lack_it_and_cannot_see_the_store() {
             .secmpi("run", "node0,node1")
             .words(&format!("--volume store {option} {volume}/env/bin/python -m only_here"))
             .run();
-        outcome.succeeds().says("through this command").prints(&format!("in {volume}/env\n").repeat(2));
+        outcome.succeeds().says("through this command").lacks("is missing");
+        outcome.prints(&format!("in {volume}/env\n").repeat(2));
     }
     lab.sandbox
         .secmpi("volume ls store")
