@@ -1,4 +1,4 @@
-# Arm nodes (docs/arm.md). Only these targets need a cross toolchain.
+# Arm nodes (docs/guides/arm.md). Only these targets need a cross toolchain.
 #
 # make arm          adds the loader, the relays, a Linux primary and the libraries of `secmpi cc` to build/
 # make test-arm-ci  boots the loader under QEMU and builds the Linux module, which need neither Hafnium nor Kitten
@@ -61,6 +61,6 @@ test-arm: export HAFNIUM_IMAGE := $(abspath $(HAFNIUM_IMAGE))
 test-arm: export KITTEN_IMAGE := $(abspath $(KITTEN_IMAGE))
 test-arm:
 	@[ -f "$$HAFNIUM_IMAGE" ] && [ -f "$$KITTEN_IMAGE" ] || \
-		{ echo "Set HAFNIUM_IMAGE and KITTEN_IMAGE to your binaries; see docs/arm.md." >&2; exit 1; }
+		{ echo "Set HAFNIUM_IMAGE and KITTEN_IMAGE to your binaries; see docs/guides/arm.md." >&2; exit 1; }
 	$(MAKE) arm
 	$(ARM_TEST) --no-fail-fast --workspace --test loader --test arm -- --include-ignored

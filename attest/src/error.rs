@@ -57,7 +57,7 @@ pub struct Refusal {
     pub wanted: String,
 }
 
-/// The checks of an appraisal, as `docs/attestation.md` lists them. New ones go last: the order is on the wire.
+/// The checks that `docs/reference/attestation.md` lists. New ones go last: the order is on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]

@@ -1,4 +1,4 @@
-# An MPIJob in which `secmpi run` stands where `mpirun` stood. No kubelet has run this file; docs/kubeflow.md says what
+# An MPIJob in which `secmpi run` stands where `mpirun` stood. No kubelet has run this file; docs/guides/kubeflow.md says what
 # has been tested.
 #
 # The image needs Open MPI with UCX, ssh and sshd, your program, and for the launcher secmpi. Its user and its sshd are

@@ -17,7 +17,7 @@ fn owner_key(sandbox: &Sandbox) -> SigningKey {
     SigningKey::from_seed(&seed.0).unwrap()
 }
 
-/// Signs as docs/receipts.md says.
+/// Signs as docs/reference/receipts.md says.
 fn signed(mut receipt: Value, key: &SigningKey) -> String {
     receipt.as_object_mut().unwrap().remove("signature");
     receipt.sort_all_objects();

@@ -39,7 +39,8 @@ fn follow(page: &str) {
     assert!(step.is_match(&text), "{page} shows no command");
     for found in step.captures_iter(&text) {
         let (_, [command, shown]) = found.extract();
-        let outcome = sandbox.command("bash").env("SHELL", "/bin/bash").args(["-c", &format!("exec 2>&1; {command}")]).run();
+        let outcome =
+            sandbox.command("bash").env("SHELL", "/bin/bash").args(["-c", &format!("exec 2>&1; {command}")]).run();
         assert_eq!(comparable(&outcome.stdout), comparable(shown), "{page}: {command}");
     }
 }
@@ -63,7 +64,9 @@ fn anchors(page: &Path) -> Vec<String> {
     let text = fs::read_to_string(page).unwrap();
     let headings = text.lines().filter(|line| line.starts_with('#')).map(|line| line.trim_start_matches('#').trim());
     let is_kept = |character: char| character.is_alphanumeric() || " -_".contains(character);
-    headings.map(|heading| heading.to_lowercase().replace(|character| !is_kept(character), "").replace(' ', "-")).collect()
+    headings
+        .map(|heading| heading.to_lowercase().replace(|character| !is_kept(character), "").replace(' ', "-"))
+        .collect()
 }
 
 #[test]

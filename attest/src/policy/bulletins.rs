@@ -1,4 +1,4 @@
-//! The firmware that AMD's security bulletins ask for. `docs/policies.md` repeats the table; change both together.
+//! The firmware that AMD's bulletins ask for. `docs/reference/policies.md` repeats the table; change both together.
 
 use crate::policy::product::{Product, Tcb};
 

@@ -1,4 +1,4 @@
-//! The policy: which nodes a job accepts. `docs/policies.md` describes its keys.
+//! The policy: which nodes a job accepts. `docs/reference/policies.md` describes its keys.
 
 mod advice;
 pub(crate) mod bulletins;

@@ -13,7 +13,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 
-const MANUAL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/clouds.md");
+const MANUAL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/guides/clouds.md");
 
 struct Sample {
     name: String,
@@ -175,7 +175,7 @@ fn the_manual_gives_the_verdict_of_the_default_policy_on_every_sample() {
             unlisted.push((&sample.name, verdict));
         }
     }
-    assert!(unlisted.is_empty(), "docs/clouds.md lacks these verdicts: {unlisted:?}");
+    assert!(unlisted.is_empty(), "docs/guides/clouds.md lacks these verdicts: {unlisted:?}");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Keeps a job in: its processes, files and sockets. See `docs/sandbox.md`.
+//! Keeps a job in: its processes, files and sockets. See `docs/reference/sandbox.md`.
 //!
 //! A sandbox is two processes, both copies of the host program. The *keeper* stays outside, and erases what the job
 //! leaves. Its child, *init*, builds the sandbox round itself, becomes the job's user and serves [`Sandbox`]'s calls.

@@ -1,4 +1,4 @@
-//! A volume in a job: one directory that all nodes share. See `docs/volumes.md`.
+//! A volume in a job: one directory that all nodes share. See `docs/reference/volumes.md`.
 //!
 //! One [`Server`] holds the tree, the locks and what has not reached the store. Each node's [`Mount`] passes its
 //! kernel's requests there, on one ordered stream. Four rules keep the nodes' caches coherent:

@@ -12,7 +12,7 @@ pub enum ImageError {
     #[error("this is not a flat arm64 image; give the .bin file, not the ELF file")]
     NotFlat,
     #[error(
-        "this kernel lacks secmpi's drivers, or has those of another version ({DRIVER_INTERFACE}); docs/arm.md says what it must offer"
+        "this kernel lacks secmpi's drivers, or has those of another version ({DRIVER_INTERFACE}); docs/guides/arm.md says what it must offer"
     )]
     NoDrivers,
     #[error("the agent is not a static arm64 executable; build it again with `make arm`")]

@@ -1,4 +1,4 @@
-//! Keys, roster, handshake and records of sectcp. Nothing here does I/O; `docs/wire-protocol.md` is the specification.
+//! Keys, roster, handshake and records of sectcp, without I/O. `docs/internals/wire-protocol.md` specifies them.
 #![deny(unsafe_code)]
 
 #[allow(unsafe_code)]

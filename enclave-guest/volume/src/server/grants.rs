@@ -1,4 +1,4 @@
-//! Which nodes may cache what, and how that is recalled before a change. See `docs/volume-coherence.md`.
+//! Which nodes may cache what, and how that is recalled before a change. See `docs/internals/volume-coherence.md`.
 //!
 //! A lease on a file covers its attributes, and through them its data. A lease on a directory also covers its names,
 //! and the names that it lacks. Every lease ends by itself, so a node that is silent or lost holds a change up only

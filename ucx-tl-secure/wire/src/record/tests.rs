@@ -131,7 +131,8 @@ fn a_forked_child_cannot_seal() {
 
 #[test]
 fn the_specifications_vectors_hold() {
-    let specification: String = include_str!("../../../../docs/wire-protocol.md").split_whitespace().collect();
+    let specification: String =
+        include_str!("../../../../docs/internals/wire-protocol.md").split_whitespace().collect();
     for suite in Suite::ALL {
         let (mut sealer, mut out) = (Sealer::new(keys(suite)), [0; 2 * HEAD + 6]);
         sealer.ratchet_every(1);
