@@ -29,7 +29,8 @@ const MAX_INODES: usize = 100_000;
 /// A directory stays at least this long, so that a request that needs several finds them all.
 const MIN_STAY: Duration = Duration::from_secs(2);
 /// A program that only lists directories reads them so fast that beyond this many inodes, they stay more briefly.
-const MAX_INODES_IN_A_HURRY: usize = 150_000;
+/// Above 114,688 entries that come and go, the table of inodes would double in size.
+const MAX_INODES_IN_A_HURRY: usize = 110_000;
 const MIN_STAY_IN_A_HURRY: Duration = Duration::from_millis(100);
 /// How many directories are considered each time that one is read.
 const EVICTION_STEPS: usize = 16;
