@@ -21,8 +21,18 @@ pub(crate) const SNAPSHOT: &str = "snapshot";
 
 /// The last lines of a log, safe to print: a guest must not control the user's terminal.
 pub(crate) fn tail(path: &Path) -> Vec<String> {
-    const LINES: usize = 15;
+    last_lines(&fs::read(path).unwrap_or_default())
+}
+
+/// The same, without a line that is still being written.
+pub(crate) fn finished_tail(path: &Path) -> Vec<String> {
     let log = fs::read(path).unwrap_or_default();
+    let end = log.iter().rposition(|&byte| byte == b'\n').unwrap_or(0);
+    last_lines(&log[..end])
+}
+
+fn last_lines(log: &[u8]) -> Vec<String> {
+    const LINES: usize = 15;
     let mut lines: Vec<_> =
         log.rsplit(|&byte| byte == b'\n').map(printable).filter(|l| !l.is_empty()).take(LINES).collect();
     lines.reverse();

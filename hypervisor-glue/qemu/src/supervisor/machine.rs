@@ -117,7 +117,8 @@ impl Machine {
 
     /// Whether the firmware has given up on the image. Ours then halts, and OVMF waits for a key.
     pub(super) fn firmware_gave_up(&self) -> bool {
-        let lines = files::tail(&self.directory.join(files::CONSOLE_LOG));
+        // The guest is ended on this answer, which would cut an unfinished line off before its reason.
+        let lines = files::finished_tail(&self.directory.join(files::CONSOLE_LOG));
         let last_words = ["secmpi-firmware: halted", "ASSERT ", "BdsDxe: failed", "No bootable option"];
         lines.iter().any(|line| last_words.iter().any(|words| line.contains(words)))
     }
