@@ -6,6 +6,7 @@ use secmpi_wire::JobId;
 use serde::{Deserialize, Serialize};
 
 use crate::distribution::{CopyFiles, CopyOutcome, JoinByDigest};
+use crate::fabric::{Endpoint, ListFabrics, OpenFabric};
 use crate::plan::{Facts, Plan};
 use crate::request::requests;
 use crate::status::{Outcome, Status, VolumeStatus};
@@ -49,6 +50,9 @@ requests! {
 
         JoinByDigest => Option<Warnings>,
         CopyFiles => CopyOutcome,
+
+        ListFabrics => Vec<String>,
+        OpenFabric => Endpoint,
     }
 }
 

@@ -2,6 +2,7 @@
 
 pub mod control;
 pub mod distribution;
+pub mod fabric;
 pub mod frame;
 pub mod gateway;
 pub mod launch;

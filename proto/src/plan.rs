@@ -10,6 +10,7 @@ use std::time::SystemTime;
 use secmpi_wire::{JobId, PublicKey, Roster, Signature, SignedRoster, Suite};
 use serde::{Deserialize, Serialize};
 
+use crate::fabric::Endpoint;
 use crate::routes::Address;
 
 /// The most nodes in a job: the owner and the first node each have a session with every one.
@@ -53,6 +54,8 @@ pub struct Plan {
     /// The program is one mpirun, so a rank's fault is the end of the job.
     pub is_mpirun: bool,
     pub has_private_network: bool,
+    /// Each node's carrier, if the job runs on a fabric.
+    pub fabric: Option<Vec<Endpoint>>,
     pub ways_out: WaysOut,
     pub times: Times,
     pub attestation: Option<Attestation>,

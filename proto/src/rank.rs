@@ -27,7 +27,7 @@ pub const ALL_TRANSPORTS: &std::ffi::CStr = c"^cma,cma";
 /// The name of the socket that hands out blank TCP sockets, in the directory of the first.
 pub const SOCKETS: &str = "sockets";
 /// Changes whenever a message of this module does.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 /// An agent keeps no more than this of a [`Report`]'s text.
 pub const MAX_REPORT: usize = 16 << 10;
 /// The longest encoded [`Grant`] that a rank accepts.
@@ -49,6 +49,8 @@ pub struct Grant {
     pub patience: u32,
     /// Whether the rank's only network is the job's own, which the agents encrypt. UCX's tcp is then safe.
     pub has_private_network: bool,
+    /// Whether ranks reach each other through their nodes' carriers, and not by TCP.
+    pub has_fabric: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -36,6 +36,12 @@ pub fn private_address(node: usize) -> Ipv4Addr {
     Ipv4Addr::from_bits(Ipv4Addr::new(198, 18, 0, 1).to_bits() + node as u32)
 }
 
+/// The inverse of [`private_address`].
+pub fn node_of_private_address(ip: IpAddr) -> Option<u16> {
+    let IpAddr::V4(ip) = ip else { return None };
+    ip.to_bits().checked_sub(private_address(0).to_bits())?.try_into().ok()
+}
+
 /// The addresses of `peer` in the order in which a node with the addresses `own` should try them.
 ///
 /// An address that both nodes have, such as docker0's, leads back to the caller. It comes last, and serves only where

@@ -2,6 +2,7 @@
 
 use std::ffi::{CString, OsStr, OsString};
 use std::io::{self, Write};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -43,6 +44,9 @@ pub(crate) enum Helper {
     /// Lists, sends or receives the files below a directory, for the job's first node.
     #[command(hide = true)]
     Sync { base: PathBuf },
+    /// Is the node's carrier, for the agent whose socket is the standard input.
+    #[command(hide = true)]
+    Carrier,
 }
 
 impl Helper {
@@ -54,6 +58,7 @@ impl Helper {
             Self::Is { digest } => {
                 ensure!(secmpi_proto::login::digest(&prefix()?)? == digest, "its files are not those that were sent")
             }
+            Self::Carrier => secmpi_carrier::serve(io::stdin().as_fd().try_clone_to_owned()?.into())?,
             Self::Relay { key } => block_on(login::relay(key))?,
             Self::Sync { base } => block_on(async { secmpi_stage::sync::serve(&base, standard_streams()?).await })?,
             Self::Files { base } => block_on(async { secmpi_stage::serve(&base, standard_streams()?).await })?,

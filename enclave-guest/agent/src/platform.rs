@@ -10,6 +10,7 @@ use secmpi_attest::{Attester, Session};
 use secmpi_node_runtime::{Binding, Input, Platform, refuse};
 use secmpi_proto::control::{Mount, Program, Request, Resize, SealAtEnd, Snapshot};
 use secmpi_proto::distribution::{CopyFiles, JoinByDigest};
+use secmpi_proto::fabric::{ListFabrics, OpenFabric};
 use secmpi_proto::peer::{ConnectToAgent, ConnectToDaemon, PeerRequest, StartDaemon};
 use secmpi_proto::plan::{Facts, Plan};
 use secmpi_proto::request::Refusal;
@@ -22,7 +23,8 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::{spawn_blocking, spawn_local};
 
 use crate::job::{
-    Job, Resources, daemons, deputy, exec, files, join, peers, plan_copy, program, remote_shell, seal, sync, volume,
+    Job, Resources, carrier, daemons, deputy, exec, files, join, peers, plan_copy, program, remote_shell, seal, sync,
+    volume,
 };
 use crate::runtime::prefix;
 use crate::settings::Settings;
@@ -130,6 +132,12 @@ impl Platform for Linux {
                 reply::<Snapshot>(&mut stream, snapshot).await?;
             }
             Request::SealAtEnd(request) => reply::<SealAtEnd>(&mut stream, seal::prepare(&job, request).await).await?,
+            Request::ListFabrics(request) => {
+                reply::<ListFabrics>(&mut stream, carrier::list(&self.settings.user, request).await).await?
+            }
+            Request::OpenFabric(request) => {
+                reply::<OpenFabric>(&mut stream, carrier::open(&job, &self.settings.user, request).await).await?
+            }
             other => refuse(stream, Refusal::Unsupported(format!("this node takes no {}", other.name()))).await?,
         }
         Ok(())

@@ -116,6 +116,7 @@ impl Claimed {
             mpirun: None,
             is_mpirun: false,
             has_private_network: true,
+            fabric: None,
             ways_out: WaysOut::default(),
             times: Times::DEFAULT,
             attestation: None,

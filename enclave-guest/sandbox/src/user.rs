@@ -79,7 +79,7 @@ impl User {
     }
 
     /// Makes this process the user's.
-    pub(crate) fn assume(&self) -> io::Result<()> {
+    pub fn assume(&self) -> io::Result<()> {
         let Some(groups) = &self.groups else { return Ok(()) };
         // SAFETY: the list has the stated length.
         let failed = unsafe {

@@ -187,6 +187,7 @@ fn examine(trial: &Trial, trials: &Trials, mpirun: &str, report: &mut Report) {
         [] => report.pass("sandbox", "a job gets namespaces of its own, on a private network"),
         obstacles => report.warn("sandbox", &format!("{}\n{WITHOUT_NETWORK}", obstacles.join("\n"))),
     }
+    report.pass("fabrics", &trial.fabrics.join("\n"));
     if kubeflow::is_launcher() {
         let fixes = BTreeSet::from_iter(trial.obstacles.iter().filter_map(|obstacle| pod::missing_field(obstacle)));
         fixes.iter().for_each(|fix| report.warn("pod", fix));

@@ -213,8 +213,9 @@ pub(super) fn say_how_to_return(job: &Job) {
 
 fn say_last_line(job: &Job, outcome: &Outcome) {
     let admission = &job.record.admission;
+    let fabric = admission.fabric.as_ref().map(|provider| format!(" over the fabric {provider},")).unwrap_or_default();
     note(format_args!(
-        "job {} ended with status {} on {}: level {}, suite {}, {} bytes encrypted by sectcp and {} by the private network",
+        "job {} ended with status {} on {}: level {}, suite {}, {} bytes encrypted by sectcp{fabric} and {} by the private network",
         job.record.short_id(),
         outcome.exit_status,
         counted(admission.nodes.len(), "node"),

@@ -13,7 +13,7 @@ use tokio::task::spawn_blocking;
 use super::options::Options;
 use super::reach::{Job, all_nodes};
 use super::record::{self, Record};
-use super::{attesting, distribution, plan};
+use super::{attesting, distribution, fabric, plan};
 use crate::console::{by_message, note};
 use crate::nodes::{Link, Links, Nodes, Target};
 use crate::receipt::Admission;
@@ -129,7 +129,10 @@ pub(super) async fn admit(options: &Options, nodes: &Nodes, links: &Links, is_mp
         was_abandoned: false,
         sealed_store: None,
     };
-    let job = Job::new(record, links.owner.clone(), connected.into_iter().map(Ok).collect());
+    let mut job = Job::new(record, links.owner.clone(), connected.into_iter().map(Ok).collect());
+    if let Some(wanted) = &options.fabric {
+        fabric::open(&mut job, &mut plan, wanted).await?;
+    }
     Ok(Admitted { job, plan, verifier, obstacles })
 }
 

@@ -10,6 +10,7 @@ mod delivery;
 mod distribution;
 mod driver;
 mod enrol;
+mod fabric;
 mod follow;
 mod input;
 mod launch;

@@ -30,6 +30,9 @@ pub(super) struct Options {
     /// Let ranks listen only on these ports
     #[arg(long, value_name = "FIRST-LAST")]
     pub ports: Option<PortRange>,
+    /// Carry MPI's encrypted messages over this provider of libfabric, such as verbs; auto picks one [default: over TCP]
+    #[arg(long, value_name = "PROVIDER")]
+    pub fabric: Option<String>,
     /// Start in this volume, which all nodes share: a directory, s3://BUCKET/PREFIX or ssh://HOST/PATH; see `secmpi volume`
     #[arg(long, value_name = "STORE")]
     pub volume: Option<Location>,

@@ -62,7 +62,9 @@ pub(super) fn make(
         max_slots: target.max_slots,
     };
     // The owner's own settings come later, and so win.
-    let defaults = defaults(nodes.spread, facts).into_iter().map(|(name, value)| (name.into(), value.into()));
+    let defaults = defaults(nodes.spread, options.fabric.is_some(), facts)
+        .into_iter()
+        .map(|(name, value)| (name.into(), value.into()));
     let in_slurm =
         nodes.targets.iter().all(|target| matches!(target.route, Route::Slurm { .. } | Route::Submitted { .. }));
     let withheld = credentials::withheld(&options.exported);
@@ -106,6 +108,7 @@ pub(super) fn make(
         mpirun: mpirun.transpose()?,
         is_mpirun,
         has_private_network: facts.iter().all(|facts| facts.obstacle.is_none()),
+        fabric: None,
         ways_out: WaysOut { allowed: allowed(options), through_owner: options.nodes.local.is_some(), shared },
         times: options.times(),
         attestation: None,
@@ -180,7 +183,7 @@ fn addresses(target: &Target, facts: &Facts) -> Vec<Address> {
 }
 
 /// Settings for Open MPI 4.1 and 5.0 that its flags can override.
-fn defaults(spread: bool, facts: &[Facts]) -> Vec<(&'static str, &'static str)> {
+fn defaults(spread: bool, has_carriers: bool, facts: &[Facts]) -> Vec<(&'static str, &'static str)> {
     let mut sharing: HashMap<&str, usize> = HashMap::new();
     facts.iter().for_each(|node| *sharing.entry(&node.boot_id).or_default() += 1);
     let mut settings = Vec::new();
@@ -193,7 +196,8 @@ fn defaults(spread: bool, facts: &[Facts]) -> Vec<(&'static str, &'static str)> 
         settings.push(("OMPI_MCA_hwloc_base_binding_policy", "none"));
         settings.push(("PRTE_MCA_hwloc_default_binding_policy", "none"));
     }
-    if facts.iter().any(|node| sharing[&*node.boot_id] > node.processors) {
+    let busy_processes = if has_carriers { 2 } else { 1 };
+    if facts.iter().any(|node| sharing[&*node.boot_id] * busy_processes > node.processors) {
         settings.push(("OMPI_MCA_mpi_yield_when_idle", "1"));
     }
     settings

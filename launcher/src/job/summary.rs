@@ -25,6 +25,8 @@ pub(super) struct JobSummary {
     pub ranks_ended_well: u64,
     pub bytes_sectcp: u64,
     pub bytes_private: u64,
+    /// The provider of libfabric that carries sectcp's records. Without one, TCP does.
+    pub fabric: Option<String>,
     pub volume: Option<VolumeSummary>,
     /// Of a job that was submitted with `--slurm`.
     pub login: Option<String>,
@@ -99,6 +101,7 @@ impl JobSummary {
             ranks_ended_well: sum(|status| status.ranks.ended_well),
             bytes_sectcp: sum(|status| status.traffic.sectcp),
             bytes_private: sum(|status| status.traffic.private_network),
+            fabric: admission.fabric.clone(),
             volume,
             login: allocation.map(|allocation| allocation.gateway.destination.clone()),
             slurm_job,

@@ -13,6 +13,7 @@ use secmpi_stage::Paths;
 use secmpi_wire::Assurance;
 
 use super::enrol::{self, Admitted};
+use super::fabric;
 use super::options::Options;
 use super::signals::Signals;
 use crate::console::block_on;
@@ -34,6 +35,8 @@ pub(crate) struct Trial {
     pub level: Assurance,
     /// Why there is no private network.
     pub obstacles: Vec<String>,
+    /// Which providers of libfabric each node has.
+    pub fabrics: Vec<String>,
     pub succeeded: bool,
     pub output: String,
     /// The faults that ranks reported, or else the command's standard error.
@@ -51,6 +54,7 @@ impl Trials {
             mpirun,
             suite: None,
             ports,
+            fabric: None,
             volume: None,
             in_volume: Default::default(),
             read_only: false,
@@ -99,6 +103,7 @@ impl Trials {
     async fn live(&self, nodes: &Nodes, links: &Links, command: &str, directory: Option<&Path>) -> Result<Trial> {
         let Admitted { job, mut plan, obstacles, .. } = enrol::admit(&self.options, nodes, links, false).await?;
         plan.directory = directory.map(Path::to_owned);
+        let fabrics = fabric::describe(&job).await;
         enrol::join(&job, &plan).await?;
         secmpi_stage::stage_in(&job, &Paths::check(&self.options.stage_in, &[])?.inputs).await?;
         let program = Program::Shell(Some(command.into()));
@@ -130,6 +135,7 @@ impl Trials {
             diagnoses: diagnoses.into_iter().map(String::from).collect(),
             level: job.record.admission.level,
             obstacles,
+            fabrics,
             succeeded: code == Some(0) && faults.is_empty(),
             output: String::from_utf8_lossy(&stdout).into(),
             complaints: if faults.is_empty() { stderr.into() } else { faults.join("\n") },

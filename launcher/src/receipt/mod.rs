@@ -57,6 +57,9 @@ pub(crate) struct Admission {
     pub programs: Vec<File>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub volume: Option<Volume>,
+    /// The provider of libfabric that carried sectcp's records. Without one, TCP did.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fabric: Option<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -122,6 +125,7 @@ impl Admission {
             isolation: String::new(),
             programs: Vec::new(),
             volume: None,
+            fabric: None,
         })
     }
 }

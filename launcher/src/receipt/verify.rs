@@ -84,6 +84,7 @@ pub(crate) fn run(Command::Verify { file, owner, policy, files }: Command) -> Re
         lines.push(format!("also appraised against {}, by {}", path.display(), Rules::Current.description()));
     }
     lines.push(format!("{} staged in, {} staged out", counted(staged_in.len(), "file"), staged_out.len()));
+    lines.extend(admission.fabric.iter().map(|provider| format!("carried by the fabric {provider}")));
     if outcome.exec_commands > 0 {
         let commands = counted(outcome.exec_commands as usize, "command");
         lines.push(format!("the owner ran {commands} inside the job with `secmpi exec`"));

@@ -44,7 +44,7 @@ impl IfaceAddress {
 
     /// Where to dial it, best first.
     pub(crate) fn candidates(&self, job: &Job) -> Vec<SocketAddr> {
-        if let Some(node) = job.credentials.node_of(&self.interface.node).filter(|_| self.is_inside) {
+        if let Some(node) = job.credentials.node_of(&self.interface.node).filter(|_| self.is_inside || job.has_fabric) {
             return vec![(routes::private_address(node), self.port).into()];
         }
         if self.interface.node == job.node_key() {

@@ -7,6 +7,8 @@ use crate::job::Job;
 #[cfg(feature = "linked")]
 use crate::linked::network::Tcp;
 use crate::memory::ProcessMemory;
+#[cfg(not(feature = "linked"))]
+use crate::network::AnyNetwork;
 use crate::objects::{Iface, Live};
 use crate::ucx::abi::{
     ERR_BUSY, ERR_IO_ERROR, ERR_NO_DEVICE, ERR_UNSUPPORTED, Function, Handle, IfaceOps, IfaceParams, OK, Status,
@@ -19,6 +21,7 @@ use secmpi_link::Link;
 use secmpi_link::tcp::SocketOptions;
 #[cfg(not(feature = "linked"))]
 use secmpi_link::tcp::Tcp;
+use secmpi_link::wire::handshake::Interface;
 use std::cell::{RefCell, UnsafeCell};
 use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::io::ErrorKind;
@@ -141,40 +144,58 @@ impl Live {
             .into_iter()
             .find(|known| known.name == device)
             .ok_or(format!("there is no device {device}"))?;
-        let ports = job.ports.map_or(config.ports(), |(first, last)| first..=last);
         let interface = job.credentials.new_interface(job.rank);
-        let mut tcp = Tcp::listen(ports.clone(), config.socket_options(job));
-        // One-sided calls open further interfaces, for which a firewall's range may have no room.
-        static HAS_A_PORT: AtomicBool = AtomicBool::new(false);
-        let is_inside = HAS_A_PORT.fetch_or(tcp.is_ok(), Relaxed)
-            && job.has_private_network
-            && tcp.as_ref().is_err_and(|error| error.kind() == ErrorKind::AddrInUse);
-        if is_inside {
-            static NOTICE: Once = Once::new();
-            let notice =
-                "no port is left for a rank's further worker, so it takes the slower private network; widen --ports";
-            NOTICE.call_once(|| complain(notice));
-            tcp = Tcp::listen(0..=0, SocketOptions { source: listening_inside, ..config.socket_options(job) });
-        }
-        let tcp = tcp.map_err(|error| {
-            let (who, (first, last)) = (job.credentials.describe(&interface), ports.into_inner());
+        let (network, is_inside) = open_network(job, &interface, config)?;
+        let address = IfaceAddress { interface, port: network.port(), addresses: device.addresses, is_inside };
+        // SAFETY: the link asks for two kinds of spans. Ours come from the unsafe functions in `operations`, whose callers
+        // keep them valid until the operation completes. A peer's come from authenticated records, and the ranks of one
+        // job trust each other's addresses, as with UCX's own transports.
+        let memory = unsafe { ProcessMemory::new() };
+        let link = secmpi_link::tcp::without_signals(|| {
+            Link::new(network, memory, job.credentials.clone(), interface, config.settings(job))
+        });
+        link.count_sealed_bytes_in(job.sealed_bytes());
+        Ok(Self { job, address, link, peers: RefCell::default(), to_notify: RefCell::default() })
+    }
+}
+
+/// Also returns whether the interface listens on the private network.
+#[cfg(not(feature = "linked"))]
+fn open_network(job: &'static Job, interface: &Interface, config: &Config) -> Result<(AnyNetwork, bool), String> {
+    if job.has_fabric {
+        return Ok((AnyNetwork::attach(job, interface)?, false));
+    }
+    let (tcp, is_inside) = listen(job, interface, config)?;
+    Ok((AnyNetwork::Tcp(tcp), is_inside))
+}
+
+#[cfg(feature = "linked")]
+use listen as open_network;
+
+fn listen(job: &Job, interface: &Interface, config: &Config) -> Result<(Tcp, bool), String> {
+    let ports = job.ports.map_or(config.ports(), |(first, last)| first..=last);
+    let mut tcp = Tcp::listen(ports.clone(), config.socket_options(job));
+    // One-sided calls open further interfaces, for which a firewall's range may have no room.
+    static HAS_A_PORT: AtomicBool = AtomicBool::new(false);
+    let is_inside = HAS_A_PORT.fetch_or(tcp.is_ok(), Relaxed)
+        && job.has_private_network
+        && tcp.as_ref().is_err_and(|error| error.kind() == ErrorKind::AddrInUse);
+    if is_inside {
+        static NOTICE: Once = Once::new();
+        let notice =
+            "no port is left for a rank's further worker, so it takes the slower private network; widen --ports";
+        NOTICE.call_once(|| complain(notice));
+        tcp = Tcp::listen(0..=0, SocketOptions { source: listening_inside, ..config.socket_options(job) });
+    }
+    let tcp = tcp.map_err(|error| {
+            let (who, (first, last)) = (job.credentials.describe(interface), ports.into_inner());
             match (error.kind(), error.raw_os_error()) {
                 (ErrorKind::AddrInUse, _) => format!("{who} finds no free port in the range {first}-{last}; give each rank of a node a port, and two for one-sided calls"),
                 (_, Some(libc::EMFILE)) => format!("{who} cannot listen: {error}; raise `ulimit -n`"),
                 _ => format!("{who} cannot listen on a port in {first}-{last}: {error}"),
             }
         })?;
-        let address = IfaceAddress { interface, port: tcp.port(), addresses: device.addresses, is_inside };
-        // SAFETY: the link asks for two kinds of spans. Ours come from the unsafe functions in `operations`, whose callers
-        // keep them valid until the operation completes. A peer's come from authenticated records, and the ranks of one
-        // job trust each other's addresses, as with UCX's own transports.
-        let memory = unsafe { ProcessMemory::new() };
-        let link = secmpi_link::tcp::without_signals(|| {
-            Link::new(tcp, memory, job.credentials.clone(), interface, config.settings(job))
-        });
-        link.count_sealed_bytes_in(job.sealed_bytes());
-        Ok(Self { job, address, link, peers: RefCell::default(), to_notify: RefCell::default() })
-    }
+    Ok((tcp, is_inside))
 }
 
 fn listening_inside(address: SocketAddr) -> std::io::Result<OwnedFd> {
@@ -211,6 +232,8 @@ unsafe extern "C" fn close(iface: *mut Iface) {
     let mut started = Instant::now();
     live.link.close(|is_outage| {
         std::thread::sleep(Duration::from_micros(200));
+        #[cfg(not(feature = "linked"))]
+        live.link.with_network(AnyNetwork::serve_closing_streams);
         if is_outage {
             started = Instant::now();
         }
@@ -221,7 +244,7 @@ unsafe extern "C" fn close(iface: *mut Iface) {
 #[cfg(not(feature = "linked"))]
 extern "C" fn event_fd(iface: &Iface, fd: &mut c_int) -> Status {
     let Some(live) = iface.live_or_complain() else { return ERR_NO_DEVICE };
-    *fd = live.link.with_network(|tcp| tcp.as_fd().as_raw_fd());
+    *fd = live.link.with_network(|network| network.as_fd().as_raw_fd());
     OK
 }
 
@@ -232,5 +255,5 @@ extern "C" fn event_arm(iface: &Iface, _events: c_uint) -> Status {
     if idle.is_zero() || !live.to_notify.borrow().is_empty() {
         return ERR_BUSY;
     }
-    live.link.with_network(|tcp| tcp.wake_after(idle)).map_or(ERR_IO_ERROR, |()| OK)
+    live.link.with_network(|network| network.wake_after(idle)).map_or(ERR_IO_ERROR, |()| OK)
 }

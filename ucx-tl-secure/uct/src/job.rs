@@ -25,6 +25,7 @@ pub(crate) struct Job {
     pub(crate) ports: Option<(u16, u16)>,
     pub(crate) patience: Duration,
     pub(crate) has_private_network: bool,
+    pub(crate) has_fabric: bool,
     node: usize,
     addresses: Vec<Vec<Address>>,
     agent: Agent,
@@ -42,7 +43,7 @@ impl Job {
     fn join() -> Result<Self, String> {
         let rank = RANK_VARIABLES.iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
         let (agent, grant, key) = Agent::greet(&Report::Hello { version: rank::VERSION, rank })?;
-        let Grant { roster, node, suite, addresses, ports, patience, has_private_network } = grant;
+        let Grant { roster, node, suite, addresses, ports, patience, has_private_network, has_fabric } = grant;
         if roster.position(&key.public()) != Some(node) || addresses.len() != roster.nodes.len() {
             return Err("the agent's key, roster and addresses do not agree".into());
         }
@@ -53,6 +54,7 @@ impl Job {
             ports,
             patience: Duration::from_secs(patience.into()),
             has_private_network,
+            has_fabric,
             node,
             addresses,
             agent,

@@ -20,6 +20,8 @@ mod limits;
 #[cfg(feature = "linked")]
 pub mod linked;
 mod memory;
+#[cfg(not(feature = "linked"))]
+mod network;
 mod objects;
 mod operations;
 mod pending;

@@ -6,14 +6,14 @@ use crate::complain::complain;
 use crate::config::Config;
 use crate::job::Job;
 #[cfg(feature = "linked")]
-use crate::linked::network::Tcp;
+use crate::linked::network::Tcp as AnyNetwork;
 use crate::memory::ProcessMemory;
+#[cfg(not(feature = "linked"))]
+use crate::network::AnyNetwork;
 use crate::ucx::Ucx;
 use crate::ucx::abi::{
     BaseIface, Completion, ERR_CANCELED, ERR_NO_RESOURCE, Handle, OK, PendingRequest, Status, Unpack,
 };
-#[cfg(not(feature = "linked"))]
-use secmpi_link::tcp::Tcp;
 use secmpi_link::{Link, PeerId, Refusal};
 use std::cell::{Cell, RefCell, UnsafeCell};
 use std::collections::VecDeque;
@@ -31,7 +31,7 @@ pub(crate) struct Iface {
 pub(crate) struct Live {
     pub(crate) job: &'static Job,
     pub(crate) address: IfaceAddress,
-    pub(crate) link: Link<Tcp, ProcessMemory, Ticket>,
+    pub(crate) link: Link<AnyNetwork, ProcessMemory, Ticket>,
     /// By the link's peer IDs, for those that ever had an endpoint or failed.
     pub(crate) peers: RefCell<Vec<Option<Rc<Peer>>>>,
     /// Peers that are gone, and have endpoints that must be told in the next progress call.

@@ -5,12 +5,13 @@ use std::rc::Rc;
 use anyhow::Result;
 use secmpi_mesh::Router;
 use secmpi_node::Observation;
+use secmpi_proto::fabric;
 use secmpi_proto::rank::SOCKETS;
 use tokio::net::UnixStream;
 
 use super::setup::{build, check_preloads, furnish};
 use super::state::Job;
-use super::{daemons, deputy, guard_events, peers, ranks, remote_shell, ways_out};
+use super::{carrier, daemons, deputy, guard_events, peers, ranks, remote_shell, ways_out};
 use crate::runtime::ACCEPT_PAUSE;
 use crate::settings::Settings;
 use crate::{facts, ssh};
@@ -34,6 +35,10 @@ pub(crate) async fn prepare(job: &Rc<Job>, settings: &Settings) -> Result<Vec<St
     match member.router.clone() {
         Some(router) => job.spawn("router", route(job.clone(), router)),
         None => listen(job, "channel", daemons::forward).await?,
+    }
+    if let Some(endpoints) = &member.plan.fabric {
+        carrier::connect(job, endpoints).await?;
+        listen(job, fabric::SOCKET, carrier::attach_rank).await?;
     }
     ways_out::open(job).await?;
     check_preloads(member).await?;

@@ -1,5 +1,7 @@
 //! What a job has on a Linux node: a sandbox, processes, a private network and perhaps a volume.
 
+pub(crate) mod carrier;
+mod carrier_process;
 pub(crate) mod daemons;
 pub(crate) mod deputy;
 pub(crate) mod exec;

@@ -84,6 +84,7 @@ pub(super) async fn build(job: &Job, settings: &Settings) -> Result<(Member, Vec
         ports: plan.ports.or(settings.ports).map(|ports| (ports.first, ports.last)),
         patience: plan.times.patience,
         has_private_network: plan.has_private_network,
+        has_fabric: plan.fabric.is_some(),
     });
     Ok((Member { plan, grant, user: settings.user.clone(), mpi, sandbox, addresses, router, directory }, warnings))
 }

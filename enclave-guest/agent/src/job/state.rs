@@ -17,6 +17,7 @@ use secmpi_stage::sync::Synchroniser;
 use tokio::sync::{Mutex, watch};
 use tokio::time::timeout;
 
+use super::carrier_process::CarrierProcess;
 use super::member::Member;
 use super::mounted::Mounted;
 use super::terminal::Terminal;
@@ -35,6 +36,7 @@ pub(crate) struct Resources {
     /// Those that this node has begun with others than the first, by their index.
     pub(super) sessions: RefCell<HashMap<usize, Connection>>,
     pub(super) volume: Mounted,
+    pub(super) carrier: OnceCell<CarrierProcess>,
     pub(super) sectcp: SectcpTraffic,
     pub(super) connected_ranks: watch::Sender<usize>,
     /// On the first node, the program while it runs.
@@ -53,6 +55,7 @@ impl Resources {
             member: OnceCell::new(),
             sessions: RefCell::default(),
             volume: Mounted::default(),
+            carrier: OnceCell::new(),
             sectcp: SectcpTraffic::default(),
             connected_ranks: watch::Sender::new(0),
             program: RefCell::new(None),
@@ -87,6 +90,10 @@ impl Resources {
 
     pub async fn erase(&self) {
         self.volume.erase().await;
+        // Not sooner: to a node that has not heard of the job's end, this looks like a link that fails.
+        if let Some(carrier) = self.carrier.get() {
+            carrier.stop().await;
+        }
         if let Some(member) = self.member.get() {
             member.sandbox.destroy().await;
         }

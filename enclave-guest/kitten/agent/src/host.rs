@@ -106,6 +106,7 @@ fn grant(job: &Job) -> Result<Grant> {
         ports: None,
         patience: admission.plan.times.patience,
         has_private_network: false,
+        has_fabric: false,
     })
 }
 

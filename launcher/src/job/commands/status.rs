@@ -106,6 +106,7 @@ fn details(job: &JobSummary) -> Vec<String> {
         format!("sent:      {} by sectcp, {} by the private network", size(job.bytes_sectcp), size(job.bytes_private)),
         format!("driver:    {driver}"),
     ];
+    lines.extend(job.fabric.iter().map(|provider| format!("fabric:    {provider}")));
     if let (Some(id), Some(login)) = (&job.slurm_job, &job.login) {
         lines.push(format!("Slurm job: {id} on {login}"));
     }
