@@ -37,7 +37,8 @@ pub(crate) struct Finished {
     pub stdout: String,
     /// From the launcher's start to its exit.
     pub seconds: f64,
-    /// What the link's device counted meanwhile, in both directions.
+    /// What the link's device counted meanwhile, in both directions. An adapter has no counter that all share,
+    /// so there it is the highest number, and the ranks are given no other transport instead.
     pub link_bytes: u64,
 }
 
@@ -70,7 +71,7 @@ impl Testbed {
 
     /// Whether idle ranks give up their cores, because something else of the link needs them.
     pub(crate) fn yields(&self, link: &Link) -> bool {
-        if matches!(link.transport, Transport::Tunnel(_) | Transport::Private) {
+        if matches!(link.transport, Transport::Tunnel(_) | Transport::Private | Transport::Fabric { .. }) {
             self.crowded.0
         } else {
             self.crowded.1
@@ -114,7 +115,8 @@ impl Testbed {
         let start = Instant::now();
         let stdout = shell::output(command)?;
         let seconds = start.elapsed().as_secs_f64();
-        Ok(Finished { stdout, seconds, link_bytes: self.nodes.traffic(&devices[0])?.saturating_sub(before) })
+        let counted = self.nodes.traffic(&devices[0])?.saturating_sub(before);
+        Ok(Finished { stdout, seconds, link_bytes: if link.uses_adapter() { u64::MAX } else { counted } })
     }
 
     /// The command, but ended after `--timeout`.
@@ -139,6 +141,9 @@ impl Testbed {
         let mut words = vec![&secmpi, "run", "--host", &hosts, "--rsh", &self.nodes.rsh, "--policy", &policy];
         if let Transport::Sectcp { suite: Some(suite) } = link.transport {
             words.extend(["--suite", suite]);
+        }
+        if let Transport::Fabric { provider } = link.transport {
+            words.extend(["--fabric", provider]);
         }
         words.extend(["--mpirun", mpirun]);
         Ok(words.into_iter().map(String::from).collect())
@@ -184,6 +189,7 @@ impl Testbed {
         let path = match link.transport {
             _ if link.is_secmpi() => String::new(),
             Transport::Btl => "export OMPI_MCA_btl_tcp_if_include=\"$SECMPI_BENCH_DEVICE\"".into(),
+            _ if link.uses_adapter() => format!("export UCX_TLS=ib,{within}"),
             // Local nodes share a kernel, so UCX would otherwise choose shared memory between them.
             _ => format!("export UCX_TLS=tcp,{within} UCX_NET_DEVICES=\"$SECMPI_BENCH_DEVICE\""),
         };

@@ -80,6 +80,10 @@ pub(crate) struct Options {
     #[arg(long, value_name = "DIR", help_heading = "Links")]
     pub baseline: Option<PathBuf>,
 
+    /// Compare sectcp over this provider of libfabric, such as verbs, with plain UCX on that fabric; --links adds others
+    #[arg(long, value_name = "PROVIDER", conflicts_with = "arm", help_heading = "Links")]
+    pub fabric: Option<String>,
+
     /// Workloads to run [default: all that are installed, but for the volume's]
     #[arg(long, value_name = "LIST", value_delimiter = ',', help_heading = "Workloads")]
     pub workloads: Vec<WorkloadKind>,

@@ -117,8 +117,10 @@ fn try_link(testbed: &Testbed, link: &Link, report: &mut Report) -> bool {
         Transport::Sectcp { suite: None } => "secmpi run".into(),
         Transport::Baseline => "secmpi run of the installation in --baseline".into(),
         Transport::Private => "UCX tcp on the private network of secmpi run".into(),
+        Transport::Fabric { provider } => format!("secmpi run --fabric {provider}"),
+        Transport::PlainFabric { .. } if link.uses_adapter() => "UCX over verbs".into(),
         Transport::Btl => "Open MPI's btl tcp".into(),
-        Transport::Plaintext | Transport::Tunnel(_) => "UCX tcp".into(),
+        Transport::Plaintext | Transport::PlainFabric { .. } | Transport::Tunnel(_) => "UCX tcp".into(),
     }];
     parts.extend(link.settings.iter().cloned());
     let outcome = link.open(&testbed.nodes).and_then(|tunnel| {

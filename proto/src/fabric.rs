@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 
 /// The name of the socket by which ranks reach the carrier, beside the agent's.
 pub const SOCKET: &str = "fabric";
+/// These providers work without an adapter, over the kernel's sockets, shared memory or another library.
+pub const SOFTWARE_PROVIDERS: [&str; 8] = ["tcp", "net", "sockets", "udp", "shm", "sm2", "lnx", "ucx"];
 
 /// Asks for the names of the node's libfabric providers, in libfabric's order of preference.
 #[derive(Debug, Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use regex::Regex;
 use secmpi_tests::{Run, Sandbox, repository};
 
 /// What differs from one run or machine to the next.
-const VARYING: [&str; 8] = [
+const VARYING: [&str; 9] = [
     r"\b[0-9a-f]{8,64}\b",
     r"\d{4}-\d\d-\d\dT[\d:]+Z",
     r"AEGIS-128X[24]",
@@ -16,6 +16,7 @@ const VARYING: [&str; 8] = [
     r"\d+ (by the private network|packets)",
     r"open \d+ files",
     r"versions +secmpi-agent.*",
+    r"fabrics +node.*",
     r" /[^ /]+/[^ ]+",
 ];
 

@@ -3,6 +3,7 @@
 mod tunnel;
 
 use anyhow::{Result, ensure};
+use secmpi_proto::fabric::SOFTWARE_PROVIDERS;
 use serde::Serialize;
 
 use self::tunnel::Vpn;
@@ -46,6 +47,14 @@ pub(crate) enum Transport {
     Private,
     /// The default suite of another installation.
     Baseline,
+    /// The default suite, through the carriers of `secmpi run --fabric`.
+    Fabric {
+        provider: &'static str,
+    },
+    /// Stock UCX on the fabric of that provider.
+    PlainFabric {
+        provider: &'static str,
+    },
     /// Stock UCX tcp inside a tunnel.
     Tunnel(Vpn),
 }
@@ -87,8 +96,8 @@ impl Link {
 
     pub(crate) fn family(&self) -> Family {
         match self.transport {
-            Transport::Plaintext | Transport::Btl => Family::Plaintext,
-            Transport::Sectcp { .. } | Transport::Baseline => Family::Sectcp,
+            Transport::Plaintext | Transport::Btl | Transport::PlainFabric { .. } => Family::Plaintext,
+            Transport::Sectcp { .. } | Transport::Baseline | Transport::Fabric { .. } => Family::Sectcp,
             Transport::Private => Family::Private,
             Transport::Tunnel(_) => Family::Vpn,
         }
@@ -96,6 +105,18 @@ impl Link {
 
     pub(crate) fn is_tunnel(&self) -> bool {
         self.family() == Family::Vpn
+    }
+
+    fn fabric(&self) -> Option<&str> {
+        match self.transport {
+            Transport::Fabric { provider } | Transport::PlainFabric { provider } => Some(provider),
+            _ => None,
+        }
+    }
+
+    /// Whether its data goes through an adapter, past the kernel's network devices and their counters.
+    pub(crate) fn uses_adapter(&self) -> bool {
+        self.fabric().is_some_and(|provider| !SOFTWARE_PROVIDERS.contains(&provider))
     }
 
     /// Whether `secmpi run` starts its jobs.
@@ -110,7 +131,11 @@ impl Link {
 
     /// Whether it is compared with plaintext closely: the judged link, and those that the user has added.
     pub(crate) fn needs_precision(&self) -> bool {
-        self.is_judged || matches!(self.transport, Transport::Baseline | Transport::Sectcp { suite: None })
+        self.is_judged
+            || matches!(
+                self.transport,
+                Transport::Baseline | Transport::Sectcp { suite: None } | Transport::Fabric { .. }
+            )
     }
 
     pub(crate) fn first_address<'a>(&self, nodes: &'a Nodes) -> &'a str {
@@ -151,6 +176,11 @@ fn catalogue(options: &Options) -> Vec<Link> {
     links.extend(SUITES.map(|suite| sectcp(&format!("sectcp-{suite}"), Some(suite), Vec::new())));
     links.extend(options.variant.iter().map(|variant| sectcp(&variant.name, None, variant.settings.clone())));
     links.extend(options.baseline.as_ref().map(|_| Link::new(BASELINE, Transport::Baseline, Vec::new())));
+    if let Some(provider) = &options.fabric {
+        let provider = provider.clone().leak();
+        links.push(Link::new("ucx-fabric", Transport::PlainFabric { provider }, Vec::new()));
+        links.push(Link::new("sectcp-fabric", Transport::Fabric { provider }, Vec::new()));
+    }
     links.push(Link::new(PRIVATE, Transport::Private, WITHOUT_SECTCP.map(String::from).to_vec()));
     links.extend(VPNS.map(|(name, vpn)| Link::new(name, Transport::Tunnel(vpn), Vec::new())));
     links
@@ -167,19 +197,25 @@ fn check_names(flag: &str, words: &[String], links: &[Link]) -> Result<()> {
 pub(crate) fn select(options: &Options) -> Result<Vec<Link>> {
     let variants = |link: &Link| options.variant.iter().filter(|variant| variant.name == link.name).count();
     let among = |link: &Link, words: &[String]| words.iter().any(|word| link.is_called(word));
+    ensure!(
+        options.fabric.as_deref() != Some("auto"),
+        "--fabric needs the name of a provider: `secmpi doctor` lists them"
+    );
     let mut links = catalogue(options);
     check_names("--links", &options.links, &links)?;
     for link in &mut links {
         ensure!(variants(link) < 2, "two variants are called {}: rename one", link.name);
-        link.required = among(link, &options.links) || variants(link) == 1 || link.name == BASELINE;
+        link.required =
+            among(link, &options.links) || variants(link) == 1 || link.name == BASELINE || link.fabric().is_some();
     }
-    links.retain(|link| link.required || options.links.is_empty());
+    let wants_all = options.links.is_empty() && options.fabric.is_none();
+    links.retain(|link| link.required || wants_all);
     if let Some(link) = links.iter_mut().find(|link| matches!(link.transport, Transport::Sectcp { .. })) {
         link.is_judged = true;
     }
     for link in &mut links {
         if options.app_links.is_empty() {
-            link.runs_apps = link.name == STOCK || link.is_judged || variants(link) == 1;
+            link.runs_apps = link.name == STOCK || link.is_judged || variants(link) == 1 || link.fabric().is_some();
             link.runs_osu = link.runs_apps || link.family() == Family::Plaintext;
         } else {
             link.runs_apps = among(link, &options.app_links);

@@ -4,15 +4,13 @@ use std::ffi::OsString;
 
 use anyhow::{Result, ensure};
 use futures_util::future::join_all;
-use secmpi_proto::fabric::{Choice, Endpoint, ListFabrics, OpenFabric};
+use secmpi_proto::fabric::{Choice, Endpoint, ListFabrics, OpenFabric, SOFTWARE_PROVIDERS};
 use secmpi_proto::plan::Plan;
 
 use super::reach::{Job, all_nodes};
 use crate::console::{by_message, note};
 
 const AUTO: &str = "auto";
-/// These providers need no adapter. They use the kernel's sockets or shared memory, and sectcp is faster without them.
-const SOFTWARE_PROVIDERS: [&str; 8] = ["tcp", "net", "sockets", "udp", "shm", "sm2", "lnx", "ucx"];
 
 /// The owner's settings for libfabric, and where to find it.
 fn environment() -> Vec<(OsString, OsString)> {

@@ -116,7 +116,6 @@ impl Network for Fabric {
         Ok(())
     }
 
-    /// Streams learn of new bytes and of wider windows only here.
     fn ready(&mut self, tokens: &mut Vec<Token>) {
         self.port.borrow_mut().poll(tokens);
     }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
 
 use secmpi_link::Token;
 
@@ -16,6 +17,8 @@ use crate::segment::{HEADER, Header, MAX_PAYLOAD};
 const MAX_CALLERS: usize = 4096;
 /// Bounds the hang-ups that wait for room, far above the number of ranks in any job.
 const MAX_CLOSING: usize = 1 << 20;
+/// How long a write waits for the carrier to make room in the ring.
+const ROOM_TIME: Duration = Duration::from_millis(2);
 
 /// The outgoing ring, and what is done when the carrier breaks a rule.
 struct Outlet {
@@ -24,6 +27,8 @@ struct Outlet {
     on_violation: Box<dyn Fn(Violation)>,
     /// The carrier has broken a rule, so the rings are not used again.
     is_broken: bool,
+    /// A wait for room was in vain, as in an outage, and there has been none since.
+    is_stalled: bool,
 }
 
 impl Outlet {
@@ -60,6 +65,23 @@ impl Outlet {
         is_sent
     }
 
+    /// As [`Self::send_on`], but waits a moment if the ring is full. Room needs only the fabric, and no other rank.
+    /// Bytes that are refused would wait for the rank's next poll, which may come after a long computation.
+    #[inline]
+    fn send_patiently(&mut self, key: Key, connection: &mut Connection, payload: &[u8]) -> bool {
+        let mut deadline = None;
+        while !self.send_on(key, connection, payload) {
+            let now = Instant::now();
+            if self.is_stalled || now >= *deadline.get_or_insert(now + ROOM_TIME) {
+                self.is_stalled = true;
+                return false;
+            }
+            std::thread::yield_now();
+        }
+        self.is_stalled = false;
+        true
+    }
+
     fn has_room(&mut self) -> bool {
         let outcome = self.ring.has_room(MAX_SEGMENT);
         self.check(outcome)
@@ -78,6 +100,8 @@ pub(crate) struct Port {
     closing: Vec<Key>,
     /// How many pieces the streams have together. Frames are released when there is none.
     pieces: usize,
+    /// Whether a poll has already reported some of them to the link.
+    are_pieces_reported: bool,
     next_stream: u32,
     /// The bytes that were copied aside because the link did not read them at once.
     pub bytes_kept: u64,
@@ -88,7 +112,7 @@ impl Port {
         let ring = Producer::new(memories.rings.clone(), OUTGOING);
         let doorbell = Doorbell::of_rank(memories.rings.clone(), socket);
         Self {
-            outlet: Outlet { ring, doorbell, on_violation, is_broken: false },
+            outlet: Outlet { ring, doorbell, on_violation, is_broken: false, is_stalled: false },
             incoming: Consumer::new(memories.rings.clone(), INCOMING),
             memories,
             connections: BTreeMap::new(),
@@ -96,6 +120,7 @@ impl Port {
             callers: VecDeque::new(),
             closing: Vec::new(),
             pieces: 0,
+            are_pieces_reported: false,
             next_stream: 0,
             bytes_kept: 0,
         }
@@ -141,14 +166,19 @@ impl Port {
 
     #[inline]
     pub fn write(&mut self, key: Key, bytes: &[u8]) -> io::Result<usize> {
-        let connection = find(&mut self.connections, key);
+        let mut connection = find(&mut self.connections, key);
+        if connection.window() < bytes.len() {
+            // A rank that only sends may never poll, and a wider window may have arrived long ago.
+            self.take_arrivals();
+            connection = find(&mut self.connections, key);
+        }
         if connection.ending.is_some() {
             return Err(ErrorKind::BrokenPipe.into());
         }
         let allowed = &bytes[..bytes.len().min(connection.window())];
         let mut written = 0;
         for payload in allowed.chunks(MAX_PAYLOAD) {
-            if !self.outlet.send_on(key, connection, payload) {
+            if !self.outlet.send_patiently(key, connection, payload) {
                 break;
             }
             written += payload.len();
@@ -171,12 +201,11 @@ impl Port {
         if self.outlet.is_broken {
             return;
         }
-        if self.pieces > 0 {
+        if self.pieces > 0 && self.are_pieces_reported {
             self.keep_unread_pieces();
         }
-        let outcome = self.take_arrivals();
-        self.outlet.check(outcome);
-        self.release_if_all_read();
+        self.take_arrivals();
+        self.are_pieces_reported = self.pieces > 0;
         if !self.closing.is_empty() {
             self.send_closes();
         }
@@ -221,14 +250,27 @@ impl Port {
 
     #[inline]
     fn release_if_all_read(&mut self) {
-        if self.pieces == 0 && self.incoming.release(self.incoming.position()) {
+        if self.pieces > 0 {
+            return;
+        }
+        self.are_pieces_reported = false;
+        if self.incoming.release(self.incoming.position()) {
             self.outlet.doorbell.ring(News::Room);
+        }
+    }
+
+    #[inline]
+    fn take_arrivals(&mut self) {
+        if !self.outlet.is_broken {
+            let outcome = self.take_frames();
+            self.outlet.check(outcome);
+            self.release_if_all_read();
         }
     }
 
     /// Nothing is released meanwhile, so this ends after one ring's worth at the latest.
     #[inline]
-    fn take_arrivals(&mut self) -> Result<(), Violation> {
+    fn take_frames(&mut self) -> Result<(), Violation> {
         while let Some((frame, offset)) = self.incoming.take()? {
             match frame {
                 Frame::Segment { peer, length } => {

@@ -60,7 +60,7 @@ impl AnyNetwork {
         on_either!(self, network => network.wake_after(time))
     }
 
-    /// A link that closes polls no more, but its streams must still hear of wider windows. The kernel sees to TCP's.
+    /// A link that closes polls no more, but must still drop what its peers send. TCP's streams need no poll for that.
     pub(crate) fn serve_closing_streams(&mut self) {
         if let Self::Fabric(fabric) = self {
             fabric.ready(&mut Vec::new());
