@@ -60,7 +60,9 @@ impl<'de> Deserialize<'de> for Bytes {
         if !input.is_human_readable() {
             return <&[u8]>::deserialize(input).map(Self::from);
         }
-        parse_hex(&String::deserialize(input)?).map(Self).map_err(|error| D::Error::custom(format!("not hex: {error}")))
+        parse_hex(&String::deserialize(input)?)
+            .map(Self)
+            .map_err(|error| D::Error::custom(format!("this is not hexadecimal: {error}")))
     }
 }
 
@@ -72,8 +74,9 @@ impl<const N: usize> Serialize for Hex<N> {
 
 impl<'de, const N: usize> Deserialize<'de> for Hex<N> {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        let wrong =
-            |bytes: Vec<u8>| D::Error::custom(format!("{} hex digits, but {} are needed", 2 * bytes.len(), 2 * N));
+        let wrong = |bytes: Vec<u8>| {
+            D::Error::custom(format!("this has {} hex digits, and it must have {}", 2 * bytes.len(), 2 * N))
+        };
         Bytes::deserialize(input)?.0.try_into().map(Self).map_err(wrong)
     }
 }

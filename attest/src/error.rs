@@ -23,7 +23,8 @@ pub enum Error {
     #[error("attestation service: {0}")]
     Service(String),
     #[error(
-        "attestation service: it does not list this owner; have {0} added to its owners file, and SIGHUP sent to it"
+        "attestation service: it does not list this owner; ask its operator to add {0} to its owners file, and to \
+         send it SIGHUP"
     )]
     Unlisted(secmpi_wire::PublicKey),
     #[error(transparent)]

@@ -9,7 +9,7 @@ pub(crate) type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     #[error("{}: {cause}", path.display())]
     File { path: PathBuf, cause: String },
-    #[error("there is no home directory for the owner's key: set SECMPI_HOME")]
+    #[error("there is no home directory in which to keep your keys: set SECMPI_HOME to a directory")]
     NoHome,
     #[error(transparent)]
     KeyMemory(#[from] secmpi_wire::KeyMemoryError),

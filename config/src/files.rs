@@ -36,8 +36,7 @@ pub fn read_at_most(path: &Path, limit: u64) -> Result<Vec<u8>> {
 }
 
 pub(crate) fn too_large(limit: u64) -> String {
-    let size = if limit >= 1 << 20 { format!("{} MiB", limit >> 20) } else { format!("{} KiB", limit >> 10) };
-    format!("the file is larger than the limit of {size}")
+    format!("the file is larger than the limit of {}", secmpi_proto::text::size(limit))
 }
 
 /// Reads UTF-8, or what a byte-order mark names, as Windows writes it. The flag says that some bytes were replaced.

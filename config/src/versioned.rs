@@ -14,7 +14,7 @@ const MAX_TABLE_MARKS: usize = 250_000;
 pub enum VersionedError {
     #[error("{0}")]
     Syntax(String),
-    #[error("it is larger than the limit of {} MiB", MAX_TEXT >> 20)]
+    #[error("it is larger than the limit of {}", secmpi_proto::text::size(MAX_TEXT))]
     TooLarge,
     #[error("it has more than {MAX_TABLE_MARKS} dots and opening brackets, which is the limit")]
     TooManyTables,

@@ -10,7 +10,7 @@ use std::sync::{Mutex, MutexGuard};
 use rustix::stdio::stdin;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 use secmpi_proto::stdio::WindowSize;
-pub(crate) use secmpi_proto::text::counted;
+pub(crate) use secmpi_proto::text::{counted, size};
 
 /// Notes beyond this many unwritten ones are dropped.
 const MAX_QUEUED: usize = 16_384;

@@ -11,6 +11,7 @@ use crate::install;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
+    /// The command's own arguments, which its --help lists
     #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
     args: Vec<OsString>,
 }

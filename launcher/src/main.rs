@@ -23,7 +23,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-/// Run unmodified MPI programs across attested nodes, with nothing in clear between them.
+/// Run unmodified MPI programs on nodes that have proved what they run, with all traffic between them encrypted.
 #[derive(Parser)]
 #[command(name = "secmpi", version)]
 struct Cli {
@@ -37,54 +37,62 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     // Jobs.
-    /// Attest nodes and run an MPI program across them
+    /// Run an MPI program on nodes that have proved what they run
+    ///
+    /// secmpi first checks each node's proof of its software against a policy, which is called attestation. It then
+    /// starts mpirun on the first node, and encrypts all traffic between the nodes. It accepts any command line that
+    /// mpirun does. In place of NODES, give --local, --host, --hostfile, --cluster or --slurm. Inside a Slurm
+    /// allocation you need none of them.
     Run(job::commands::run::RunArgs),
-    /// Attest nodes and open a shell in the first, where a plain mpirun is protected
+    /// Check the nodes as `run` does, and open a shell on the first. Every plain mpirun in it is protected
     Shell(job::commands::run::ShellArgs),
-    /// Follow a job to its end, and fetch its results unless another command does
+    /// Follow a job's output to its end, and fetch its results unless another command does so
     Attach(job::commands::attach::AttachArgs),
     /// Show what your jobs are doing
     Status(job::commands::status::Args),
-    /// Print a job's output so far, or its agents' logs
+    /// Print a job's output so far, or the logs of secmpi's agents on its nodes
     Logs(job::commands::logs::Args),
     /// Run a command inside a job, such as a debugger
     Exec(job::commands::exec::Args),
-    /// End a job after a grace period, and fetch its results
+    /// End a job with SIGTERM, and fetch its results
     Stop(job::commands::attach::StopArgs),
-    /// Copy files from a job, which goes on
+    /// Copy files from a job without ending it
     Fetch(job::commands::fetch::Args),
+    /// Pass the rest of standard input to a detached job
     #[command(hide = true)]
     Feed(job::commands::helpers::Args),
+    /// Reach a volume's store on behalf of a detached job
     #[command(hide = true)]
     ServeStore(job::commands::helpers::Args),
+    /// Keep one login to a Slurm cluster open for other secmpi commands
     #[command(hide = true)]
     KeepLogin,
-    /// Check the receipts of jobs
+    /// Check a receipt, the signed record of a job's nodes, files and exit status
     #[command(subcommand)]
     Receipt(receipt::verify::Command),
-    /// Keep files encrypted on storage that nobody trusts, for jobs to share
+    /// Manage volumes, the encrypted directories that a job's nodes share and that outlast the job
     #[command(subcommand)]
     Volume(volume::Command),
 
     // Nodes.
     /// Show the hosts and slots of a list, a hostfile or the Slurm allocation
     Hosts(hosts::Args),
-    /// Check the installation and the nodes, and give the fix for each failure
+    /// Check the installation and the nodes with a small job, and say how to fix each failure
     Doctor(doctor::Args),
 
     // Attestation.
-    /// Check evidence, collect AMD's certificates, or run an attestation service
+    /// Check the evidence by which nodes prove what they run, or run a service that does so
     #[command(subcommand)]
     Attest(attest::Command),
-    /// Draft and check policies
+    /// Draft and check policies, the files that say which nodes a job accepts
     #[command(subcommand)]
     Policy(policy::Command),
 
     // Virtual machines.
-    /// Build and inspect guest images
+    /// Build an image for enclave VMs, or compute its measurements
     #[command(disable_help_flag = true)]
     Image(external::Args),
-    /// Start, list, reset and end enclave VMs, here or on other hosts
+    /// Start, list, reset and end enclave VMs, whose memory their host cannot read
     Vm(vm::Args),
     /// Start and delete enclave VMs on Google Cloud, Azure or AWS
     #[command(subcommand)]
@@ -95,11 +103,12 @@ enum Command {
     Cc(arm::cc::Args),
 
     // Measurement.
-    /// Measure sectcp against plain TCP and VPNs
+    /// Measure secmpi's encrypted transport, sectcp, against plain TCP and VPNs
     #[command(disable_help_flag = true)]
     Bench(external::Args),
 
     // Installation.
+    /// Write the manual pages and shell completions
     #[command(hide = true)]
     WriteManual(manual::Args),
 }
@@ -161,4 +170,14 @@ fn main() -> ExitCode {
         console::note(format_args!("{error:#}"));
         ExitCode::FAILURE
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_command_option_and_value_has_a_description() {
+        assert_eq!(secmpi_tests::undescribed(&Cli::command()), [""; 0]);
+    }
 }

@@ -374,7 +374,8 @@ impl Driver {
             _ if has_failed || self.output == OutputState::Done => self.take_turn(),
             // The command that was starting the job may be dead, or may come back after an outage.
             Ok(first) if self.verb == Verb::Attach && !first.was_started && first.driven_by == DrivenBy::You => {
-                let why = "the job has not started, and its nodes do not hear the command that was starting it";
+                let why =
+                    "the job has not started, and its nodes have lost contact with the command that was starting it";
                 self.exit(1, true, Reason::Left(Some(why.into())));
             }
             Ok(_) => {}

@@ -2,7 +2,7 @@
 
 use secmpi_proto::liveness::Loss;
 use secmpi_proto::status::{Outcome, Ranks, SocketUser, Status, status_of_signal};
-use secmpi_proto::text::counted;
+use secmpi_proto::text::{counted, size};
 
 /// A node's status, or why there is none.
 pub type Report = Result<Status, Loss>;
@@ -142,25 +142,28 @@ impl Nodes<'_> {
     /// Why a job whose program exited with 0 has failed all the same.
     fn hidden_failure(&self, program: ProgramKind) -> Option<String> {
         if let Some(ranks) = self.first_with(|ranks| ranks.lost) {
-            return Some(format!("{ranks} had no launcher left to see the end"));
+            return Some(format!(
+                "the exit status of {ranks} is unknown, because the launcher on that node ended first"
+            ));
         }
         if program == ProgramKind::Shell {
             return None;
         }
         if let Some(ranks) = self.first_with(|ranks| ranks.started - ranks.ended_well) {
-            return Some(format!("{ranks} did not end well"));
+            return Some(format!("{ranks} did not exit with status 0"));
         }
         let launched = self.sum(|status| status.ranks.launched);
         let ended_well = self.sum(|status| status.ranks.ended_well);
         if ended_well == 0 && program == ProgramKind::Mpirun {
             return Some(
-                "mpirun exited with 0, but no rank was seen to start: \
-                 it must be a dynamically linked launcher of Open MPI or MPICH, so check --mpirun"
+                "mpirun exited with 0, but no rank was seen to start: mpirun must be a dynamically linked launcher of \
+                 Open MPI or MPICH, so check --mpirun"
                     .into(),
             );
         }
         if ended_well < launched {
-            return Some(format!("mpirun launched {launched} ranks, and only {ended_well} were seen to end well"));
+            let launched = counted(launched as usize, "rank");
+            return Some(format!("mpirun launched {launched}, and secmpi saw only {ended_well} exit with status 0"));
         }
         if ended_well > launched {
             return Some("mpirun exited with 0, but rank 0 was not seen to start".into());
@@ -182,6 +185,7 @@ impl Nodes<'_> {
             return None;
         }
         let ranks = counted(ranks as usize, "rank");
+        let bytes = size(bytes);
         let why = match self.statuses().filter_map(|status| status.socket_user).max() {
             Some(SocketUser::Libfabric) => {
                 "their MPI sends through libfabric; an MPICH that was built with UCX takes sectcp with \
@@ -191,7 +195,7 @@ impl Nodes<'_> {
             Some(SocketUser::Program) => "the program uses sockets of its own, and only MPI's messages can take sectcp",
             None => "they are linked statically, or in a container that hides secmpi's libraries",
         };
-        Some(format!("{ranks} did not use sectcp: {bytes} bytes took the slow path, over the private network\n{why}"))
+        Some(format!("{ranks} did not use sectcp: {bytes} took the slow path, over the private network\n{why}"))
     }
 
     fn blocked_notes(&self) -> Vec<String> {
@@ -200,10 +204,14 @@ impl Nodes<'_> {
         blocked.dedup();
         let explain = |wanted: &String| match wanted.strip_suffix(" (UDP)") {
             Some(wanted) => {
-                format!("the job tried to reach {wanted} by UDP, which is outside it; --allow opens only TCP")
+                format!(
+                    "the job tried to reach {wanted} by UDP, which is outside it; --allow can open only TCP \
+                     connections"
+                )
             }
             None => format!(
-                "the job tried to reach {wanted}, which is outside it; --allow {wanted} opens that way, in clear"
+                "the job tried to reach {wanted}, which is outside it; --allow {wanted} opens that connection, in \
+                 clear"
             ),
         };
         blocked.into_iter().map(explain).collect()

@@ -17,9 +17,10 @@ pub fn encode(message: &impl Serialize) -> Vec<u8> {
 fn length(header: [u8; HEADER], limit: usize) -> io::Result<usize> {
     match u32::from_le_bytes(header) as usize {
         length if length <= limit => Ok(length),
-        length => {
-            Err(io::Error::new(ErrorKind::InvalidData, format!("a message of {length} bytes; the limit is {limit}")))
-        }
+        length => Err(io::Error::new(
+            ErrorKind::InvalidData,
+            format!("a message of {length} bytes is too long; the limit is {limit}"),
+        )),
     }
 }
 
@@ -90,7 +91,7 @@ mod tests {
         let header = 100u32.to_le_bytes();
         for error in [read::<()>(&mut &header[..], 99).unwrap_err(), take::<()>(&mut header.to_vec(), 99).unwrap_err()]
         {
-            assert_eq!(error.to_string(), "a message of 100 bytes; the limit is 99");
+            assert_eq!(error.to_string(), "a message of 100 bytes is too long; the limit is 99");
         }
     }
 }

@@ -59,7 +59,7 @@ async fn keep_connected(pipe: Pipe, mut hello: Hello, mut next: Option<Carrier>,
                     carrier = replace_when_silent(&pipe, &dial) => Some(carrier),
                 };
             }
-            Ok(Welcome::Unknown) => pipe.close("the node has given this session up"),
+            Ok(Welcome::Unknown) => pipe.close("the node has given up this session"),
             Err(loss) if must_work => pipe.give_up(loss),
             Err(loss) => {
                 note_failure(&pipe, loss);

@@ -32,10 +32,12 @@ pub fn classify(error: io::Error) -> Loss {
             return Loss::Untrusted(ALTERED.into());
         }
         Some(Error::AlertReceived(AlertDescription::AccessDenied)) => {
-            "the agent refused this key: it is not the key of one of its owners".into()
+            "the agent refused this key: it is not the key of one of its owners; `secmpi attest key` prints yours, \
+             for the agent's --owner"
+                .into()
         }
         Some(Error::AlertReceived(AlertDescription::NoApplicationProtocol)) => {
-            "the agent is of another version of secmpi: install the same on every node".into()
+            "the agent is of another version of secmpi: install the same version on every node".into()
         }
         Some(Error::InvalidCertificate(_)) => ANOTHER_KEY.into(),
         _ if error.kind() == ErrorKind::UnexpectedEof => "the connection was closed".into(),
@@ -54,7 +56,7 @@ pub async fn connect(
     let handshake = Box::pin(connector.connect(tls::server_name(), Buffered::new(stream)));
     // Until the peer has proved its key, nonsense is only a sign that someone else answered.
     let mut stream = handshake.await.map_err(|error| match classify(error) {
-        Loss::Untrusted(_) => Loss::Unreachable("what answered is not an agent".into()),
+        Loss::Untrusted(_) => Loss::Unreachable("what answered is not an agent: check the address and the port".into()),
         loss => loss,
     })?;
     let (peer, binding) = identify(stream.get_mut().1).map_err(classify)?;

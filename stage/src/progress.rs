@@ -43,7 +43,8 @@ impl<'a> Progress<'a> {
 }
 
 pub fn summary(files: &[File]) -> String {
-    format!("{}, {} bytes", counted(files.len(), "file"), files.iter().map(|file| file.size).sum::<u64>())
+    let bytes = files.iter().map(|file| file.size).sum();
+    format!("{}, {}", counted(files.len(), "file"), text::size(bytes))
 }
 
 #[cfg(test)]
@@ -59,6 +60,6 @@ mod tests {
         tokio::time::advance(Duration::from_secs(10)).await;
         progress.add(12 << 20);
         progress.add(1);
-        assert_eq!(*shown.borrow(), ["staging out: 512.0 MiB of 2.0 GiB (25%)"]);
+        assert_eq!(*shown.borrow(), ["staging out: 512 MiB of 2 GiB (25%)"]);
     }
 }

@@ -94,7 +94,7 @@ pub async fn send_list<T: Serialize>(
 pub async fn receive_list<T: DeserializeOwned>(input: &mut (impl AsyncRead + Unpin)) -> Result<Vec<T>> {
     let mut items = Vec::new();
     while let Some(item) = receive(input).await? {
-        ensure!(items.len() < MAX_ENTRIES, "there are more than {MAX_ENTRIES} files: pack them into fewer");
+        ensure!(items.len() < MAX_ENTRIES, "there are more than {MAX_ENTRIES} files: pack them into an archive");
         items.push(item);
         tokio::task::consume_budget().await;
     }

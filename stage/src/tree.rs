@@ -157,8 +157,9 @@ impl<N: Nodes> Staging<'_, N> {
     fn warn(&self, node: usize, from: usize, why: &str) {
         if !self.has_warned.replace(true) {
             let (node, from) = (self.nodes.name(node), self.nodes.name(from));
-            self.nodes
-                .note(&format!("{node} could not copy the staged files from {from}, and gets them elsewhere: {why}"));
+            self.nodes.note(&format!(
+                "{node} could not copy the staged files from {from}, so it gets them another way: {why}"
+            ));
         }
     }
 }

@@ -106,7 +106,7 @@ impl History {
         let highest = pins.iter().max_by_key(|pin| pin.number).context("the volume has no pin")?;
         let Some(newest) = self.unchecked_newest().filter(|newest| newest.number() >= highest.number) else {
             let file = Class::Snapshot.name(highest.snapshot);
-            bail!("the store has been rolled back: snapshot {} is gone, the file {file}", highest.number)
+            bail!("the store has been rolled back: snapshot {} is gone (the store's file {file})", highest.number)
         };
         let ancestors = self.ancestors(&newest);
         let is_needed = |snapshot: &&Snapshot| snapshot.number >= highest.number && !snapshot.is_commit_of_directory();

@@ -233,7 +233,7 @@ impl Lock {
             let Some(prune) = holders.iter().find(|holder| holder.exclusive) else { return Ok((marker, holders)) };
             drop(marker);
             if began.elapsed() > PRUNE_LIMIT {
-                bail!("the volume is locked by {prune}: if that is dead, use `secmpi volume unlock`");
+                bail!("the volume is locked by {prune}: if that process is dead, use `secmpi volume unlock`");
             }
             std::thread::sleep(PRUNE_POLL);
         }

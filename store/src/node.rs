@@ -82,7 +82,7 @@ pub(crate) fn unescape(escaped: &str) -> Result<Vec<u8>> {
     let mut rest = escaped;
     while let Some((plain, sequence)) = rest.split_once('\\') {
         name.extend_from_slice(plain.as_bytes());
-        let length = unescape_one(sequence, &mut name).with_context(|| format!("{escaped:?} is no name"))?;
+        let length = unescape_one(sequence, &mut name).with_context(|| format!("{escaped:?} is not a valid name"))?;
         rest = &sequence[length..];
     }
     name.extend_from_slice(rest.as_bytes());
@@ -92,7 +92,7 @@ pub(crate) fn unescape(escaped: &str) -> Result<Vec<u8>> {
 /// Adds to `name` what the text after a backslash stands for. Returns how many bytes of the text that took.
 fn unescape_one(sequence: &str, name: &mut Vec<u8>) -> Result<usize> {
     let number_of = |digits: usize| {
-        let text = sequence.get(1..=digits).context("it ends amid a number")?;
+        let text = sequence.get(1..=digits).context("it ends in the middle of a number")?;
         anyhow::Ok(u32::from_str_radix(text, 16)?)
     };
     let byte = match sequence.bytes().next() {

@@ -204,11 +204,21 @@ impl Outcome {
         self.check(!self.stdout.contains(text) && !self.stderr.contains(text), &format!("no {text:?}"))
     }
 
-    /// As the run's last line gives them.
+    /// As the run's last line gives them, which is rounded to a tenth of its unit.
     #[track_caller]
     pub fn bytes_by_sectcp(&self) -> usize {
-        let before = self.says(" bytes encrypted").stderr.rsplit_once(" bytes encrypted").unwrap().0;
-        before.rsplit(' ').next().unwrap().parse().unwrap()
+        self.size_before(" encrypted by sectcp")
+    }
+
+    /// The size, such as "900 bytes" or "1.6 GiB", that stands before the last `text` on standard error.
+    #[track_caller]
+    pub fn size_before(&self, text: &str) -> usize {
+        let before = self.says(text).stderr.rsplit_once(text).unwrap().0;
+        let mut words = before.rsplit(' ');
+        let unit = words.next().unwrap();
+        let number = words.next().unwrap();
+        let unit = if unit.starts_with("byte") { "B" } else { unit };
+        format!("{number} {unit}").parse::<bytesize::ByteSize>().unwrap().as_u64() as usize
     }
 
     #[track_caller]

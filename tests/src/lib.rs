@@ -5,6 +5,7 @@
 
 mod capture;
 mod cluster;
+mod help;
 mod job;
 mod lab;
 mod programs;
@@ -19,6 +20,7 @@ use std::time::{Duration, Instant};
 
 pub use capture::{assert_secret, markers};
 pub use cluster::SlurmCluster;
+pub use help::undescribed;
 pub use job::{Job, Outcome, Run};
 pub use lab::Lab;
 pub use programs::{Mpi, assert_is_io_file, optional};

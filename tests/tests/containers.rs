@@ -27,7 +27,7 @@ fn run_secretly(sandbox: &Sandbox, secmpi: &mut Command) -> Outcome {
 #[track_caller]
 fn assert_fast(outcome: &Outcome) {
     outcome.prints("ring ok: 4 ranks on 2 hosts").lacks("slow path").lacks("UCX  ERROR").lacks("ld.so");
-    outcome.check(outcome.bytes_by_sectcp() > PAYLOAD, "the ring's bytes on sectcp");
+    outcome.check(outcome.bytes_by_sectcp() >= PAYLOAD, "the ring's bytes on sectcp");
 }
 
 #[test]

@@ -104,7 +104,7 @@ fn a_low_limit() {
     };
     let low = doctor("ulimit -n 200; ulimit -l 4096");
     low.fails().prints("node1: a rank may open only 200 files").prints("raise `ulimit -Hn` to 1024");
-    low.prints("node1: a rank may lock only 4096 KiB").prints("raise `ulimit -l` to 8192");
+    low.prints("node1: a rank may lock only 4 MiB").prints("raise `ulimit -l` to 8192");
     doctor("ulimit -n 1024; ulimit -l 8192").succeeds().prints("ok   limits");
 }
 

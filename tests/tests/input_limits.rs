@@ -33,7 +33,7 @@ fn an_endless_or_huge_file_is_refused_with_its_limit() {
     }
     for command in ["receipt verify", "attest verify --replay"] {
         refusal(&sandbox, &format!("{command} /dev/zero")).says("line 1 column 1");
-        refusal(&sandbox, &format!("{command} huge")).says("1024 MiB");
+        refusal(&sandbox, &format!("{command} huge")).says("1 GiB");
     }
     sandbox.write("tables", format!("version = 1\na = [{}]", "{b.c.d=1},".repeat(400_000)));
     refusal(&sandbox, "policy check tables").says("250000");

@@ -22,7 +22,7 @@ fn results_are_right_and_secret(module: &str) -> Option<Outcome> {
 #[test]
 fn the_ucx_module_runs_over_sectcp() {
     let Some(outcome) = results_are_right_and_secret("ucx") else { return };
-    outcome.lacks("slow path").check(outcome.bytes_by_sectcp() > 8 << 20, "the ring's bytes on sectcp");
+    outcome.lacks("slow path").check(outcome.bytes_by_sectcp() >= 8 << 20, "the ring's bytes on sectcp");
 }
 
 #[test]

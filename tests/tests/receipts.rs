@@ -86,10 +86,10 @@ fn a_receipt_replaces_no_result_no_earlier_receipt_and_no_other_file() {
     let earlier = read(&format!("receipt.json.{:.8}", first["job"].as_str().unwrap()));
     assert_eq!(serde_json::from_str::<Value>(&earlier).unwrap(), first);
 
-    run("--receipt out --stage-out out", "echo result > out").succeeds().says("so the receipt is");
+    run("--receipt out --stage-out out", "echo result > out").succeeds().says("so this job's receipt is");
     sandbox.write("thesis", "mine");
     std::os::unix::fs::symlink("thesis", sandbox.path("link")).unwrap();
-    run("--receipt link", "true").succeeds().says("so the receipt is");
+    run("--receipt link", "true").succeeds().says("so this job's receipt is");
     assert_eq!([read("out"), read("thesis")], ["result\n", "mine"]);
     ["out", "link"].into_iter().for_each(is_beside);
     run("--receipt /dev/stdout", "echo first").succeeds().prints("first").prints("signature");

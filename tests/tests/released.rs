@@ -97,7 +97,7 @@ fn a_receipt_of_0_2_0() {
         "level simulated, suite AEGIS-128X2, 128 bytes encrypted",
         "3 files staged in, 1 staged out",
         "program ./app, sha256 b78a1c5de8c114ec697f864e34c677822dffb98daba60171898a99f7afca780f",
-        "isolation private network, 7040 bytes on the private network",
+        "isolation private network, 6.9 KiB on the private network",
         "allowed: 127.0.0.1:5432",
         "shared: /tmp/data",
         "node1: simulated, simulated: a software TPM, image \"local node\"",

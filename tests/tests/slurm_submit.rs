@@ -274,7 +274,12 @@ fn sealed_results_that_are_altered_or_missing_are_no_success() {
     await_status(&cluster, "ended with status 0");
     cluster.await_empty_queue();
     // The name was misspelt, and so all was kept.
-    cluster.secmpi("attach").run().exits(1).says("no node has resutl").says("the cluster keeps the sealed results");
+    cluster
+        .secmpi("attach")
+        .run()
+        .exits(1)
+        .says("no node has a file that matches \"resutl\"")
+        .says("the cluster keeps the sealed results");
 
     let stored = files_below(&cluster.home().join(".local/state/secmpi"));
     let pack = stored.iter().max_by_key(|path| path.metadata().unwrap().len()).unwrap();

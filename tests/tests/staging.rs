@@ -49,7 +49,7 @@ fn a_large_file_goes_there_and_back_and_a_program_may_come_from_elsewhere() {
     sandbox.write("large", &data);
     let program = sandbox.script("../home/copy", "case $0 in /tmp/*) exit 9;; esac; cp large back");
     let mut secmpi = sandbox.secmpi("run --local 2 --stage-in large --stage-out back --stage-in");
-    secmpi.args([&program, &program]).run().succeeds().says("staged out 1 file, 20000000 bytes");
+    secmpi.args([&program, &program]).run().succeeds().says("staged out 1 file, 19.1 MiB");
     assert!(fs::read(sandbox.path("back")).unwrap() == data);
 }
 
@@ -73,7 +73,7 @@ fn a_missing_result_fails_the_job_and_a_link_cannot_leave_the_results() {
     let sandbox = Sandbox::new();
     let mut secmpi = sandbox.secmpi("shell --local 1 --stage-out out --stage-out absent -c");
     let outcome = secmpi.arg("mkdir out && ln -s /etc/passwd out/link && echo 1 > out/file").run();
-    outcome.exits(1).says("no node has absent").says("outside the staged path");
+    outcome.exits(1).says("no node has a file that matches \"absent\"").says("outside the staged path");
     assert_eq!(read(&sandbox, "out/file"), "1\n");
     assert!(!sandbox.path("out/link").is_symlink());
 }

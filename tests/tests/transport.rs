@@ -19,7 +19,7 @@ fn case(before: &str, name: &str) -> Outcome {
 
 #[test]
 fn every_advertised_operation_works() {
-    case("", "operations").succeeds().prints("operations ok").prints("invalid length 2049: the most is 2048");
+    case("", "operations").succeeds().prints("operations ok").prints("invalid length 2049: the limit is 2048");
 }
 
 #[test]
@@ -81,10 +81,7 @@ fn tcp_serves_only_ranks_that_lack_sectcp() {
             secmpi.arg(mpi.tool("mpirun")).words("-np 3 --map-by node --oversubscribe -x UCX_NET_DEVICES=eth0 ./rank");
             let outcome = secmpi.arg(lacking).run();
             outcome.succeeds().prints("correctness ok: 3 ranks on 2 hosts");
-            ["bytes encrypted by sectcp", "by the private network"].map(|path| {
-                let before = outcome.stderr.rsplit_once(path).unwrap().0;
-                before.split_whitespace().next_back().unwrap().parse::<u64>().unwrap() >> 20
-            })
+            [" encrypted by sectcp", " by the private network"].map(|path| outcome.size_before(path) >> 20)
         };
         // In whole MiB, of which the launchers' own messages are less than one.
         assert!(matches!(bytes("none"), [(10..), 0]));
@@ -118,8 +115,11 @@ fn the_bytes_of_ranks_that_are_killed_are_counted() {
     sandbox.write("killed.c", source);
     sandbox.command(Mpi::system().tool("mpicc")).words("-o killed killed.c").run().succeeds();
 
-    let outcome = sandbox.secmpi("run --local 2 -np 2 ./killed").run();
-    let counted = outcome.fails().bytes_by_sectcp();
+    let outcome = sandbox.secmpi("run --local 2 --receipt job.json -np 2 ./killed").run();
+    outcome.fails().says("2.9 MiB encrypted by sectcp");
+    // The last line is rounded, and the receipt is exact.
+    let receipt: serde_json::Value = serde_json::from_slice(&std::fs::read(sandbox.path("job.json")).unwrap()).unwrap();
+    let counted = receipt["bytes_encrypted"].as_u64().unwrap() as usize;
     // The records' headers and UCX's own messages add far less than one percent.
     outcome.check((MESSAGE..MESSAGE + MESSAGE / 100).contains(&counted), "the message's bytes, counted once");
 }
@@ -141,7 +141,7 @@ fn without_a_roster_mpi_init_fails() {
     mpirun.words("--allow-run-as-root --oversubscribe -np 2 --mca pml ucx");
     mpirun.words("--mca opal_common_ucx_tls any --mca opal_common_ucx_devices any -x");
     mpirun.arg(format!("LD_PRELOAD={}", built(PLUG_IN).display())).arg("./correctness");
-    mpirun.run().fails().says("this process has no roster; start it with `secmpi run`").lacks("correctness ok");
+    mpirun.run().fails().says("so it has no roster of peers; start it with `secmpi run`").lacks("correctness ok");
     sandbox.secmpi("run --local 1 -np 2 --oversubscribe ./correctness").run().succeeds().prints("correctness ok");
 }
 

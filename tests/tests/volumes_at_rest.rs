@@ -130,7 +130,7 @@ fn put_merges_get_replaces_nothing_and_earlier_snapshots_stay() {
     owner.volume("put store more/noise tree").fails().says("only one of them is a directory");
     owner.volume("put store more/noise noise/below").fails().says("\"/noise\" is not a directory");
     owner.volume("put store absent").fails().says("cannot read \"absent\"");
-    owner.volume("put store more ../up").fails().says("cannot hold ..");
+    owner.volume("put store more ../up").fails().says("cannot hold `..`");
     owner.volume("put store /dev/null").fails().says("neither a file nor a directory");
 
     for words in ["tree/noise out", "tree/noise out/noise", "/ out"] {
@@ -205,7 +205,7 @@ fn a_file_that_is_put_again_mends_every_snapshot_and_prune_keeps_the_good_copy()
     for chunk in 0..4 {
         flip(pack, (chunk << 20) + 1000);
     }
-    owner.volume("check store").fails().says("\"/noise\"").says("put again");
+    owner.volume("check store").fails().says("\"/noise\"").says("copy it in again");
     owner.volume("put store noise again").succeeds();
     owner.sh(&format!("secmpi volume get store noise old --snapshot {first}; cmp noise old"));
     owner.volume("check store").succeeds().says(name(pack)).says("prune");

@@ -74,7 +74,7 @@ impl Attester {
     /// Answers a request that arrived on `session`. A failure travels to the verifier in the response.
     pub fn answer(&self, session: &Session, request: &Request) -> Response {
         let answer = match &request.0 {
-            _ if !self.owners.contains(&session.owner) => Err(format!("{} is not an owner of it", session.owner)),
+            _ if !self.owners.contains(&session.owner) => Err(format!("{} is not one of its owners", session.owner)),
             Question::Evidence { nonce, wanted } => {
                 let binding = session.binding(&nonce.0, &self.owners, self.start);
                 self.collect(&binding, &session.node, *wanted).map(|evidence| Answer::Evidence(Box::new(evidence)))

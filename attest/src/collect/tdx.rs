@@ -36,7 +36,7 @@ impl TdxDevice for Tsm {
 fn request(entry: &impl Entry, data: &[u8; 64], mut log: Vec<u8>) -> io::Result<TdxEvidence> {
     let [quote] = tsm::exchange(entry, "tdx_guest", &[("inblob", data)], ["outblob"])?;
     if quote.is_empty() {
-        return Err(io::Error::other("the quote is empty: the host must run Intel's quote generation service"));
+        return Err(io::Error::other("the TDX quote is empty: the host must run Intel's quote generation service"));
     }
     // The table is a whole buffer, filled up with ones. Some stay, since the last event may end in ones too.
     log.truncate(log.iter().rposition(|&byte| byte != 0xff).unwrap_or_default() + 1024);

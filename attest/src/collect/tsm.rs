@@ -54,7 +54,7 @@ pub(super) fn exchange<const N: usize>(
     let values = outputs.into_iter().map(|attribute| entry.read(attribute)).collect::<io::Result<Vec<_>>>()?;
     // Each write counts one.
     if generation()? != before + inputs.len() {
-        return Err(io::Error::other("another process changed the request"));
+        return Err(io::Error::other("another process changed the request for a report while it was being made"));
     }
     Ok(values.try_into().expect("one value for each output"))
 }

@@ -87,14 +87,21 @@ impl Policy {
             Some(Covers::Kernel | Covers::Paravisor) => return None,
             _ if image.pcrs.is_empty() => Assurance::Unattested,
             _ if !image.pins_boot() && minimum > Assurance::Simulated => {
-                return Some(format!("image {name:?} does not pin what boots; list PCRs 4 and 9, or 4, 11, 12 and 13"));
+                return Some(format!(
+                    "image {name:?} does not pin what boots, so a node could run another kernel; list PCRs 4 and 9, \
+                     or 4, 11, 12 and 13"
+                ));
             }
             _ if tpm.roots.is_empty() && tpm.provider_roots.is_empty() && self.0.google.projects.is_unset() => {
                 Assurance::Simulated
             }
             _ => Assurance::Measured,
         };
-        (best < minimum)
-            .then(|| format!("image {name:?} can be at most {best} here, which is below the minimum, {minimum}"))
+        (best < minimum).then(|| {
+            format!(
+                "image {name:?} can be at most {best} under this policy, which is below the minimum, {minimum}, so it \
+                 admits no node"
+            )
+        })
     }
 }

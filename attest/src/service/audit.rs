@@ -175,10 +175,17 @@ impl AuditLog {
     pub fn open(path: &Path, key: Arc<SigningKey>) -> Result<Self> {
         let opened = OpenOptions::new().read(true).append(true).create(true).mode(0o600).open(path);
         let file = opened.map_err(|cause| Error::file(path, cause))?;
-        file.try_lock()
-            .map_err(|_| Error::file(path, "another service is using this log; give each its own --state"))?;
-        let damaged =
-            |cause| Error::file(path, format_args!("{cause}; keep it as evidence and move it away to start anew"));
+        file.try_lock().map_err(|_| {
+            Error::file(path, "another service is using this log; give each service its own --state directory")
+        })?;
+        let damaged = |cause| {
+            Error::file(
+                path,
+                format_args!(
+                    "{cause}; keep the log as evidence, and move it away so that the service can start a new one"
+                ),
+            )
+        };
         let summary = scan(&file, Some(&key.public()), None).map_err(damaged)?;
         // A new file survives a power cut only once its directory does.
         let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));

@@ -91,7 +91,9 @@ impl Bundle {
         check_signed(&pool, all_rules)?;
         drop_superseded(&mut pool.crls, at);
         if pool.to_pem().is_empty() {
-            return Err(Error::Input("there is nothing to bundle: name a key service, or add files".into()));
+            return Err(Error::Input(
+                "there is nothing to bundle: name a key service with --key-service, or add files with --add".into(),
+            ));
         }
         pool.save(path).map_err(|cause| Error::file(path, cause))?;
         let amd = products.into_iter().map(|product| describe(&pool, Authority::of(product, rules), at));

@@ -101,7 +101,7 @@ impl Listener<'_> {
         stream.sock.allow(TRANSFER_TIMEOUT);
         let reply = match frame::read::<Call>(&mut stream, MAX_CALL) {
             Ok(call) if only.is_some_and(|job| !call.is_within(job)) => {
-                Reply::Failed("the mandate does not cover that".into())
+                Reply::Failed("a node may only ask about its own job".into())
             }
             Ok(call) => self.service.answer(owner, call),
             Err(cause) => Reply::Failed(format!("it cannot read the call: {cause}")),

@@ -161,7 +161,9 @@ impl Service {
         let held: usize =
             self.with_account(owner, |account| account.jobs.values().map(|(job, _)| job.node_count()).sum());
         if held >= MAX_NODES && !admission.knows(name) {
-            return Err(Error::Service(format!("this owner's recent jobs have {MAX_NODES} nodes, which is the limit")));
+            return Err(Error::Service(format!(
+                "this owner's recent jobs already have {MAX_NODES} nodes, which is the limit; try again later"
+            )));
         }
         let request = admission.begin(&settings.policy, name, session, start);
         if let Err(error) = &request {

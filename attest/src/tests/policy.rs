@@ -40,7 +40,7 @@ fn mistakes_are_errors_that_name_their_cause() {
         ("IMAGE", "would match any node"),
         ("IMAGE\npcrs = {}", "empty table"),
         ("IMAGE\npcr.4 = PCR", "unknown field `pcr`"),
-        ("IMAGE\npcrs.4 = \"abcd\"", "4 hex digits, but 64"),
+        ("IMAGE\npcrs.4 = \"abcd\"", "4 hex digits, and it must have 64"),
         ("IMAGE\npcrs.4 = \"wxyz\"", "not hex"),
         ("IMAGE\npcrs.23 = PCR", "use 0 to 14"),
         ("IMAGE\npcrs.4 = PCR\npcrs.04 = PCR", "PCR 4 twice"),

@@ -204,7 +204,7 @@ fn a_mandate_lets_one_node_have_one_jobs_nodes_attested_and_no_more() {
     let mandate = crate::Mandate::new(&OWNER, JOB, &node.public());
     let verifier = deputy(&node, mandate.clone()).unwrap();
     admit(&verifier, "a", &session(), &guest()).unwrap();
-    fails(verifier.roster(&["a"]), "the mandate does not cover that");
+    fails(verifier.roster(&["a"]), "a node may only ask about its own job");
 
     let another_job = secmpi_wire::JobId::random();
     fails(deputy(&other, mandate.clone()), "does not list this owner");

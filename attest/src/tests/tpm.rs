@@ -161,7 +161,7 @@ fn a_node_booted_for_another_owner_is_refused_whatever_its_agent_says() {
     let authority = Authority::new("Chip maker");
     let Some(tpm) = Swtpm::endorsed_by(&authority) else { return };
     let policy = || simulated(authority.der());
-    fails(attest(policy(), &agent(&tpm, &[STRANGER])), "is not an owner");
+    fails(attest(policy(), &agent(&tpm, &[STRANGER])), "is not one of its owners");
     refused(attest(policy(), &agent(&tpm, &owners())), Check::Owner, "PCR 15");
 }
 

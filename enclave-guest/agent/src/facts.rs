@@ -34,7 +34,7 @@ pub(crate) fn warnings(is_in_memory: bool) -> Vec<String> {
 fn describe_risks(is_in_memory: bool, swaps: &str) -> Vec<String> {
     let disk = (!is_in_memory).then_some("the job's private directory is not in memory; mount /dev/shm without noexec");
     let swap = (swaps.lines().count() > 1)
-        .then_some("swap is on, so the job's memory may be written to disk; turn it off with swapoff -a");
+        .then_some("swap is on, so the job's memory may be written to disk; turn it off with `swapoff -a`");
     [disk, swap].into_iter().flatten().map(String::from).collect()
 }
 

@@ -52,7 +52,10 @@ impl Helper {
             Self::Rsh { host, words } => return rsh(host, words.join(OsStr::new(" "))),
             Self::Loaded { libraries } => libraries.iter().try_for_each(|library| ensure_loaded(library))?,
             Self::Is { digest } => {
-                ensure!(secmpi_proto::login::digest(&prefix()?)? == digest, "its files are not those that were sent")
+                ensure!(
+                    secmpi_proto::login::digest(&prefix()?)? == digest,
+                    "the agent's files on this node are not those that were sent"
+                )
             }
             Self::Relay { key } => block_on(login::relay(key))?,
             Self::Sync { base } => block_on(async { secmpi_stage::sync::serve(&base, standard_streams()?).await })?,
@@ -71,7 +74,8 @@ fn ensure_loaded(library: &Path) -> Result<()> {
 }
 
 fn rsh(host: String, line: OsString) -> Result<ExitCode> {
-    let socket = PathBuf::from(std::env::var_os(SOCKET_VARIABLE).context("this process is in no job")?);
+    let socket =
+        PathBuf::from(std::env::var_os(SOCKET_VARIABLE).context("this command works only inside a secmpi job")?);
     let mut agent = UnixStream::connect(socket.with_file_name("launch")).context("cannot reach the agent")?;
     agent.write_all(&frame::encode(&(&host, line)))?;
     frame::read::<Reply<()>>(&mut agent, MAX_PIECE)??;

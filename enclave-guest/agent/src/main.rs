@@ -19,7 +19,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
-/// Attest this node to its owners, and run their jobs.
+/// The part of secmpi that runs on a node. It proves to its owners what the node runs, and runs their jobs.
 #[derive(Parser)]
 #[command(name = "secmpi-agent", version)]
 struct Cli {
@@ -29,7 +29,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Listen for owners, and serve one job after another
+    /// Run as a standing agent, which listens for its owners and runs their jobs one after another
     Serve(settings::ServeArgs),
     /// Serve one job on standard input and output; `secmpi run` starts this
     #[command(hide = true)]
@@ -75,4 +75,14 @@ fn main() -> ExitCode {
         eprintln!("secmpi-agent: {error:#}");
         ExitCode::FAILURE
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn every_command_option_and_value_has_a_description() {
+        assert_eq!(secmpi_tests::undescribed(&super::Cli::command()), [""; 0]);
+    }
 }

@@ -17,10 +17,12 @@ const STANDING_PORTS: PortRange = PortRange { first: AGENT_PORT + 1, last: AGENT
 
 #[derive(clap::Args)]
 pub(crate) struct ServeArgs {
-    /// Read settings from this file; flags override it [default: /etc/secmpi/agent.toml, if it exists]
+    /// Read settings from this file. Options on the command line override it [default: /etc/secmpi/agent.toml, if it
+    /// exists]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// State that a measured image started this agent at boot, before anything else could run; only such a node can be confidential
+    /// State that a measured image started this agent at boot, before anything else could run. Only such a node can
+    /// reach the level `confidential`
     #[arg(long)]
     at_boot: bool,
     #[command(flatten)]
@@ -34,16 +36,16 @@ struct Standing {
     #[arg(skip)]
     #[serde(rename = "version")]
     _version: u32,
-    /// Obey this public key; repeat it for more owners
+    /// Accept jobs from the owner of this public key, which `secmpi attest key` prints. Repeat it for more owners
     #[arg(long = "owner", value_name = "KEY")]
     owners: Vec<PublicKey>,
-    /// Listen here for owners and for the other nodes of a job [default: [::]:7420]
+    /// Listen at this address for owners and for the other nodes of a job [default: [::]:7420]
     #[arg(long, value_name = "ADDRESS:PORT")]
     listen: Option<SocketAddr>,
-    /// Run jobs as this user; an agent that is root needs it
+    /// Run jobs as this user. It is required if the agent runs as root
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
-    /// Let ranks listen on these ports [default: 7421-7676]
+    /// Let ranks listen on this range of TCP ports [default: 7421-7676]
     #[arg(long, value_name = "FIRST-LAST")]
     ports: Option<String>,
     /// Use this TPM, such as device:PATH or swtpm:host=H,port=N [default: /dev/tpmrm0, if it exists]
@@ -52,7 +54,7 @@ struct Standing {
     /// Use this mpirun unless a job names another [default: the one in PATH]
     #[arg(long, value_name = "PATH")]
     mpirun: Option<PathBuf>,
-    /// Make each job's private directory here [default: in memory]
+    /// Make each job's private directory below this one [default: a directory in memory]
     #[arg(long, value_name = "DIR")]
     runtime_dir: Option<PathBuf>,
 }
@@ -74,7 +76,8 @@ pub(crate) struct SessionArgs {
     /// Say where the agent listens, and await the owner there
     #[arg(long)]
     pub announce: bool,
-    /// With --announce, await the owner this long. One to whom the port is closed has to wait its turn for a login
+    /// With --announce, wait this long for the owner. An owner who cannot reach the port has to wait for a login, which
+    /// can be slow
     #[arg(long, value_name = "SECONDS", default_value_t = 600)]
     pub patience: u64,
 }

@@ -48,7 +48,9 @@ pub(crate) fn note_start<'a>(entries: impl Iterator<Item = &'a CStr> + Clone) {
         // The job is being stopped, and this rank may be too late for the signal. It has nothing to save yet.
         // SAFETY: this only ends the process.
         Ok(_) => unsafe { libc::_exit(128 + libc::SIGTERM) },
-        Err(_) => node::refuse("a rank cannot start, since its agent cannot be told of it: see `secmpi logs --agents`"),
+        Err(_) => node::refuse(
+            "a rank cannot start, because it cannot report to its node's agent: see `secmpi logs --agents`",
+        ),
     }
 }
 

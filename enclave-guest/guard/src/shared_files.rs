@@ -40,7 +40,7 @@ unsafe extern "C" fn secmpi_check_open(open: *const c_void, ranks: Communicator,
     // SAFETY: by the contract. Opening is collective, so all of these ranks are here.
     let trouble = match unsafe { do_all_agree(open, ranks, view) } {
         Some(true) => return,
-        Some(false) => "each has its own",
+        Some(false) => "each node has its own",
         // Outside the private directory, or a staged file that is only read.
         None if view == 0 => return,
         None => "this MPI does not tell on which nodes its ranks are",

@@ -31,6 +31,6 @@ fn synchronise() {
     if node::daemon().is_some_and(|node| agent::try_tell(node, format_args!("sync")).is_err()) {
         // Refusing ends this process, which would otherwise try again as it exits.
         MPIRUN.store(0, Relaxed);
-        node::refuse("mpirun cannot have the nodes' directories made the same: see `secmpi logs --agents`");
+        node::refuse("cannot bring the nodes' staged directories up to date for mpirun: see `secmpi logs --agents`");
     }
 }

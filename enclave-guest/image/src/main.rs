@@ -11,13 +11,14 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-/// Build and measure guest images.
+/// Build an image for enclave VMs, or compute its measurements.
 #[derive(Parser)]
 #[command(name = "secmpi image", bin_name = "secmpi image", version)]
 enum Command {
-    /// Build a reproducible guest from this machine's Debian sources
+    /// Build a reproducible guest image from the Debian packages that this machine's apt can reach
     Build(build::Args),
-    /// Predict an image's measurements, and write the policy that admits it
+    /// Compute the hashes (measurements) that a guest reports when it boots an image, and write a policy that admits
+    /// such guests
     Measure(measure::Args),
 }
 
@@ -32,5 +33,15 @@ fn main() -> ExitCode {
             eprintln!("secmpi: {error:#}");
             ExitCode::FAILURE
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn every_command_option_and_value_has_a_description() {
+        assert_eq!(secmpi_tests::undescribed(&super::Command::command()), [""; 0]);
     }
 }

@@ -35,7 +35,8 @@ pub fn bare_parent(configured: Option<&Path>) -> Result<PathBuf> {
     let mut real = candidates.iter().filter_map(|path| path.canonicalize().ok());
     real.find(|path| path.to_str().is_some_and(is_plain) && can_hold_files(path)).with_context(|| {
         format!(
-            "none of {candidates:?} can hold a job: it needs a short, plain path, local, writable and not mounted noexec"
+            "none of {candidates:?} can hold a job: that needs a local, writable directory with a short and plain \
+             path, which is not mounted noexec"
         )
     })
 }

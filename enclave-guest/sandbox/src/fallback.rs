@@ -106,7 +106,7 @@ pub(crate) fn close_the_node(plan: &Plan, shares: &[PathBuf]) -> Result<()> {
     ensure!(
         confine(AccessFs::from_write(ABI::V3), &trees, &[])?,
         "a job in a private directory must leave no file on its nodes, and this node has neither user namespaces nor \
-         Landlock to see to that: accept such files with `--share /`, or {FIX}"
+         Landlock to enforce that: accept such files with `--share /`, or {FIX}"
     );
     Ok(())
 }

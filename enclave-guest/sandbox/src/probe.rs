@@ -59,7 +59,9 @@ fn fix() -> String {
     };
     match SWITCHES.into_iter().find(|(name, forbids, _)| is_set(name, forbids)) {
         Some((name, _, allows)) => format!("an administrator allows user namespaces with `sysctl {name}={allows}`"),
-        None => "the node, or the container that it is, must allow user namespaces and mounts in them".into(),
+        None => {
+            "the node must allow user namespaces and mounts in them; if it is a container, so must its runtime".into()
+        }
     }
 }
 

@@ -101,7 +101,11 @@ impl Server<'_> {
     fn inspect(&self, path: &Path) -> Result<Found> {
         let entered = access(path, Access::EXEC_OK);
         if entered == Err(rustix::io::Errno::LOOP) && is_below(path, &Mounts::read()?.automounters) {
-            bail!("{} is mounted on demand, and was not when the job started: add it to PATH", path.display());
+            bail!(
+                "{} is mounted on demand, and was not mounted when the job started: add it to PATH, so that secmpi \
+                 mounts it first",
+                path.display()
+            );
         }
         let (real, mounts) = (path.canonicalize().unwrap_or_else(|_| path.to_owned()), Mounts::read()?);
         let mount = mounts.holding(&real);

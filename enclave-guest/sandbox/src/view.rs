@@ -80,7 +80,11 @@ fn close_mounts(shares: &[PathBuf], is_to_close: impl Fn(&Mount) -> bool) -> Res
             // What init cannot reach, the job cannot.
             Ok(()) | Err(Errno::ACCESS | Errno::NOENT) => {}
             Err(error) => Err(error).with_context(|| {
-                format!("cannot make {} ({}) read-only: mend or unmount it", mount.point.display(), mount.kind)
+                format!(
+                    "cannot make {} ({}) read-only: repair that mount, or unmount it",
+                    mount.point.display(),
+                    mount.kind
+                )
             })?,
         }
     }

@@ -67,7 +67,7 @@ impl Switch {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         // The file is read while the machines run.
         if let Err(error) = pcap.record(now, frame, frame.len() as u32).and_then(|()| pcap.flush()) {
-            eprintln!("{error}; it ends here");
+            eprintln!("{error}; the capture ends here");
             *capture = None;
         }
     }

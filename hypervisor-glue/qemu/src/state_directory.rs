@@ -58,7 +58,7 @@ impl StateDirectory {
         let path = self.path.join(name);
         let copied = File::create(&path).and_then(|mut file| io::copy(&mut source.take(size), &mut file));
         let copied = copied.with_context(|| format!("cannot write {}", path.display()))?;
-        ensure!(copied == size, "{name} was cut short");
+        ensure!(copied == size, "{name} was cut short on its way to this host");
         Ok(())
     }
 

@@ -30,6 +30,7 @@ pub(super) fn run(Args { out, nodes }: &Args) -> Result<String> {
             fs::write(path("pem"), certificates).with_context(cannot_write)?;
         }
     }
-    let next = "where the vendor's key service can be reached, pass them to `secmpi attest bundle --report`";
+    let next =
+        "on a machine that can reach the vendor's key service, pass the files to `secmpi attest bundle --report`";
     Ok(format!("saved {} in {}; {next}", counted(routes.len(), "report"), out.display()))
 }

@@ -8,12 +8,13 @@ use secmpi_wire::PublicKey;
 
 #[derive(clap::Args)]
 pub(crate) struct InspectArgs {
-    /// An SEV-SNP or HCL report, a TDX quote, or a NitroTPM document: binary, hex or base64
+    /// Read the evidence from this file. It may be an SEV-SNP report, Azure's HCL report, a TDX quote or a NitroTPM
+    /// document, in binary, hex or base64
     #[arg(long, value_name = "FILE")]
     report: PathBuf,
     #[command(flatten)]
     certificates: Certificates,
-    /// Print JSON
+    /// Print the result as JSON
     #[arg(long)]
     json: bool,
 }
@@ -21,38 +22,42 @@ pub(crate) struct InspectArgs {
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("evidence").args(["report", "quote", "replay"]).multiple(true).required(true)))]
 pub(crate) struct VerifyArgs {
-    /// Appraise against this policy [default with --replay: the one in that file]
+    /// Check the evidence against the policy in this file [default with --replay: the policy that was saved with the
+    /// evidence]
     #[arg(long, value_name = "FILE", required_unless_present = "replay")]
     policy: Option<PathBuf>,
-    /// Appraise each node in a file from `secmpi doctor --report` or `secmpi cloud up`
+    /// Check each node's evidence in this file, which `secmpi doctor --report` or `secmpi cloud up` wrote
     #[arg(long, value_name = "FILE")]
     #[arg(conflicts_with_all = ["report", "quote", "crl", "Certificates", "nonce", "owners", "json"])]
     replay: Option<PathBuf>,
     #[command(flatten)]
     files: Files,
-    /// Require this in the quote or, without one, at the start of the report data
+    /// Require that the evidence was made for this nonce. It must be in the TPM's quote or, if there is none, at the
+    /// start of the report's data
     #[arg(long, value_name = "HEX", value_parser = parse_nonce)]
     nonce: Option<Nonce>,
-    /// Require that the node was started for exactly these owners; repeat it for each
+    /// Require that the node was started for exactly these owners. Repeat it for each owner's public key
     #[arg(long = "owner", value_name = "KEY")]
     owners: Vec<PublicKey>,
-    /// Print JSON
+    /// Print the result as JSON
     #[arg(long)]
     json: bool,
 }
 
 #[derive(clap::Args)]
 struct Certificates {
-    /// The VCEK or VLEK that signed the report: DER or PEM
+    /// Read the certificate of the AMD key that signed the report (a VCEK or VLEK) from this file, in DER or PEM
     #[arg(long, value_name = "FILE")]
     vek: Option<PathBuf>,
-    /// AMD's chain or a bundle; a VLEK needs the ASVK from it
+    /// Read AMD's certificate chain from this file or bundle. A VLEK needs the ASVK certificate in it
     #[arg(long, value_name = "FILE")]
     chain: Vec<PathBuf>,
-    /// Intel's collateral for a TDX quote: dcap-qvl's JSON, or a bundle
+    /// Read Intel's certificates and lists for a TDX quote (its collateral) from this file, which is a bundle or
+    /// dcap-qvl's JSON
     #[arg(long, value_name = "FILE")]
     collateral: Option<PathBuf>,
-    /// The event log of the provider's vTPM or, without one, of the TDX guest (CCEL)
+    /// Read the boot's event log from this file. It is that of the cloud's virtual TPM or, if there is none, that of
+    /// the TDX guest (CCEL)
     #[arg(long, value_name = "FILE")]
     event_log: Option<PathBuf>,
     /// Check as of this date, such as 2026-07-01 or 2026-07-01T12:00:00Z [default: now]
@@ -63,27 +68,29 @@ struct Certificates {
 /// The saved evidence of one node.
 #[derive(clap::Args)]
 pub(crate) struct Files {
-    /// An SEV-SNP or HCL report, a TDX quote, or a NitroTPM document: binary, hex or base64
+    /// Read the evidence from this file. It may be an SEV-SNP report, Azure's HCL report, a TDX quote or a NitroTPM
+    /// document, in binary, hex or base64
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
     #[command(flatten)]
     certificates: Certificates,
-    /// AMD's revocation list
+    /// Read AMD's list of revoked certificates from this file
     #[arg(long, value_name = "FILE")]
     crl: Vec<PathBuf>,
-    /// A vTPM's quote of all SHA-256 PCRs (TPMS_ATTEST)
+    /// Read a virtual TPM's quote from this file. A quote is a signed summary (TPMS_ATTEST) of its registers, and must
+    /// cover all SHA-256 PCRs
     #[arg(long, value_name = "FILE", requires_all = ["signature", "pcrs"])]
     quote: Option<PathBuf>,
-    /// The quote's signature
+    /// Read the quote's signature from this file
     #[arg(long, value_name = "FILE", requires = "quote")]
     signature: Option<PathBuf>,
-    /// The 24 quoted values: one after another, or as tpm2_quote writes them
+    /// Read the values of the 24 quoted registers from this file, either one after another or as tpm2_quote writes them
     #[arg(long, value_name = "FILE", requires = "quote")]
     pcrs: Option<PathBuf>,
-    /// The cloud provider's certificate of the quote's key, and perhaps its chain
+    /// Read the cloud's certificate of the key that signed the quote from this file, which may also hold its chain
     #[arg(long, value_name = "FILE", requires = "quote")]
     ak_cert: Option<PathBuf>,
-    /// Azure's HCL report, of which --report is the TDX quote
+    /// Read Azure's HCL report from this file, when --report is the TDX quote of that report
     #[arg(long, value_name = "FILE", requires_all = ["report", "quote"])]
     hcl_report: Option<PathBuf>,
 }
@@ -93,7 +100,7 @@ struct Nonce(Vec<u8>);
 
 fn parse_nonce(text: &str) -> Result<Nonce> {
     let bytes = hex::decode(text.strip_prefix("0x").unwrap_or(text))?;
-    ensure!((1..=64).contains(&bytes.len()), "a nonce has 1 to 64 bytes");
+    ensure!((1..=64).contains(&bytes.len()), "a nonce must have 1 to 64 bytes, written in hex");
     Ok(Nonce(bytes))
 }
 
@@ -137,7 +144,8 @@ pub(super) fn inspect(InspectArgs { report, certificates, json }: &InspectArgs) 
         return Ok(serde_json::to_string_pretty(&inspection)?);
     }
     Ok(format!(
-        "{inspection}\nThe report is genuine. Whether to trust its guest, `secmpi attest verify` decides by a policy."
+        "{inspection}\nThe report is genuine. To decide whether to trust its guest, check it against a policy with \
+         `secmpi attest verify`."
     ))
 }
 

@@ -15,43 +15,45 @@ use secmpi_wire::PublicKey;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
-    /// Check that a report, quote or document is genuine, and print what it says
+    /// Check that saved evidence is genuine, and print what it says
     Inspect(evidence::InspectArgs),
-    /// Appraise saved evidence against a policy
+    /// Check saved evidence against a policy
     Verify(evidence::VerifyArgs),
-    /// Save the reports of running nodes, from which a bundle can be made elsewhere
+    /// Save the reports of running nodes, so that `secmpi attest bundle` can use them on another machine
     Collect(collect::Args),
-    /// Gather AMD's certificates and Intel's collateral in a file, for use offline
+    /// Gather the certificates of AMD or Intel in one file, so that evidence can be checked offline
     Bundle(BundleArgs),
-    /// Print your public key as an owner, making the key on first use
+    /// Print the public key by which nodes know you as a job's owner. The key is made on first use
     Key,
-    /// Print the SEV-SNP host data, or the start of TDX's MRCONFIGID, that names a node's owners
+    /// Print the digest of the owners' keys that a VM must be started with, as its SEV-SNP host data or at the start of
+    /// its TDX MRCONFIGID
     HostData {
-        /// Every key that the node's agent obeys [default: yours]
+        /// The public key of every owner of the node [default: your own]
         #[arg(value_name = "KEY")]
         owners: Vec<PublicKey>,
     },
-    /// Run an attestation service for a team
+    /// Run an attestation service, which admits the nodes of a whole team by one policy
     Serve(service::ServeArgs),
-    /// Check the audit log of a service
+    /// Check that the audit log of an attestation service has not been changed
     Log(service::LogArgs),
 }
 
 #[derive(clap::Args)]
 pub(crate) struct BundleArgs {
-    /// Write this bundle; one that exists keeps its certificates
+    /// Write the bundle to this file. If it exists, its certificates are kept
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
     /// Include what is needed to check these SEV-SNP reports or TDX quotes
     #[arg(long = "report", value_name = "FILE", num_args = 1..)]
     reports: Vec<PathBuf>,
-    /// Include the chains and revocation lists of milan, genoa or turin
+    /// Include AMD's certificate chains and revocation lists for these processors: milan, genoa or turin
     #[arg(long = "product", value_name = "NAME", value_delimiter = ',', requires = "key_service")]
     products: Vec<Product>,
-    /// Include these certificates and revocation lists (DER or PEM), or dcap-qvl's collateral
+    /// Include the certificates and revocation lists in these files (DER or PEM), or Intel's collateral in dcap-qvl's
+    /// JSON
     #[arg(long = "add", value_name = "FILE", num_args = 1..)]
     files: Vec<PathBuf>,
-    /// Ask this service, such as https://kdsintf.amd.com, for what is missing [default: ask none]
+    /// Download what is missing from this key service, such as https://kdsintf.amd.com [default: download nothing]
     #[arg(long, value_name = "URL")]
     key_service: Option<String>,
 }

@@ -14,22 +14,23 @@ use crate::console;
 
 #[derive(clap::Args)]
 pub(crate) struct ServeArgs {
-    /// Admit nodes by this policy; SIGHUP reads it and the owners again
+    /// Admit nodes by the policy in this file. On SIGHUP the service reads the policy and the owners again
     #[arg(long, value_name = "FILE")]
     policy: PathBuf,
-    /// Serve the owners whose keys this file lists, one on each line
+    /// Serve the owners whose public keys this file lists, one on each line
     #[arg(long, value_name = "FILE")]
     owners: PathBuf,
-    /// Keep the service's key, audit log and certificate cache here
+    /// Keep the service's key, audit log and certificate cache in this directory
     #[arg(long, value_name = "DIR")]
     state: PathBuf,
-    /// Listen here for launchers
+    /// Listen at this address for secmpi commands
     #[arg(long, value_name = "ADDRESS:PORT", default_value = "127.0.0.1:7410")]
     listen: SocketAddr,
-    /// Answer GET /health and /metrics here, in plain HTTP
+    /// Answer GET /health and GET /metrics at this address, in plain HTTP [default: off]
     #[arg(long, value_name = "ADDRESS:PORT")]
     metrics: Option<SocketAddr>,
-    /// Take this many calls a second from each owner, and ten seconds' worth at once; a node needs two or three
+    /// Accept this many calls a second from each owner, in bursts of up to ten times as many. Admitting a node takes
+    /// two or three calls
     #[arg(long, value_name = "CALLS", default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..))]
     rate_limit: u32,
 }
@@ -39,13 +40,13 @@ pub(crate) struct LogArgs {
     /// The audit log, or the service's state directory
     #[arg(value_name = "FILE")]
     log: PathBuf,
-    /// Require that this service signed it
+    /// Require that the service with this public key signed the log
     #[arg(long, value_name = "KEY")]
     key: Option<PublicKey>,
-    /// Require that it still holds the entry that was its head at an earlier check
+    /// Require that the log still holds the entry with this hash, which an earlier check printed as the head
     #[arg(long, value_name = "HASH", value_parser = |text: &str| <[u8; 32] as hex::FromHex>::from_hex(text))]
     head: Option<[u8; 32]>,
-    /// Print JSON
+    /// Print the result as JSON
     #[arg(long)]
     json: bool,
 }

@@ -21,7 +21,10 @@ pub(crate) struct Visited {
 impl Visited {
     /// Each node's name, and the way to it.
     pub fn routes(&self) -> Result<Vec<(String, Route)>> {
-        ensure!(self.nodes.local.is_none() && self.nodes.policy.is_none(), "--local and --policy are only for jobs");
+        ensure!(
+            self.nodes.local.is_none() && self.nodes.policy.is_none(),
+            "this command runs no job, so it takes neither --local nor --policy"
+        );
         Ok(self.nodes.resolve(None)?.targets.into_iter().map(|target| (target.name, target.route)).collect())
     }
 }

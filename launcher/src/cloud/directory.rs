@@ -24,7 +24,7 @@ pub(super) struct Directory {
 impl Directory {
     pub fn lock(path: &Path) -> Result<Self> {
         let lock = File::open(path).context("cannot open the directory")?;
-        ensure!(lock.try_lock().is_ok(), "another command is at work on it");
+        ensure!(lock.try_lock().is_ok(), "another secmpi command is at work on it: wait for that to end");
         Ok(Self { path: path.to_owned(), _lock: lock })
     }
 

@@ -78,7 +78,10 @@ impl Cloud for Gcp {
 
     fn check(&self, order: &LaunchOrder) -> Result<u64> {
         let Site { account, location, .. } = &self.site;
-        ensure!(order.machine.starts_with("n2d-"), "only Google's N2D machines have SEV-SNP");
+        ensure!(
+            order.machine.starts_with("n2d-"),
+            "only Google's N2D machines have SEV-SNP: name one of them with --machine"
+        );
         // Certificates name a project by its ID.
         ensure!(!account.bytes().all(|byte| byte.is_ascii_digit()), "name the project by its ID, not by its number");
         self.gcloud.beside("tar").read("--version", &[])?;

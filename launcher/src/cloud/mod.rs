@@ -24,21 +24,21 @@ use tool::Tool;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
-    /// Upload an image, start nodes from it, write their cluster directory, and try a job on them
+    /// Upload an image, start nodes from it, write their cluster directory, and run a test job on them
     Up(up::Args),
-    /// Delete all that `up` made, and nothing else
+    /// Delete everything that `secmpi cloud up` made for a cluster, and nothing else
     Down(DownArgs),
 }
 
 #[derive(clap::Args)]
 pub(crate) struct DownArgs {
-    /// The directory that `up` wrote
+    /// Delete the cluster of this directory, which `secmpi cloud up` wrote
     #[arg(long, value_name = "DIR")]
     cluster: PathBuf,
     /// Refuse unless the cluster is on this cloud
     #[arg(long)]
     provider: Option<CloudVendor>,
-    /// Look for what is left, and only print how it would be deleted
+    /// Print the commands that would delete what is left, and delete nothing
     #[arg(long)]
     dry_run: bool,
 }

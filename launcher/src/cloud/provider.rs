@@ -14,8 +14,11 @@ pub(super) const PEER_PORTS: (u16, u16) = (AGENT_PORT, AGENT_PORT + 256);
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum CloudVendor {
+    /// Google Cloud, through the command gcloud
     Gcp,
+    /// Microsoft Azure, through the command az
     Azure,
+    /// Amazon Web Services, through the command aws
     Aws,
 }
 

@@ -35,8 +35,8 @@ impl StartedNodes<'_> {
         let last_lines = lines[lines.len().saturating_sub(CONSOLE_LINES)..].join("\n");
         let Instance { id, public, .. } = &self.nodes[silent];
         bail!(
-            "no agent answers on {id} at {public}: check that --allow holds the address from which you connect. \
-             Its console ends:\n{last_lines}"
+            "no agent answers on {id} at {public}: check that --allow holds the address from which you connect. The \
+             last lines of its console are:\n{last_lines}"
         )
     }
 

@@ -30,7 +30,7 @@ impl Tool {
     pub fn read(&self, words: &str, values: &[&str]) -> Result<String> {
         let arguments = self.arguments(words, values);
         let output = Command::new(self.program).args(&arguments).env("AWS_PAGER", "").stdin(Stdio::null()).output();
-        let output = output.with_context(|| format!("cannot run {}: install it", self.program))?;
+        let output = output.with_context(|| format!("cannot run {}: install it, and put it in PATH", self.program))?;
         let cause = printable(&String::from_utf8_lossy(&output.stderr));
         ensure!(output.status.success(), "`{}` failed: {}", self.line(&arguments), cause.trim());
         Ok(String::from_utf8_lossy(&output.stdout).trim().into())

@@ -22,40 +22,42 @@ pub(crate) struct Args {
     /// Start the nodes on this cloud
     #[arg(long)]
     provider: CloudVendor,
-    /// The directory that `secmpi image build --owner KEY` wrote
+    /// Boot the image in this directory, which `secmpi image build --owner KEY` wrote
     #[arg(long, value_name = "DIR")]
     image: PathBuf,
-    /// Write the nodes, their policy and the record of what was made here
+    /// Write the list of nodes, their policy and the record of what was made to this directory
     #[arg(long, value_name = "DIR")]
     cluster: PathBuf,
-    /// Start this many
+    /// Start this many nodes
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..=MAX_NODES as i64))]
     nodes: u32,
-    /// Google's zone, Azure's location or AWS's region
+    /// Start the nodes in this zone (Google), location (Azure) or region (AWS)
     #[arg(long, value_name = "NAME", visible_aliases = ["zone", "region"], value_parser = name)]
     location: String,
-    /// Let these addresses reach the agents, such as 203.0.113.7/32
+    /// Let only these addresses reach the nodes' agents, such as 203.0.113.7/32. Your own public address must be among
+    /// them
     #[arg(long, value_name = "CIDR", value_parser = network)]
     allow: String,
-    /// The machine type [default: n2d-standard-2, Standard_DC2as_v6 or m6a.large]
+    /// Use this machine type [default: n2d-standard-2 on Google, Standard_DC2as_v6 on Azure, m6a.large on AWS]
     #[arg(long, value_name = "TYPE", value_parser = name)]
     machine: Option<String>,
-    /// Ranks on each node [default: one for each vCPU]
+    /// Give each node this many slots for ranks [default: one for each vCPU]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=65535))]
     slots: Option<u64>,
-    /// Google's project ID, Azure's subscription or AWS's account [default: that of the cloud's command]
+    /// Use this project ID (Google), subscription (Azure) or account (AWS) [default: the current one of gcloud, az or
+    /// aws]
     #[arg(long, value_name = "ID", visible_aliases = ["project", "subscription"], value_parser = name)]
     account: Option<String>,
-    /// On AWS: upload through this S3 bucket, which the role `vmimport` can read
+    /// On AWS, upload the image through this S3 bucket, which the role `vmimport` must be able to read
     #[arg(long, value_name = "NAME", required_if_eq("provider", "aws"), value_parser = name)]
     bucket: Option<String>,
-    /// Wait this long for the agents, once the nodes are started
+    /// Wait this long for the agents to answer once the nodes have started
     #[arg(long, value_name = "SECONDS", default_value_t = 600)]
     wait: u32,
-    /// After a failure, leave what was made for you to look at
+    /// After a failure, keep what was made so that you can examine it. It costs money until you run `secmpi cloud down`
     #[arg(long)]
     keep: bool,
-    /// Only print what would be made, with its policy and level; this needs no account
+    /// Print what would be made, with its policy and level, and make nothing. This needs no account
     #[arg(long)]
     dry_run: bool,
 }
@@ -89,7 +91,10 @@ pub(super) fn run(args: &Args, driver: Driver) -> Result<()> {
         owner: &args.allow,
     };
     let is_free = || !Directory::has_nodes(&args.cluster);
-    ensure!(is_free(), "{place} holds a cluster: take that down, or name another directory");
+    ensure!(
+        is_free(),
+        "{place} holds a cluster already: delete that with `secmpi cloud down`, or name another directory"
+    );
 
     let mut site = Site {
         version: VERSION,
@@ -108,7 +113,7 @@ pub(super) fn run(args: &Args, driver: Driver) -> Result<()> {
 
     fs::create_dir_all(&args.cluster).with_context(|| format!("cannot create {place}"))?;
     let directory = Directory::lock(&args.cluster).with_context(|| place.to_string())?;
-    ensure!(is_free(), "{place} has just got a cluster");
+    ensure!(is_free(), "another command has just made a cluster in {place}: name another directory");
     if let Some(earlier) = directory.site()? {
         console::note("deleting what an earlier `up` left");
         driver(&earlier, false).delete()?;
@@ -116,7 +121,11 @@ pub(super) fn run(args: &Args, driver: Driver) -> Result<()> {
     directory.record(&site)?;
     let down = format!("`secmpi cloud down --cluster {}`", shlex::try_quote(&place.to_string())?);
     let started = cloud.create(&order).and_then(|nodes| {
-        ensure!(nodes.len() == args.nodes as usize, "{} was started", console::counted(nodes.len(), "node"));
+        ensure!(
+            nodes.len() == args.nodes as usize,
+            "the cloud started {}, which is not the number that was asked for",
+            console::counted(nodes.len(), "node")
+        );
         let started = StartedNodes { cloud: &*cloud, nodes: &nodes, directory: &directory };
         started.await_agents(Duration::from_secs(args.wait.into()))?;
         let policy = guest.policy(&site, nodes.iter().map(|node| node.id.clone()).collect())?;
@@ -127,17 +136,19 @@ pub(super) fn run(args: &Args, driver: Driver) -> Result<()> {
     let error = match started {
         Ok(level) => {
             let nodes = console::counted(args.nodes as usize, "node");
-            console::note(format_args!("{nodes} up, at the level {level}; they cost money until {down}"));
+            console::note(format_args!(
+                "{nodes} up, at the level {level}; the cluster costs money until you run {down}"
+            ));
             return Ok(());
         }
         Err(error) => error,
     };
     console::note(format_args!("{error:#}"));
-    ensure!(!args.keep, "what was made is kept, and costs money until {down}");
+    ensure!(!args.keep, "what was made is kept, and costs money until you run {down}");
     cloud
         .delete()
         .and_then(|()| directory.forget())
-        .with_context(|| format!("some of what was made is left; run {down}"))?;
+        .with_context(|| format!("some of what was made is left, and costs money; run {down}"))?;
     bail!("the cluster did not start, and all that was made for it is deleted; --keep would leave it running")
 }
 

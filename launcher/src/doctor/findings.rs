@@ -1,7 +1,7 @@
 //! What the probe says about each node, and what follows from it.
 
 use super::report::Report;
-use crate::console::by_message;
+use crate::console::{by_message, size};
 
 /// With one descriptor for each peer, this leaves room for a job of several hundred ranks and for its own files.
 const MIN_FILES: u64 = 1024;
@@ -34,8 +34,9 @@ pub(super) fn judge(probed: &[Probed], report: &mut Report) {
     let low_files = probed.iter().filter(|node| node.files < MIN_FILES);
     let low_files = by_message(low_files.map(|node| (node.node, format!("a rank may open only {} files", node.files))));
     let low_locked = probed.iter().filter(|node| node.locked_bytes < MIN_LOCKED_BYTES);
-    let low_locked =
-        by_message(low_locked.map(|node| (node.node, format!("a rank may lock only {} KiB", node.locked_bytes >> 10))));
+    let low_locked = by_message(
+        low_locked.map(|node| (node.node, format!("a rank may lock only {} in memory", size(node.locked_bytes)))),
+    );
     let files_fix = format!(
         "raise `ulimit -Hn` to {MIN_FILES} or more, and above the number of ranks: nofile in /etc/security/limits.conf"
     );

@@ -39,21 +39,25 @@ const RUN_PROBE: &str = r#"sh -c 'job=${SECMPI_AGENT_SOCKET%/*} mpirun=$(command
     exec "$job/work/secmpi-probe" "$("$job/secmpi-agent" --version)" "$@"'"#;
 
 #[derive(clap::Args)]
-#[command(after_help = "Without nodes, and outside a Slurm allocation or an MPIJob, it checks two local nodes.")]
+#[command(
+    after_help = "If you name no nodes, and this is neither a Slurm allocation nor a Kubeflow MPIJob, doctor checks \
+                  two simulated nodes on this machine."
+)]
 pub(crate) struct Args {
     /// Check this mpirun [default: the one in PATH]
     #[arg(long, value_name = "PATH")]
     mpirun: Option<PathBuf>,
-    /// Let ranks listen only on these ports
+    /// Let ranks listen only on this range of TCP ports
     #[arg(long, value_name = "FIRST-LAST")]
     ports: Option<PortRange>,
     /// Instead of running a job, check that the hosts, or this machine, can start SEV-SNP guests
     #[arg(long, conflicts_with_all = ["mpirun", "ports", "local", "cluster", "agent"])]
     snp: bool,
-    /// With --snp: the QEMU to check
+    /// With --snp, check this QEMU
     #[arg(long, value_name = "PROGRAM", default_value = "qemu-system-x86_64", requires = "snp")]
     qemu: PathBuf,
-    /// Also run a short benchmark, and save it with the findings and the nodes' evidence; the file holds no secret
+    /// Also run a short benchmark, and save its result in this file with the findings and the nodes' evidence. The file
+    /// holds no secret
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
     #[command(flatten)]
@@ -91,7 +95,7 @@ fn check_nodes(mut args: Args, report: &mut Report) -> Result<Evidence> {
     if args.report.is_some() {
         match Evidence::collect(&args.nodes) {
             Ok(collected) => evidence = collected,
-            Err(error) => report.warn("report", &format!("it will hold no evidence: {error:#}")),
+            Err(error) => report.warn("report", &format!("the report will hold no evidence: {error:#}")),
         }
     }
     check_job(args, Some(&std::env::current_dir()?), report)?;
@@ -144,8 +148,8 @@ fn check_job(args: Args, directory: Option<&Path>, report: &mut Report) -> Resul
 
 fn fix_for_nodes(finding: &str) -> &'static str {
     if finding.contains("is unattested (no evidence)") {
-        "for nodes with SEV-SNP, TDX or a TPM, `secmpi policy init` drafts a policy; others can prove nothing, and \
-         `--policy unattested` accepts that, and still hides a job from the network"
+        "if the nodes have SEV-SNP, TDX or a TPM, draft a policy with `secmpi policy init`. Other nodes can prove \
+         nothing: `--policy unattested` accepts that, and still hides a job from the network"
     } else {
         "each node must be reachable, and meet the policy that --policy names"
     }
@@ -196,7 +200,7 @@ fn examine(trial: &Trial, trials: &Trials, mpirun: &str, report: &mut Report) {
         return report.fail(
             "plug-in",
             &trial.diagnoses.join("\n"),
-            "as the message says; a rank was started in every slot",
+            "do as the message says; this check starts a rank in every slot",
         );
     }
     if probed.len() < names.len() {
@@ -226,7 +230,7 @@ fn compare_mpiruns(trials: &Trials, mpirun: &str, report: &mut Report) {
     let versions = trials.targets().chunks(1).map(|alone| {
         let answer = match trials.run(alone, &format!("{mpirun} --version"), None) {
             Ok(trial) if trial.succeeded => trial.output,
-            Ok(_) => "no mpirun that runs".into(),
+            Ok(_) => "mpirun is missing, or does not run".into(),
             Err(error) => format!("{error:#}"),
         };
         (alone[0].name.as_str(), answer.lines().next().unwrap_or_default().to_owned())

@@ -62,11 +62,13 @@ fn judge(place: &str, offer: &Offer, policy: &Policy, report: &mut Report) {
         }
     }
     let Some(HostFirmware { cpuid, reported_tcb }) = offer.snp_firmware else {
-        return report.warn("firmware", &format!("{place}its versions cannot be read until /dev/sev answers"));
+        return report
+            .warn("firmware", &format!("{place}the firmware's versions cannot be read until /dev/sev answers"));
     };
     match policy.check_host_firmware(cpuid, reported_tcb) {
         Ok(versions) => {
-            let unchecked = "only a guest's report shows the mitigations and the check for aliases";
+            let unchecked = "the mitigations and the check for memory aliases are not tested here, since only a \
+                             guest's report shows them";
             report.pass("firmware", &format!("{place}{versions}; {unchecked}"));
         }
         Err(refusal) => {

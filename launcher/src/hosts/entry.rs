@@ -27,13 +27,13 @@ pub(crate) enum Flaw {
     Port,
     #[error("{0} is given twice; keep one")]
     Twice(&'static str),
-    #[error("{slots} slots are more than max_slots={max}")]
+    #[error("{slots} slots are more than max_slots={max} allows")]
     OverMax { slots: u32, max: u32 },
     #[error("{0} was named before, so this count could replace or add to the earlier one; give its total on one line")]
     Recounted(String),
     #[error("{0} was named before with another user; a host can have only one")]
     OtherUser(String),
-    #[error("more than {MAX_HOSTS} hosts")]
+    #[error("there are more than {MAX_HOSTS} hosts, which is the limit")]
     TooManyHosts,
     #[error("this comment is never closed with */")]
     OpenComment,

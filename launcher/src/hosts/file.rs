@@ -8,6 +8,7 @@ use super::entry::{Entry, Flaw};
 use super::error::Error;
 use super::host::Host;
 use super::list::Hosts;
+use crate::console::size;
 
 const MAX_BYTES: u64 = 64 << 20;
 
@@ -34,7 +35,7 @@ fn lines(bytes: &[u8]) -> String {
 fn read(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     if File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
-        return Err(io::Error::other(format!("it is larger than {} MiB", MAX_BYTES >> 20)));
+        return Err(io::Error::other(format!("it is larger than {}", size(MAX_BYTES))));
     }
     Ok(bytes)
 }

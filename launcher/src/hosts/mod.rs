@@ -41,13 +41,13 @@ pub(crate) fn find(hosts: &[Host], wanted: &Host) -> Option<usize> {
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Hosts with commas between them, each as [USER@]HOST[:SLOTS]
+    /// Read this list of hosts, separated by commas, each written as [USER@]HOST[:SLOTS]
     #[arg(long, short = 'H', value_name = "LIST", conflicts_with = "hostfile")]
     host: Option<String>,
-    /// A hostfile in Open MPI's or MPICH's form
+    /// Read this hostfile, in the format of Open MPI or of MPICH
     #[arg(long, visible_alias = "machinefile", value_name = "FILE")]
     hostfile: Option<PathBuf>,
-    /// Print JSON
+    /// Print the hosts as JSON
     #[arg(long)]
     json: bool,
 }
@@ -56,7 +56,9 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let hosts = match (args.host, args.hostfile) {
         (Some(list), _) => from_list(&list)?,
         (_, Some(path)) => from_file(&path)?,
-        _ => from_slurm()?.ok_or_else(|| anyhow::anyhow!("give --host or --hostfile, or run in a Slurm allocation"))?,
+        _ => from_slurm()?.ok_or_else(|| {
+            anyhow::anyhow!("no hosts are named: give --host or --hostfile, or run in a Slurm allocation")
+        })?,
     };
     let text = match args.json {
         true => serde_json::to_string_pretty(&hosts)?,

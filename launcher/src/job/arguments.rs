@@ -107,7 +107,12 @@ fn stage_programs(parts: &mut [Part], stage_in: &mut Vec<PathBuf>) -> Result<()>
             part.rest.remove(0);
         }
         if let Some(program) = part.program().map(PathBuf::from) {
-            ensure!(program.is_file(), "there is no file {}, and these nodes have no programs", program.display());
+            ensure!(
+                program.is_file(),
+                "there is no file {} on this machine, and these nodes have no programs of their own: give the path of \
+                 your program",
+                program.display()
+            );
             stage_in.extend(Some(program).filter(|program| !stage_in.contains(program)));
         }
     }

@@ -58,7 +58,10 @@ pub(super) fn withheld(exported: &[String]) -> Vec<OsString> {
 pub(super) fn announce(withheld: &[OsString]) {
     if !withheld.is_empty() {
         let names = withheld.join(OsStr::new(", "));
-        note(format_args!("not sent, since they look like credentials: {}; -x NAME sends one", names.display()));
+        note(format_args!(
+            "these variables were not sent, since they look like credentials: {}; send one with -x NAME",
+            names.display()
+        ));
     }
 }
 

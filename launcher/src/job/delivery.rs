@@ -49,13 +49,14 @@ pub(super) async fn deliver(job: &mut Job, reports: &[Report], verdict: Verdict)
             (true, _) => State::Failed,
         };
         let results = fetch(job, &nodes_with_files(reports), &job.record.stage_out, state).await?;
-        let unmatched = results.unmatched.iter().map(|path| format!("no node has {}", path.display()));
+        let unmatched =
+            results.unmatched.iter().map(|path| format!("no node has a file that matches \"{}\"", path.display()));
         let shortfalls: Vec<String> =
             unmatched.chain(results.omitted.iter().map(|why| format!("not staged out: {why}"))).collect();
         shortfalls.iter().for_each(note);
         if !results.left_behind.is_empty() {
             note(format_args!(
-                "no --stage-out names these, so they are not fetched, and are erased with the job:\n  {}",
+                "no --stage-out names these files, so they are not fetched, and are erased with the job:\n  {}",
                 results.left_behind.join("\n  ")
             ));
         }

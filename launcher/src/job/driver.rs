@@ -18,7 +18,7 @@ use super::reach::Job;
 use super::sealing::{self, FetchTurn};
 use super::signals::Signals;
 use super::{delivery, output};
-use crate::console::note;
+use crate::console::{note, size};
 use crate::receipt;
 
 /// How long a silent node is waited for when a job that never started is taken away. It will erase the job by itself.
@@ -197,7 +197,7 @@ fn settle_record(job: &Job, reports: &[Report], is_kept: bool) {
     save(job);
     job.losses(reports).iter().for_each(note);
     let id = job.record.short_id();
-    note(format_args!("a node may still hold the job: run `secmpi stop {id}`, with --force to forget it"));
+    note(format_args!("a node may still hold the job: run `secmpi stop {id}` to end it, or add --force to forget it"));
 }
 
 pub(super) fn say_how_to_return(job: &Job) {
@@ -205,7 +205,7 @@ pub(super) fn say_how_to_return(job: &Job) {
         let id = job.record.short_id();
         let keeper = match job.record.allocation() {
             Some(_) => "the cluster keeps the job, and then its sealed results".into(),
-            None => format!("the nodes keep the job, until {} s after its end", job.record.times.keep),
+            None => format!("the nodes keep the job until {} s after its end", job.record.times.keep),
         };
         note(format_args!("{keeper}: return with `secmpi attach {id}`, or end it with `secmpi stop {id}`"));
     }
@@ -214,13 +214,13 @@ pub(super) fn say_how_to_return(job: &Job) {
 fn say_last_line(job: &Job, outcome: &Outcome) {
     let admission = &job.record.admission;
     note(format_args!(
-        "job {} ended with status {} on {}: level {}, suite {}, {} bytes encrypted by sectcp and {} by the private network",
+        "job {} ended with status {} on {}: level {}, suite {}, {} encrypted by sectcp and {} by the private network",
         job.record.short_id(),
         outcome.exit_status,
         counted(admission.nodes.len(), "node"),
         admission.level,
         admission.suite,
-        outcome.bytes_encrypted,
-        outcome.bytes_private,
+        size(outcome.bytes_encrypted),
+        size(outcome.bytes_private),
     ));
 }

@@ -93,7 +93,7 @@ pub(super) async fn admit(options: &Options, nodes: &Nodes, links: &Links, is_mp
     let obstacles = by_message(names().zip(&facts).filter_map(|(name, facts)| Some((name, facts.obstacle.clone()?))));
     obstacles.iter().for_each(|line| note(format_args!("warning: {line}")));
     if !plan.has_private_network {
-        ensure!(options.allow.is_empty(), "--allow needs network namespaces on every node");
+        ensure!(options.allow.is_empty(), "--allow needs network namespaces on every node: see `secmpi doctor`");
         note(format_args!("warning: {WITHOUT_NETWORK}"));
     }
     admission.isolation = if plan.has_private_network { "private network" } else { "no network" }.into();
@@ -123,7 +123,7 @@ pub(super) async fn admit(options: &Options, nodes: &Nodes, links: &Links, is_mp
         staged_in: Vec::new(),
         staged_out: Vec::new(),
         stage_out: Vec::new(),
-        results: std::env::current_dir().context("the working directory is gone")?,
+        results: std::env::current_dir().context("the working directory is gone: change to one that exists")?,
         receipt: options.receipt.as_deref().map(std::path::absolute).transpose()?,
         outcome: None,
         was_abandoned: false,

@@ -75,7 +75,9 @@ pub(super) async fn carry_detached(job: &Job) -> Result<()> {
     let next = || if std::io::stdin().is_terminal() { Ok(Some(Input::End)) } else { read(Some(IDLE)) };
     if send_all(job, next).await? {
         let feeder = background::start("feed", job, Stdio::inherit()).context("cannot carry the rest of the input")?;
-        note(format_args!("standard input is still open: process {feeder} carries the rest of it"));
+        note(format_args!(
+            "standard input is still open: process {feeder} stays in the background to pass the rest of it to the job"
+        ));
     }
     Ok(())
 }

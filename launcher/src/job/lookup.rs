@@ -31,10 +31,12 @@ pub(super) fn find(prefix: Option<&str>) -> Result<Known> {
     let mut submissions = queued(prefix.unwrap_or(""))?;
     let files = Record::files(prefix.unwrap_or(""))?;
     match (files.len() + submissions.len(), prefix) {
-        (0, None) => bail!("there is no job"),
+        (0, None) => bail!("there is no job; `secmpi run` starts one"),
         (0, Some(prefix)) => bail!("there is no job {prefix}; `secmpi status` lists them"),
         (1, _) => {}
-        (count, _) => bail!("that could be any of {count} jobs: give its ID, from `secmpi status`"),
+        (count, _) => bail!(
+            "that could be any of {count} jobs: give the ID of the one that you mean, which `secmpi status` lists"
+        ),
     }
     Ok(match submissions.pop() {
         Some(submission) => Known::Queued(Box::new(submission)),

@@ -18,19 +18,22 @@ const MAX_PATIENCE: i64 = 7 * 24 * 60 * 60;
 
 #[derive(clap::Args, Clone)]
 pub(super) struct Options {
-    /// Write the job's signed receipt, in JSON
+    /// Write a receipt to this file. It is a signed record, in JSON, of the job's nodes, files and exit status
     #[arg(long, value_name = "FILE")]
     pub receipt: Option<PathBuf>,
-    /// Use this mpirun, or MPICH's mpiexec, at the same path on every node, staged or in the volume [default: the one in PATH]
+    /// Use this mpirun, or MPICH's mpiexec. It must be at the same path on every node, or among the staged files, or in
+    /// the volume [default: the one in PATH]
     #[arg(long, value_name = "PATH")]
     pub mpirun: Option<PathBuf>,
-    /// Encrypt the job's traffic with aegis-128x2, aegis-128x4, aes-256-gcm or chacha20-poly1305 [default: the fastest AEGIS that all nodes run well]
+    /// Encrypt the job's traffic with this cipher: aegis-128x2, aegis-128x4, aes-256-gcm or chacha20-poly1305 [default:
+    /// aegis-128x4 if every node has AVX-512 and VAES, and otherwise aegis-128x2]
     #[arg(long, value_name = "NAME")]
     pub suite: Option<Suite>,
-    /// Let ranks listen only on these ports
+    /// Let ranks listen only on this range of TCP ports, such as the range that a firewall leaves open
     #[arg(long, value_name = "FIRST-LAST")]
     pub ports: Option<PortRange>,
-    /// Start in this volume, which all nodes share: a directory, s3://BUCKET/PREFIX or ssh://HOST/PATH; see `secmpi volume`
+    /// Start the job in this volume, an encrypted directory that all nodes share. STORE is a directory,
+    /// s3://BUCKET/PREFIX or ssh://HOST/PATH; see `secmpi volume`
     #[arg(long, value_name = "STORE")]
     pub volume: Option<Location>,
     /// Only read the volume, so that other jobs can use it at the same time
@@ -41,37 +44,42 @@ pub(super) struct Options {
     /// Take a snapshot of the volume this often, as well as at the job's end
     #[arg(long, value_name = "SECONDS", requires = "volume", default_value_t = 60, value_parser = value_parser!(u32).range(1..))]
     pub snapshot_every: u32,
-    /// Copy this file or directory into every node's private working directory, or the volume; repeat it for more
+    /// Copy this file or directory to a private working directory on every node, or into the volume. Repeat it for more
     #[arg(long, value_name = "PATH")]
     pub stage_in: Vec<PathBuf>,
-    /// Bring back what this path or pattern names when the program ends; repeat it for more [default: all that is new]
+    /// Copy back the files that match this path or pattern when the program ends. Repeat it for more [default: all new
+    /// or changed files of a private directory, and none of a volume]
     #[arg(long, value_name = "PATH")]
     pub stage_out: Vec<PathBuf>,
-    /// Let the job connect to this TCP service outside it, in clear; repeat it for more
+    /// Let the job connect to this TCP service outside the job. secmpi does not encrypt that traffic. Repeat it for
+    /// more
     #[arg(long, value_name = "HOST:PORT")]
     pub allow: Vec<Service>,
-    /// Let the job write below this path, in clear, where it would be read-only; repeat it for more
+    /// Let the job write below this path, which would otherwise be read-only. secmpi does not encrypt those files.
+    /// Repeat it for more
     #[arg(long, value_name = "PATH")]
     pub share: Vec<PathBuf>,
-    /// Send this variable although it looks like a credential; repeat it for more
+    /// Send this environment variable to the nodes, even if it looks like a credential. Repeat it for more
     #[arg(short = 'x', value_name = "NAME")]
     pub exported: Vec<String>,
-    /// Wait this long for a node that has fallen silent, or for the volume's lock
+    /// Wait this long for a node that has stopped answering, or for another job to release the volume
     #[arg(long, value_name = "SECONDS", default_value_t = Times::DEFAULT.patience, value_parser = value_parser!(u32).range(1..=MAX_PATIENCE))]
     pub patience: u32,
-    /// Give the program this long to end after SIGTERM or `secmpi stop`
+    /// After SIGTERM or `secmpi stop`, give the program this long to end before it is killed
     #[arg(long, value_name = "SECONDS", default_value_t = Times::DEFAULT.grace)]
     pub grace: u32,
-    /// Have the nodes keep results this long for an owner who is away
+    /// Have the nodes keep the results this long after the job's end, if nobody has fetched them
     #[arg(long, value_name = "SECONDS", default_value_t = Times::DEFAULT.keep)]
     pub keep: u32,
-    /// Print the job's ID and let it run on; see `secmpi attach`, `status` and `stop`
+    /// Print the job's ID and return, while the job keeps running. Come back to it with `secmpi attach`, `status` or
+    /// `stop`
     #[arg(long)]
     pub detach: bool,
-    /// Have this attestation service admit the nodes [default: the one within secmpi]
+    /// Have this attestation service check the nodes; see `secmpi attest serve` [default: this command checks them
+    /// itself]
     #[arg(long, value_name = "KEY@HOST:PORT")]
     pub attest: Option<String>,
-    /// Save every packet between local nodes, in pcap format
+    /// With --local, save every packet between the nodes to this file, in pcap format
     #[arg(long, value_name = "FILE")]
     pub capture: Option<PathBuf>,
     #[command(flatten)]

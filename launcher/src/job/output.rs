@@ -10,7 +10,7 @@ use tokio::io::{AsyncWrite, AsyncWriteExt};
 
 use super::reach::Job;
 use super::sealed::SealedNode;
-use crate::console::note;
+use crate::console::{note, size};
 
 /// The position after the output's end.
 const ALL_SHOWN: u64 = u64::MAX;
@@ -71,10 +71,14 @@ async fn show_entry(job: &Job, entry: &LogEntry, from: Follow) -> io::Result<()>
         LogEntry::Stdout(data) => write(tokio::io::stdout(), &data.0).await?,
         LogEntry::Stderr(data) => write(tokio::io::stderr(), &data.0).await?,
         LogEntry::Skipped(_) if position == 0 && from == Follow::Unshown => {
-            note("the output goes on from what was shown before");
+            note("the output goes on from where an earlier command left it");
         }
         LogEntry::Skipped(bytes) => {
-            note(format_args!("{bytes} bytes of output are no longer kept; another command has shown them"));
+            note(format_args!(
+                "{} of output could not be shown: another command has shown that part, and the node no longer keeps \
+                 it",
+                size(*bytes)
+            ));
         }
         LogEntry::End => {}
     }

@@ -220,7 +220,7 @@ fn leave_out_this_machine(parts: &mut [Part], hosts: &mut Vec<Host>) -> Result<(
             let this = Host { host: name.into(), ..Host::default() };
             hosts::find(hosts, &this).map(|at| hosts.remove(at));
         }
-        ensure!(!hosts.is_empty(), "--nolocal leaves no host: name another");
+        ensure!(!hosts.is_empty(), "--nolocal leaves no host to run on: name a host other than this machine");
     }
     Ok(())
 }

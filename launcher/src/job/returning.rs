@@ -45,7 +45,7 @@ pub(super) async fn resume(record: Record, links: &Links, role: Role) -> (Job, V
 
 async fn resume_node(record: &Record, node: &RecordedNode, links: &Links, role: Role) -> Result<(Link, Status), Loss> {
     if record.version < record::VERSION {
-        return Err(Loss::Unreachable("an older secmpi started the job: return to it with that version".into()));
+        return Err(Loss::Unreachable("an older secmpi started the job: use that version to return to it".into()));
     }
     let link = links.resume(&node.name, &node.route, node.key, &node.addresses).await?;
     let reply = link.connection.call(Resume { job: record.admission.job, role }).await;

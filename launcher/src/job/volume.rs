@@ -64,7 +64,9 @@ async fn take_in_turn(job: &Job, location: &Location, options: &Options) -> Resu
         let Some(locked) = error.downcast_ref::<Locked>() else { return Err(error) };
         let left = deadline.saturating_duration_since(Instant::now());
         if left.is_zero() {
-            return Err(error.context(format!("gave up after {} s, which --patience sets", options.patience)));
+            return Err(
+                error.context(format!("gave up after {} s; --patience sets how long to wait", options.patience))
+            );
         }
         if locked.cause() != last_cause {
             last_cause = locked.cause();
@@ -124,7 +126,9 @@ async fn mount(job: &Job, options: &Options, ticket: Ticket) -> Result<()> {
     }
     if options.detach && !matches!(access, StoreAccess::Direct) {
         let server = background::start("serve-store", job, Stdio::null()).context("cannot serve the store")?;
-        note(format_args!("process {server} goes on doing so; while it cannot, the job takes no snapshot"));
+        note(format_args!(
+            "process {server} stays in the background to do that; while it cannot, the job takes no snapshot"
+        ));
     }
     all_nodes(names().skip(1), join_all(job.nodes().skip(1).map(mount)).await).map(drop)
 }
@@ -173,7 +177,7 @@ pub(super) async fn pin_or_warn(job: &Job, status: &VolumeStatus) {
     if let Some(lease) = &job.record.volume
         && let Err(error) = pin(lease, status).await
     {
-        note(format_args!("warning: cannot pin the volume's snapshot: {error:#}"));
+        note(format_args!("warning: cannot record the volume's newest snapshot on this machine (its pin): {error:#}"));
     }
 }
 
@@ -186,7 +190,9 @@ pub(super) async fn conclude(job: &mut Job, reports: &[Report], outcome: &mut Ou
             Ok(first) if first.was_started => {
                 let saved = job.last_snapshot().await;
                 let last = saved.context("cannot take the volume's last snapshot")?;
-                pin(&lease, &last).await.context("cannot pin the volume's last snapshot")?;
+                pin(&lease, &last)
+                    .await
+                    .context("cannot record the volume's last snapshot on this machine (its pin)")?;
                 fault = last.fault.or(fault);
             }
             Ok(_) | Err(Loss::Gone(_)) => {}

@@ -116,7 +116,9 @@ impl Connector {
         match await_agent(&mut stream, None::<&mut Sink>, || {}).await {
             Ok(Greeting::Banner) => self.shake_hands(stream, Some(key)).await,
             Err(Loss::Gone(why)) => Err(Loss::Exited(why)),
-            _ => Err(Loss::Unreachable("the login node reaches its agent neither by TCP nor by srun".into())),
+            _ => {
+                Err(Loss::Unreachable("the login node cannot reach this node's agent, either by TCP or by srun".into()))
+            }
         }
     }
 

@@ -61,7 +61,12 @@ pub(super) async fn await_agent_among(
         };
         let Some(line) = line else {
             return Err(Loss::Unreachable(
-                if output.limit() == 0 { "it prints without end" } else { "it ended" }.into(),
+                if output.limit() == 0 {
+                    "the login keeps printing, and the agent never answered: check the node's login scripts"
+                } else {
+                    "it ended"
+                }
+                .into(),
             ));
         };
         on_contact();
@@ -116,6 +121,9 @@ mod tests {
         assert_eq!(greeted(&[b"Welcome!\nno newline", BANNER, b"TLS"].concat()).await.unwrap(), b"TLS");
         assert!(matches!(greeted(b"command not found\n").await, Err(Loss::Unreachable(_))));
         assert!(matches!(greeted(&[b"Welcome!", NO_AGENT].concat()).await, Err(Loss::Gone(_))));
-        assert_eq!(greeted(&vec![b'x'; 2 << 20]).await.unwrap_err().to_string(), "it prints without end");
+        assert_eq!(
+            greeted(&vec![b'x'; 2 << 20]).await.unwrap_err().to_string(),
+            "the login keeps printing, and the agent never answered: check the node's login scripts"
+        );
     }
 }

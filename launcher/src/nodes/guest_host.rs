@@ -188,7 +188,9 @@ async fn send_and_receive(login: &mut HelperLogin, request: &str, files: Vec<Fil
 }
 
 async fn send(login: &mut HelperLogin, bytes: &[u8]) -> Result<()> {
-    let Ok(written) = timeout(PATIENCE, login.input.write_all(bytes)).await else { bail!("it takes nothing") };
+    let Ok(written) = timeout(PATIENCE, login.input.write_all(bytes)).await else {
+        bail!("it has stopped reading what secmpi sends")
+    };
     match written {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => bail!("it ended"),
         written => Ok(written?),
@@ -203,6 +205,6 @@ async fn receive_line(login: &mut HelperLogin) -> Result<Vec<u8>> {
     if line.ends_with(b"\n") {
         return Ok(line);
     }
-    ensure!(output.limit() > 0, "it prints without end");
+    ensure!(output.limit() > 0, "the login keeps printing: check the host's login scripts");
     bail!("it ended")
 }

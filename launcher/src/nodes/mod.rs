@@ -50,28 +50,32 @@ const ARRAY_INDEX: &str = "SLURM_ARRAY_TASK_ID";
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Nodes (in a Slurm allocation, its hosts by default)")]
 pub(crate) struct NodeArgs {
-    /// Simulate N nodes on this machine; this is not confidential
+    /// Simulate N nodes on this machine. This is for trying secmpi, and is not confidential
     #[arg(long, value_name = "N", group = "nodes")]
     pub local: Option<usize>,
-    /// Log in to these hosts, each as [USER@]HOST[:SLOTS]
+    /// Log in to these hosts, separated by commas, each written as [USER@]HOST[:SLOTS]
     #[arg(long, short = 'H', value_name = "LIST", group = "nodes")]
     pub host: Option<String>,
-    /// Log in to the hosts of this file
+    /// Log in to the hosts that this hostfile lists
     #[arg(long, visible_alias = "machinefile", value_name = "FILE", group = "nodes")]
     pub hostfile: Option<PathBuf>,
-    /// Use the standing agents of DIR/cluster.toml, and DIR/policy.toml
+    /// Use the nodes that DIR/cluster.toml lists, whose agents are already running, and the policy DIR/policy.toml.
+    /// `secmpi vm up` and `secmpi cloud up` write such a directory
     #[arg(long, value_name = "DIR", group = "nodes")]
     pub cluster: Option<PathBuf>,
-    /// Log in as `CMD HOST COMMAND` [default: ssh, or srun for a Slurm allocation's hosts]
+    /// Log in to each host by running `CMD HOST COMMAND` [default: ssh, or srun for the hosts of a Slurm allocation]
     #[arg(long, value_name = "CMD", conflicts_with_all = ["local", "cluster"])]
     pub rsh: Option<String>,
     /// Have at most this many logins under way at once
     #[arg(long, value_name = "N", default_value_t = login::AT_ONCE, value_parser = clap::value_parser!(u16).range(1..))]
     pub logins: u16,
-    /// Run this secmpi-agent on the hosts [default: the one from here, which is sent where it is missing]
+    /// Run the secmpi-agent that is installed at this path on the hosts [default: send this machine's agent to each
+    /// host that lacks it]
     #[arg(long, value_name = "PATH", conflicts_with_all = ["local", "cluster"])]
     pub agent: Option<String>,
-    /// Admit nodes by this file, or by the policy confidential, simulated or unattested [default: confidential; simulated with --local]
+    /// Admit only nodes that meet this policy. Give a policy file, or one of the names confidential, simulated and
+    /// unattested. The last asks for no proof, and suits hosts that you trust [default: confidential; simulated with
+    /// --local; DIR/policy.toml with --cluster]
     #[arg(long, value_name = "POLICY")]
     pub policy: Option<PathBuf>,
     /// The hosts that an mpirun line needs. They count in place of a list or a hostfile.
@@ -178,7 +182,8 @@ impl NodeArgs {
             hosts = hosts::from_file(&workers)?;
         }
         if hosts.is_empty() {
-            hosts = hosts::from_slurm()?.context("name the nodes with --local, --host, --hostfile or --cluster")?;
+            hosts = hosts::from_slurm()?
+                .context("no nodes were given: name the nodes with --local, --host, --hostfile or --cluster")?;
         }
         if kubeflow::is_launcher() && self.rsh.is_none() {
             kubeflow::await_names(&hosts)?;

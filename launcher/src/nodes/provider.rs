@@ -88,11 +88,11 @@ impl Provider {
             return Ok(());
         }
         if let Some(capture) = cluster.stop()? {
-            console::note(format_args!("captured {} packets", capture.packets));
+            console::note(format_args!("captured {}", console::counted(capture.packets as usize, "packet")));
             if capture.dropped > 0 {
                 console::note(format_args!(
-                    "warning: the capture is incomplete: it missed {} packets",
-                    capture.dropped
+                    "warning: the capture is incomplete: it missed {}",
+                    console::counted(capture.dropped as usize, "packet")
                 ));
             }
         }

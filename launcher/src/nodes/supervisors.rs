@@ -111,7 +111,7 @@ fn explain(nodes: &[NodeStatus]) -> Vec<String> {
     let explain_one = |node: &NodeStatus| match &node.state {
         NodeState::Stopped { cause } => Some(format!("{} stopped: {cause}; `secmpi vm reset` restores it", node.name)),
         NodeState::Ready { silent_seconds: seconds @ 1.., .. } => {
-            Some(format!("{} has sent no heartbeat for {seconds} s; `secmpi vm list` will tell why", node.name))
+            Some(format!("{} has sent no heartbeat for {seconds} s; `secmpi vm list` shows its state", node.name))
         }
         _ => None,
     };

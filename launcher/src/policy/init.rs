@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use secmpi_attest::{Covers, Draft, Policy, Survey};
 
 use super::warnings::warn;
@@ -21,16 +21,16 @@ const USUAL_VCPUS: &str = "1,2,4,8,16,32,64,128";
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("source").args(["image", "node", "report", "quote"]).multiple(true).conflicts_with("nodes")))]
 pub(crate) struct Args {
-    /// Predict the measurements of this image from `secmpi image build`
+    /// Admit the image in this directory, which `secmpi image build` wrote
     #[arg(long, value_name = "DIR", conflicts_with_all = ["node", "report", "quote", "Observed"])]
     image: Option<PathBuf>,
-    /// Take the measurements of the node whose agent listens here
+    /// Admit whatever runs on the node whose agent listens at this address
     #[arg(long, value_name = "HOST[:PORT]", conflicts_with_all = ["report", "quote"])]
     node: Option<String>,
     /// Write the policy to this new file [default: standard output]
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
-    /// With --image: options for `secmpi image measure` [default: --vcpus 1,2,4,8,16,32,64,128, for SEV-SNP]
+    /// With --image, pass these options to `secmpi image measure` [default: --vcpus 1,2,4,8,16,32,64,128, for SEV-SNP]
     #[arg(last = true, value_name = "OPTIONS", requires = "image")]
     measure: Vec<OsString>,
     #[command(flatten)]
@@ -43,31 +43,35 @@ pub(crate) struct Args {
 
 #[derive(clap::Args)]
 struct Observed {
-    /// Give the image this name [default: image]
+    /// Give the image this name in the policy [default: image]
     #[arg(long)]
     name: Option<String>,
-    /// Say what the launch measurement covers; kernel includes initrd and command line [default: firmware; kernel for TDX without a TPM]
+    /// State which of the node's software the hash that its processor takes at launch covers [default: firmware; kernel
+    /// for TDX without a TPM]
     #[arg(long, value_name = "WHAT", value_parser = covers())]
     covers: Option<Covers>,
-    /// Trust this maker of hardware TPMs
+    /// Trust the hardware TPMs of the maker whose root certificate is in this file
     #[arg(long, value_name = "FILE")]
     tpm_root: Vec<PathBuf>,
-    /// Trust this cloud's certificates of attestation keys
+    /// Trust the virtual TPMs of the cloud whose root certificate is in this file
     #[arg(long, value_name = "FILE")]
     provider_root: Vec<PathBuf>,
-    /// Trust this authority of software TPMs
+    /// Trust the software TPMs of the authority whose root certificate is in this file
     #[arg(long, value_name = "FILE")]
     simulated_root: Vec<PathBuf>,
-    /// Take the vendor's certificates from this bundle
+    /// Take the certificates of AMD or Intel from this file, which `secmpi attest bundle` wrote
     #[arg(long, value_name = "FILE")]
     bundle: Option<PathBuf>,
-    /// Ask this service for the vendor's certificates [default without --bundle: the vendor's own, but none for saved evidence]
+    /// Download the certificates of AMD or Intel from this key service [default: the vendor's own service, unless you
+    /// give --bundle or saved evidence]
     #[arg(long, value_name = "URL")]
     key_service: Option<String>,
 }
 
 fn covers() -> impl TypedValueParser<Value = Covers> {
-    PossibleValuesParser::new(["kernel", "firmware"])
+    let kernel = PossibleValue::new("kernel").help("It covers the firmware, kernel, initrd and command line");
+    let firmware = PossibleValue::new("firmware").help("It covers the firmware alone");
+    PossibleValuesParser::new([kernel, firmware])
         .map(|what| if what == "kernel" { Covers::Kernel } else { Covers::Firmware })
 }
 
@@ -78,14 +82,17 @@ pub(super) fn run(args: &Args) -> Result<ExitCode> {
         (_, Some(address)) => ask_nodes(&survey, &[(address.clone(), Route::standing(address))])?.to_toml(),
         _ if saved.report.is_some() || saved.quote.is_some() => survey.saved(&saved, args.files.at())?.to_toml(),
         _ => {
-            let routes =
-                args.nodes.routes().context("without --image, --node, --report or --quote, nodes are asked")?;
+            let routes = args.nodes.routes().context(
+                "cannot ask nodes for their measurements, which is the default without --image, --node, --report or \
+                 --quote",
+            )?;
             ask_nodes(&survey, &routes)?.to_toml()
         }
     };
     if args.image.is_none() {
         console::note(
-            "this draft accepts whatever those nodes run: use it only if you know them, and the way to them, to be sound",
+            "this draft accepts whatever those nodes run now: use it only if you know that nobody has tampered with \
+             them, or with the network on the way to them",
         );
     }
     Policy::parse(&text).iter().for_each(warn);

@@ -16,8 +16,9 @@ use warnings::warn;
 pub(crate) enum Command {
     /// Draft a commented policy from an image, running nodes or saved evidence
     Init(Box<init::Args>),
-    /// Check a policy and the files that it names
+    /// Check a policy and the files that it names for mistakes
     Check {
+        /// The policy to check
         #[arg(value_name = "FILE")]
         policy: PathBuf,
     },

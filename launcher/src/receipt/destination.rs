@@ -78,7 +78,11 @@ pub(super) fn put(path: &Path, job: JobId, receipt: &Value, results: &[File]) ->
     // Not every file system can sync a directory.
     let _ = real(&place).parent().map(|directory| fs::File::open(directory)?.sync_all());
     if place != path {
-        note(format_args!("{} holds something else, so the receipt is {}", path.display(), place.display()));
+        note(format_args!(
+            "{} holds something other than a receipt, so this job's receipt is {}",
+            path.display(),
+            place.display()
+        ));
     }
     Ok(place)
 }
@@ -129,7 +133,9 @@ fn set_aside(path: &Path, job: JobId, results: &[File]) -> io::Result<()> {
             fs::rename(&moved, &kept)?;
             note(format_args!("the earlier receipt is now {}", kept.display()));
         }
-        None if moved.metadata()?.len() > 0 => note(format_args!("what had that name is now {}", moved.display())),
+        None if moved.metadata()?.len() > 0 => {
+            note(format_args!("the file that had the receipt's name is now {}", moved.display()))
+        }
         _ => fs::remove_file(&moved)?,
     }
     Ok(())

@@ -10,21 +10,22 @@ use secmpi_wire::{Member, PublicKey, Signature};
 use serde_json::Value;
 
 use super::{Admission, AdmittedNode, PURPOSE, Receipt, VERSION, canonical, digest};
-use crate::console::{counted, note, print};
+use crate::console::{counted, note, print, size};
 use secmpi_config::json_file;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
-    /// Check a receipt's signature, and appraise its evidence again without a network
+    /// Check a receipt's signature, and check its nodes' evidence again. This needs no network
     Verify {
+        /// The receipt, which `secmpi run --receipt` wrote
         file: PathBuf,
-        /// The public key that must have signed it [default: your own]
+        /// Require that the owner of this public key signed the receipt [default: your own key]
         #[arg(long, value_name = "KEY")]
         owner: Option<PublicKey>,
-        /// Also appraise the evidence against this policy
+        /// Also check the evidence against the policy in this file, besides the one in the receipt
         #[arg(long, value_name = "FILE")]
         policy: Option<PathBuf>,
-        /// Also check that the job's results stand in this directory, unchanged
+        /// Also check that the job's results are in this directory, unchanged
         #[arg(long, value_name = "DIR")]
         files: Option<PathBuf>,
     },
@@ -76,7 +77,7 @@ pub(crate) fn run(Command::Verify { file, owner, policy, files }: Command) -> Re
     let mut lines = vec![
         format!("valid: job {} of owner {}", admission.job, admission.owner),
         format!("ran from {} to {}, and ended with status {}", admission.started, outcome.ended, outcome.exit_status),
-        format!("level {}, suite {}, {} bytes encrypted", admission.level, admission.suite, outcome.bytes_encrypted),
+        format!("level {}, suite {}, {} encrypted", admission.level, admission.suite, size(outcome.bytes_encrypted)),
         format!("policy {}", admission.policy_sha256),
         format!("appraised by {}", rules.description()),
     ];
@@ -98,7 +99,7 @@ pub(crate) fn run(Command::Verify { file, owner, policy, files }: Command) -> Re
     if !(admission.isolation.is_empty() && admission.allowed.is_empty() && admission.shared.is_empty()) {
         let list = |items: &[String]| if items.is_empty() { "none".into() } else { items.join(", ") };
         lines.extend([
-            format!("isolation {}, {} bytes on the private network", admission.isolation, outcome.bytes_private),
+            format!("isolation {}, {} on the private network", admission.isolation, size(outcome.bytes_private)),
             format!("allowed: {}", list(&admission.allowed)),
             format!("shared: {}", list(&admission.shared)),
         ]);
@@ -120,8 +121,12 @@ fn check_results(files: &[File], directory: &Path) -> Result<()> {
     ensure!(directory.is_dir(), "there is no directory {}", directory.display());
     let check = |file: &File| file.check(directory).map_err(|error| note(format_args!("{}: {error:#}", file.path)));
     let wrong = files.iter().filter(|file| check(file).is_err()).count();
-    let all = counted(files.len(), "result");
-    ensure!(wrong == 0, "{} does not match the receipt, in {wrong} of its {all}", directory.display());
+    ensure!(
+        wrong == 0,
+        "{} does not match the receipt: {} failed the check",
+        directory.display(),
+        counted(wrong, "result")
+    );
     Ok(())
 }
 

@@ -52,7 +52,7 @@ impl GuestDirectory {
     pub(super) async fn claim(&self) -> Result<File> {
         fs::create_dir_all(self.path()).context("cannot create the directory")?;
         let lock = File::open(self.path())?;
-        ensure!(lock.try_lock().is_ok(), "another `secmpi vm up` is at work on it");
+        ensure!(lock.try_lock().is_ok(), "another `secmpi vm up` is at work on it: wait for that to end");
         if self.cluster.has_guests() {
             let mut guests = self.guests()?;
             let is_running = guests.survey().await.iter().any(|nodes| matches!(nodes, Ok(Some(_))));
@@ -92,8 +92,10 @@ impl GuestDirectory {
         let record = self.cluster.hosts_record()?;
         match async { guests?.down().await }.await {
             Err(error) if record.is_none() => return Err(error),
-            Err(error) if force => console::note(format_args!("{error:#}\nwarning: guests may be left there")),
-            Err(error) => anyhow::bail!("{error:#}\nrun `secmpi vm down` once that is mended, or with --force"),
+            Err(error) if force => console::note(format_args!("{error:#}\nwarning: guests may still be running there")),
+            Err(error) => anyhow::bail!(
+                "{error:#}\nrun `secmpi vm down` again once that is fixed, or add --force to give up such hosts"
+            ),
             Ok(()) => {}
         }
         if let Some(record) = record {

@@ -27,7 +27,7 @@ pub(crate) struct Args {
 
 #[derive(clap::Subcommand)]
 enum Verb {
-    /// Boot guests, and write the cluster directory that `run --cluster` and `shell --cluster` take
+    /// Boot VMs (guests) here or on other hosts, and write the directory that `secmpi run --cluster` takes
     Up {
         #[command(flatten)]
         cluster: ClusterOption,
@@ -38,11 +38,11 @@ enum Verb {
     List {
         #[command(flatten)]
         cluster: ClusterOption,
-        /// Print JSON
+        /// Print the guests as JSON
         #[arg(long)]
         json: bool,
     },
-    /// Return guests to their measured state, ending any job on them
+    /// Return guests to the state that they had just after booting, which ends any job on them
     Reset {
         #[command(flatten)]
         cluster: ClusterOption,
@@ -50,10 +50,11 @@ enum Verb {
         #[arg(value_name = "NODE")]
         nodes: Vec<String>,
     },
-    /// Open the console of an Arm node, on which a Linux primary has a shell
+    /// Open the console of an Arm node. It has a shell if the node's primary VM runs Linux
     Login {
         #[command(flatten)]
         cluster: ClusterOption,
+        /// The node whose console to open
         #[arg(value_name = "NODE", default_value = "node1")]
         node: String,
     },
@@ -61,7 +62,7 @@ enum Verb {
     Down {
         #[command(flatten)]
         cluster: ClusterOption,
-        /// Give up hosts that cannot be reached, with whatever is left on them
+        /// Forget hosts that cannot be reached, although guests may still be running on them
         #[arg(long)]
         force: bool,
     },
@@ -69,7 +70,7 @@ enum Verb {
 
 #[derive(clap::Args)]
 struct ClusterOption {
-    /// The cluster's directory
+    /// Use this directory for the cluster's list of nodes, policy and state
     #[arg(long = "cluster", value_name = "DIR")]
     path: PathBuf,
 }

@@ -37,7 +37,10 @@ impl Candidate {
             }
         }
         ensure!(self.offer.snp_is_enabled && self.offer.snp.is_some(), "there is no SEV-SNP on {title}; {advice}");
-        ensure!(accelerator == Accelerator::Kvm, "SEV-SNP needs KVM, and on {title} the right to open /dev/kvm");
+        ensure!(
+            accelerator == Accelerator::Kvm,
+            "SEV-SNP needs KVM, and on {title} you must be allowed to open /dev/kvm"
+        );
         Ok(())
     }
 
@@ -82,10 +85,13 @@ impl Options {
     pub(super) fn specs(&self, hosts: &[Candidate], owners: &[PublicKey], from_disk: bool) -> Result<Vec<Spec>> {
         let (is_confidential, network) = (self.is_confidential(hosts)?, self.network(hosts)?);
         let total = self.nodes.map_or(hosts.len(), usize::from);
-        ensure!(total <= MAX_NODES.into(), "a cluster has at most {MAX_NODES} guests, and so as many hosts");
+        ensure!(
+            total <= MAX_NODES.into(),
+            "a cluster has at most {MAX_NODES} guests: ask for fewer nodes, or name fewer hosts"
+        );
         ensure!(
             total >= hosts.len(),
-            "--nodes counts all hosts' guests: give at least {}, or name fewer hosts",
+            "--nodes counts the guests of all hosts together: give at least {}, or name fewer hosts",
             hosts.len()
         );
         let first_of = |place: usize| (place * total).div_ceil(hosts.len()) as u8;
@@ -119,11 +125,11 @@ impl Options {
     fn address(&self, host: &Candidate, network: &Network) -> Result<Ipv4Addr> {
         if let Some(name) = &host.name {
             let advice =
-                || format!("host {name} has no IPv4 address of that name but loopback: name it by its address");
+                || format!("on host {name}, that name has no IPv4 address other than loopback: name it by its address");
             return host.offer.address.with_context(advice);
         }
         let address = self.listen.unwrap_or(Ipv4Addr::LOCALHOST);
-        ensure!(!address.is_unspecified(), "--listen takes the one address at which the owner reaches this host");
+        ensure!(!address.is_unspecified(), "--listen takes the one address at which you reach this host");
         let is_useless = *network == Network::Passt && address.is_loopback();
         ensure!(!is_useless, "guests cannot reach each other at loopback: give --listen another address of this host");
         Ok(address)
@@ -138,9 +144,15 @@ impl Options {
             Fabric::Auto => Fabric::Passt,
             chosen => chosen,
         };
-        ensure!(fabric == Fabric::Switch || self.capture.is_none(), "--capture needs the switch; else use tcpdump");
-        ensure!(fabric == Fabric::Tap || self.bridge.is_none(), "--bridge is for --network tap");
-        ensure!(fabric != Fabric::Switch || hosts.len() == 1, "the switch joins the guests of one host only");
+        ensure!(
+            fabric == Fabric::Switch || self.capture.is_none(),
+            "--capture needs the switch (--network switch); on other networks, use tcpdump"
+        );
+        ensure!(fabric == Fabric::Tap || self.bridge.is_none(), "--bridge is for --network tap only");
+        ensure!(
+            fabric != Fabric::Switch || hosts.len() == 1,
+            "the switch joins the guests of one host only: use --network passt or --network tap"
+        );
         all(hosts.iter().map(|host| match (fabric, &host.offer) {
             (Fabric::Tap, Offer { no_tap: Some(why), .. }) => bail!("{} gives no tap device: {why}", host.title()),
             (Fabric::Passt, Offer { passt: false, .. }) => bail!("{} lacks passt: install that package", host.title()),

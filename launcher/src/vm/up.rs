@@ -71,7 +71,7 @@ async fn up(directory: &GuestDirectory, options: &Options) -> Result<()> {
         return Err(error);
     }
     console::note(match is_confidential {
-        true => "the guests run under SEV-SNP, so a reset boots them anew",
+        true => "the guests run under SEV-SNP, so `secmpi vm reset` boots them again from the start",
         false => "the guests are simulated: they are not confidential, as their host can read them",
     });
     console::note(format_args!(
@@ -90,7 +90,10 @@ fn other_hosts(options: &Options) -> Result<Vec<(HostRecord, Option<u32>)>> {
         _ if stays_here => (Vec::new(), None),
         _ => (hosts::from_slurm()?.unwrap_or_default(), std::env::var("SLURM_JOB_ID").ok()),
     };
-    ensure!(hosts.len() <= MAX_NODES.into(), "a cluster has at most {MAX_NODES} guests, and so as many hosts");
+    ensure!(
+        hosts.len() <= MAX_NODES.into(),
+        "a cluster has at most {MAX_NODES} guests, and each host runs at least one: name fewer hosts"
+    );
     let names_a_login = options.rsh.is_some() || options.helper.is_some();
     ensure!(!hosts.is_empty() || !names_a_login, "--rsh and --helper need --host or --hostfile");
     let records = HostRecord::for_hosts(&hosts, job, options.rsh.as_deref(), options.helper.as_deref())?;
@@ -138,8 +141,10 @@ async fn start(host: &mut GuestHost, spec: &Spec, paths: &[PathBuf]) -> Result<V
     let place = host.record.name.as_ref().map(|name| format!(" on {name}")).unwrap_or_default();
     let Spec { nodes, vcpus, memory_mib, .. } = spec;
     console::note(format_args!(
-        "starting {} x {vcpus} vCPU, {memory_mib} MiB{place}{network}, under {speed}",
-        nodes.len()
+        "starting {} with {} and {} of memory each{place}{network}, under {speed}",
+        console::counted(nodes.len(), "guest"),
+        console::counted(*vcpus as usize, "vCPU"),
+        console::size(u64::from(*memory_mib) << 20)
     ));
 
     let (mut files, mut sizes) = (Vec::new(), Vec::new());

@@ -47,7 +47,11 @@ impl Locked {
     }
 
     pub fn remedy(&self) -> &'static str {
-        if self.is_alive { "end it (a job with `secmpi stop`)" } else { "if it is dead, use `secmpi volume unlock`" }
+        if self.is_alive {
+            "end it (with `secmpi stop`, if it is a job)"
+        } else {
+            "use `secmpi volume unlock` if it is dead"
+        }
     }
 }
 

@@ -15,11 +15,11 @@ use super::merge::{self, Input, Merge};
 use super::opened::Volume;
 use super::put::Source;
 use super::{get, path, prune, show};
-use crate::console::{self, counted, note};
+use crate::console::{self, counted, note, size};
 
 #[derive(clap::Args)]
 pub(crate) struct Store {
-    /// A directory, s3://BUCKET/PREFIX, or ssh://HOST/PATH
+    /// Where the volume's encrypted data lies: a directory, s3://BUCKET/PREFIX or ssh://HOST/PATH
     #[arg(value_hint = clap::ValueHint::DirPath)]
     store: Location,
 }
@@ -39,20 +39,22 @@ pub(crate) enum Command {
     Put {
         #[command(flatten)]
         store: Store,
+        /// The file or directory on this machine
         local: PathBuf,
-        /// Its name in the volume, or with / at the end the directory that receives it
+        /// Its path in the volume. A path that ends in / names the directory to put it in
         #[arg(default_value = "/")]
         path: PathBuf,
-        /// Also replace files that a job has changed, and bring back those that one has removed
+        /// Also replace files that a job has changed, and bring back files that a job has removed
         #[arg(long)]
         overwrite: bool,
     },
-    /// Copy a file or directory out of a volume, replacing nothing
+    /// Copy a file or directory out of a volume, without replacing any file of yours
     Get {
         #[command(flatten)]
         store: Store,
+        /// The file or directory in the volume
         path: PathBuf,
-        /// A new name, or a directory that receives it
+        /// Its new path on this machine, or an existing directory to put it in
         local: PathBuf,
         #[command(flatten)]
         version: Version,
@@ -61,28 +63,31 @@ pub(crate) enum Command {
     Ls {
         #[command(flatten)]
         store: Store,
+        /// The directory in the volume
         #[arg(default_value = "/")]
         path: PathBuf,
         #[command(flatten)]
         version: Version,
     },
-    /// Remove a file or directory from a volume; earlier snapshots keep it
+    /// Remove a file or directory from a volume. Earlier snapshots keep it
     Rm {
         #[command(flatten)]
         store: Store,
+        /// The file or directory to remove
         path: PathBuf,
     },
     /// List a volume's snapshots, oldest first
     Snapshots(Store),
-    /// Go on from an earlier snapshot, or from what a rolled-back store has left
+    /// Make an earlier snapshot the newest. This also accepts a store that has lost its newer snapshots
     Revert {
         #[command(flatten)]
         store: Store,
+        /// The snapshot's ID or its first few characters, as `secmpi volume snapshots` lists it
         snapshot: String,
     },
-    /// Read a whole store, and name whatever is damaged
+    /// Read a volume's whole store, and name whatever is damaged
     Check(Store),
-    /// Free the room of data that no snapshot needs
+    /// Free the space of data that no snapshot needs
     Prune {
         #[command(flatten)]
         store: Store,
@@ -90,7 +95,10 @@ pub(crate) enum Command {
         #[arg(long, value_name = "COUNT")]
         keep: Option<NonZeroUsize>,
     },
-    /// Remove the locks of dead jobs and commands; a job that lives then sets its work aside
+    /// Remove the locks that dead jobs and commands have left
+    ///
+    /// If a job is in fact still running, its later snapshots are set aside: they are stored, but do not become the
+    /// newest.
     Unlock(Store),
     /// Back up a volume's key, or share it
     #[command(subcommand)]
@@ -99,16 +107,18 @@ pub(crate) enum Command {
 
 #[derive(clap::Subcommand)]
 pub(crate) enum KeyCommand {
-    /// Write a volume's key and pin to a new file, or with - to standard output
+    /// Write a volume's key to a new file, with the ID of the newest snapshot that you have seen
     Export {
         #[command(flatten)]
         store: Store,
+        /// The new file, or - for standard output
         file: PathBuf,
     },
-    /// Use an exported key for a store; - reads standard input
+    /// Use an exported key to open a volume
     Import {
         #[command(flatten)]
         store: Store,
+        /// The file that `secmpi volume key export` wrote, or - for standard input
         file: PathBuf,
     },
     /// Print the password with which restic opens the store
@@ -160,7 +170,8 @@ fn print(lines: impl IntoIterator<Item = String>) -> Result<()> {
 fn create(store: &Store) -> Result<()> {
     store.about(|| Volume::create(&store.store))?;
     note(format_args!(
-        "made the volume {}\nnothing can read it without its key in {}: back that up with `secmpi volume key export`",
+        "made the volume {}\nnothing can read it without its key, which is in {}: back the key up with `secmpi volume \
+         key export`",
         store.store,
         known::directory()?.display()
     ));
@@ -199,7 +210,8 @@ fn put(volume: &Volume, store: &Location, local: &Path, path: &Path, overwrites:
     let Some(line) = merge::describe(&kept) else {
         let (files, bytes) = source.size();
         let files = counted(files, "file");
-        note(format_args!("put {files} with {bytes} bytes at {target:?}, in snapshot {:.8}", snapshot.id));
+        let bytes = size(bytes);
+        note(format_args!("put {files} with {bytes} at {target:?}, in snapshot {:.8}", snapshot.id));
         return Ok(());
     };
     pinned(&snapshot);
@@ -218,7 +230,7 @@ fn list(volume: &Volume, path: &Path, version: &Version) -> Result<()> {
 }
 
 fn remove(volume: &Volume, path: &Path) -> Result<()> {
-    ensure!(path.file_name().is_some(), "name what to remove: the top directory stays");
+    ensure!(path.file_name().is_some(), "the volume's top directory cannot be removed: name what to remove below it");
     let snapshot = volume.change("rm", |store, roots| {
         path::find(store, path)?;
         Merge::new(store, true).apply(roots, Input::Removal.at(path))
@@ -258,7 +270,8 @@ fn check(volume: &Volume) -> Result<()> {
         findings.faults.iter().for_each(note);
         ensure!(
             findings.faults.is_empty(),
-            "it is damaged: {}. A file that you put again is mended in every snapshot",
+            "it is damaged: the check found {}. To repair a file in every snapshot, copy it in again with `secmpi \
+             volume put`",
             counted(findings.faults.len(), "fault")
         );
         print([format!(
@@ -277,7 +290,7 @@ fn unlock(volume: &Volume) -> Result<()> {
         note(format_args!("removed the lock of {holder}"));
     }
     if let Some((_, holder)) = living.first() {
-        bail!("{holder} has not ended, and keeps its lock: end it first (a job with `secmpi stop`)");
+        bail!("{holder} has not ended, and keeps its lock: end it first (with `secmpi stop`, if it is a job)");
     }
     Ok(())
 }

@@ -113,8 +113,8 @@ impl Known {
             Repository::find_key(&store.address()?.objects()?, keys).with_context(|| format!("volume {store}"))?;
         let index = fitting.with_context(|| {
             format!(
-                "you have no key for {store}: make a volume with `secmpi volume create`, or, if it is another's, use \
-                 `secmpi volume key import`"
+                "you have no key for {store}: make a volume with `secmpi volume create`, or, if it is somebody \
+                 else's, import its key with `secmpi volume key import`"
             )
         })?;
         let known = volumes.swap_remove(index);
@@ -135,7 +135,7 @@ impl Known {
         self.stores.clear();
         if path(self.volume)?.exists() {
             let kept = Self::load(self.volume)?;
-            ensure!(kept.key == self.key, "you have another key under this volume's ID");
+            ensure!(kept.key == self.key, "you already have another key for a volume with this ID");
             // The next look at the store drops those that the newest snapshot follows.
             self.set_pins([self.pins(), kept.pins()].concat());
             self.stores = kept.stores;

@@ -191,7 +191,8 @@ impl Lease {
             && let Err(error) = self.settle(volume)
         {
             note(format_args!(
-                "warning: the job's work is stored, but the next job must join it to that of others: {error:#}"
+                "warning: the job's work is stored, but could not be merged with that of the other jobs, which is \
+                 left to the next job: {error:#}"
             ));
         }
         let (history, _) = volume.history()?;

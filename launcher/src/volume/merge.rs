@@ -121,7 +121,7 @@ impl<'a> Merge<'a> {
 
     /// Returns the volume's trees with `top` merged into them.
     pub fn apply(&mut self, roots: Roots, top: Input) -> Result<Roots> {
-        let Input::Directory { children, .. } = top else { bail!("only a directory can be the volume's top") };
+        let Input::Directory { children, .. } = top else { bail!("a file cannot replace the volume's top directory") };
         let slots = self.merge_children(Path::new("/"), children, Some(roots.files), roots.inputs)?;
         let (files, inputs) = self.write(slots)?;
         Ok(Roots { files, inputs: Some(inputs) })

@@ -16,7 +16,7 @@ pub(super) fn name_of(entry: &Entry) -> &OsStr {
 
 /// `path` from the volume's top, such as `/data/input`.
 pub(super) fn within(path: &Path) -> Result<PathBuf> {
-    ensure!(!path.components().any(|part| part == Component::ParentDir), "a path in a volume cannot hold ..");
+    ensure!(!path.components().any(|part| part == Component::ParentDir), "a path in a volume cannot hold `..`");
     ensure!(path.iter().all(|name| name.len() <= MAX_NAME), "a name in a volume has at most {MAX_NAME} bytes");
     Ok(Path::new("/").join(path).components().collect())
 }

@@ -10,7 +10,7 @@ use secmpi_store::{Prune, is_full, upkeep};
 
 use super::claim::{self, Claim, Purpose};
 use super::opened::Volume;
-use crate::console::{counted, note};
+use crate::console::{counted, note, size};
 
 /// How long `prune` waits for a job that is starting, or is amid a snapshot.
 const BUSY_LIMIT: Duration = Duration::from_secs(60);
@@ -30,7 +30,7 @@ fn writing_jobs(volume: &Volume) -> Result<Vec<Holder>> {
         };
         ensure!(
             began.elapsed() < BUSY_LIMIT,
-            "{busy} is starting, or is amid a snapshot: try again later, or end it with `secmpi stop`"
+            "{busy} is starting, or is taking a snapshot: try again later, or end it with `secmpi stop`"
         );
         std::thread::sleep(BUSY_POLL);
     }
@@ -66,11 +66,16 @@ pub(super) fn prune(volume: &Volume, keep: Option<NonZeroUsize>) -> Result<Strin
 
         let unreadable = Prune { repository, history: &history, forget: &forget, jobs }.run()?;
         if !jobs.is_empty() {
-            note("a job is writing the volume, so packs that are partly needed stay until a prune after its end");
+            note(
+                "a job is writing the volume, so some unneeded data stays in the store; prune again after the job has \
+                 ended",
+            );
         }
-        let size = upkeep::size(repository)?;
-        let (snapshots, freed) = (counted(forget.len(), "snapshot"), size_before.saturating_sub(size));
-        let summary = format!("removed {snapshots} and {freed} bytes; {size} bytes remain");
+        let size_after = upkeep::size(repository)?;
+        let snapshots = counted(forget.len(), "snapshot");
+        let freed = size(size_before.saturating_sub(size_after));
+        let remaining = size(size_after);
+        let summary = format!("removed {snapshots} and {freed}; the store now holds {remaining}");
         unreadable.iter().for_each(note);
         ensure!(unreadable.is_empty(), "{summary}, but some of that is damaged: see `secmpi volume check`");
         Ok(summary)

@@ -101,7 +101,8 @@ impl<'a> Merger<'a> {
             let here = once(wanted.clone()).chain(suffixed(&wanted, &survey.name)).find(is_free).expect("names abound");
             if here != wanted {
                 let is_contested = self.merged.items.contains_key(&wanted);
-                let why = if is_contested { "differs between nodes" } else { "is something else here" };
+                let why =
+                    if is_contested { "differs between nodes" } else { "already exists here as another kind of file" };
                 self.merged.warnings.push(format!("{} {why}; {}'s is {}", name.display(), survey.name, here.display()));
             }
             let item = Item { node: survey.node, entry: survey.tree[name].entry.clone(), content };

@@ -181,13 +181,13 @@ fn conclude(
     for (shelter, count) in replaced {
         let shelter = shelter.strip_prefix(&context.into).unwrap_or(&shelter).display();
         notes.push(format!(
-            "moved {} of yours to {shelter}/, since results have the same names",
+            "moved {} of yours to {shelter}/, to make way for results of the same name",
             counted(count, "file")
         ));
     }
     notes.push(format!("staged out {}", summary(&files)));
     if let Some(beside) = &plan.beside {
-        let why = if has_all { "may be unfinished" } else { "lack a node's share" };
+        let why = if has_all { "may be unfinished" } else { "lack the files of a node" };
         notes
             .push(format!("these results {why}, so they are in {}/ and your files are as they were", beside.display()));
     }

@@ -133,7 +133,7 @@ async fn receive_paths(base: &Path, input: &mut (impl AsyncRead + Unpin)) -> Res
     for (name, expected) in receive_list::<(OsString, Option<Stamp>)>(input).await? {
         let name = admit(&name)?;
         let is_as_listed = stamp_below(base, &name)? == expected;
-        ensure!(is_as_listed, "both nodes are changing {}", name.display());
+        ensure!(is_as_listed, "two nodes are changing {} at the same time", name.display());
         names.push(name);
     }
 

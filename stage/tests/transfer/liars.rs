@@ -117,8 +117,8 @@ async fn nothing_is_staged_in_outside_the_working_directory() {
 #[tokio::test]
 async fn room_is_checked_before_anything_is_copied() {
     let site = Site::new(1);
-    assert!(store(&site, 1 << 60, &[]).await.contains("no space for the files: they need 1.0 EiB"));
+    assert!(store(&site, 1 << 60, &[]).await.contains("no space for the files: they need 1 EiB"));
     let huge = entry("out/x", EntryKind::File { size: 1 << 60, stored: 1 << 60 });
     let error = fetch_out(&site.path("here"), &[huge], Piece::End).await.unwrap_err();
-    assert!(error.to_string().starts_with("no space for the files: they need 1.0 EiB"), "{error:#}");
+    assert!(error.to_string().starts_with("no space for the files: they need 1 EiB"), "{error:#}");
 }

@@ -116,7 +116,7 @@ async fn the_owner_sends_once_and_the_nodes_share_the_rest() {
 async fn a_sender_that_is_lost_costs_one_attempt() {
     let cluster = staged(Mishap::Lost(1)).await;
     assert_eq!((cluster.sent_by_owner.get(), cluster.senders.borrow().len()), (1, NODES));
-    cluster.site.says("could not copy the staged files from n1, and gets them elsewhere");
+    cluster.site.says("could not copy the staged files from n1, so it gets them another way");
 }
 
 #[tokio::test]

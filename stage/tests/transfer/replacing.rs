@@ -45,7 +45,7 @@ async fn a_set_that_lacks_a_node_goes_beside_until_it_is_whole() {
     site.from = vec![0];
     assert_eq!(site.fetch("ck").await.files[0].path, "secmpi-incomplete-J/ck/n0");
     assert_eq!(site.here(), "ck/n0=8 ck/n1=8 secmpi-incomplete-J/ck/n0=16");
-    site.says("lack a node's share, so they are in secmpi-incomplete-J/");
+    site.says("lack the files of a node, so they are in secmpi-incomplete-J/");
     site.from = vec![0, 1];
     site.fetch("ck").await;
     assert_eq!(site.here(), "ck/n0=16 ck/n1=16 secmpi-incomplete-J/ck/n0=16");

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
+use secmpi_proto::text::size;
 
 use super::backend::{Backend, Class, MAX_OBJECT, Name};
 use crate::id::Id;
@@ -74,7 +75,7 @@ impl Backend for Directory {
         ensure!(metadata.is_file(), "it is not a regular file");
         let Range { start, end } = range.unwrap_or(0..u64::MAX);
         let length = end.min(metadata.len()).saturating_sub(start);
-        ensure!(length <= MAX_OBJECT, "it has {length} bytes, more than any file of a volume");
+        ensure!(length <= MAX_OBJECT, "it has {}, more than any file of a volume", size(length));
         let mut bytes = Vec::with_capacity(length as usize);
         file.seek(SeekFrom::Start(start))?;
         file.take(length).read_to_end(&mut bytes)?;

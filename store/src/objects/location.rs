@@ -55,9 +55,12 @@ impl FromStr for Location {
         // Ceph names another tenant's bucket as `tenant:bucket`.
         ensure!(!bucket.is_empty() && bucket.chars().all(|c| c.is_ascii_alphanumeric() || "-._:".contains(c)), FORMS);
         let parts = prefix.split('/').filter(|part| !part.is_empty());
-        ensure!(parts.clone().all(|part| !matches!(part, "." | "..")), "a prefix in S3 cannot hold . or ..");
+        ensure!(parts.clone().all(|part| !matches!(part, "." | "..")), "a prefix in S3 cannot hold `.` or `..`");
         let endpoint = credentials::endpoint()?;
-        ensure!(endpoint.is_some() || !bucket.contains(':'), "{bucket} is no bucket of Amazon's: set AWS_ENDPOINT_URL");
+        ensure!(
+            endpoint.is_some() || !bucket.contains(':'),
+            "{bucket} is not a valid name for a bucket at Amazon: for another S3 service, set AWS_ENDPOINT_URL"
+        );
         Ok(Self::S3(Place {
             bucket: bucket.into(),
             prefix: parts.map(|part| format!("{part}/")).collect(),

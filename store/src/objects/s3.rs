@@ -108,8 +108,8 @@ fn body(reply: Response<Vec<u8>>) -> Result<Vec<u8>> {
         (_, "NoSuchBucket") => "; make the bucket first",
         _ if is_full(&reply) => "; the store is full",
         (_, "ExpiredToken") => {
-            "; renew your credentials, and for a job run `secmpi attach` with the new ones, after ending with \
-             `kill -KILL` any secmpi command that still drives the job"
+            "; renew your credentials. For a running job, end any secmpi command that still drives it with `kill \
+             -KILL`, and then run `secmpi attach` with the new ones"
         }
         (400..=403, _) => "; check your AWS credentials and their rights",
         _ => "",
@@ -137,7 +137,7 @@ impl S3 {
         let name = place.bucket.clone();
         let bucket = endpoint.parse().ok().and_then(|url| Bucket::new(url, style, name, region.to_owned()).ok());
         let bucket =
-            bucket.with_context(|| format!("{endpoint} is no endpoint: give one such as https://HOST:PORT"))?;
+            bucket.with_context(|| format!("{endpoint} is not an endpoint: give one such as https://HOST:PORT"))?;
 
         let roots = rustls_native_certs::load_native_certs().certs;
         let tls = TlsConfig::builder()
@@ -195,11 +195,12 @@ impl S3 {
                 action.sign(SIGNED_FOR).into()
             };
             let page = body(self.call(Method::GET, sign, None, &[])?)?;
-            let page = in_amazon_namespace(&String::from_utf8_lossy(&page)).context("that is no S3 list")?;
-            let page = ListObjectsV2::parse_response(&page).context("that is no S3 list")?;
+            let page =
+                in_amazon_namespace(&String::from_utf8_lossy(&page)).context("the answer is not an S3 listing")?;
+            let page = ListObjectsV2::parse_response(&page).context("the answer is not an S3 listing")?;
             keys.extend(page.contents.into_iter().filter_map(|object| Some((object.key, object.size?))));
             let Some(token) = page.next_continuation_token.filter(|token| !token.is_empty()) else { return Ok(keys) };
-            ensure!(!tokens.contains(&token), "S3's list goes round in a circle");
+            ensure!(!tokens.contains(&token), "S3's listing keeps repeating itself");
             tokens.push(token);
         }
     }

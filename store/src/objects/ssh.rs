@@ -46,14 +46,14 @@ impl SshPlace {
     /// Reads what follows `ssh://`.
     pub(super) fn parse(text: &str) -> Result<Self> {
         let (destination, path) = text.split_once('/').unwrap_or((text, ""));
-        ensure!(!destination.contains(':'), "an ssh:// store names no port: set the port in ~/.ssh/config");
+        ensure!(!destination.contains(':'), "an ssh:// store cannot name a port: set the port in ~/.ssh/config");
         let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "._-@".contains(letter);
         let is_name = destination.starts_with(char::is_alphanumeric) && destination.chars().all(is_plain);
         ensure!(is_name, "{destination:?} is not a host: write ssh://[USER@]HOST/PATH");
 
         let top = if Path::new(path).starts_with("~") { "" } else { "/" };
         let path: PathBuf = Path::new(top).join(path).components().collect();
-        ensure!(!path.components().any(|part| part == Component::ParentDir), "an ssh:// store's path cannot hold ..");
+        ensure!(!path.components().any(|part| part == Component::ParentDir), "an ssh:// store's path cannot hold `..`");
         ensure!(path.iter().count() > 1, "name a directory, as in ssh://HOST/scratch/data or ssh://HOST/~/data");
         Ok(Self { destination: destination.into(), path })
     }

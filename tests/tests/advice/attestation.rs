@@ -69,7 +69,7 @@ fn a_service_gets_its_owners_and_a_state_of_its_own() {
     }
     let mut first = serve(&sandbox, "state");
     option_for(&mut first);
-    serve(&sandbox, "state").finish().fails().says("give each its own --state");
+    serve(&sandbox, "state").finish().fails().says("give each service its own --state");
     option_for(&mut serve(&sandbox, "second-state"));
 }
 
@@ -84,7 +84,10 @@ fn a_run_that_a_service_will_not_admit_is_mended_step_by_step() {
     run("--attest 127.0.0.1:1").fails().says("as `secmpi attest serve` prints it");
 
     let unlisted = run(&attest);
-    let key = advice(unlisted.fails().says("its owners file, and SIGHUP"), "have ", &['\n']).split(' ').nth(1).unwrap();
+    let key = advice(unlisted.fails().says("its owners file, and to send it SIGHUP"), "add ", &['\n'])
+        .split(' ')
+        .nth(1)
+        .unwrap();
     sandbox.write("owners", key);
     service.signal(Signal::HUP);
     service.await_line("reloaded");

@@ -61,7 +61,7 @@ fn a_line_for_mpirun_is_mended_as_each_message_says() {
     lab.sandbox.write("ranks", form.replace('N', "0").replace("HOST", "node0").replace("CORES", "0"));
     run("--rankfile ranks").succeeds().prints("node0");
 
-    run("--nolocal --host localhost").fails().says("name another");
+    run("--nolocal --host localhost").fails().says("name a host other than this machine");
     run("--nolocal --host localhost,node0").succeeds().prints("node0");
 
     run("--oversubscrib --host node0").fails().says("correct it, or name the nodes before it");

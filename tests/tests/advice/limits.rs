@@ -6,7 +6,7 @@ use secmpi_tests::{Lab, Run, Sandbox};
 fn each_rank_gets_a_port_and_then_a_second() {
     let lab = Lab::new(Sandbox::new(), 2);
     let doctor = |ports: &str| lab.secmpi("doctor", "node0:2,node1:1").args(["--ports", ports]).run();
-    doctor("9000").fails().prints("give each rank of a node a port, and two for one-sided calls");
+    doctor("9000").fails().prints("each rank of a node has one port, or two if it makes one-sided calls");
     doctor("9000-9001").succeeds().prints("widen --ports");
     doctor("9000-9003").succeeds().lacks("--ports");
 }

@@ -27,7 +27,7 @@ fn the_owners_limits_on_cores_and_stacks_reach_every_rank() {
     assert_eq!(finished.lines(), ["2048 65536"; 2], "{}", finished.outcome);
 
     cluster.lab.sandbox.script("login", &format!(r#"ulimit -s 16384; exec {} "$@""#, rsh.display()));
-    cluster.run(Mode::InPlace, "", "ulimit -s").outcome.succeeds().prints("16384").says("the node's hard limit");
+    cluster.run(Mode::InPlace, "", "ulimit -s").outcome.succeeds().prints("16384").says("which is its hard limit");
 }
 
 /// Each run has its own PID namespace. That all three count from the same ID is less likely than one in a billion.
@@ -45,7 +45,7 @@ fn credentials_stay_behind_unless_they_are_named() {
     cluster.profile = "export GITHUB_TOKEN=one AWS_SECRET_ACCESS_KEY=two SETTING=three NCCL_MNNVL_ENABLE=1".into();
     let workflow = "mpirun sh -c 'echo $GITHUB_TOKEN,$AWS_SECRET_ACCESS_KEY,$SETTING,$NCCL_MNNVL_ENABLE'";
     let finished = cluster.run(Mode::InPlace, "", workflow);
-    finished.outcome.says("look like credentials: AWS_SECRET_ACCESS_KEY, GITHUB_TOKEN; -x NAME sends one");
+    finished.outcome.says("look like credentials: AWS_SECRET_ACCESS_KEY, GITHUB_TOKEN; send one with -x NAME");
     assert_eq!(finished.lines(), [",,three,0"; 2]);
     assert_eq!(cluster.run(Mode::InPlace, "-x GITHUB_TOKEN", workflow).lines(), ["one,,three,0"; 2]);
 

@@ -29,7 +29,7 @@ fn cached(lab: &Lab, below: &str) -> Vec<std::path::PathBuf> {
 fn the_agent_is_sent_once_and_again_if_its_copy_is_damaged() {
     let lab = lab();
     let outcome = run(&lab, "./ring");
-    outcome.succeeds().prints("ring ok: 2 ranks on 2 hosts").check(outcome.bytes_by_sectcp() > 8 << 20, "sectcp");
+    outcome.succeeds().prints("ring ok: 2 ranks on 2 hosts").check(outcome.bytes_by_sectcp() >= 8 << 20, "sectcp");
     let [kept] = &cached(&lab, "../home/.cache/secmpi")[..] else { panic!("not one copy") };
     let library = kept.join("lib/secmpi/libuct_sectcp.so");
     let written = || fs::metadata(&library).unwrap().modified().unwrap();

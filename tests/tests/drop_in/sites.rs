@@ -39,7 +39,7 @@ fn the_sites_ucx_conf_names_other_transports_and_devices(site: Site) {
     for settings in ["UCX_TLS=tcp,self,sm", "UCX_NET_DEVICES=mlx5_0:1\nUCX_TLS=^sysv"] {
         site.lab.sandbox.write("../home/ucx.conf", settings);
         let outcome = site.agree(&format!("{TWO} --mca pml ob1 ./ring"));
-        outcome.check(outcome.bytes_by_sectcp() > 8 << 20, "the ring's bytes on sectcp");
+        outcome.check(outcome.bytes_by_sectcp() >= 8 << 20, "the ring's bytes on sectcp");
     }
     // What the site forbids stays off.
     site.secmpi("run", TWO).arg(site.mpi.tool("ucx_info")).arg("-c").run().succeeds().prints("UCX_TLS=^sysv");

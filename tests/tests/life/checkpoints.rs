@@ -81,7 +81,7 @@ fn fetch_copies_from_a_running_job_and_leaves_it_running() {
     let id = site.secmpi("status").run().stdout[..8].to_owned();
     site.secmpi(&format!("fetch {id} c?")).run().succeeds();
     assert_eq!(site.read("ck"), "1\n");
-    site.secmpi(&format!("fetch {id} absent")).run().fails().says("no node has absent");
+    site.secmpi(&format!("fetch {id} absent")).run().fails().says("no node has a file that matches \"absent\"");
     site.open_gate();
     site.assert_ends(&job.finish(), 0);
     assert_eq!(site.read("ck"), "2\n");

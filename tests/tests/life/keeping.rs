@@ -12,7 +12,7 @@ const WRITE: &str = "mkdir results; hostname > results/$(hostname); hostname > $
 fn after_a_misspelt_path_the_message_gives_the_command_that_fetches_the_results() {
     let site = Site::with_logins();
     let outcome = site.script("--stage-out reslts", WRITE).run();
-    let id = site.assert_ends(outcome.says("no node has reslts").says("results/node1"), 1);
+    let id = site.assert_ends(outcome.says("no node has a file that matches \"reslts\"").says("results/node1"), 1);
     outcome.says(&format!("secmpi attach {id} --stage-out PATH"));
     site.secmpi("stop").run().fails().says("the nodes keep the job");
     site.assert_ends(&site.secmpi(&format!("attach {id} --stage-out results")).run(), 0);

@@ -49,8 +49,11 @@ fn end_an_mpirun_that_hangs(signal: &str) {
 fn a_missing_result_is_no_success() {
     let site = Site::with_logins();
     let outcome = site.script("--stage-out out --stage-out absent", "touch out").run();
-    site.assert_ends(outcome.says("no node has absent"), 1);
-    site.secmpi("receipt verify receipt.json").run().succeeds().prints("failed: no node has absent");
+    site.assert_ends(outcome.says("no node has a file that matches \"absent\""), 1);
+    site.secmpi("receipt verify receipt.json")
+        .run()
+        .succeeds()
+        .prints("failed: no node has a file that matches \"absent\"");
     site.assert_given_up();
 }
 
@@ -101,6 +104,6 @@ fn an_mpirun_that_exits_with_0_without_its_ranks_is_no_success() {
     // Rank 0 of a world of three reports its start and its end, as the guard does.
     let report = |line: &str| format!("echo {line} | socat -t 60 - UNIX:${{SECMPI_AGENT_SOCKET%/*}}/events");
     let outcome = run(&format!("{}; {}", report("rank 5 6 0 3"), report("ended 5 6 0")));
-    site.assert_ends(outcome.says("mpirun launched 3 ranks, and only 1 were seen to end well"), 1);
+    site.assert_ends(outcome.says("mpirun launched 3 ranks, and secmpi saw only 1 exit with status 0"), 1);
     site.secmpi(&format!("run {} -- --version", site.nodes())).run().succeeds().prints("Open MPI");
 }

@@ -166,7 +166,10 @@ fn a_detached_job_takes_snapshots_through_its_owners_machine() {
     let site = with_volume(Site::with_logins());
     site.lab.admin(0, "mount -t tmpfs none store");
     let script = format!("touch early; {WAIT}; touch late");
-    site.script("--volume store --snapshot-every 1 --detach", &script).run().succeeds().says("goes on doing so");
+    site.script("--volume store --snapshot-every 1 --detach", &script)
+        .run()
+        .succeeds()
+        .says("stays in the background to do that");
     await_snapshot_with(&site, "early");
     site.secmpi("fetch").arg(&site.secmpi("status").run().stdout[..8]).arg("early").run().succeeds();
     site.open_gate();

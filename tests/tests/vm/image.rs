@@ -137,7 +137,7 @@ fn an_image_is_built_once_each_refusal_has_been_followed() {
 fn bad_requests_are_refused_before_any_work() {
     let sandbox = Sandbox::new();
     sandbox.write("thesis/draft", "years of work");
-    sandbox.secmpi("image build --out thesis").run().fails().says("holds other files");
+    sandbox.secmpi("image build --out thesis").run().fails().says("holds files that are not an image's");
     sandbox.secmpi("image build --out new --add absent").run().fails().says("cannot add absent");
     sandbox.secmpi("image build --out new --add thesis/draft=/init").run().fails().says("belongs to the guest itself");
     sandbox.secmpi("image measure --image thesis").run().fails().says("is not an image");

@@ -21,7 +21,7 @@ fn a_login_that_leads_to_no_fitting_helper_is_refused_with_its_cause() {
         ("echo Permission denied >&2; exit 255", "Permission denied"),
         ("echo secmpi-qemu serves calls of version 1; exec cat >/dev/null", "another version of secmpi"),
         ("cat >/dev/null", "a login script reads all of its input"),
-        ("exec head -c 2000000 /dev/zero 2>/dev/null", "it prints without end"),
+        ("exec head -c 2000000 /dev/zero 2>/dev/null", "the login keeps printing"),
     ] {
         up_after(script).fails().says("host a: cannot run").says(cause);
     }

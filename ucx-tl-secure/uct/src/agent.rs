@@ -24,8 +24,10 @@ pub(crate) struct Agent {
 
 impl Agent {
     pub(crate) fn greet(hello: &Report) -> Result<(Self, Grant, SigningKey), String> {
-        let path = std::env::var_os(rank::SOCKET_VARIABLE)
-            .ok_or("this process has no roster; start it with `secmpi run`, or inside `secmpi shell`")?;
+        let path = std::env::var_os(rank::SOCKET_VARIABLE).ok_or(
+            "this process is not part of a secmpi job, so it has no roster of peers; start it with `secmpi run`, or \
+             inside `secmpi shell`",
+        )?;
         Self::at(path.as_ref(), hello)
             .map_err(|error| format!("no roster from the agent at {}: {error}", path.display()))
     }

@@ -51,22 +51,22 @@ const FIELDS: [(&CStr, &CStr, usize, Type, &CStr); 11] = [
      c"End the job when a peer is lost. With n, only UCX's error handler is called.\n\
        A record that fails authentication always ends the job."),
     (c"RATCHET", c"1G", offset_of!(Config, ratchet), BYTES,
-     c"Bytes sealed under one key, at most 4G."),
+     c"How many bytes are encrypted under one key before it is replaced, at most 4G."),
     (c"SEG_SIZE", c"65600", offset_of!(Config, seg_size), BYTES,
      c"The longest active message, 1K to 256K. It must be the same in all ranks."),
     (c"RECORD_SIZE", c"auto", offset_of!(Config, record_size), BYTES,
      c"The longest record of a put or get, 1K to 256K. It is cut to fill whole TCP segments.\n\
        auto takes 256K where the level 2 cache has 1M or more, and otherwise 128K."),
     (c"BURST", c"16", offset_of!(Config, burst), COUNT,
-     c"Short sends to one peer that go out singly between two progress calls.\n\
-       Further ones share a system call, in the next of those or within a millisecond."),
+     c"How many short sends to one peer go out singly between two progress calls.\nFurther ones share one system \
+          call, at the next progress call or within a millisecond."),
     (c"CONNECTIONS", c"1", offset_of!(Config, connections), NUMBER,
      c"Connections to each peer, up to 8. UCX stripes long messages over as many as\n\
        UCX_MAX_RNDV_RAILS allows. Read from the environment only. It has no effect\n\
        where UCX_NET_DEVICES names devices: each of those is one connection.\n\
        With 0 a rank uses tcp on the job's private network instead."),
     (c"THREADS", c"0", offset_of!(Config, threads), NUMBER,
-     c"Threads, 0 to 7, that seal long transfers beside the rank's own. They need cores."),
+     c"Extra threads, 0 to 7, that encrypt long transfers beside the rank's own thread. Each needs a free core."),
     (c"SNDBUF", c"auto", offset_of!(Config, sndbuf), BYTES, c"The size of each socket's send buffer."),
     (c"RCVBUF", c"auto", offset_of!(Config, rcvbuf), BYTES, c"The size of each socket's receive buffer."),
 ];

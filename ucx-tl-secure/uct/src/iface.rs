@@ -151,15 +151,18 @@ impl Live {
             && tcp.as_ref().is_err_and(|error| error.kind() == ErrorKind::AddrInUse);
         if is_inside {
             static NOTICE: Once = Once::new();
-            let notice =
-                "no port is left for a rank's further worker, so it takes the slower private network; widen --ports";
+            let notice = "no port is left for another UCX worker of this rank, so that worker takes the slower private \
+                 network; widen --ports";
             NOTICE.call_once(|| complain(notice));
             tcp = Tcp::listen(0..=0, SocketOptions { source: listening_inside, ..config.socket_options(job) });
         }
         let tcp = tcp.map_err(|error| {
             let (who, (first, last)) = (job.credentials.describe(&interface), ports.into_inner());
             match (error.kind(), error.raw_os_error()) {
-                (ErrorKind::AddrInUse, _) => format!("{who} finds no free port in the range {first}-{last}; give each rank of a node a port, and two for one-sided calls"),
+                (ErrorKind::AddrInUse, _) => format!(
+                    "{who} finds no free port in the range {first}-{last}; widen --ports, so that each rank of a node \
+                     has one port, or two if it makes one-sided calls"
+                ),
                 (_, Some(libc::EMFILE)) => format!("{who} cannot listen: {error}; raise `ulimit -n`"),
                 _ => format!("{who} cannot listen on a port in {first}-{last}: {error}"),
             }

@@ -36,7 +36,7 @@ fn refuse(ep: &Ep, what: &str, found: usize, most: usize) -> bool {
     type Text = *const c_char;
     type Dispatch = unsafe extern "C" fn(Text, c_uint, Text, c_int, *const LogComponent, Text, ...);
     const ERROR: c_int = 1;
-    let message = format!("invalid {what} {found}: the most is {most}");
+    let message = format!("invalid {what} {found}: the limit is {most}");
     // SAFETY: this is the function's type in the known versions, and every string is terminated.
     unsafe {
         match (ep.iface.ucx.library.get::<Dispatch>(c"ucs_log_dispatch"), CString::new(&*message)) {

@@ -31,6 +31,6 @@ fn quote(report: &[u8], url: &str) -> Result<Bytes, Box<dyn std::error::Error>> 
     let mut response = config.build().new_agent().post(url).content_type("application/json").send(body)?;
     let answer = response.body_mut().with_config().limit(MAX_ANSWER).read_to_vec()?;
     let answer: serde_json::Value = serde_json::from_slice(&answer)?;
-    let digits = answer["quote"].as_str().ok_or("its answer holds none")?;
+    let digits = answer["quote"].as_str().ok_or("its answer holds no quote")?;
     Ok(Bytes(BASE64_URL_SAFE_NO_PAD.decode(digits.trim_end_matches('='))?))
 }

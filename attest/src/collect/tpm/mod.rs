@@ -110,7 +110,7 @@ fn endorsement(tpm: &Connection) -> Collected<(u32, Algorithm)> {
 fn certificate(tpm: &mut Connection, index: u32) -> Collected<Bytes> {
     x509::first_value(&tpm.read(index)?)
         .map(Bytes::from)
-        .ok_or_else(|| format!("NV index {index:#x} is no certificate"))
+        .ok_or_else(|| format!("NV index {index:#x} of its TPM does not hold a certificate"))
 }
 
 fn endorsed_key(tpm: &mut Connection) -> Collected<(KeyHandle, Voucher)> {

@@ -67,7 +67,8 @@ impl Saved {
     /// Checks only that the report is genuine: its signature, its chain, and its certificate against it.
     pub fn inspect(&self, at: Time) -> Result<Inspection> {
         let facts = self.facts(&Policy::builtin(Assurance::Confidential), at)?.0;
-        Inspection::new(&facts).ok_or_else(|| Error::Input("there is no report to inspect".into()))
+        Inspection::new(&facts)
+            .ok_or_else(|| Error::Input("there is no report to inspect: name one with --report".into()))
     }
 
     /// Appraises the evidence in full. `nonce` is what the quote, or else the report data, must hold.
@@ -108,7 +109,11 @@ impl Saved {
                 evidence.tdx = Some(TdxEvidence { quote, event_log, collateral });
             }
             Some(Signed::Nitro(document)) => evidence.nitro = Some(document),
-            None if self.quote.is_none() => return Err(Error::Input("there is neither a report nor a quote".into())),
+            None if self.quote.is_none() => {
+                return Err(Error::Input(
+                    "there is neither a report nor a quote: name one with --report or --quote".into(),
+                ));
+            }
             None => {}
         }
         let Some(quote) = &self.quote else { return Ok(evidence) };
@@ -123,7 +128,11 @@ impl Saved {
                 }
             }
             (None, Some(claims)) => Voucher::Paravisor { claims },
-            _ => return Err(Error::Input("a quote needs Azure's HCL report, or a provider's key certificate".into())),
+            _ => {
+                return Err(Error::Input(
+                    "a quote needs Azure's HCL report, or a provider's key certificate (--ak-cert)".into(),
+                ));
+            }
         };
         Ok(Evidence { tpm: Some(quote.read(voucher)?), ..evidence })
     }

@@ -38,7 +38,8 @@ async fn spawn(job: &Job, program: Program, size: Option<WindowSize>) -> Result<
     let line = match program {
         Program::Mpirun(arguments) => {
             let started = member.start(&member.mpi.mpirun, arguments).await;
-            return started.context("MPI is needed: install it, or give --mpirun");
+            return started
+                .context("cannot start mpirun: install MPI on the nodes, or give --mpirun the path of its launcher");
         }
         Program::Shell(line) => line,
     };

@@ -32,7 +32,7 @@ pub(super) async fn build(job: &Job, settings: &Settings) -> Result<(Member, Vec
     let comes_with_the_job = is_in_volume || mpirun.starts_with(&plan.private_directory);
     ensure!(
         mpirun.is_relative() || comes_with_the_job || mpirun.exists(),
-        "there is no {}: every node needs MPI at the same path",
+        "there is no {}: every node needs MPI at the same path, which --mpirun can name",
         mpirun.display()
     );
 
@@ -91,7 +91,9 @@ pub(super) async fn build(job: &Job, settings: &Settings) -> Result<(Member, Vec
 /// It is no error, since mpirun may place no rank of that program on this node.
 fn warn_of_missing_programs(plan: &Plan, directory: &Path) -> Vec<String> {
     let missing = plan.line.unstaged_programs.iter().filter(|program| !directory.join(program).exists());
-    missing.map(|program| format!("there is no {0} here: `--stage-in {0}` sends it", program.display())).collect()
+    missing
+        .map(|program| format!("there is no {0} on this node: send it with `--stage-in {0}`", program.display()))
+        .collect()
 }
 
 /// A program that has less stack than its owner asked for may crash without saying why.
@@ -99,7 +101,10 @@ fn warn_of_stack_limit(plan: &Plan) -> Option<String> {
     let hard_limit = getrlimit(Resource::Stack).maximum?;
     (plan.origin.stack_limit? > hard_limit).then(|| {
         let kibibytes = hard_limit / 1024;
-        format!("`ulimit -s` is {kibibytes}, the node's hard limit, and less than yours; an administrator can raise it")
+        format!(
+            "`ulimit -s` is {kibibytes} on this node, which is its hard limit and is less than yours; an \
+             administrator can raise it"
+        )
     })
 }
 

@@ -31,7 +31,9 @@ fn is_a_node(service: &Service) -> String {
 /// Where the service is now.
 async fn resolve(plan: &Plan, service: &Service) -> Result<Vec<SocketAddr>> {
     let found = lookup_host((service.host.as_str(), service.port)).await;
-    let found: Vec<_> = found.with_context(|| format!("--allow {service}: cannot find that host"))?.collect();
+    let found: Vec<_> = found
+        .with_context(|| format!("--allow {service}: cannot find that host; check its name, or give its address"))?
+        .collect();
     let mut nodes = plan.nodes.iter().flat_map(|node| &node.addresses);
     ensure!(!nodes.any(|node| found.iter().any(|found| found.ip().to_canonical() == node.ip)), is_a_node(service));
     Ok(found)
@@ -40,7 +42,7 @@ async fn resolve(plan: &Plan, service: &Service) -> Result<Vec<SocketAddr>> {
 /// Checks the services, and adds their names and addresses to the network.
 pub(super) async fn lay_out(plan: &Plan, network: &mut Network) -> Result<()> {
     let (allowed, nodes) = (&plan.ways_out.allowed, network.hosts.clone());
-    ensure!(allowed.len() <= MAX_ALLOWED, "a job may have at most {MAX_ALLOWED} --allow");
+    ensure!(allowed.len() <= MAX_ALLOWED, "a job may have at most {MAX_ALLOWED} --allow options");
     for service in allowed {
         let address = inside(allowed, service);
         let is_node = |(node, name): &(IpAddr, String)| {
@@ -100,7 +102,10 @@ async fn forward(job: Rc<Job>, mut inside: TcpStream, index: usize) -> Result<()
     inside.set_nodelay(true)?;
     let carry = async {
         if plan.ways_out.through_owner {
-            let owner = job.driver().context("no command of the owner's is there to connect")?;
+            let owner = job.driver().context(
+                "this connection goes through your machine, and no secmpi command is attached to the job: run `secmpi \
+                 attach`",
+            )?;
             let mut outside = owner.open(Forward(index)).await?;
             return anyhow::Ok(copy_bidirectional(&mut inside, &mut outside).await?);
         }

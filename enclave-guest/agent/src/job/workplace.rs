@@ -55,7 +55,9 @@ pub(super) async fn working_directory(sandbox: &Sandbox, plan: &Plan, warnings: 
                  that would carry them in clear: start from a local directory, or accept that with --share {shown}"
             );
         }
-        warnings.push(format!("cannot enter {shown}, so the job runs in a private directory, whose files come back"));
+        warnings.push(format!(
+            "cannot enter {shown}, so the job runs in a private directory, whose files come back to you when it ends"
+        ));
         return Ok(private);
     }
     ensure!(place.is_enterable, "the job cannot enter {shown}: start from another directory");

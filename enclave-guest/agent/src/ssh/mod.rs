@@ -46,7 +46,8 @@ pub(crate) fn main(words: &[OsString]) -> ExitCode {
 }
 
 fn run(words: &[OsString]) -> Result<ExitCode> {
-    let agent_socket = PathBuf::from(std::env::var_os(SOCKET_VARIABLE).context("this process is in no job")?);
+    let agent_socket =
+        PathBuf::from(std::env::var_os(SOCKET_VARIABLE).context("this ssh works only inside a secmpi job")?);
     let directory = agent_socket.parent().context("the job has no directory")?;
     let Some(arguments) = Arguments::parse(words) else { return Err(become_real_ssh(directory, words)) };
 
@@ -98,7 +99,9 @@ fn become_real_ssh(directory: &Path, words: &[OsString]) -> Error {
     // The guard would lead the plain spelling `/usr/bin/ssh` back here.
     match others.map(|entry| entry.join("./ssh")).find(|program| program.is_file()) {
         Some(program) => Command::new(program).args(words).exec().into(),
-        None => anyhow!("that is no node of this job, and this node has no ssh for other hosts"),
+        None => {
+            anyhow!("that host is not a node of this job, and this node has no ssh with which to reach other hosts")
+        }
     }
 }
 

@@ -19,6 +19,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
+use secmpi_proto::text::{counted, size};
 use sev::measurement::sev_hashes::SevHashes;
 
 use crate::hash::sha256;
@@ -49,7 +50,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let archive = cpio::pack(&root::assemble(&pool, &lock, files, &args.module)?)?;
     let firmware = firmware::build(&apt, &cache.join("firmware"))?;
 
-    eprintln!("secmpi: compressing {} MiB", archive.len() >> 20);
+    eprintln!("secmpi: compressing {}", size(archive.len() as u64));
     let initrd = tool::filter(Command::new("zstd").args(["-9", "--single-thread", "--check", "-c"]), &archive)?;
     let kernel = pool.0.keys().find(|path| path.to_string_lossy().starts_with("/boot/vmlinuz-"));
     let kernel = kernel.and_then(|path| pool.read(path)).context("the packages include no kernel")?;
@@ -74,18 +75,20 @@ pub(crate) fn run(args: &Args) -> Result<()> {
             (manifest::LOCK, lock.to_toml()?.as_bytes()),
         ],
     )?;
-    eprintln!("secmpi: built {} ({} MiB to boot)", args.out.display(), uki.len() >> 20);
+    eprintln!("secmpi: built {} ({} to boot)", args.out.display(), size(uki.len() as u64));
     Ok(())
 }
 
 fn cache_directory() -> Result<PathBuf> {
     let chosen = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    let base = chosen.or_else(|| Some(env::home_dir()?.join(".cache"))).context("set HOME or XDG_CACHE_HOME")?;
+    let base = chosen
+        .or_else(|| Some(env::home_dir()?.join(".cache")))
+        .context("there is no directory for the build's cache: set HOME or XDG_CACHE_HOME")?;
     Ok(base.join("secmpi"))
 }
 
 fn unpack(lock: &Lock, files: &[PathBuf]) -> Result<Tree> {
-    eprintln!("secmpi: unpacking {} packages", files.len());
+    eprintln!("secmpi: unpacking {}", counted(files.len(), "package"));
     let mut pool = Tree::default();
     for (package, file) in lock.packages.iter().zip(files) {
         tool::output(Command::new("dpkg-deb").arg("--fsys-tarfile").arg(file))
@@ -116,7 +119,7 @@ fn prepare_output(out: &Path) -> Result<()> {
     fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
     ensure!(
         out.join(manifest::MANIFEST).exists() || fs::read_dir(out)?.next().is_none(),
-        "{} holds other files than an image: name a new or empty directory",
+        "{} holds files that are not an image's: name a new or empty directory",
         out.display()
     );
     Ok(())

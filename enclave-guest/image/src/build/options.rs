@@ -10,22 +10,24 @@ pub(crate) struct Args {
     /// Write the image to this directory
     #[arg(long, value_name = "DIR")]
     pub(super) out: PathBuf,
-    /// Add a Debian package and what it depends on
+    /// Add this Debian package and what it depends on. Repeat it for more
     #[arg(long, value_name = "NAME")]
     pub(super) package: Vec<String>,
-    /// Add a file (to /usr/local/bin) or a directory (to /opt), or put it at /DESTINATION
+    /// Add a file or directory of this machine. Without /DESTINATION, a file goes to /usr/local/bin and a directory to
+    /// /opt. Repeat it for more
     #[arg(long, value_name = "PATH[=/DESTINATION]")]
     pub(super) add: Vec<String>,
-    /// Load this kernel module at boot
+    /// Load this kernel module when the guest boots. Repeat it for more
     #[arg(long, value_name = "NAME")]
     pub(super) module: Vec<String>,
-    /// Build an owner's public key in, as clouds need; without one, `secmpi vm up` names the owner
+    /// Build in the public key of an owner, as `secmpi attest key` prints it. An image for a cloud needs this.
+    /// Otherwise `secmpi vm up` names the owner when it starts the guests
     #[arg(long, value_name = "HEX")]
     pub(super) owner: Vec<PublicKey>,
-    /// Run jobs as root in the guest
+    /// Run jobs as root in the guest, instead of as an unprivileged user
     #[arg(long)]
     pub(super) root_jobs: bool,
-    /// Use exactly the packages in an earlier image's packages.lock
+    /// Use exactly the packages that the packages.lock of an earlier image lists
     #[arg(long, value_name = "FILE", conflicts_with = "package")]
     pub(super) lock: Option<PathBuf>,
 }

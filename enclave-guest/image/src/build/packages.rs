@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
+use secmpi_proto::text::counted;
 use serde::{Deserialize, Serialize};
 
 use super::tool;
@@ -135,9 +136,14 @@ impl Apt {
         let cached = |p: &Package| fs::read(path(p)).is_ok_and(|deb| hex::encode(sha256(&deb)) == p.sha256);
         let missing: Vec<_> = lock.packages.iter().filter(|package| !cached(package)).collect();
         if !missing.is_empty() {
-            eprintln!("secmpi: downloading {} packages", missing.len());
-            tool::output(self.command().arg("download").args(missing.iter().map(|p| format!("{}={}", p.name, p.version))))
-                .context("cannot download the packages; run `apt-get update`, or for an old lock add a snapshot to apt's sources")?;
+            eprintln!("secmpi: downloading {}", counted(missing.len(), "package"));
+            tool::output(
+                self.command().arg("download").args(missing.iter().map(|p| format!("{}={}", p.name, p.version))),
+            )
+            .context(
+                "cannot download the packages; run `apt-get update`, or, if the --lock file is old, add a snapshot of \
+                 Debian to apt's sources",
+            )?;
             self.keep_downloads()?;
         }
         if let Some(package) = missing.iter().find(|package| !cached(package)) {

@@ -39,7 +39,10 @@ fn say(text: &str) {
 }
 
 fn boot() -> Result<Infallible> {
-    ensure!(Path::new(layout::END_MARK).exists(), "the image does not fit in half of the memory: give the guest more");
+    ensure!(
+        Path::new(layout::END_MARK).exists(),
+        "the image does not fit in half of the memory: give the guest more memory"
+    );
     system::mount_all()?;
     system::choose_clock()?;
     system::link_tools()?;

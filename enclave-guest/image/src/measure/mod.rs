@@ -21,48 +21,49 @@ const TRUST: [&str; 5] = ["vcpus", "paravisor", "root", "provider_root", "simula
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The directory that `secmpi image build` wrote
+    /// Measure the image in this directory, which `secmpi image build` wrote
     #[arg(long, value_name = "DIR")]
     image: PathBuf,
-    /// Refuse unless this is the image's own firmware, as an SEV-SNP launch needs
+    /// Check that this file is the image's own firmware, which an SEV-SNP launch needs, and fail if it is not
     #[arg(long, value_name = "FILE", requires = "vcpus")]
     snp_firmware: Option<PathBuf>,
-    /// Predict SEV-SNP launches with these numbers of vCPUs on Milan, Genoa and Turin, instead of a boot with a TPM
+    /// Admit the image under SEV-SNP with these numbers of vCPUs, on Milan, Genoa and Turin [default: admit it when it
+    /// boots with a TPM]
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=255))]
     vcpus: Vec<u32>,
-    /// Admit the image behind Azure's paravisor, which has this SEV-SNP measurement
+    /// Admit the image on Azure, whose firmware inside the VM (the paravisor) has this SEV-SNP measurement
     #[arg(long, value_name = "HEX", value_parser = measurement, conflicts_with = "vcpus")]
     paravisor: Vec<[u8; 48]>,
-    /// Admit the image on these instances of AWS, by their NitroTPM
+    /// Admit the image on these AWS instances, which prove what they booted with their NitroTPM
     #[arg(long, value_name = "ID,...", value_delimiter = ',', conflicts_with_all = TRUST)]
     aws_instance: Vec<String>,
-    /// Admit the image under TDX, on firmware that has this MRTD
+    /// Admit the image under Intel TDX, on firmware that has this measurement (MRTD)
     #[arg(long, value_name = "HEX", value_parser = measurement, requires_all = ["tdx_rtmr0", "tdx_chip"])]
     #[arg(conflicts_with_all = TRUST, conflicts_with = "aws_instance")]
     tdx_mrtd: Option<[u8; 48]>,
-    /// RTMR 0 under that firmware, which depends on the machine's size
+    /// With --tdx-mrtd, expect this value in the register RTMR 0. It depends on the firmware and on the size of the VM
     #[arg(long, value_name = "HEX", value_parser = measurement, requires = "tdx_mrtd")]
     tdx_rtmr0: Option<[u8; 48]>,
-    /// The TDX platforms whose hosts you trust
+    /// With --tdx-mrtd, admit only these platforms, whose hosts you trust
     #[arg(long, value_name = "PPID,...", value_delimiter = ',', requires = "tdx_mrtd")]
     tdx_chip: Vec<String>,
-    /// Trust the TPMs whose endorsement keys this authority certifies
+    /// Trust the hardware TPMs whose endorsement keys the authority in this certificate file certifies
     #[arg(long, value_name = "FILE")]
     root: Vec<PathBuf>,
-    /// Trust the attestation keys that this cloud's authority certifies
+    /// Trust the virtual TPMs whose attestation keys the cloud's authority in this certificate file certifies
     #[arg(long, value_name = "FILE")]
     provider_root: Vec<PathBuf>,
-    /// Trust this authority's software TPMs, and accept the level `simulated`
+    /// Trust the software TPMs of the authority in this certificate file, and accept the level `simulated`
     #[arg(long, value_name = "FILE", conflicts_with_all = ["vcpus", "paravisor"])]
     simulated_root: Vec<PathBuf>,
-    /// With --simulated-root: other firmware boots the disk, as on a cloud
+    /// With --simulated-root, expect that other firmware boots the image's disk, as on a cloud
     #[arg(long, requires = "simulated_root")]
     disk: bool,
-    /// Give the bare values as JSON, instead of a policy
+    /// Print the measurements as JSON, instead of a policy
     #[arg(long)]
     json: bool,
-    /// Write to this file, instead of standard output
+    /// Write the result to this file [default: standard output]
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
 }

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use secmpi_proto::text;
 use sev::measurement::snp::{SnpMeasurementArgs, snp_calc_launch_digest};
 use sev::measurement::vcpu_types::CpuType;
 use sev::measurement::vmsa::{GuestFeatures, VMMType};
@@ -28,10 +29,10 @@ pub(super) fn check_size(image: &Path) -> Result<()> {
     let size = fs::metadata(image.join(manifest::INITRD))?.len();
     ensure!(
         size <= MAX_INITRD,
-        "the image's initrd has {} MiB, and under SEV-SNP the firmware has room for {} MiB: add less to the image, and \
-         bring data in with --stage-in",
-        size.div_ceil(1 << 20),
-        MAX_INITRD >> 20
+        "the image's initrd has {}, and under SEV-SNP the firmware has room for {}: add less to the image, and bring \
+         data in with --stage-in",
+        text::size(size),
+        text::size(MAX_INITRD)
     );
     Ok(())
 }
@@ -82,6 +83,6 @@ mod tests {
         initrd.set_len(900 << 20).unwrap();
         check_size(image.path()).unwrap();
         initrd.set_len(1 << 30).unwrap();
-        assert!(check_size(image.path()).unwrap_err().to_string().contains("has 1024 MiB"));
+        assert!(check_size(image.path()).unwrap_err().to_string().contains("has 1 GiB"));
     }
 }

@@ -196,7 +196,7 @@ impl Connection {
             self.state.is_torn.set(true);
             let path = self.state.path(ino);
             self.state.storage.report.fail_also(format!(
-                "half of a write to {path} cannot be taken back: the volume stays at its last snapshot"
+                "a write to {path} was cut short and cannot be taken back, so the volume stays at its last snapshot"
             ));
         }
     }

@@ -128,8 +128,9 @@ impl Storage {
             // The chunk was whole when it was patched. Its file is lost, which must not keep all others from the store.
             Err(error) => {
                 self.call(Store::probe).await?;
-                self.report
-                    .fail(|| format!("changes to a file were lost, since {error:#}; `secmpi volume check` names it"));
+                self.report.fail(|| {
+                    format!("changes to a file were lost, since {error:#}; `secmpi volume check` names the file")
+                });
                 Ok(Data::Stored(chunk))
             }
         }
@@ -183,7 +184,10 @@ impl Storage {
 
 pub(super) fn describe_failure(error: &anyhow::Error) -> String {
     if secmpi_store::is_full(error) {
-        format!("{error:#}; make room, for which `secmpi volume prune STORE --keep 1` works while the job is there")
+        format!(
+            "{error:#}; make room in the store, for example with `secmpi volume prune STORE --keep 1`, which works \
+             while the job runs"
+        )
     } else {
         format!("{error:#}")
     }

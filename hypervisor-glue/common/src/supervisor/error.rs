@@ -9,7 +9,7 @@ use super::messages::Refusal;
 pub enum SupervisorError {
     #[error("cannot run {}: {cause}; build or install secmpi again", .program.display())]
     Spawn { program: PathBuf, cause: io::Error },
-    #[error("its nodes are not running: end it with `secmpi vm down`, and start it again with `secmpi vm up`")]
+    #[error("its nodes are not running: end the cluster with `secmpi vm down`, and start it again with `secmpi vm up`")]
     NotRunning,
     #[error("cannot reach its supervisor: {0}")]
     Unreachable(io::Error),

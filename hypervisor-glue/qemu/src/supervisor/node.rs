@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use secmpi_glue::Switch;
 use secmpi_glue::supervisor::{NodeState, NodeStatus};
+use secmpi_proto::text::size;
 
 use super::machine::{Machine, POLL};
 use super::watchdog::{processor_time, verdict};
@@ -145,7 +146,9 @@ impl SupervisedGuest {
             self.check_orders()?;
             match machine.report()?.as_deref() {
                 Some("alive") => (silence, used) = (Duration::ZERO, processor_time(machine.pid())),
-                Some("out-of-memory") => bail!("it ran out of its {} MiB of memory", self.spec.memory_mib),
+                Some("out-of-memory") => {
+                    bail!("it ran out of its {} of memory", size(u64::from(self.spec.memory_mib) << 20))
+                }
                 Some("agent-ended") => bail!("its agent ended"),
                 // Counted in polls, so that time in which the whole host stood still is left out.
                 _ => silence += POLL,

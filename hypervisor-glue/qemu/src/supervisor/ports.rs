@@ -48,7 +48,8 @@ impl Ports {
         let (agents, claims): (Vec<_>, _) = firsts.filter_map(claim).take(count).unzip();
         ensure!(
             agents.len() == count,
-            "{ip} has free ports for {} guests, each of which takes {BLOCK} between {AGENT_PORT} and {END}",
+            "{ip} has free ports for only {} of the guests, each of which takes {BLOCK} ports between {AGENT_PORT} \
+             and {END}: start fewer guests on this host",
             agents.len()
         );
         Ok(Self { agents, _claims: claims })

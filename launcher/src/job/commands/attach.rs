@@ -24,24 +24,26 @@ use crate::nodes::Allocation;
 
 #[derive(clap::Args)]
 pub(crate) struct AttachArgs {
-    /// The job's ID, or its beginning [default: the only job]
+    /// The job's ID, or its first few characters [default: your job, if you have only one]
     job: Option<String>,
-    /// Bring back what this path or pattern names, instead of what the job was started with; repeat it for more
+    /// Fetch the files that match this path or pattern, in place of the --stage-out that the job was started with.
+    /// Repeat it for more
     #[arg(long, value_name = "PATH")]
     stage_out: Vec<PathBuf>,
-    /// Write the results here [default: where the job was started]
+    /// Write the results to this directory [default: the one in which the job was started]
     #[arg(long, value_name = "DIR")]
     results: Option<PathBuf>,
-    /// Write the job's signed receipt here [default: as the job was started]
+    /// Write the job's signed receipt to this file [default: the --receipt that the job was started with]
     #[arg(long, value_name = "FILE")]
     receipt: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
 pub(crate) struct StopArgs {
-    /// The job's ID, or its beginning [default: the only job]
+    /// The job's ID, or its first few characters [default: your job, if you have only one]
     job: Option<String>,
-    /// End it at once, drop its output and results, and forget it even if some nodes cannot be reached
+    /// End the job at once and discard its output and results. Forget the job even if some of its nodes cannot be
+    /// reached
     #[arg(long)]
     force: bool,
 }
@@ -64,7 +66,10 @@ pub(crate) fn attach(args: AttachArgs) -> Result<ExitCode> {
     with_job(record, Role::Driver, async |job, reports| {
         let exit = see_to_its_end(job, reports, Verb::Attach).await?;
         if has_own_wishes && matches!(exit.reason, Reason::EndedElsewhere(_)) {
-            bail!("--stage-out, --results and --receipt had no effect, since that command used its own");
+            bail!(
+                "--stage-out, --results and --receipt had no effect, since the command that fetched the results used \
+                 its own"
+            );
         }
         Ok(exit.code)
     })
@@ -110,7 +115,10 @@ async fn give_up(job: &Job) -> Result<u8> {
     for (node, reply) in job.call_all(|| Erase { outcome: None }).await.into_iter().enumerate() {
         if let Some(loss) = reply.err().filter(|loss| loss.may_hold_results()) {
             let keep = job.record.times.keep;
-            note(format_args!("{}: {loss}; it erases what it holds {keep} s after the job's end", job.name(node)));
+            note(format_args!(
+                "{}: {loss}; that node erases what it holds {keep} s after the job's end",
+                job.name(node)
+            ));
         }
     }
     job.record.forget();
@@ -174,7 +182,10 @@ fn takes_over_input(job: &Job, first: &Report) -> bool {
     let is_input_open = first.as_ref().is_ok_and(|first| first.has_open_input && first.phase == Phase::Running);
     let takes_input = is_input_open && job.record.reads_terminal && std::io::stdin().is_terminal();
     if is_input_open && !takes_input {
-        note("the program's input has not ended; if nothing carries it any more, a program that reads it will wait");
+        note(
+            "the program's input has not ended, and this command does not pass input on; if no other command does, a \
+             program that reads it will wait",
+        );
     }
     takes_input
 }

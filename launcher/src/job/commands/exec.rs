@@ -22,12 +22,12 @@ use crate::job::{attesting, input, output};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The job's ID, or its beginning [default: the only job]
+    /// The job's ID, or its first few characters [default: your job, if you have only one]
     job: Option<String>,
-    /// Run the command on this node, as `secmpi status JOB` names it [default: the first]
+    /// Run the command on this node, by the name that `secmpi status JOB` shows [default: the first node]
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
-    /// The program and its arguments, which no shell reads
+    /// The program and its arguments. They are passed as they are, without a shell
     #[arg(value_name = "COMMAND", last = true, required = true)]
     command: Vec<OsString>,
 }
@@ -93,7 +93,7 @@ async fn converse(job: &Job, command: Vec<OsString>) -> Result<u8> {
 async fn show_output(job: &Job, mut from_node: impl AsyncRead + Unpin) -> Result<u8> {
     loop {
         let piece = receive(&mut from_node).await;
-        let written = match piece.map_err(|_| job.loss_after(0, "the job has ended before the command"))? {
+        let written = match piece.map_err(|_| job.loss_after(0, "the job ended before the command did"))? {
             Output::Stdout(data) => output::write(tokio::io::stdout(), &data.0).await,
             Output::Stderr(data) => output::write(tokio::io::stderr(), &data.0).await,
             Output::Exit(code) => return Ok(code),

@@ -13,12 +13,12 @@ use crate::job::{attesting, delivery, volume};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The job's ID, or its beginning
+    /// The job's ID, or its first few characters
     job: String,
-    /// Paths or patterns in the job's private working directory, or its volume
+    /// The paths or patterns to copy, relative to the job's private working directory or its volume
     #[arg(value_name = "PATH", required = true)]
     paths: Vec<PathBuf>,
-    /// Write the files here [default: where the job was started]
+    /// Write the files to this directory [default: the one in which the job was started]
     #[arg(long, value_name = "DIR")]
     results: Option<PathBuf>,
 }
@@ -41,7 +41,9 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
         let results = delivery::fetch(&job, &with_files, &patterns, State::Unsettled).await?;
         let without_files = job.nodes().filter(|node| reports[*node].is_ok() && !with_files.contains(node));
         shortfalls.extend(without_files.map(|node| format!("{} lost the job's sandbox", job.name(node))));
-        shortfalls.extend(results.unmatched.iter().map(|path| format!("no node has {}", path.display())));
+        shortfalls.extend(
+            results.unmatched.iter().map(|path| format!("no node has a file that matches \"{}\"", path.display())),
+        );
         shortfalls.extend(results.omitted);
         ensure!(shortfalls.is_empty(), "{}", shortfalls.join("\n"));
         Ok(0)

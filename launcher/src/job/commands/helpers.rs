@@ -14,6 +14,7 @@ use crate::job::{input, volume};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
+    /// The job's ID
     job: String,
 }
 

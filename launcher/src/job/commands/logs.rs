@@ -16,9 +16,9 @@ use crate::job::signals::Signals;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The job's ID, or its beginning [default: the only job]
+    /// The job's ID, or its first few characters [default: your job, if you have only one]
     job: Option<String>,
-    /// Go on printing the output until the program ends
+    /// Keep printing the output until the program ends
     #[arg(long, short)]
     follow: bool,
     /// Print the log of each node's agent, instead of the program's output

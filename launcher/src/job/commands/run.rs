@@ -20,7 +20,7 @@ use crate::receipt;
 #[derive(clap::Args)]
 #[command(override_usage = "secmpi run NODES [OPTIONS] [MPIRUN OPTIONS] PROGRAM [ARGS]")]
 pub(crate) struct RunArgs {
-    /// mpirun's options, then the program and its arguments
+    /// Any options for mpirun, then the program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true, allow_hyphen_values = true)]
     mpirun_arguments: Vec<OsString>,
     #[command(flatten)]
@@ -29,7 +29,7 @@ pub(crate) struct RunArgs {
 
 #[derive(clap::Args)]
 pub(crate) struct ShellArgs {
-    /// Run this command instead of reading commands
+    /// Run this shell command, instead of an interactive shell
     #[arg(short, long, value_name = "COMMAND")]
     command: Option<OsString>,
     #[command(flatten)]

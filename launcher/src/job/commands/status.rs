@@ -18,9 +18,10 @@ use crate::nodes::Links;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Show this job's nodes, ranks, time and traffic; the beginning of its ID will do [default: a line for each job]
+    /// Show the nodes, ranks, time and traffic of the job with this ID, or with these first characters of it [default:
+    /// one line for each job]
     job: Option<String>,
-    /// Print JSON: an object for the job that is named, or an array of all jobs
+    /// Print JSON, which is an object if a job is named and otherwise an array of all jobs
     #[arg(long)]
     json: bool,
 }
@@ -42,7 +43,7 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
         (true, true, _) => _ = print_result(&serde_json::to_string_pretty(&jobs[0])?)?,
         (false, true, _) => _ = print_result(&serde_json::to_string_pretty(&jobs)?)?,
         (true, false, [Summary::Started(job)]) => details(job).iter().try_for_each(|line| print(line))?,
-        (_, false, []) => note("there is no job"),
+        (_, false, []) => note("there is no job; `secmpi run` starts one"),
         (_, false, _) => jobs.iter().try_for_each(|job| print(&job.headline()))?,
     }
     Ok(ExitCode::SUCCESS)

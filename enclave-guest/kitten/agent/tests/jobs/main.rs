@@ -301,8 +301,8 @@ fn counting(script: &mut Script, bytes: u64) -> &mut Script {
 fn the_bytes_of_a_rank_that_crashes_or_is_killed_are_counted() {
     let (cluster, mut script) = (Cluster::plain(), Script::default());
     counting(&mut script, 1000).call(sys::SCHED_YIELD, &[], 0).write(1, "sending\n");
-    cluster.add("crashes", counting(&mut script, 1234).call(STORE, &[8], ANY).exits(0));
-    cluster.run("-np 1 ./crashes").run().exits(139).says(" 1234 bytes encrypted by sectcp");
+    cluster.add("crashes", counting(&mut script, 1023).call(STORE, &[8], ANY).exits(0));
+    cluster.run("-np 1 ./crashes").run().exits(139).says(" 1023 bytes encrypted by sectcp");
 
     let mut script = Script::default();
     cluster.add("computes", counting(&mut script, 1000).write(1, "counted\n").call(COMPUTE, &[], ANY).exits(0));
