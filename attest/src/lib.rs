@@ -2,7 +2,7 @@
 //!
 //! The two exchange opaque messages, which the caller carries. Appraisal does no I/O and is given the time, so the
 //! `Record` of one can be checked again offline.
-#![forbid(unsafe_code)]
+#![cfg_attr(not(test), forbid(unsafe_code))]
 #![cfg_attr(not(all(feature = "service", feature = "tpm")), allow(dead_code, unused_imports))]
 
 mod bytes;

@@ -5,6 +5,8 @@ use crate::x509;
 use rcgen::{CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, KeyUsagePurpose, PublicKeyData};
 use std::fs;
 use std::net::{TcpListener, TcpStream};
+use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use tempfile::TempDir;
@@ -174,13 +176,33 @@ pub fn primary(tpm: &mut Context, template: Public) -> CreatePrimaryKeyResult {
 
 fn spawn(state: &Path, port: u16) -> std::io::Result<Child> {
     let socket = |port| format!("type=tcp,bindaddr=127.0.0.1,port={port}");
-    Command::new("swtpm")
+    let mut command = Command::new("swtpm");
+    // SAFETY: the function makes one system call.
+    unsafe { command.pre_exec(close_descriptors_on_exec) };
+    command
         .args(["socket", "--tpm2", "--flags", "not-need-init,startup-clear", "--tpmstate"])
         .arg(format!("dir={}", state.display()))
         .args(["--server", &socket(port), "--ctrl", &socket(port + 1)])
         .stdout(Stdio::null())
         .stderr(Stdio::null())
         .spawn()
+}
+
+/// libtss2 opens its sockets without `SOCK_CLOEXEC`, and swtpm serves one connection until it closes. A new swtpm that
+/// inherited another test's connection would therefore block that test, and two could block each other for ever.
+fn close_descriptors_on_exec() -> std::io::Result<()> {
+    // SAFETY: the call takes numbers, and closes nothing yet.
+    let failed = unsafe { libc::close_range(3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC as i32) } != 0;
+    if failed { Err(std::io::Error::last_os_error()) } else { Ok(()) }
+}
+
+#[test]
+fn a_new_tpm_inherits_no_socket_of_another_test() {
+    let socket = std::os::unix::net::UnixDatagram::unbound().unwrap();
+    rustix::io::fcntl_setfd(&socket, rustix::io::FdFlags::empty()).unwrap();
+    let Some(tpm) = Swtpm::blank() else { return };
+    let target = |process: u32| fs::read_link(format!("/proc/{process}/fd/{}", socket.as_raw_fd())).ok();
+    assert_ne!(target(tpm.process.id()), target(std::process::id()));
 }
 
 impl Drop for Swtpm {
