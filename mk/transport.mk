@@ -1,7 +1,8 @@
 # make WOLFSSL=yes    builds the transport with wolfCrypt for AES-256-GCM, which puts that file under the GPL
 # make test-wolfssl   runs a job between such a transport and the default one
 # make test-soak      runs a job for ten minutes over a link that loses packets; SOAK_SECONDS changes that
-.PHONY: wolfssl-transport test-wolfssl test-soak
+# make test-outage    cuts the link under 16 sockets of a job for 35 s, and prints how soon the last one resumes
+.PHONY: wolfssl-transport test-wolfssl test-soak test-outage
 
 WOLFSSL_PROFILE = $(if $(filter yes,$(WOLFSSL)),$(PROFILE),$(TEST_PROFILE))
 
@@ -21,3 +22,6 @@ test-wolfssl: all wolfssl-transport
 
 test-soak: all
 	SOAK_SECONDS=$(or $(SOAK_SECONDS),600) $(CARGO) test $(TEST_FLAGS) --workspace --test soak -- --nocapture
+
+test-outage: all
+	SECMPI_TEST_OUTAGE=35 $(CARGO) test $(TEST_FLAGS) --workspace --test rank_outages -- --nocapture sockets

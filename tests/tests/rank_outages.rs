@@ -1,10 +1,10 @@
-//! Connections between ranks outlast an outage that the agents do not see. `SECMPI_TEST_OUTAGE` sets its seconds.
+//! Connections between ranks outlast an outage. `SECMPI_TEST_OUTAGE` sets its seconds.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use secmpi_tests::{Job, Lab, Run, Sandbox};
+use secmpi_tests::{Job, Lab, Run, Sandbox, repository};
 
-/// Scripts that begin and end an outage of the ranks' port on one host.
+/// Scripts that begin and end an outage of the ranks' port on one host, which the agents do not see.
 const DROPPED: [&str; 2] = [
     "nft 'table inet cut { chain in { type filter hook input priority 0; tcp dport 9000 drop; tcp sport 9000 drop; }; }'",
     "nft delete table inet cut",
@@ -59,4 +59,21 @@ fn the_first_call_falls_into_an_outage() {
     assert!(job.is_running());
     on_both(&lab, DROPPED[1]);
     job.finish().succeeds().prints("stream ok: 2 ranks on 2 hosts");
+}
+
+/// The link is cut for the agents too. The program checks every byte of each of its 16 streams.
+#[test]
+fn sockets_on_the_private_network_resume() {
+    let lab = Lab::new(Sandbox::new(), 2);
+    lab.sandbox.write("streams.py", std::fs::read(repository("tests/mpi/streams.py")).unwrap());
+    let mut job = lab.secmpi("run", "node0:1,node1:1").words("/usr/bin/python3 streams.py stop").start();
+    job.await_line("all streams flow");
+    lab.cut_link(1);
+    std::thread::sleep(Duration::from_secs(seconds()));
+    lab.sandbox.write("stop", "");
+    let mended = Instant::now();
+    lab.mend_link(1);
+    job.await_line_within("all streams ended whole", Duration::from_secs(180));
+    println!("the last stream ended {:.1?} after an outage of {} s", mended.elapsed(), seconds());
+    job.finish().succeeds();
 }
