@@ -11,6 +11,7 @@ mod report;
 mod schedule;
 mod shell;
 mod stack;
+mod statistics;
 mod variant;
 mod workloads;
 

@@ -1,6 +1,5 @@
 //! The report of one run: its results, and the table, plots and verdicts that are made of them.
 
-mod interval;
 mod plot;
 mod ratios;
 mod results;
@@ -46,7 +45,7 @@ impl Report {
 
 #[cfg(test)]
 mod tests {
-    use super::results::{figure, median};
+    use super::results::figure;
     use super::*;
     use crate::links::Family;
     use crate::workloads::{Group, Sample};
@@ -83,8 +82,6 @@ mod tests {
         let report = report(&[9.0, 1.0, 100.0, 3.0].map(|value| ("m", "us", "tcp", value)));
         let series = report.series("m", "tcp").unwrap();
         assert_eq!((series.median, series.min, series.max), (6.0, 1.0, 100.0));
-        assert_eq!(median([3.0, 1.0, 2.0].into_iter()), Some(2.0));
-        assert_eq!(median([].into_iter()), None);
     }
 
     #[test]

@@ -1,8 +1,8 @@
 //! Comparisons of two links. Each round is compared with itself, so a machine that changes its speed favours neither.
 
-use super::interval::Interval;
-use super::results::{Ratio, Report, Series, median};
+use super::results::{Ratio, Report, Series};
 use crate::links::Family;
+use crate::statistics::{Interval, median};
 
 impl Report {
     /// The link of `family` with the best median.

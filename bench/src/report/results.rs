@@ -2,9 +2,9 @@
 
 use serde::Serialize;
 
-use super::interval::Interval;
 use super::setup::Setup;
 use crate::links::Family;
+use crate::statistics::{Interval, median};
 use crate::workloads::idle::Idle;
 use crate::workloads::{Group, Sample};
 
@@ -168,12 +168,6 @@ impl std::fmt::Display for Problem {
         let on = self.link.as_ref().map(|link| format!(" on {link}")).unwrap_or_default();
         write!(f, "{}{on}: {}", self.workload, self.reason)
     }
-}
-
-pub(super) fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
-    let mut sorted: Vec<_> = values.collect();
-    sorted.sort_by(f64::total_cmp);
-    Some((sorted.get(sorted.len().checked_sub(1)? / 2)? + sorted[sorted.len() / 2]) / 2.0)
 }
 
 /// Three significant digits or more, without an exponent.

@@ -1,7 +1,8 @@
 //! The project's speed targets, judged within one run.
 
-use super::results::{Bound, Report, Target, median};
+use super::results::{Bound, Report, Target};
 use crate::links::{BASELINE, Family, GCM_SUITE, PRIVATE, STOCK};
+use crate::statistics::median;
 use crate::workloads::builtin::{MEMORY, MEMORY_AFTER, STARTUP};
 use crate::workloads::{Group, sockets, volume};
 

@@ -8,6 +8,7 @@ use super::sample::size_label;
 use super::{Group, Sample, Workload};
 use crate::job::Testbed;
 use crate::links::Link;
+use crate::statistics::median;
 use crate::{install, shell};
 
 pub(crate) const STREAM: &str = "iperf3, one stream";
@@ -69,9 +70,7 @@ impl Workload for Iperf {
 /// In milliseconds, from the output of `ping`.
 fn median_round_trip(output: &str) -> Option<f64> {
     let times = output.split_whitespace().filter_map(|word| word.strip_prefix("time=")?.parse().ok());
-    let mut times: Vec<f64> = times.collect();
-    times.sort_by(f64::total_cmp);
-    times.get(times.len() / 2).copied()
+    median(times)
 }
 
 pub(super) struct Gloo {
@@ -84,7 +83,12 @@ impl Gloo {
         let python = install::which(Path::new("python3"))?;
         let mut import = std::process::Command::new(&python);
         import.args(["-c", "import torch.distributed"]);
-        shell::output(import).context("it needs PyTorch, such as the Debian package python3-torch")?;
+        let advice = || {
+            format!(
+                "{python} lacks PyTorch: put a python3 that has it first on PATH, such as Debian's with python3-torch"
+            )
+        };
+        shell::output(import).with_context(advice)?;
         Ok(Box::new(Self { python, seconds }))
     }
 }

@@ -57,6 +57,15 @@ fn printable(line: &[u8]) -> String {
 #[cfg(test)]
 mod tests {
     #[test]
+    fn a_line_that_is_still_being_written_is_left_out() {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&log, "booting\r\nverification fai").unwrap();
+        assert_eq!(super::finished_tail(log.path()), ["booting"]);
+        std::fs::write(&log, "booting\r\nverification failed\r\n").unwrap();
+        assert_eq!(super::finished_tail(log.path()), ["booting", "verification failed"]);
+    }
+
+    #[test]
     fn control_codes_do_not_reach_the_terminal() {
         assert_eq!(super::printable(b"\x1b[2J\x1b[01;01Hboot\x07 failed\x9b\r"), "boot failed");
     }

@@ -7,15 +7,16 @@ use anyhow::{Context, Result};
 use secmpi_proto::control::{Exec, ExecInput};
 use secmpi_proto::frame::{receive, send};
 use secmpi_proto::status::Phase;
-use secmpi_proto::stdio::{Input, Output};
+use secmpi_proto::stdio::Output;
 use secmpi_sandbox::Process;
 use secmpi_session::{Stream, accept_call};
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::unix::pipe::Sender;
 use tokio::time::sleep;
 
 use super::member::{Outputs, Started};
 use super::state::{Job, live_member};
+use super::stdin::Stdin;
 use super::terminal::Terminal;
 
 /// How long a command gets to end after `SIGHUP`. A debugger takes its breakpoints out of the rank in that time.
@@ -86,18 +87,10 @@ async fn take_input(
     terminal: Option<&Terminal>,
     mut from_owner: impl AsyncRead + Unpin,
 ) -> Result<()> {
-    let mut stdin = Some(stdin);
+    let mut stdin = Stdin::new(stdin);
     loop {
         match receive(&mut from_owner).await? {
-            ExecInput::Input(Input::Data(data)) => {
-                // A command may close its input and go on. The rest of the input is then dropped, as in a pipeline.
-                if let Some(open) = &mut stdin
-                    && open.write_all(&data.0).await.is_err()
-                {
-                    stdin = None;
-                }
-            }
-            ExecInput::Input(Input::End) => stdin = None,
+            ExecInput::Input(input) => stdin.take(input).await,
             ExecInput::Signal(number) => process.signal_group(number),
             ExecInput::Resize(size) => terminal.context("the command has no terminal")?.resize(size)?,
         }

@@ -17,6 +17,7 @@ pub(crate) mod remote_shell;
 pub(crate) mod seal;
 mod setup;
 mod state;
+mod stdin;
 pub(crate) mod sync;
 mod terminal;
 mod traffic;

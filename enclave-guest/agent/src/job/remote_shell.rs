@@ -9,16 +9,17 @@ use std::rc::Rc;
 use anyhow::{Context, Result};
 use secmpi_proto::frame::{receive, send};
 use secmpi_proto::peer::RemoteShell;
-use secmpi_proto::stdio::{Input, Output};
+use secmpi_proto::stdio::Output;
 use secmpi_sandbox::Command;
 use secmpi_session::accept_call;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, DuplexStream, copy, duplex, split};
+use tokio::io::{AsyncRead, AsyncWrite, DuplexStream, copy, duplex, split};
 use tokio::net::UnixStream;
 use tokio::net::unix::pipe::Sender;
 use tokio_util::either::Either;
 
 use super::member::{Member, Started};
 use super::state::{Job, live_member};
+use super::stdin::Stdin;
 use super::sync;
 
 const LOCAL_BUFFER: usize = 64 << 10;
@@ -73,7 +74,7 @@ pub(crate) async fn serve(
     }
 }
 
-/// A stream that takes the command's [`Input`] and gives its [`Output`].
+/// A stream that takes the command's [`Input`](secmpi_proto::stdio::Input) and gives its [`Output`].
 async fn reach_command(job: &Job, request: RemoteShell) -> Result<impl AsyncRead + AsyncWrite + use<>> {
     let member = live_member(job)?;
     if request.node == member.grant.node {
@@ -125,16 +126,8 @@ async fn attend(Started { process, input, mut outputs }: Started, stream: Duplex
 
 /// Returns only when the client has left.
 async fn take_input(mut from_client: impl AsyncRead + Unpin, stdin: Sender) -> Result<()> {
-    let mut stdin = Some(stdin);
+    let mut stdin = Stdin::new(stdin);
     loop {
-        match (receive(&mut from_client).await?, &mut stdin) {
-            (Input::Data(data), Some(open)) => {
-                // A command may close its input and go on. The rest is then dropped, as in a pipeline.
-                if open.write_all(&data.0).await.is_err() {
-                    stdin = None;
-                }
-            }
-            _ => stdin = None,
-        }
+        stdin.take(receive(&mut from_client).await?).await;
     }
 }

@@ -1,11 +1,19 @@
-//! How far a median can be trusted.
+//! The median, and how far it can be trusted.
 
 /// The chance that the true median lies outside the interval, on each side.
 const TAIL: f64 = 0.025;
 
+pub(crate) fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
+    let mut sorted: Vec<_> = values.collect();
+    sorted.sort_by(f64::total_cmp);
+    let lower = sorted[sorted.len().checked_sub(1)? / 2];
+    let upper = sorted[sorted.len() / 2];
+    Some((lower + upper) / 2.0)
+}
+
 /// A 95% confidence interval for a median.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
-pub(super) struct Interval {
+pub(crate) struct Interval {
     pub low: f64,
     pub high: f64,
 }
@@ -37,6 +45,13 @@ impl Interval {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_median_is_the_middle_value_or_between_the_two() {
+        assert_eq!(median([3.0, 1.0, 2.0].into_iter()), Some(2.0));
+        assert_eq!(median([4.0, 1.0, 2.0, 9.0].into_iter()), Some(3.0));
+        assert_eq!(median([].into_iter()), None);
+    }
 
     /// The ranks are those of the published tables for the sign test.
     #[test]
