@@ -11,16 +11,21 @@ use super::reach::{Job, all_nodes};
 use crate::console::{by_message, note};
 
 const AUTO: &str = "auto";
+/// The connections beside those of the job's nodes that a carrier has room for.
+const SPARE_PEERS: usize = 32;
 
 /// The owner's settings for libfabric, and where to find it.
-fn environment() -> Vec<(OsString, OsString)> {
+fn environment(job: &Job) -> Vec<(OsString, OsString)> {
+    // libfabric sizes its queues by this. Its default is too few for a large job, and more than some devices can hold.
+    // The owner's own setting comes later, and so wins.
+    let peers = ("FI_UNIVERSE_SIZE".into(), (job.nodes().len() + SPARE_PEERS).to_string().into());
     let is_wanted = |name: &OsString| name.as_encoded_bytes().starts_with(b"FI_") || name == "LD_LIBRARY_PATH";
-    std::env::vars_os().filter(|(name, _)| is_wanted(name)).collect()
+    [peers].into_iter().chain(std::env::vars_os().filter(|(name, _)| is_wanted(name))).collect()
 }
 
 /// Each node's providers, best first.
 async fn list(job: &Job) -> Vec<Result<Vec<String>>> {
-    let ask = async |node| Ok(job.call(node, ListFabrics { environment: environment() }).await?);
+    let ask = async |node| Ok(job.call(node, ListFabrics { environment: environment(job) }).await?);
     join_all(job.nodes().map(ask)).await
 }
 
@@ -70,7 +75,7 @@ async fn open_all(job: &Job, plan: &Plan, provider: &str) -> Result<Vec<Endpoint
     let open = async |node: usize| {
         let usable = plan.nodes[node].addresses.iter().filter(|address| !address.is_host_local());
         let choice = Choice { provider: provider.into(), addresses: usable.map(|address| address.ip).collect() };
-        Ok(job.call(node, OpenFabric { environment: environment(), choice }).await?)
+        Ok(job.call(node, OpenFabric { environment: environment(job), choice }).await?)
     };
     all_nodes(job.nodes().map(|node| job.name(node)), join_all(job.nodes().map(open)).await)
 }

@@ -18,7 +18,7 @@ fn boot(sandbox: &Sandbox, node: usize) -> Job {
     let settings = format!("node={node} script={} work={}", script.display(), sandbox.path("").display());
     let is_server = if node == 0 { "on" } else { "off" };
     let mut qemu = sandbox.command("qemu-system-x86_64");
-    qemu.words("-accel tcg -cpu max -m 1024 -nodefaults -display none -serial stdio -no-reboot");
+    qemu.words("-accel tcg -cpu max,-vaes -m 1024 -nodefaults -display none -serial stdio -no-reboot");
     qemu.arg("-kernel").arg(kernel.join("vmlinuz")).arg("-initrd").arg(kernel.join("initrd"));
     qemu.arg("-append").arg(format!("console=ttyS0 quiet panic=-1 mitigations=off {settings}"));
     qemu.words("-virtfs local,path=/,mount_tag=root,security_model=none,readonly=on,multidevs=remap");

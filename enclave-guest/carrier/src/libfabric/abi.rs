@@ -89,12 +89,11 @@ pub struct FabricAttr {
     pub prov_name: *mut c_char,
 }
 
+/// All zero leaves the table's kind and size to the provider.
 #[repr(C)]
 #[derive(Default)]
 pub struct AvAttr {
-    _type_and_bits: [c_int; 2],
-    pub count: usize,
-    _rest: [Unused; 4],
+    _fields: [Unused; 6],
 }
 
 #[repr(C)]

@@ -11,7 +11,6 @@ use std::rc::Rc;
 use anyhow::{Context as _, Result, bail, ensure};
 use secmpi_fabric::shared::SharedMemory;
 use secmpi_proto::fabric::Choice;
-use secmpi_proto::plan::MAX_NODES;
 
 use super::abi::*;
 use super::info::{Offer, Offers, providers};
@@ -92,7 +91,6 @@ impl OpenEndpoint {
         let mut av = null_mut();
         let mut ep = null_mut();
         let mut av_attr = AvAttr::default();
-        av_attr.count = MAX_NODES;
         // SAFETY: the description is from `getinfo`. Each object is used only after the call that opens it succeeded.
         let (cq, wait_descriptor) = unsafe {
             library.check("fi_fabric", (library.fabric)((*offer.info).fabric_attr, &mut fabric, null_mut()))?;

@@ -33,7 +33,6 @@ fn the_declarations_agree_with_the_headers() {
     fields!(EpAttr is fi_ep_attr: r#type max_msg_size);
     fields!(DomainAttr is fi_domain_attr: threading resource_mgmt mr_mode);
     fields!(FabricAttr is fi_fabric_attr: prov_name);
-    fields!(AvAttr is fi_av_attr: count);
     fields!(CqAttr is fi_cq_attr: size format wait_obj);
     fields!(CqEntry is fi_cq_msg_entry: op_context len);
     fields!(CqErrorEntry is fi_cq_err_entry: op_context err);
