@@ -358,7 +358,7 @@ write('result', reused + os.urandom(2 << 20)), tell_and_wait('done')"
     }
     // The job takes its first MiB from a pack that only an old snapshot has, and has no room for the rest.
     job.await_line("volume prune STORE --keep 1");
-    volume("prune @ --keep 1").succeeds().says("a job is writing").prints("removed 4 snapshots and 31");
+    volume("prune @ --keep 1").succeeds().says("a job is writing").prints("removed 4 snapshots and 3 MiB");
     job.finish().succeeds();
     volume("check @").succeeds();
     volume("get @ result result").succeeds();

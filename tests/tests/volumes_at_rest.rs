@@ -355,7 +355,7 @@ fn stock_restic_checks_and_restores_a_volume_also_after_a_prune() {
     owner.volume("put store more").succeeds();
     owner.volume("rm store more/large").succeeds();
     owner.volume("prune store").succeeds().prints("removed 0 snapshots and 0 bytes");
-    owner.volume("prune store --keep 1").succeeds().prints("removed 3 snapshots and 300");
+    owner.volume("prune store --keep 1").succeeds().prints("removed 3 snapshots and 2.9 MiB");
     owner.volume("check store").succeeds();
     restic("check --read-data");
     restic("restore latest --target second");
@@ -397,7 +397,7 @@ fn after_a_full_store_the_last_snapshot_is_whole_and_prune_makes_room() {
         secmpi volume prune store --keep 1; secmpi volume put store ../fits; secmpi volume check store";
     let outcome = Sandbox::new().command("unshare").args(["-rm", "sh", "-ec", script]).run();
     outcome.succeeds().says("cannot write to the store's data: No space left").prints("first\nfirst\nfits\n");
-    outcome.says("keep fewer snapshots with --keep").prints("removed 3 snapshots and 120");
+    outcome.says("keep fewer snapshots with --keep").prints("removed 3 snapshots and 11.4 MiB");
 }
 
 #[test]
