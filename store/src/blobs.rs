@@ -12,7 +12,7 @@ use crate::entry::{self, Entry, Tree};
 use crate::holes::Zeros;
 use crate::id::Id;
 use crate::objects::{Class, Name};
-use crate::pack::{Blob, BlobType, Builder, Listing};
+use crate::pack::{BLOB_LIMIT, Blob, BlobType, Builder, Listing};
 use crate::repository::Repository;
 use crate::{index, lock};
 
@@ -193,7 +193,7 @@ impl Blobs {
     }
 
     pub fn write(&self, kind: BlobType, clear: &[u8]) -> Result<Id> {
-        ensure!(clear.len() < 1 << 31, "a directory has too many entries: spread them over several");
+        ensure!(clear.len() < BLOB_LIMIT, "a directory has too many entries: spread them over several");
         let id = Id::of(clear);
         if self.can_reuse(kind, id) {
             return Ok(id);

@@ -175,11 +175,15 @@ fn timestamp(time: SystemTime) -> Timestamp {
     Timestamp::try_from(time.clamp(first.into(), last.into())).expect("jiff has these years")
 }
 
+/// Whether a directory can have an entry of this name.
+pub fn is_name(name: &[u8]) -> bool {
+    !matches!(name, b"" | b"." | b"..") && !name.contains(&b'/') && !name.contains(&0)
+}
+
 fn check_names<'a>(sorted: impl Iterator<Item = &'a Entry>) -> Result<()> {
     let mut previous: &[u8] = b"";
     for Entry { name, .. } in sorted {
-        let is_name = !matches!(&name[..], b"" | b"." | b"..") && !name.contains(&b'/') && !name.contains(&0);
-        ensure!(is_name, "{:?} cannot be a file's name", OsStr::from_bytes(name));
+        ensure!(is_name(name), "{:?} cannot be a file's name", OsStr::from_bytes(name));
         ensure!(name != previous, "a directory has the name {:?} twice", OsStr::from_bytes(name));
         previous = name;
     }

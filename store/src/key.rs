@@ -15,7 +15,7 @@ pub(crate) const OVERHEAD: u32 = (NONCE + TAG) as u32;
 pub struct Key(#[serde(with = "hex")] [u8; 64]);
 
 impl Key {
-    #[cfg(feature = "create")]
+    #[cfg(any(feature = "create", feature = "fuzzing"))]
     pub(crate) fn from_bytes(bytes: [u8; 64]) -> Self {
         Self(bytes)
     }

@@ -16,6 +16,8 @@ mod catalog;
 mod chain;
 mod directory_writer;
 mod entry;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod graft;
 pub mod history;
 mod holes;
@@ -39,7 +41,7 @@ mod walk;
 pub use jiff::Timestamp;
 
 pub use crate::chain::Retention;
-pub use crate::entry::{Chunk, Entry, HardLink, Kind, Tree};
+pub use crate::entry::{Chunk, Entry, HardLink, Kind, Tree, is_name};
 pub use crate::id::Id;
 pub use crate::key::Key;
 pub use crate::objects::relay::{Access, Relay};

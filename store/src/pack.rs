@@ -13,6 +13,8 @@ use crate::key::{Key, OVERHEAD};
 
 pub(crate) const FULL_SIZE: usize = 16 << 20;
 const FULL_COUNT: usize = 20_000;
+/// Every blob is shorter than this in clear. Only a directory can come near it.
+pub(crate) const BLOB_LIMIT: usize = 1 << 31;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -68,7 +70,8 @@ impl Extent {
     pub fn open(&self, key: &Key, id: Id, sealed: Vec<u8>) -> Option<Vec<u8>> {
         let mut clear = key.unseal(sealed)?;
         if let Some(length) = self.uncompressed_length {
-            clear = zstd::bulk::decompress(&clear, length.get() as usize).ok()?;
+            let capacity = (length.get() as usize).min(BLOB_LIMIT - 1);
+            clear = zstd::bulk::decompress(&clear, capacity).ok()?;
         }
         // The tag alone would pass any other blob of the volume in this one's place.
         (Id::of(&clear) == id).then_some(clear)

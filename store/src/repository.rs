@@ -1,5 +1,7 @@
 //! A store together with its key, and the sealed JSON files in it: "Unpacked Data Format" in restic's design document.
 
+use std::io::Read;
+
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use serde::Serialize;
@@ -7,11 +9,19 @@ use serde::de::DeserializeOwned;
 
 use crate::id::Id;
 use crate::key::Key;
-use crate::objects::{Class, Name, Objects, altered};
+use crate::objects::{Class, MAX_OBJECT, Name, Objects, altered};
 use crate::pack::{Extent, Listing};
 
 /// The first byte of a compressed file.
 const COMPRESSED: u8 = 2;
+
+/// A few KiB of zstd can stand for any amount, so this stops at `limit` bytes.
+fn decompress(compressed: &[u8], limit: u64) -> Result<Vec<u8>> {
+    let mut clear = Vec::new();
+    zstd::Decoder::with_buffer(compressed)?.take(limit + 1).read_to_end(&mut clear)?;
+    ensure!(clear.len() as u64 <= limit, "it is larger than the limit of {} MiB", limit >> 20);
+    Ok(clear)
+}
 
 /// Enough for locks and snapshots; unlike a `Store`, it has not read the index.
 #[derive(Clone)]
@@ -64,7 +74,9 @@ impl Repository {
             let clear =
                 self.key.unseal(sealed).with_context(|| format!("the store's file {name} is not this volume's"))?;
             let json = match clear.split_first() {
-                Some((&COMPRESSED, rest)) => zstd::decode_all(rest)?,
+                Some((&COMPRESSED, rest)) => {
+                    decompress(rest, MAX_OBJECT).with_context(|| format!("cannot unpack the store's file {name}"))?
+                }
                 _ => clear,
             };
             serde_json::from_slice(&json).with_context(|| format!("the store's file {name} is not in its place"))
@@ -89,8 +101,9 @@ impl Repository {
 
     /// Whether the end of a pack's file, which lists its blobs for restic, can be read and is as it was written.
     pub(crate) fn has_whole_header(&self, listing: &Listing) -> bool {
+        let Ok(size) = u32::try_from(listing.size()) else { return false };
         let start: u32 = listing.blobs.iter().map(|blob| blob.length).sum();
-        let length = listing.size() as u32 - start;
+        let length = size - start;
         let Ok(end) = self.objects.read_part(Class::Pack.name(listing.id), start, length) else { return false };
         let Some((header, stated_length)) = end.split_last_chunk() else { return false };
         u32::from_le_bytes(*stated_length) as usize == header.len() && self.key.unseal(header.to_vec()).is_some()
@@ -103,5 +116,16 @@ impl Repository {
 
     pub(crate) fn add(&self, class: Class, value: &impl Serialize) -> Result<Id> {
         self.objects.add(class, self.seal(value)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_compressed_file_is_unpacked_only_up_to_the_limit() {
+        let compressed = zstd::bulk::compress(&vec![b' '; 2 << 20], 1).unwrap();
+        assert_eq!(super::decompress(&compressed, 2 << 20).unwrap().len(), 2 << 20);
+        let error = super::decompress(&compressed, 1 << 20).unwrap_err();
+        assert_eq!(error.to_string(), "it is larger than the limit of 1 MiB");
     }
 }

@@ -18,6 +18,8 @@ use crate::versions::Versions;
 /// The highest version in the tag `secmpi=`. A snapshot has the lowest that will do: 1, or 2 with one of the two tags
 /// below, or 3 if its writer was confined to a directory.
 const VERSION: u64 = 3;
+/// Far from where counting on would overflow.
+const MAX_NUMBER: u64 = 1 << 62;
 const COMMIT_TAG: &str = "commit";
 const ASIDE_TAG: &str = "aside";
 
@@ -130,6 +132,7 @@ impl Snapshot {
             "it has format version {version}, and this secmpi reads up to version {VERSION}; upgrade secmpi"
         );
         let number = number_after("number=").with_context(|| format!("snapshot {id:.8} has no number"))?;
+        ensure!(number <= MAX_NUMBER, "snapshot {id:.8} has the number {number}, which no volume can reach");
         let has_tag = |wanted| file.tags.iter().any(|tag| tag == wanted);
         let tree = |id| Tree { id, has_hard_links: true };
         Ok(Found::Ours(Box::new(Self {
@@ -176,7 +179,8 @@ impl Snapshot {
         for earlier in earlier {
             self.number = self.number.max(earlier.number + 1);
             // A node's clock may be anything, and restic takes the latest by time.
-            self.time = self.time.max(earlier.time + SignedDuration::from_millis(1));
+            let just_after = earlier.time.checked_add(SignedDuration::from_millis(1)).unwrap_or(Timestamp::MAX);
+            self.time = self.time.max(just_after);
             self.follows.insert(earlier.id);
         }
     }

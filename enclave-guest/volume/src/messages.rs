@@ -341,6 +341,9 @@ impl From<SystemTime> for Time {
 
 impl From<Time> for SystemTime {
     fn from(Time(time): Time) -> Self {
+        // A kernel counts seconds in 64 bits.
+        const SECOND: i128 = 1_000_000_000;
+        let time = time.clamp(i128::from(i64::MIN) * SECOND, i128::from(i64::MAX) * SECOND + (SECOND - 1));
         let span = Duration::from_nanos_u128(time.unsigned_abs());
         if time < 0 { UNIX_EPOCH - span } else { UNIX_EPOCH + span }
     }

@@ -3,7 +3,7 @@
 //! Nothing here uses the network, so a cloud machine's own role is not looked for.
 
 use std::collections::HashMap;
-use std::io::ErrorKind;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Mutex;
@@ -14,6 +14,9 @@ use serde::{Deserialize, Serialize};
 
 /// Credentials are renewed this long before they expire.
 const MARGIN: SignedDuration = SignedDuration::from_mins(5);
+
+/// The most bytes that a `credential_process` may print. A session token has a few KiB.
+const MAX_PROCESS_OUTPUT: u64 = 64 << 10;
 
 /// What was found last. A `credential_process` may be slow, or ask its user.
 static CURRENT: Mutex<Option<Credentials>> = Mutex::new(None);
@@ -44,10 +47,11 @@ fn variable(name: &str) -> Option<String> {
 
 /// The settings under `[section]` in one of AWS's files, which need not exist.
 fn read_section(path: &Path, section: &str) -> Result<HashMap<String, String>> {
-    let text = match std::fs::read_to_string(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
-        text => text.with_context(|| format!("cannot read {}", path.display()))?,
-    };
+    let is_absent = matches!(path.try_exists(), Ok(false));
+    if is_absent {
+        return Ok(HashMap::new());
+    }
+    let text = secmpi_config::read_text(path).context("cannot read AWS's settings")?;
     let mut settings = HashMap::new();
     let mut is_inside = false;
     // The indentation of the line that opened a group of one service's settings, such as `s3 =`.
@@ -130,12 +134,21 @@ impl Profile {
 fn run_process(command: &str) -> Result<Credentials> {
     let words = shlex::split(command).context("its quotes do not match")?;
     let (program, arguments) = words.split_first().context("it names no program")?;
-    let output = Command::new(program).args(arguments).stderr(Stdio::inherit()).output();
-    let output = output.with_context(|| format!("cannot run {program}"))?;
-    ensure!(output.status.success(), "{program} ended with {}", output.status);
+    let child = Command::new(program).args(arguments).stdin(Stdio::null()).stdout(Stdio::piped()).spawn();
+    let mut child = child.with_context(|| format!("cannot run {program}"))?;
+    let mut output = Vec::new();
+    let stdout = child.stdout.take().expect("it was piped");
+    let read = stdout.take(MAX_PROCESS_OUTPUT + 1).read_to_end(&mut output);
+    let is_too_long = output.len() as u64 > MAX_PROCESS_OUTPUT;
+    if is_too_long {
+        child.kill()?;
+    }
+    let status = child.wait()?;
+    read?;
+    ensure!(!is_too_long, "{program} printed more than the limit of {} KiB", MAX_PROCESS_OUTPUT >> 10);
+    ensure!(status.success(), "{program} ended with {status}");
     // The parser's own error could quote a secret.
-    serde_json::from_slice(&output.stdout)
-        .map_err(|_| anyhow!("{program} did not print credentials in AWS's JSON form"))
+    serde_json::from_slice(&output).map_err(|_| anyhow!("{program} did not print credentials in AWS's JSON form"))
 }
 
 fn find() -> Result<Credentials> {
@@ -172,4 +185,22 @@ pub(super) fn region() -> Result<String> {
 
 pub(super) fn endpoint() -> Result<Option<String>> {
     setting(["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"], "endpoint_url")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn endless_settings_are_refused_and_absent_ones_are_empty() {
+        let error = read_section(Path::new("/dev/zero"), "default").unwrap_err();
+        assert!(format!("{error:#}").ends_with("/dev/zero: the file is larger than the limit of 4 MiB"), "{error:#}");
+        assert!(read_section(Path::new("/no/such/file"), "default").unwrap().is_empty());
+    }
+
+    #[test]
+    fn a_credential_process_that_prints_without_end_is_refused() {
+        let error = run_process("cat /dev/zero").map(drop).unwrap_err();
+        assert_eq!(error.to_string(), "cat printed more than the limit of 64 KiB");
+    }
 }

@@ -13,7 +13,7 @@ use super::backend::{Backend, Class, Name};
 use super::credentials;
 use super::location::{Address, Location};
 use super::relay::Relay;
-use super::s3::is_refusal;
+use super::s3_reply::is_refusal;
 use crate::id::Id;
 
 /// After the store has refused renewed credentials, the node asks for none for this long.

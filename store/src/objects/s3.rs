@@ -1,13 +1,12 @@
 //! A store in a bucket of S3, or of a service that speaks its protocol.
 
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
-use rusty_s3::actions::ListObjectsV2;
 use rusty_s3::{Bucket, S3Action, UrlStyle};
 use serde::{Deserialize, Serialize};
 use ureq::http::{Method, Request, Response};
@@ -15,11 +14,11 @@ use ureq::tls::{Certificate, TlsConfig};
 
 use super::backend::{Backend, Class, MAX_OBJECT, Name};
 use super::credentials::{self, Credentials};
+use super::s3_reply::{body, code, may_pass, parse_page};
 use crate::id::Id;
 
 /// Covers every attempt at a request.
 const SIGNED_FOR: Duration = Duration::from_secs(6 * 3600);
-const AMAZON_NAMESPACE: &str = "http://s3.amazonaws.com/doc/2006-03-01/";
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy)]
@@ -69,63 +68,12 @@ fn for_signing(credentials: &Credentials) -> rusty_s3::Credentials {
     }
 }
 
-/// rusty-s3 reads a list only in Amazon's XML namespace. Google has another, and some servers have none.
-fn in_amazon_namespace(page: &str) -> Option<String> {
-    let (_, from_root) = page.split_once("<ListBucketResult")?;
-    let (_, contents) = from_root.split_once('>')?;
-    Some(format!(r#"<ListBucketResult xmlns="{AMAZON_NAMESPACE}">{contents}"#))
-}
-
 pub(super) struct S3 {
     agent: ureq::Agent,
     bucket: Bucket,
     prefix: String,
     signer: Signer,
     attempts: u32,
-}
-
-/// The `Code` of an error's body, such as `NoSuchKey`.
-fn code(reply: &Response<Vec<u8>>) -> &str {
-    let find = || Some(str::from_utf8(reply.body()).ok()?.split_once("<Code>")?.1.split_once('<')?.0);
-    let is_code = |code: &&str| code.len() < 64 && code.chars().all(|c| c.is_ascii_alphanumeric());
-    find().filter(|_| !reply.status().is_success()).filter(is_code).unwrap_or("")
-}
-
-fn is_full(reply: &Response<Vec<u8>>) -> bool {
-    reply.status() == 507 || code(reply) == "QuotaExceeded"
-}
-
-fn may_pass(reply: &Response<Vec<u8>>) -> bool {
-    matches!(reply.status().as_u16(), 408 | 429 | 500 | 502..=504) || code(reply) == "RequestTimeout"
-}
-
-fn body(reply: Response<Vec<u8>>) -> Result<Vec<u8>> {
-    let advice = match (reply.status().as_u16(), code(&reply)) {
-        (200..=299, _) => return Ok(reply.into_body()),
-        (301 | 307, _) | (_, "AuthorizationQueryParametersError" | "AuthorizationHeaderMalformed") => {
-            "; set AWS_REGION to the bucket's region"
-        }
-        (_, "NoSuchBucket") => "; make the bucket first",
-        _ if is_full(&reply) => "; the store is full",
-        (_, "ExpiredToken") => {
-            "; renew your credentials. For a running job, end any secmpi command that still drives it with `kill \
-             -KILL`, and then run `secmpi attach` with the new ones"
-        }
-        (400..=403, _) => "; check your AWS credentials and their rights",
-        _ => "",
-    };
-    let kind = match reply.status().as_u16() {
-        _ if is_full(&reply) => ErrorKind::StorageFull,
-        400..=403 => ErrorKind::PermissionDenied,
-        _ => ErrorKind::Other,
-    };
-    let answer = format!("S3 answered {} {}", reply.status().as_u16(), code(&reply));
-    Err(io::Error::new(kind, format!("{}{advice}", answer.trim_end())).into())
-}
-
-/// Whether other credentials might have been accepted.
-pub(super) fn is_refusal(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == ErrorKind::PermissionDenied)
 }
 
 impl S3 {
@@ -194,12 +142,9 @@ impl S3 {
                 }
                 action.sign(SIGNED_FOR).into()
             };
-            let page = body(self.call(Method::GET, sign, None, &[])?)?;
-            let page =
-                in_amazon_namespace(&String::from_utf8_lossy(&page)).context("the answer is not an S3 listing")?;
-            let page = ListObjectsV2::parse_response(&page).context("the answer is not an S3 listing")?;
-            keys.extend(page.contents.into_iter().filter_map(|object| Some((object.key, object.size?))));
-            let Some(token) = page.next_continuation_token.filter(|token| !token.is_empty()) else { return Ok(keys) };
+            let page = parse_page(&body(self.call(Method::GET, sign, None, &[])?)?)?;
+            keys.extend(page.keys);
+            let Some(token) = page.next_token else { return Ok(keys) };
             ensure!(!tokens.contains(&token), "S3's listing keeps repeating itself");
             tokens.push(token);
         }

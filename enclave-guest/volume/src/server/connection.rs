@@ -15,14 +15,12 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
 use tokio::time::timeout_at;
 
+use super::bounds::MAX_READING;
 use super::mappings::OpenRecalls;
 use super::saver::Saver;
 use super::stall::{Attempt, Stall};
 use super::state::State;
 use crate::messages::{Answer, Handle, Ino, MAX_SMALL_FILES, Reply, Request, SMALL_FILE, ToClient, ToServer, pump};
-
-/// The most bytes of reads that one node has waiting here.
-const MAX_READING: u32 = 8 << 20;
 
 pub(super) struct Connection {
     node: usize,

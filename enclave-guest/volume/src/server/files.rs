@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use secmpi_store::Chunk;
 use tokio::time::Instant;
 
+use super::bounds::check_bounds;
 use super::locks::Locks;
 use super::mappings::{Mappings, MergeError};
 use super::stall::{Attempt, Stall, require};
@@ -46,6 +47,7 @@ impl Files {
     }
 
     pub fn attempt(&mut self, node: usize, request: &Request) -> Attempt<Reply> {
+        check_bounds(request)?;
         self.tree.sweep();
         for directory in request.directories().into_iter().flatten() {
             self.tree.observe(node, directory)?;

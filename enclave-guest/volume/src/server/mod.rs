@@ -1,6 +1,7 @@
 //! The volume's server. It runs on one thread, and does each request in one step or not at all.
 
 mod blocks;
+mod bounds;
 mod confinement;
 mod connection;
 mod content;
