@@ -75,6 +75,18 @@ fn a_volumes_key_and_an_agents_settings_have_limits() {
     }
 }
 
+#[test]
+fn the_settings_of_aws_and_of_ucx_have_limits() {
+    let sandbox = Sandbox::new();
+    std::os::unix::fs::symlink("/dev/zero", sandbox.home().join("ucx.conf")).unwrap();
+    sandbox.secmpi("run --local 1 true").run().fails().says("ucx.conf: the file is larger than the limit of 4 MiB");
+    fs::create_dir(sandbox.home().join(".aws")).unwrap();
+    std::os::unix::fs::symlink("/dev/zero", sandbox.home().join(".aws/config")).unwrap();
+    let mut list = sandbox.secmpi("volume ls s3://bucket");
+    list.env("AWS_ENDPOINT_URL", "http://127.0.0.1:9").env_remove("AWS_ACCESS_KEY_ID").env_remove("AWS_CONFIG_FILE");
+    list.run().exits(1).says("config: the file is larger than the limit of 4 MiB");
+}
+
 /// A node reads the file only to name its programs in the receipt. The launcher here does not read it at all.
 #[test]
 fn a_node_passes_over_a_file_of_command_lines_that_is_too_large() {

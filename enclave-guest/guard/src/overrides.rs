@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, OsStr, c_char};
 use std::fs::File;
-use std::io::{self, Seek, Write};
+use std::io::{self, Read, Seek, Write};
 use std::os::fd::{FromRawFd, IntoRawFd};
 use std::os::unix::ffi::OsStrExt;
 
@@ -11,6 +11,7 @@ use crate::next::{fail, next};
 use crate::node::{self, Node};
 
 const FILE_NAME_END: &[u8] = b"mca-params-override.conf";
+const MAX_FILE: u64 = 4 << 20;
 
 /// Any word counts, since the files have several syntaxes and comments within lines.
 fn without_forced(node: &Node, text: &[u8]) -> Vec<u8> {
@@ -24,7 +25,11 @@ fn without_forced(node: &Node, text: &[u8]) -> Vec<u8> {
 }
 
 fn filtered_copy(node: &Node, path: &CStr) -> io::Result<File> {
-    let text = std::fs::read(OsStr::from_bytes(path.to_bytes()))?;
+    let mut text = Vec::new();
+    File::open(OsStr::from_bytes(path.to_bytes()))?.take(MAX_FILE + 1).read_to_end(&mut text)?;
+    if text.len() as u64 > MAX_FILE {
+        return Err(io::Error::from_raw_os_error(libc::EFBIG));
+    }
     // SAFETY: the name is a C string, and a descriptor that is returned has no other owner.
     let mut copy = match unsafe { libc::memfd_create(c"overrides".as_ptr(), libc::MFD_CLOEXEC) } {
         -1 => return Err(io::Error::last_os_error()),
@@ -62,6 +67,12 @@ open_function!(fopen64);
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_endless_file_is_refused() {
+        let error = filtered_copy(&Node::parse(b""), c"/dev/zero").unwrap_err();
+        assert_eq!(error.raw_os_error(), Some(libc::EFBIG));
+    }
 
     #[test]
     fn only_lines_about_forced_settings_are_dropped() {

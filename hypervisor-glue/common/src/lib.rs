@@ -3,6 +3,7 @@
 mod authority;
 mod capture;
 mod child;
+mod log_end;
 mod socket;
 pub mod supervisor;
 mod switch;
@@ -11,5 +12,6 @@ pub mod swtpm;
 pub use authority::Authority;
 pub use capture::Pcap;
 pub use child::Child;
+pub use log_end::log_end;
 pub use socket::connect_in;
 pub use switch::{Mac, Switch};

@@ -4,7 +4,7 @@ use crate::bundle::SignedBundle;
 use crate::layout::NodeLayout;
 use secmpi_boot::board::{BUNDLE, LOADER, MIB, OWNER_OFFSET};
 use secmpi_boot::tpm::{Tpm, TpmError};
-use secmpi_glue::{Child, connect_in, swtpm};
+use secmpi_glue::{Child, connect_in, log_end, swtpm};
 use serde::{Deserialize, Serialize};
 use std::fs;
 use std::io::{self, Read, Write};
@@ -137,13 +137,13 @@ impl Machine {
         Err(MachineError::Stopped(last_words.trim().replace(char::is_control, " ")))
     }
 
-    /// All that the board has printed since it was powered on.
+    /// What the board has printed since it was powered on, or the last 4 MiB of that.
     pub fn console(&self) -> String {
         self.text(CONSOLE)
     }
 
     fn text(&self, name: &str) -> String {
-        String::from_utf8_lossy(&fs::read(self.directory.join(name)).unwrap_or_default()).into_owned()
+        String::from_utf8_lossy(&log_end(&self.directory.join(name))).into_owned()
     }
 }
 

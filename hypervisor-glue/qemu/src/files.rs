@@ -1,7 +1,8 @@
 //! The names in a cluster's state directory. Each node has a directory there, in which its QEMU runs.
 
-use std::fs;
 use std::path::Path;
+
+use secmpi_glue::log_end;
 
 pub(crate) const SPEC: &str = "spec.json";
 pub(crate) const SUPERVISOR_LOG: &str = "supervisor.log";
@@ -21,12 +22,12 @@ pub(crate) const SNAPSHOT: &str = "snapshot";
 
 /// The last lines of a log, safe to print: a guest must not control the user's terminal.
 pub(crate) fn tail(path: &Path) -> Vec<String> {
-    last_lines(&fs::read(path).unwrap_or_default())
+    last_lines(&log_end(path))
 }
 
 /// The same, without a line that is still being written.
 pub(crate) fn finished_tail(path: &Path) -> Vec<String> {
-    let log = fs::read(path).unwrap_or_default();
+    let log = log_end(path);
     let end = log.iter().rposition(|&byte| byte == b'\n').unwrap_or(0);
     last_lines(&log[..end])
 }

@@ -19,6 +19,8 @@ use crate::state_directory::{NewGuests, StateDirectory};
 pub const GREETING: &str = "secmpi-qemu serves calls of version 2";
 /// How the greeting of every version begins.
 pub const GREETING_START: &str = "secmpi-qemu serves ";
+/// The most bytes of a call. A longer one is cut off, and then fails as JSON.
+const MAX_CALL: u64 = 16 << 20;
 
 #[derive(Serialize, Deserialize)]
 pub enum Call {
@@ -55,7 +57,7 @@ pub fn serve() -> Result<()> {
     writeln!(output, "\n{GREETING}")?;
     loop {
         let mut line = String::new();
-        if input.read_line(&mut line)? == 0 {
+        if input.by_ref().take(MAX_CALL).read_line(&mut line)? == 0 {
             break;
         }
         // Until the greeting arrives, the owner sends empty lines for login scripts that ask questions.

@@ -92,7 +92,7 @@ pub(super) async fn next_of_ours(output: &mut (impl AsyncBufRead + Unpin)) -> Op
     let mut line = Vec::new();
     while !line.starts_with(b"secmpi-") {
         line.clear();
-        output.read_until(b'\n', &mut line).await.ok().filter(|&length| length > 0)?;
+        (&mut *output).take(MAX_GREETING).read_until(b'\n', &mut line).await.ok().filter(|&length| length > 0)?;
     }
     Some(String::from_utf8_lossy(line.trim_ascii()).into())
 }

@@ -26,7 +26,7 @@ pub(super) async fn build(job: &Job, settings: &Settings) -> Result<(Member, Vec
     let plan = admission.plan.clone();
     let roster = admission.roster.clone();
     let node = admission.node;
-    let mut mpi = Mpi::new(&plan, &roster, node, settings, job.local.isolation != Isolation::Bare);
+    let mut mpi = Mpi::new(&plan, &roster, node, settings, job.local.isolation != Isolation::Bare)?;
     let mpirun = &mpi.mpirun;
     let is_in_volume = plan.volume.is_some() && (mpirun.starts_with(VOLUME) || mpirun.starts_with(VOLUME_LINK));
     let comes_with_the_job = is_in_volume || mpirun.starts_with(&plan.private_directory);

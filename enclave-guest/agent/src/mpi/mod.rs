@@ -12,6 +12,7 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
+use anyhow::Result;
 use secmpi_proto::names::for_launchers;
 use secmpi_proto::plan::Plan;
 use secmpi_proto::rank::{ALL_TRANSPORTS, SOCKET_VARIABLE};
@@ -37,7 +38,7 @@ pub(crate) struct Mpi {
 }
 
 impl Mpi {
-    pub fn new(plan: &Plan, roster: &Roster, node: usize, settings: &Settings, has_own_shm: bool) -> Self {
+    pub fn new(plan: &Plan, roster: &Roster, node: usize, settings: &Settings, has_own_shm: bool) -> Result<Self> {
         let directory = &plan.private_directory;
         let names: Vec<_> =
             roster.nodes.iter().enumerate().map(|(index, node)| for_launchers(&node.name, index)).collect();
@@ -46,7 +47,7 @@ impl Mpi {
         // NCCL would cross nodes over NVLink, in clear.
         all.forced.push(("NCCL_MNNVL_ENABLE".into(), "0".into()));
         let mpirun = owners_mpirun(plan).or_else(|| settings.mpirun.clone()).unwrap_or_else(|| "mpirun".into());
-        let site = ucx::Site::read(plan, &mpirun);
+        let site = ucx::Site::read(plan, &mpirun)?;
         for needs in
             [site.needs(plan, node), open_mpi::needs(plan, &names), mpich::needs(plan, &names), intel::needs(plan)]
         {
@@ -69,7 +70,7 @@ impl Mpi {
         guard.extend(plan.environment.iter().filter_map(dropped_by_shells).map(|entry| format!("restore {entry}")));
         all.files.push(("guard", guard.join("\0"), 0o600));
 
-        Self { environment: environment(plan, settings, &mpirun, &all), mpirun, names, files: all.files }
+        Ok(Self { environment: environment(plan, settings, &mpirun, &all), mpirun, names, files: all.files })
     }
 
     /// For nodes that each work in a directory of their own. OMPIO would keep a file's shared pointer in a file beside

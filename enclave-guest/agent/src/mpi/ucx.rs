@@ -1,8 +1,10 @@
 //! Everything that UCX is told. A site's `ucx.conf` names transports and devices that a job does not have.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
+use anyhow::Result;
 use rustix::fs::statvfs;
 use secmpi_proto::plan::Plan;
 use secmpi_proto::rank::ALL_TRANSPORTS;
@@ -13,19 +15,27 @@ use super::needs::Needs;
 const ALL_DEVICES: &str = "all,";
 /// UCX takes over 4 MiB of `/dev/shm` for each rank, and Docker gives 64. System V's shared memory has no such limit.
 const MIN_SHM: u64 = 1 << 30;
+const MAX_SETTINGS_FILE: u64 = 4 << 20;
 
 /// The settings of the site's files. Variables override them, so a file that is not found here does no harm.
 pub(super) struct Site(HashMap<String, String>);
 
 impl Site {
     /// In UCX's order, in which a later file wins.
-    pub fn read(plan: &Plan, mpirun: &Path) -> Self {
+    pub fn read(plan: &Plan, mpirun: &Path) -> Result<Self> {
         let chosen = plan.environment.iter().find(|(name, _)| name == "UCX_CONFIG_DIR").map(|(_, path)| path.into());
         let beside_mpi = mpirun.ancestors().nth(2).map(|prefix| prefix.join("etc/ucx"));
         let places: [Option<PathBuf>; _] =
             [Some("/etc/ucx".into()), beside_mpi, std::env::home_dir(), chosen, plan.directory.clone()];
-        let files = places.into_iter().flatten().filter_map(|place| std::fs::read(place.join("ucx.conf")).ok());
-        Self(files.flat_map(|bytes| settings(&String::from_utf8_lossy(&bytes))).collect())
+        let mut all = HashMap::new();
+        for path in places.into_iter().flatten().map(|place| place.join("ucx.conf")) {
+            let is_readable = File::open(&path).is_ok() && !path.is_dir();
+            if is_readable {
+                let bytes = secmpi_config::files::read_at_most(&path, MAX_SETTINGS_FILE)?;
+                all.extend(settings(&String::from_utf8_lossy(&bytes)));
+            }
+        }
+        Ok(Self(all))
     }
 
     /// `UCX_TLS` outside containers. A list that only denies some transports still holds.
