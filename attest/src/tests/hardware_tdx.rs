@@ -66,6 +66,27 @@ fn version_4_quotes_pass_their_own_drafts_while_their_collateral_is_fresh() {
     refused(inspect(&Saved { certificates: google.certificates, ..phala }, "2026-07-01"), Check::Certificate, "Fmspc");
 }
 
+/// The directory of samples in the source of `dcap-qvl`, which Cargo has unpacked to build it.
+fn samples_of_dcap_qvl() -> Option<PathBuf> {
+    let usual_home = || Some(std::env::home_dir()?.join(".cargo"));
+    let cargo_home = std::env::var_os("CARGO_HOME").map(PathBuf::from).or_else(usual_home)?;
+    let registries = fs::read_dir(cargo_home.join("registry/src")).ok()?;
+    registries.flatten().map(|registry| registry.path().join("dcap-qvl-0.7.1/sample")).find(|path| path.is_dir())
+}
+
+#[test]
+fn a_version_5_quote_passes_its_own_draft() {
+    let Some(samples) = samples_of_dcap_qvl().or_else(|| skip("Cargo has not unpacked dcap-qvl 0.7.1")) else { return };
+    let saved = saved(samples.join("tdx_quote_td15ex"), samples.join("tdx_quote_td15ex_collateral.json"));
+    let at = "2026-10-15";
+    let fields = inspect(&saved, at).unwrap();
+    assert!(fields["quote_version"] == 5 && fields["tcb_status"] == "UpToDate", "{fields}");
+    let mut policy = draft(&saved, at);
+    policy.0.tdx.key_service = None;
+    assert_eq!(saved.verify(&policy, None, &[], date(at)).unwrap().assurance(), Assurance::Measured);
+    refused(inspect(&saved, "2026-11-08"), Check::Validity, "expired at");
+}
+
 #[test]
 fn changing_a_signed_byte_of_a_quote_makes_it_fail() {
     let Some(set) = set("tdx-phala-v4") else { return };
