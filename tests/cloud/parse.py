@@ -24,7 +24,10 @@ def gcloud() -> Parser:
 
 def az() -> Parser:
     os.environ["AZURE_CORE_COLLECT_TELEMETRY"] = "false"
-    from azure.cli.core import get_default_cli, parser
+    from azure.cli.core import get_default_cli, parser, util
+
+    # On its first run, az would ask Microsoft for its newest version.
+    util.handle_version_update = lambda: None
 
     class Parsed(BaseException):
         pass
