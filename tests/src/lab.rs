@@ -15,17 +15,24 @@ pub struct Lab {
 
 impl Lab {
     pub fn new(sandbox: Sandbox, nodes: usize) -> Self {
-        Self::start(sandbox, nodes, false)
+        Self::start(sandbox, &Options { nodes, tpm: false, capture: None })
+    }
+
+    /// A lab whose hosts have software TPMs, at [`secmpi_local::TCTI`]. Their maker's root is in `maker.der`.
+    pub fn with_tpms(sandbox: Sandbox, nodes: usize) -> Self {
+        let lab = Self::start(sandbox, &Options { nodes, tpm: true, capture: None });
+        lab.sandbox.write("maker.der", lab.cluster.ek_ca().unwrap());
+        lab
     }
 
     /// A lab that keeps its packets for [`Lab::into_capture`].
     pub fn captured(sandbox: Sandbox, nodes: usize) -> Self {
-        Self::start(sandbox, nodes, true)
+        let capture = Some(sandbox.path("lab.pcap"));
+        Self::start(sandbox, &Options { nodes, tpm: false, capture })
     }
 
-    fn start(sandbox: Sandbox, nodes: usize, capture: bool) -> Self {
-        let options = Options { nodes, tpm: false, capture: capture.then(|| sandbox.path("lab.pcap")) };
-        let cluster = Cluster::start(&built("libexec/secmpi/secmpi-local"), &options).unwrap();
+    fn start(sandbox: Sandbox, options: &Options) -> Self {
+        let cluster = Cluster::start(&built("libexec/secmpi/secmpi-local"), options).unwrap();
         let mut cases = String::new();
         for (index, node) in cluster.nodes().iter().enumerate() {
             let shell = node.command("sh");

@@ -8,7 +8,7 @@ use secmpi_attest::pcrs_of_every_image;
 use secmpi_attest::synthetic::nitro::{self, Aws};
 use secmpi_attest::synthetic::vtpm::{AzureHost, Google, Vtpm};
 use secmpi_attest::synthetic::{Maker, STAND_INS_VARIABLE, save};
-use secmpi_tests::{Job, Lab, Outcome, Run, Sandbox, built, repository, skip, which};
+use secmpi_tests::{Job, Lab, Outcome, Page, Run, Sandbox, built, repository, skip, which};
 use secmpi_wire::PublicKey;
 use serde_json::{Value, json};
 
@@ -162,6 +162,21 @@ fn each_cloud_gets_a_cluster_with_its_policy_and_loses_just_that() {
         sky.assert_empty(sky.secmpi(DOWN).run().succeeds());
         sky.secmpi(DOWN).run().fails().says("has made nothing");
     }
+}
+
+#[test]
+fn the_guide_to_azure_prints_what_it_shows() {
+    let sky = Sky::new();
+    sky.boot_on(PROVIDERS[1]);
+    let sandbox = &sky.lab.sandbox;
+    let shell = || {
+        let mut bash = sky.lab.command(0, "bash");
+        bash.env("PATH", format!("{}:/usr/bin:/bin", sandbox.path("own/bin").display()));
+        bash.env("ADDRESSES", &sky.addresses).env(STAND_INS_VARIABLE, ".");
+        bash
+    };
+    Page::new("docs/guides/azure.md", sandbox).varying(&["secmpi[0-9a-f]{12}"]).follow_in(shell);
+    assert_eq!(sky.things(), OTHERS);
 }
 
 #[test]

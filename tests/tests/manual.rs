@@ -1,48 +1,23 @@
 //! The manual stays true: its commands print what it shows, and its links lead somewhere.
+//!
+//! The guides to Azure and to enclave VMs are followed in `cloud.rs` and `vm/manual.rs`, which have their set-up.
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use regex::Regex;
-use secmpi_tests::{Run, Sandbox, repository};
+use secmpi_local::TCTI;
+use secmpi_tests::{Lab, Page, Run, Sandbox, optional, repository};
 
-/// What differs from one run or machine to the next.
-const VARYING: [&str; 8] = [
-    r"\b[0-9a-f]{8,64}\b",
-    r"\d{4}-\d\d-\d\dT[\d:]+Z",
-    r"AEGIS-128X[24]",
-    r"[\d.]+ (bytes|KiB|MiB)(, on|, in| encrypted| on the private)",
-    r"[\d.]+ (\w+ )?by the private network|\d+ packets",
-    r"open \d+ files",
-    r"versions +secmpi-agent.*",
-    r" /[^ /]+/[^ ]+",
-];
+/// A count of bytes that is too small to be given in KiB.
+const FEW_BYTES: &str = r"\d+ (bytes|B)\b";
+/// A time or a share of the time, as a profiler prints it.
+const PROFILED: &str = r"\b\d+\.\d\d\b";
+const PERF_SECTION: &str = "perf";
+const OWN_PYTHON_SECTION: &str = "Bringing your own environment";
 
-/// The lines of an output in a form that can be compared. They are sorted, since ranks print in any order.
-fn comparable(output: &str) -> Vec<String> {
-    let varying = Regex::new(&VARYING.join("|")).unwrap();
-    let lines = output.lines().filter(|line| !line.contains("swap is on"));
-    let mut lines: Vec<_> = lines.map(|line| varying.replace_all(line, "*").into_owned()).collect();
-    lines.sort();
-    lines
-}
-
-/// Runs each command in the page's console blocks, in order and in one directory.
 fn follow(page: &str) {
-    let text = fs::read_to_string(repository(page)).unwrap();
-    let sandbox = Sandbox::unprivileged();
-    for example in ["examples/pi.c", "examples/secret.c"] {
-        sandbox.write(example, fs::read(repository(example)).unwrap());
-    }
-    let step = Regex::new(r"(?m)^\$ (.*)\n((?:[^$`\n].*\n)*)").unwrap();
-    assert!(step.is_match(&text), "{page} shows no command");
-    for found in step.captures_iter(&text) {
-        let (_, [command, shown]) = found.extract();
-        let outcome =
-            sandbox.command("bash").env("SHELL", "/bin/bash").args(["-c", &format!("exec 2>&1; {command}")]).run();
-        assert_eq!(comparable(&outcome.stdout), comparable(shown), "{page}: {command}");
-    }
+    Page::new(page, &Sandbox::unprivileged()).follow();
 }
 
 #[test]
@@ -53,10 +28,92 @@ fn the_tutorial_prints_what_it_shows() {
 #[test]
 fn the_other_pages_that_need_one_machine_print_what_they_show() {
     follow("README.md");
-    for guide in ["install", "clusters", "files", "troubleshooting"] {
+    for guide in ["install", "files", "troubleshooting"] {
         follow(&format!("docs/guides/{guide}.md"));
     }
-    follow("docs/reference/sandbox.md");
+}
+
+#[test]
+fn the_reference_pages_print_what_they_show() {
+    for page in ["attestation", "policies", "receipts", "running", "sandbox", "transport", "volumes"] {
+        follow(&format!("docs/reference/{page}.md"));
+    }
+}
+
+#[test]
+fn the_guide_to_ssh_hosts_prints_what_it_shows() {
+    const OWN_MACHINE: usize = 2;
+    let lab = Lab::with_tpms(Sandbox::unprivileged(), 3);
+    let Some(_servers) = lab.serve_ssh() else { return };
+    let sandbox = &lab.sandbox;
+    sandbox.write("../home/.ssh/config", fs::read(sandbox.path("ssh_config")).unwrap());
+    sandbox.write("../home/.bashrc", format!("export SECMPI_TPM={TCTI}\n"));
+    sandbox.command("openssl").words("x509 -inform der -in maker.der -out maker.pem").run().succeeds();
+    Page::new("docs/guides/clusters.md", sandbox).follow_in(|| lab.command(OWN_MACHINE, "bash"));
+}
+
+#[test]
+fn the_guide_to_the_service_prints_what_it_shows() {
+    // In a host of its own, the service's usual port is free, and the service ends with the test.
+    let lab = Lab::new(Sandbox::unprivileged(), 1);
+    Page::new("docs/guides/service.md", &lab.sandbox).follow_in(|| lab.command(0, "bash"));
+}
+
+#[test]
+fn the_guide_to_debugging_prints_what_it_shows() {
+    let sandbox = Sandbox::unprivileged();
+    let page = Page::new("docs/guides/debugging.md", &sandbox).varying(&[FEW_BYTES, PROFILED, r" \d:\d\d:\d\d"]);
+    page.sections(|heading| heading != PERF_SECTION).follow();
+}
+
+#[test]
+#[ignore = "needs perf, and a kernel that lets users run it; run make test-applications"]
+fn perf_profiles_a_job_as_the_guide_shows() {
+    let sandbox = Sandbox::unprivileged();
+    let page = Page::new("docs/guides/debugging.md", &sandbox).varying(&[FEW_BYTES, PROFILED]);
+    page.sections(|heading| heading == PERF_SECTION).follow();
+}
+
+#[test]
+fn the_guide_to_containers_prints_what_it_shows() {
+    let Some(apptainer) = optional("SECMPI_TEST_APPTAINER", "Apptainer") else { return };
+    let sandbox = Sandbox::unprivileged();
+    let path = format!("{}:{}:/usr/bin:/bin:/usr/sbin", sandbox.installed("bin").display(), apptainer.display());
+    let shell = || {
+        let mut bash = sandbox.command("bash");
+        bash.env("PATH", &path).env("APPTAINER_BIND", "/usr,/etc/alternatives");
+        bash
+    };
+    // The image borrows the node's /usr, as those do that use the site's MPI.
+    let build = "mkdir -p root/usr root/etc/alternatives; cp -P /bin /lib /lib64 root; cp /etc/ld.so.cache root/etc
+        env -u APPTAINER_BIND apptainer build app.sif root";
+    shell().args(["-ec", build]).run().succeeds();
+    Page::new("docs/guides/containers.md", &sandbox).follow_in(shell);
+}
+
+#[test]
+fn the_guide_to_python_prints_what_it_shows() {
+    let sandbox = Sandbox::unprivileged();
+    Page::new("docs/guides/python.md", &sandbox).sections(|heading| heading != OWN_PYTHON_SECTION).follow();
+}
+
+#[test]
+#[ignore = "downloads from PyPI; run make test-applications"]
+fn a_python_environment_runs_from_a_volume_as_the_guide_shows() {
+    let sandbox = Sandbox::unprivileged();
+    let shell = || {
+        let mut bash = sandbox.command("bash");
+        let leads_to_pypi = |name: &str| name.starts_with("PIP_") || name.to_lowercase().ends_with("_proxy");
+        bash.envs(std::env::vars().filter(|(name, _)| leads_to_pypi(name)));
+        bash
+    };
+    Page::new("docs/guides/python.md", &sandbox).varying(&[r"put \d+ files.* at"]).follow_in(shell);
+}
+
+#[test]
+#[ignore = "needs PyTorch; run make test-applications"]
+fn the_guide_to_pytorch_prints_what_it_shows() {
+    Page::new("docs/guides/pytorch.md", &Sandbox::unprivileged()).varying(&[FEW_BYTES]).follow();
 }
 
 /// The names by which links reach a page's headings.
@@ -69,10 +126,25 @@ fn anchors(page: &Path) -> Vec<String> {
         .collect()
 }
 
+/// All Markdown files of the source tree, which need not be a git checkout.
+fn pages_below(directory: &Path) -> Vec<PathBuf> {
+    let mut pages = Vec::new();
+    for entry in fs::read_dir(directory).unwrap() {
+        let entry = entry.unwrap();
+        let name = entry.file_name().to_string_lossy().into_owned();
+        let is_source = !name.starts_with('.') && name != "build" && name != "target";
+        if is_source && entry.file_type().unwrap().is_dir() {
+            pages.extend(pages_below(&entry.path()));
+        } else if name.ends_with(".md") {
+            pages.push(entry.path());
+        }
+    }
+    pages
+}
+
 #[test]
 fn every_link_leads_to_a_file_and_a_heading() {
-    let listing = Command::new("git").current_dir(repository("")).args(["ls-files", "*.md"]).run();
-    let pages: Vec<PathBuf> = listing.succeeds().stdout.lines().map(repository).collect();
+    let pages = pages_below(&repository(""));
     let link = Regex::new(r"\]\(([^):#]*)#?([^):]*)\)").unwrap();
     let mut broken = Vec::new();
     for page in &pages {
@@ -84,6 +156,6 @@ fn every_link_leads_to_a_file_and_a_heading() {
             }
         }
     }
-    assert!(!pages.is_empty());
+    assert!(pages.contains(&repository("docs/guides/tutorial.md")));
     assert_eq!(broken, [""; 0]);
 }

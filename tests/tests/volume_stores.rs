@@ -3,7 +3,7 @@
 use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 
-use secmpi_tests::{Outcome, PATIENCE, Run, S3, Sandbox, eventually, optional, skip, which};
+use secmpi_tests::{Outcome, PATIENCE, Run, S3, Sandbox, eventually, optional, repository, skip, which};
 
 fn sh(mut command: Command, script: &str) -> Outcome {
     command.args(["-ec", script]).run()
@@ -96,9 +96,16 @@ fn minio_holds_a_volume_that_a_job_writes_and_restic_restores() {
     let mut shell = sandbox.command("sh");
     shell.env("AWS_ACCESS_KEY_ID", "owner").env("AWS_SECRET_ACCESS_KEY", "long enough");
     shell.env("AWS_ENDPOINT_URL", format!("http://{address}")).env("STORE", "s3://bucket/a+b");
+    let manual = std::fs::read_to_string(repository("docs/reference/volumes.md")).unwrap();
+    let manuals_line = manual.lines().find(|line| line.starts_with("restic -r s3:")).unwrap();
+    let manuals_line =
+        manuals_line.replace("https://ENDPOINT", &format!("http://{address}")).replace("BUCKET/PREFIX", "bucket/a+b");
     let script = format!(
         "{ROUND_TRIP}
         secmpi shell --local 2 --volume $STORE -c 'dd if=data of=copy conv=fsync'
+        {manuals_line}
+        cmp data rescued/copy
+        rm -r rescued
         restic() {{
             command restic --no-cache -r s3:$AWS_ENDPOINT_URL/bucket/a+b \
                 --password-command \"secmpi volume key password $STORE\" \"$@\"

@@ -7,6 +7,7 @@ mod hosts;
 mod image;
 mod job;
 mod logins;
+mod manual;
 mod markers;
 mod predictions;
 mod refusals;
