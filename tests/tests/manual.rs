@@ -9,8 +9,8 @@ use regex::Regex;
 use secmpi_local::TCTI;
 use secmpi_tests::{Lab, Page, Run, Sandbox, optional, repository};
 
-/// A count of bytes that is too small to be given in KiB.
-const FEW_BYTES: &str = r"\d+ (bytes|B)\b";
+/// An amount of data, in any unit.
+const AMOUNT: &str = r"[\d.]+ (bytes|[KMG]iB)";
 /// A time or a share of the time, as a profiler prints it.
 const PROFILED: &str = r"\b\d+\.\d\d\b";
 const PERF_SECTION: &str = "perf";
@@ -35,7 +35,7 @@ fn the_other_pages_that_need_one_machine_print_what_they_show() {
 
 #[test]
 fn the_reference_pages_print_what_they_show() {
-    for page in ["attestation", "policies", "receipts", "running", "sandbox", "transport", "volumes"] {
+    for page in ["attestation", "compatibility", "policies", "receipts", "running", "sandbox", "transport", "volumes"] {
         follow(&format!("docs/reference/{page}.md"));
     }
 }
@@ -62,7 +62,7 @@ fn the_guide_to_the_service_prints_what_it_shows() {
 #[test]
 fn the_guide_to_debugging_prints_what_it_shows() {
     let sandbox = Sandbox::unprivileged();
-    let page = Page::new("docs/guides/debugging.md", &sandbox).varying(&[FEW_BYTES, PROFILED, r" \d:\d\d:\d\d"]);
+    let page = Page::new("docs/guides/debugging.md", &sandbox).varying(&[AMOUNT, PROFILED, r" \d:\d\d:\d\d"]);
     page.sections(|heading| heading != PERF_SECTION).follow();
 }
 
@@ -70,7 +70,7 @@ fn the_guide_to_debugging_prints_what_it_shows() {
 #[ignore = "needs perf, and a kernel that lets users run it; run make test-applications"]
 fn perf_profiles_a_job_as_the_guide_shows() {
     let sandbox = Sandbox::unprivileged();
-    let page = Page::new("docs/guides/debugging.md", &sandbox).varying(&[FEW_BYTES, PROFILED]);
+    let page = Page::new("docs/guides/debugging.md", &sandbox).varying(&[AMOUNT, PROFILED]);
     page.sections(|heading| heading == PERF_SECTION).follow();
 }
 
@@ -113,7 +113,7 @@ fn a_python_environment_runs_from_a_volume_as_the_guide_shows() {
 #[test]
 #[ignore = "needs PyTorch; run make test-applications"]
 fn the_guide_to_pytorch_prints_what_it_shows() {
-    Page::new("docs/guides/pytorch.md", &Sandbox::unprivileged()).varying(&[FEW_BYTES]).follow();
+    Page::new("docs/guides/pytorch.md", &Sandbox::unprivileged()).varying(&[AMOUNT]).follow();
 }
 
 /// The names by which links reach a page's headings.
