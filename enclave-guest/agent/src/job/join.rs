@@ -10,14 +10,16 @@ use tokio::net::UnixStream;
 
 use super::setup::{build, check_preloads, furnish};
 use super::state::Job;
-use super::{daemons, deputy, guard_events, peers, ranks, remote_shell, ways_out};
+use super::{daemons, deputy, gpus, guard_events, peers, ranks, remote_shell, ways_out};
 use crate::runtime::ACCEPT_PAUSE;
 use crate::settings::Settings;
 use crate::{facts, ssh};
 
 /// Returns warnings for the owner.
 pub(crate) async fn prepare(job: &Rc<Job>, settings: &Settings) -> Result<Vec<String>> {
+    let warning_about_gpus = gpus::prepare().await;
     let (member, mut warnings) = build(job, settings).await?;
+    warnings.extend(warning_about_gpus);
     let member = job.local.member.get_or_init(|| member);
     tracing::info!(isolation = ?job.local.isolation, has_private_network = member.router.is_some(), "made the sandbox");
     job.spawn("sandbox", watch_sandbox(job.clone()));

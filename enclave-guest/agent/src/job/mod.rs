@@ -4,6 +4,7 @@ pub(crate) mod daemons;
 pub(crate) mod deputy;
 pub(crate) mod exec;
 pub(crate) mod files;
+mod gpus;
 mod guard_events;
 pub(crate) mod join;
 mod member;

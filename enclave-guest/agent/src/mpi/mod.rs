@@ -4,6 +4,7 @@
 
 mod intel;
 mod mpich;
+mod nccl;
 mod needs;
 mod open_mpi;
 mod ucx;
@@ -44,13 +45,15 @@ impl Mpi {
             roster.nodes.iter().enumerate().map(|(index, node)| for_launchers(&node.name, index)).collect();
         let mut all = Needs::default();
         all.forced.push((SOCKET_VARIABLE.into(), directory.join("agent").display().to_string()));
-        // NCCL would cross nodes over NVLink, in clear.
-        all.forced.push(("NCCL_MNNVL_ENABLE".into(), "0".into()));
         let mpirun = owners_mpirun(plan).or_else(|| settings.mpirun.clone()).unwrap_or_else(|| "mpirun".into());
         let site = ucx::Site::read(plan, &mpirun)?;
-        for needs in
-            [site.needs(plan, node), open_mpi::needs(plan, &names), mpich::needs(plan, &names), intel::needs(plan)]
-        {
+        for needs in [
+            site.needs(plan, node),
+            open_mpi::needs(plan, &names),
+            mpich::needs(plan, &names),
+            intel::needs(plan),
+            nccl::needs(),
+        ] {
             all.files.extend(needs.files);
             all.forced.extend(needs.forced);
             all.defaults.extend(needs.defaults);
