@@ -11,6 +11,10 @@ mod console {
         unreachable!("only the parsers are called")
     }
 
+    pub fn size(bytes: u64) -> String {
+        format!("{bytes} bytes")
+    }
+
     pub fn print_result(_text: &str) -> std::io::Result<std::process::ExitCode> {
         unreachable!("only the parsers are called")
     }
