@@ -28,6 +28,9 @@ const REPLACED: [(&str, &[&str]); 3] = [
         ],
     ),
 ];
+/// Functions for which `enclave-guest/kitten/rank` has a `__wrap_` function.
+const WRAPPED: [&str; 7] =
+    ["MPI_File_open", "PMPI_File_open", "dlopen", "dlerror", "getaddrinfo", "gethostbyname", "getpwuid_r"];
 
 /// MPICH has a packing routine for each nesting of these datatypes, and their addresses alone overflow the table that
 /// static glibc can reach. Where it finds no such routine, it uses a general one.
@@ -38,10 +41,10 @@ pub(crate) struct Args {
     /// What the program will run on
     #[arg(long, value_enum)]
     target: Target,
-    /// Use gfortran, and link its library
+    /// Compile Fortran with gfortran, and not C with gcc
     #[arg(long)]
     fortran: bool,
-    /// The compiler's options and files
+    /// The compiler's own options and files, as you would give them to mpicc
     #[arg(value_name = "ARGS", required = true, trailing_var_arg = true, allow_hyphen_values = true)]
     arguments: Vec<OsString>,
 }
@@ -52,7 +55,10 @@ enum Target {
     Kitten,
 }
 
-pub(crate) fn run(Args { target: Target::Kitten, fortran, arguments }: Args) -> Result<ExitCode> {
+pub(crate) fn run(Args { target: Target::Kitten, fortran, mut arguments }: Args) -> Result<ExitCode> {
+    // After the compiler's first option, clap takes ours for the compiler's too.
+    let late_fortran_flags = arguments.extract_if(.., |argument| argument == "--fortran").count();
+    let fortran = fortran || late_fortran_flags > 0;
     let directory = crate::install::prefix()?.join(FILES);
     ensure!(directory.join("libsecmpi_kitten.a").exists(), NOT_BUILT);
     let compiler = if fortran { "gfortran" } else { "gcc" };
@@ -61,7 +67,9 @@ pub(crate) fn run(Args { target: Target::Kitten, fortran, arguments }: Args) -> 
     if !arguments.iter().any(|argument| ["-c", "-S", "-E", "-M", "-MM"].iter().any(|flag| argument == flag)) {
         command.arg("-L").arg(directory).args(link_options());
     }
-    Err(command.exec()).with_context(|| format!("cannot run the compiler; install {compiler}-aarch64-linux-gnu"))
+    Err(command.exec()).with_context(|| {
+        format!("cannot run aarch64-linux-gnu-{compiler}; install the package {compiler}-aarch64-linux-gnu")
+    })
 }
 
 fn link_options() -> Vec<String> {
@@ -72,7 +80,7 @@ fn link_options() -> Vec<String> {
         options.push(format!("-Wl,--undefined={function}"));
         options.extend(names.iter().map(|name| format!("-Wl,--wrap={name},--defsym=__wrap_{name}={function}")));
     }
-    options.push("-Wl,--wrap=MPI_File_open,--wrap=PMPI_File_open".into());
+    options.extend(WRAPPED.map(|name| format!("-Wl,--wrap={name}")));
     let nestings =
         DATATYPES.map(|outer| DATATYPES.map(|inner| format!("yaksuri_seqi_populate_pupfns_{outer}_{inner}")));
     for name in nestings.as_flattened() {

@@ -1,6 +1,7 @@
 //! MPICH, UCX and sectcp in one static program.
 
 mod files;
+mod lookups;
 mod pmi;
 
 use std::io;
