@@ -105,18 +105,22 @@ pub(crate) struct Options {
     #[arg(long, value_name = "FACTOR", value_parser = scale, help_heading = "Workloads")]
     volume_scale: Option<f64>,
 
-    /// Measure emulated Kitten VMs instead: each primary, with the mailbox and with a ring
+    /// Measure emulated Arm nodes instead: what isolation costs, and the link under each primary and channel
     #[arg(long, help_heading = "Arm")]
     #[arg(conflicts_with_all = ["host", "cores", "mpirun", "links", "app_links", "variant"])]
     #[arg(conflicts_with_all = ["workloads", "osu", "npb", "npb_class", "volume_scale", "app_rounds"])]
     #[arg(conflicts_with_all = ["ranks", "congestion", "delay", "loss", "rate", "baseline", "mpich", "precision", "minutes"])]
     pub arm: bool,
 
-    /// Your Hafnium binary
+    /// Measure only what isolation costs: Kitten alone, and under each primary, counted in instructions
+    #[arg(long, requires = "arm", help_heading = "Arm")]
+    pub isolation_only: bool,
+
+    /// Your build of the Hafnium hypervisor, as a flat binary
     #[arg(long, value_name = "FILE", env = "HAFNIUM_IMAGE", help_heading = "Arm")]
     pub hafnium: Option<PathBuf>,
 
-    /// Your Kitten binary, with secmpi's drivers
+    /// Your build of the Kitten kernel with secmpi's drivers, as a flat binary
     #[arg(long, value_name = "FILE", env = "KITTEN_IMAGE", help_heading = "Arm")]
     pub kitten: Option<PathBuf>,
 

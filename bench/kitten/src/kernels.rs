@@ -6,26 +6,29 @@ use std::time::{Duration, Instant};
 
 /// A gap between two looks at the clock is a detour from this length on.
 const DETOUR: Duration = Duration::from_micros(5);
-/// Three arrays of 16 MiB, and a table of 32 MiB.
+/// Of each of three arrays of 16 MiB.
 const ELEMENTS: usize = 2 << 20;
+/// Two loads and a store for each element.
+const TRIAD_BYTES: f64 = 24.0;
+/// The words of a table of 32 MiB.
 const TABLE: usize = 4 << 20;
 const UPDATES: usize = 1 << 18;
 
 pub(crate) fn measure(time: Duration) -> Outcome<Vec<Figure>> {
-    let (count, lost, longest) = detours(clock(), time);
+    let (count, lost, longest) = detours(clock(), time, DETOUR);
     let figure = |group, measure: &str, unit, value| Figure { group, measure: measure.into(), unit, value };
     Ok(vec![
         figure("noise", "detours", "a second", count as f64 / time.as_secs_f64()),
         figure("noise", "time in detours", "%", 100.0 * lost.div_duration_f64(time)),
         figure("noise", "longest detour", "us", longest.as_secs_f64() * 1e6),
-        figure("kernels", "triad", "MB/s", triad(time)? / 1e6),
+        figure("kernels", "triad", "MB/s", triad(time)? * TRIAD_BYTES / 1e6),
         figure("kernels", "random access", "million/s", random_access(time)? / 1e6),
     ])
 }
 
 /// Reads the counter itself, which is quicker than any clock.
 #[cfg(target_arch = "aarch64")]
-fn clock() -> impl FnMut() -> Duration {
+pub(crate) fn clock() -> impl FnMut() -> Duration {
     let hertz: u64;
     // SAFETY: secmpi's drivers let programs read both registers, which has no effect.
     unsafe { std::arch::asm!("mrs {}, cntfrq_el0", out(reg) hertz) };
@@ -39,20 +42,24 @@ fn clock() -> impl FnMut() -> Duration {
 }
 
 #[cfg(not(target_arch = "aarch64"))]
-fn clock() -> impl FnMut() -> Duration {
+pub(crate) fn clock() -> impl FnMut() -> Duration {
     let start = Instant::now();
     move || start.elapsed()
 }
 
-/// The number of detours in `time`, their sum, and the longest.
-fn detours(mut now: impl FnMut() -> Duration, time: Duration) -> (u64, Duration, Duration) {
+/// The number of gaps of at least `shortest` in `time`, their sum, and the longest.
+pub(crate) fn detours(
+    mut now: impl FnMut() -> Duration,
+    time: Duration,
+    shortest: Duration,
+) -> (u64, Duration, Duration) {
     let (mut count, mut lost, mut longest) = (0, Duration::ZERO, Duration::ZERO);
     let mut last = now();
     let end = last + time;
     while last < end {
         let next = now();
         let gap = next - std::mem::replace(&mut last, next);
-        if gap >= DETOUR {
+        if gap >= shortest {
             (count, lost, longest) = (count + 1, lost + gap, longest.max(gap));
         }
     }
@@ -70,8 +77,8 @@ fn repeat(time: Duration, mut pass: impl FnMut()) -> (usize, f64) {
     (timed + 1, timed as f64 / start.elapsed().as_secs_f64())
 }
 
-/// Bytes a second of `a = b + 3c`, counting two loads and a store.
-fn triad(time: Duration) -> Outcome<f64> {
+/// Elements a second of `a = b + 3c`.
+pub(crate) fn triad(time: Duration) -> Outcome<f64> {
     let (b, c): (Vec<_>, Vec<_>) = (0..ELEMENTS).map(|index| (index as f64, (index % 7) as f64)).unzip();
     let mut a = vec![0.0; ELEMENTS];
     let (_, rate) = repeat(time, || {
@@ -79,11 +86,11 @@ fn triad(time: Duration) -> Outcome<f64> {
         black_box(&mut a);
     });
     let correct = a.iter().enumerate().all(|(index, &value)| value == (index + 3 * (index % 7)) as f64);
-    correct.then_some(rate * (3 * 8 * ELEMENTS) as f64).ok_or("the triad gave wrong sums".into())
+    correct.then_some(rate * ELEMENTS as f64).ok_or("the triad gave wrong sums".into())
 }
 
 /// Updates a second. Each is an exclusive or, so making the same ones again must clear the table.
-fn random_access(time: Duration) -> Outcome<f64> {
+pub(crate) fn random_access(time: Duration) -> Outcome<f64> {
     let mut table = vec![0u64; TABLE];
     let mut update = |state: &mut u64| {
         for _ in 0..UPDATES {
@@ -105,7 +112,7 @@ mod tests {
     #[test]
     fn only_long_gaps_are_detours() {
         let mut times = [100, 101, 102, 132, 133, 137, 147, 200, 900].map(Duration::from_micros).into_iter();
-        let found = detours(|| times.next().unwrap(), Duration::from_micros(100));
+        let found = detours(|| times.next().unwrap(), Duration::from_micros(100), DETOUR);
         assert_eq!(found, (3, Duration::from_micros(93), Duration::from_micros(53)));
     }
 

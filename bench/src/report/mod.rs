@@ -12,7 +12,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use self::results::GROUPS;
-pub(crate) use self::results::{LinkInfo, Report};
+pub(crate) use self::results::{ISOLATION_BASE, LinkInfo, Report};
 pub(crate) use self::setup::{ArmSetup, MpiSetup, Setup};
 
 impl Report {

@@ -1,8 +1,9 @@
 //! Comparisons of two links. Each round is compared with itself, so a machine that changes its speed favours neither.
 
-use super::results::{Ratio, Report, Series};
+use super::results::{ISOLATION_BASE, Ratio, Report, Series};
 use crate::links::Family;
 use crate::statistics::{Interval, median};
+use crate::workloads::Group;
 
 impl Report {
     /// The link of `family` with the best median.
@@ -17,7 +18,10 @@ impl Report {
     /// How a series compares with the report's base, or else with the best plaintext link. The base itself has none.
     pub(super) fn ratio_to_base(&self, series: &Series) -> Option<Ratio> {
         let Series { measure, link, .. } = series;
-        let base = self.base.as_deref().or_else(|| self.best(measure, Family::Plaintext))?;
+        let base = match series.group {
+            Group::Isolation => ISOLATION_BASE,
+            _ => self.base.as_deref().or_else(|| self.best(measure, Family::Plaintext))?,
+        };
         if base == link {
             return None;
         }

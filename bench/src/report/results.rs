@@ -11,8 +11,11 @@ use crate::workloads::{Group, Sample};
 /// Rises when a field of bench.json goes or changes its meaning.
 const FORMAT_VERSION: u32 = 1;
 
+/// The row that the others of [`Group::Isolation`] are compared with.
+pub(crate) const ISOLATION_BASE: &str = "bare";
+
 /// Each group's plot file, and its title.
-pub(super) const GROUPS: [(Group, &str, &str); 10] = [
+pub(super) const GROUPS: [(Group, &str, &str); 11] = [
     (Group::Latency, "latency.svg", "Small messages"),
     (Group::Bandwidth, "bandwidth.svg", "Bandwidth"),
     (Group::Collectives, "collectives.svg", "Collectives"),
@@ -21,6 +24,7 @@ pub(super) const GROUPS: [(Group, &str, &str); 10] = [
     (Group::Osu, "osu.svg", "OSU micro-benchmarks"),
     (Group::Applications, "applications.svg", "Applications"),
     (Group::Volumes, "volumes.svg", "A volume, and sshfs through the VPNs"),
+    (Group::Isolation, "isolation.svg", "What isolation costs, counted in instructions"),
     (Group::Noise, "noise.svg", "Detours of a rank that computes"),
     (Group::Kernels, "kernels.svg", "Memory kernels"),
 ];

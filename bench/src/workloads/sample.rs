@@ -16,6 +16,7 @@ pub(crate) enum Group {
     Volumes,
     Noise,
     Kernels,
+    Isolation,
 }
 
 pub(crate) struct Sample {

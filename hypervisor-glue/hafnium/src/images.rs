@@ -2,7 +2,7 @@
 
 use elf::abi::{EM_AARCH64, ET_EXEC, PT_INTERP, PT_LOAD};
 use elf::{ElfBytes, endian::LittleEndian};
-use secmpi_boot::board::MIB;
+use secmpi_proto::text;
 
 /// `enclave-guest/kitten/drivers/secmpi.h` puts this text in a kernel.
 const DRIVER_INTERFACE: &str = "secmpi-kitten-interface-2";
@@ -12,12 +12,17 @@ pub enum ImageError {
     #[error("this is not a flat arm64 image; give the .bin file, not the ELF file")]
     NotFlat,
     #[error(
-        "this kernel lacks secmpi's drivers, or has those of another version ({DRIVER_INTERFACE}); docs/guides/arm.md says what it must offer"
+        "this kernel lacks secmpi's drivers, or has another version of them than {DRIVER_INTERFACE}; build it with \
+         those in enclave-guest/kitten/drivers, as docs/guides/arm.md says"
     )]
     NoDrivers,
-    #[error("the agent is not a static arm64 executable; build it again with `make arm`")]
+    #[error("secmpi's program for Kitten is not a static arm64 executable; build it again with `make arm`")]
     NotStatic,
-    #[error("{what} takes {} MiB, and there is room for {} MiB", size.div_ceil(MIB), room / MIB)]
+    #[error(
+        "{what} takes {}, and a node has room for {}; give a smaller build",
+        text::size(*size),
+        text::size(*room)
+    )]
     TooLarge { what: &'static str, size: u64, room: u64 },
     #[error("VM {0} has no room for a job; give it memory_mib = {1} or more")]
     VmTooSmall(String, u64),

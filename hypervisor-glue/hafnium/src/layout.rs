@@ -24,15 +24,18 @@ const MAX_NAME: usize = 31;
 pub enum LayoutError {
     #[error(transparent)]
     Format(#[from] VersionedError),
-    #[error("a node has 1 to {MAX_VMS} [[vm]] tables, not {0}")]
+    #[error("a node has 1 to {MAX_VMS} [[vm]] tables, not {0}; change the description, and raise --nodes for more VMs")]
     Count(usize),
     #[error("{0:?} cannot name a VM: use 1 to {MAX_NAME} letters, digits, '-' or '_'")]
     Name(String),
-    #[error("two VMs are named {0}")]
+    #[error("two VMs are named {0}; rename one")]
     RepeatedName(String),
     #[error("VM {0} has {1} cores; give it 1 to {MAX_CORES}")]
     Cores(String, u16),
-    #[error("VM {0} cannot own a core: a VM that does has cores = 1, and a node has {MAX_CORES} with the primary's")]
+    #[error(
+        "VM {0} cannot own a core: that needs cores = 1, and one of the node's {MAX_CORES} cores stays the primary's; \
+         give it one core, or remove own_core"
+    )]
     OwnCore(String),
     #[error("{what} has memory_mib = {given}; give an even number from {least} to {most}")]
     Memory { what: String, given: u64, least: u64, most: u64 },
@@ -239,9 +242,12 @@ mod tests {
     #[test]
     fn bad_names_counts_cores_keys_and_versions_are_refused() {
         assert!(node(512, &[("a b", 64)]).unwrap_err().contains("cannot name a VM"));
-        assert_eq!(node(512, &[("a", 64), ("a", 64)]).unwrap_err(), "two VMs are named a");
+        assert_eq!(node(512, &[("a", 64), ("a", 64)]).unwrap_err(), "two VMs are named a; rename one");
         assert!(node(512, &[]).unwrap_err().contains("not 0"));
-        assert_eq!(node(4096, &[("a", 64); 8]).unwrap_err(), "a node has 1 to 7 [[vm]] tables, not 8");
+        assert_eq!(
+            node(4096, &[("a", 64); 8]).unwrap_err(),
+            "a node has 1 to 7 [[vm]] tables, not 8; change the description, and raise --nodes for more VMs"
+        );
         let with = |line: &str| {
             NodeLayout::parse(&format!("version = 1\nmemory_mib = 512\n[[vm]]\nname = 'a'\nmemory_mib = 64\n{line}"))
         };

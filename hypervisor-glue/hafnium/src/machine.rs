@@ -1,6 +1,7 @@
 //! One emulated board: QEMU and its software TPM, with their files in a directory.
 
 use crate::bundle::SignedBundle;
+use crate::failure::{self, Failure};
 use crate::layout::NodeLayout;
 use secmpi_boot::board::{BUNDLE, LOADER, MIB, OWNER_OFFSET};
 use secmpi_boot::tpm::{Tpm, TpmError};
@@ -15,11 +16,13 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-const ERRORS: &str = "emulator.log";
-const CONSOLE: &str = "console.log";
+pub(crate) const ERRORS: &str = "emulator.log";
+pub(crate) const CONSOLE: &str = "console.log";
 const CONSOLE_SOCKET: &str = "console.sock";
 const NETWORK_SOCKET: &str = "network.sock";
-const QEMU: &str = "qemu-system-aarch64";
+pub(crate) const QEMU: &str = "qemu-system-aarch64";
+/// Has a board's clock advance by one nanosecond for each instruction, however fast the host runs them.
+pub(crate) const COUNT_INSTRUCTIONS: [&str; 2] = ["-icount", "shift=0"];
 /// It has RNDR, and addresses of 48 bits.
 const USUAL_CPU: &str = "neoverse-v1";
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -32,12 +35,12 @@ pub enum MachineError {
     Qemu(io::Error),
     #[error(transparent)]
     Swtpm(io::Error),
-    #[error("swtpm gave no attestation key: {0}")]
+    #[error("swtpm gave a node no attestation key: {0}; check that `swtpm --version` works")]
     Tpm(#[from] TpmError),
     #[error("the loader's image is cut short; build it again with `make arm`")]
     Loader,
-    #[error("{0}")]
-    Stopped(String),
+    #[error(transparent)]
+    Stopped(#[from] Failure),
 }
 
 /// What QEMU is to emulate.
@@ -46,21 +49,32 @@ pub struct Board {
     cpu: String,
     cores: u16,
     memory: u64,
+    counts_instructions: bool,
 }
 
 impl Board {
-    /// A `model` with properties is taken as it is.
+    /// `model` is QEMU's name for a processor.
     pub fn new(node: &NodeLayout, model: Option<&str>) -> Result<Self, MachineError> {
-        let known = Command::new(QEMU).args(["-cpu", "help"]).output().map_err(MachineError::Qemu)?.stdout;
-        let has_usual = String::from_utf8_lossy(&known).split_whitespace().any(|name| name == USUAL_CPU);
-        // Hafnium saves no SVE state, and takes LPA2 for a lack of 4 KiB pages.
-        let cpu = match model.unwrap_or(if has_usual { USUAL_CPU } else { "max" }) {
-            "max" => "max,sve=off,sme=off,pauth=off,lpa2=off".into(),
-            name @ (USUAL_CPU | "neoverse-n2") => format!("{name},sve=off,pauth=off"),
-            other => other.into(),
-        };
-        Ok(Self { cpu, cores: node.physical_cores(), memory: node.memory })
+        let cpu = cpu_argument(model)?;
+        Ok(Self { cpu, cores: node.physical_cores(), memory: node.memory, counts_instructions: false })
     }
+
+    /// Makes each instruction take one nanosecond of the board's time.
+    pub fn count_instructions(&mut self) {
+        self.counts_instructions = true;
+    }
+}
+
+/// The value of QEMU's `-cpu`. A `model` with properties is taken as it is.
+pub(crate) fn cpu_argument(model: Option<&str>) -> Result<String, MachineError> {
+    let known = Command::new(QEMU).args(["-cpu", "help"]).output().map_err(MachineError::Qemu)?.stdout;
+    let has_usual = String::from_utf8_lossy(&known).split_whitespace().any(|name| name == USUAL_CPU);
+    // Hafnium saves no SVE state, and takes LPA2 for a lack of 4 KiB pages.
+    Ok(match model.unwrap_or(if has_usual { USUAL_CPU } else { "max" }) {
+        "max" => "max,sve=off,sme=off,pauth=off,lpa2=off".into(),
+        name @ (USUAL_CPU | "neoverse-n2") => format!("{name},sve=off,pauth=off"),
+        other => other.into(),
+    })
 }
 
 /// A board that runs until this is dropped, or the thread that booted it ends.
@@ -96,6 +110,9 @@ impl Machine {
         let (log, mut qemu) = (directory.join(ERRORS), Command::new(QEMU));
         let (_swtpm, tpm) = swtpm::for_qemu(&log, "tpm").map_err(MachineError::Swtpm)?;
         qemu.args(qemu_arguments(board, mac, &tpm)).args(["-cpu", &board.cpu]).process_group(0);
+        if board.counts_instructions {
+            qemu.args(COUNT_INSTRUCTIONS);
+        }
         let qemu = Child::spawn(&mut qemu, &log, &[&tpm]).map_err(MachineError::Qemu)?;
         Ok(Self { directory: directory.to_owned(), qemu, _swtpm })
     }
@@ -122,32 +139,36 @@ impl Machine {
         connect_in(directory, CONSOLE_SOCKET)
     }
 
-    /// Fails, with its last words, if the board is off, or Hafnium, the primary or a VM that is still booting has failed.
+    /// Fails, with the reason, if the board is off, or if Hafnium, the primary or a VM's kernel has failed.
     pub fn check(&mut self) -> Result<(), MachineError> {
-        let off = !matches!(self.qemu.0.try_wait(), Ok(None));
-        let (console, errors) = (self.console(), self.text(ERRORS));
-        let whole_lines = &console[..console.rfind('\n').unwrap_or(0)];
-        let fatal =
-            ["secmpi-loader: refused", "Panic: ", "Kernel panic", "secmpi-relay: failed", "secmpi-agent: failed"];
-        let last_words = match whole_lines.lines().find(|line| fatal.iter().any(|sign| line.contains(sign))) {
-            Some(line) => line,
-            None if off => errors.lines().find(|line| line.starts_with("qemu")).unwrap_or("it left no message"),
-            None => return Ok(()),
-        };
-        Err(MachineError::Stopped(last_words.trim().replace(char::is_control, " ")))
+        check_board(&self.directory, &mut self.qemu)
     }
 
     /// What the board has printed since it was powered on, or the last 4 MiB of that.
     pub fn console(&self) -> String {
-        self.text(CONSOLE)
-    }
-
-    fn text(&self, name: &str) -> String {
-        String::from_utf8_lossy(&log_end(&self.directory.join(name))).into_owned()
+        read_log(&self.directory, CONSOLE)
     }
 }
 
-fn files(path: &Path) -> impl Fn(io::Error) -> MachineError {
+pub(crate) fn check_board(directory: &Path, qemu: &mut Child) -> Result<(), MachineError> {
+    // This is asked first, so that the logs of a board that is off are complete.
+    let is_running = matches!(qemu.0.try_wait(), Ok(None));
+    if let Some(failure) = failure::first_on(&read_log(directory, CONSOLE)) {
+        return Err(failure.into());
+    }
+    if is_running {
+        return Ok(());
+    }
+    let errors = read_log(directory, ERRORS);
+    let complaint = errors.lines().find(|line| line.starts_with("qemu")).unwrap_or("QEMU ended without a message");
+    Err(Failure::Reported(complaint.trim().replace(char::is_control, " ")).into())
+}
+
+pub(crate) fn read_log(directory: &Path, name: &str) -> String {
+    String::from_utf8_lossy(&log_end(&directory.join(name))).into_owned()
+}
+
+pub(crate) fn files(path: &Path) -> impl Fn(io::Error) -> MachineError {
     |error| MachineError::Files(path.to_owned(), error)
 }
 

@@ -10,7 +10,7 @@ use secmpi_wire::SigningKey;
 /// Kitten runs this far into a block of 2 MiB, and builds its first page tables below itself.
 const KERNEL_OFFSET: u64 = 0x8_0000;
 /// Leaves room for the kernel's zeroed data, whose size its image does not state.
-const KERNEL_LIMIT: u64 = 8 * MIB;
+pub(crate) const KERNEL_LIMIT: u64 = 8 * MIB;
 const HAFNIUM: u64 = RAM + 4 * MIB + 0x1000;
 const HAFNIUM_LIMIT: u64 = 2 * MIB;
 const PRIMARY: u64 = RAM + 8 * MIB;
@@ -72,7 +72,7 @@ fn vm_tree(node: &NodeLayout, vm: &Partition, agent: &[u8]) -> Result<Vec<u8>, I
 
 /// Hafnium enters a secondary at its first byte. Two instructions there point x0 at the device tree, and go on to
 /// the kernel.
-fn with_trampoline(kernel: &[u8]) -> Vec<u8> {
+pub(crate) fn with_trampoline(kernel: &[u8]) -> Vec<u8> {
     let pages = (Partition::DEVICE_TREE_OFFSET >> 12) as u32;
     let adrp_x0 = 0x9000_0000 | (pages & 3) << 29 | (pages >> 2) << 5;
     let branch = 0x1400_0000 | (KERNEL_OFFSET as u32 / 4 - 1);

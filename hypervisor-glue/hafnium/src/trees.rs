@@ -11,6 +11,10 @@ pub(crate) const RELAY_FILE: &str = "relay";
 pub(crate) const SECONDARY_KERNEL_FILE: &str = "secondary";
 pub(crate) const STACK_SIZE: u64 = 2 * MIB;
 
+/// Kitten's names for our console, which is Hafnium's log, and for its own.
+const HAFNIUM_CONSOLE: &str = "secmpi_log";
+const UART_CONSOLE: &str = "serial";
+
 const INTERRUPT_CONTROLLER: u32 = 1;
 /// The primary's tick is the longest that one secondary can hold the core. A secondary's bounds its sleeps.
 const TICKS_PER_SECOND: u32 = 100;
@@ -56,7 +60,7 @@ pub(crate) fn board(node: &NodeLayout, initrd: Range<u64>) -> Vec<u8> {
     let describe = |vm: &Partition| format!("{}:{}:{}", vm.name, vm.cores, vm.own_core);
     let vms = Vec::from_iter(node.partitions().iter().map(describe)).join(",");
     let arguments = match node.primary {
-        Primary::Kitten => kitten_arguments(TICKS_PER_SECOND, 16 * MIB, 16 * MIB, &vms),
+        Primary::Kitten => kitten_arguments(HAFNIUM_CONSOLE, TICKS_PER_SECOND, 16 * MIB, 16 * MIB, &vms),
         // The socket's buffer must hold all that the streams have in flight.
         Primary::Linux => format!(
             "console=ttyAMA0 quiet nokaslr cryptomgr.notests mem={PRIMARY_MIB}M sysctl.net.core.rmem_default={} -- {vms}",
@@ -65,14 +69,7 @@ pub(crate) fn board(node: &NodeLayout, initrd: Range<u64>) -> Vec<u8> {
     };
     tree(&[], |root| {
         common(root, node.physical_cores(), RAM..RAM + node.memory, &arguments, initrd)?;
-        child(root, "intc@8000000", |gic| {
-            interrupt_controller(gic, "arm,gic-v3", 3)?;
-            gic.property_array_u64("reg", &[0x0800_0000, 0x1_0000, 0x080a_0000, 0xf6_0000])
-        })?;
-        child(root, "timer", |timer| {
-            timer.property_string("compatible", "arm,armv8-timer")?;
-            timer.property_array_u32("interrupts", [13, 14, 11, 10].map(|line| [1, line, 4]).as_flattened())
-        })?;
+        interrupts_and_timer(root)?;
         if node.primary == Primary::Linux {
             child(root, &format!("serial@{UART:x}"), |uart| {
                 uart.property_string("compatible", "arm,sbsa-uart")?;
@@ -89,6 +86,28 @@ pub(crate) fn board(node: &NodeLayout, initrd: Range<u64>) -> Vec<u8> {
     })
 }
 
+/// For Kitten without Hafnium. It has the VMs' tick, and prints to the UART.
+pub(crate) fn bare(memory: Range<u64>, program: Range<u64>, heap: u64, program_arguments: &str) -> Vec<u8> {
+    let quoted = format!("\"{program_arguments}\"");
+    let arguments = kitten_arguments(UART_CONSOLE, TICKS_PER_SECOND, Partition::KERNEL_ROOM, heap, &quoted);
+    tree(&[], |root| {
+        common(root, 1, memory, &arguments, program)?;
+        interrupts_and_timer(root)
+    })
+}
+
+/// The board's own, which a secondary does not have.
+fn interrupts_and_timer(root: &mut FdtWriter) -> FdtResult {
+    child(root, "intc@8000000", |gic| {
+        interrupt_controller(gic, "arm,gic-v3", 3)?;
+        gic.property_array_u64("reg", &[0x0800_0000, 0x1_0000, 0x080a_0000, 0xf6_0000])
+    })?;
+    child(root, "timer", |timer| {
+        timer.property_string("compatible", "arm,armv8-timer")?;
+        timer.property_array_u32("interrupts", [13, 14, 11, 10].map(|line| [1, line, 4]).as_flattened())
+    })
+}
+
 pub(crate) fn secondary(
     node: &NodeLayout,
     vm: &Partition,
@@ -98,8 +117,8 @@ pub(crate) fn secondary(
     let owners = node.partitions().iter().enumerate().filter(|(_, other)| other.own_core > 0 && *other != vm);
     let neighbours = Vec::from_iter(owners.map(|(index, _)| index.to_string())).join(",");
     let arguments = match vm.own_core {
-        0 => kitten_arguments(TICKS_PER_SECOND, kernel, heap, &pool.to_string()),
-        _ => kitten_arguments(OWN_CORE_TICKS, kernel, heap, &format!("{pool}:{neighbours}")),
+        0 => kitten_arguments(HAFNIUM_CONSOLE, TICKS_PER_SECOND, kernel, heap, &pool.to_string()),
+        _ => kitten_arguments(HAFNIUM_CONSOLE, OWN_CORE_TICKS, kernel, heap, &format!("{pool}:{neighbours}")),
     };
     let reserved = FdtReserveEntry::new(vm.handover(), handover::SIZE as u64).expect("the page lies in the VM");
     tree(&[reserved], |root| {
@@ -119,9 +138,9 @@ pub(crate) fn secondary(
     })
 }
 
-fn kitten_arguments(ticks: u32, kernel_memory: u64, heap: u64, argument: &str) -> String {
+fn kitten_arguments(console: &str, ticks: u32, kernel_memory: u64, heap: u64, argument: &str) -> String {
     let program = format!("init_heap_size={heap} init_stack_size={STACK_SIZE} init_argv={argument}");
-    format!("console=secmpi_log sched_hz={ticks} kmem_size={kernel_memory} {program}")
+    format!("console={console} sched_hz={ticks} kmem_size={kernel_memory} {program}")
 }
 
 fn common(root: &mut FdtWriter, cores: u16, memory: Range<u64>, arguments: &str, initrd: Range<u64>) -> FdtResult {

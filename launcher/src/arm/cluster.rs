@@ -16,7 +16,6 @@ const STATE: &str = ClusterDirectory::BOARD_STATE;
 const NODES: &str = ClusterDirectory::NODES;
 const POLICY: &str = ClusterDirectory::POLICY;
 const CONSOLE: &str = "console.log";
-const LAST_LINES: usize = 12;
 
 pub(crate) struct ArmCluster {
     path: PathBuf,
@@ -80,8 +79,8 @@ impl ArmCluster {
         Ok(fs::remove_dir_all(&self.state)?)
     }
 
-    /// Keeps the consoles beside what `take_down` removes, and shows how the first ends.
-    pub(super) fn keep_consoles(&self, nodes: u16) {
+    /// Keeps the consoles beside what `take_down` removes, and shows the last `shown_lines` of the first.
+    pub(super) fn keep_consoles(&self, nodes: u16, shown_lines: usize) {
         for node in 1..=nodes {
             let kept = self.path.join(format!("node{node}-{CONSOLE}"));
             if fs::copy(self.board(node).join(CONSOLE), &kept).is_ok() {
@@ -89,7 +88,7 @@ impl ArmCluster {
                 let bytes = secmpi_config::files::read(&kept).unwrap_or_default();
                 let text = String::from_utf8_lossy(&bytes);
                 let lines = Vec::from_iter(text.lines().map(|line| line.trim_end().replace(char::is_control, " ")));
-                let last = &lines[lines.len().saturating_sub(if node == 1 { LAST_LINES } else { 0 })..];
+                let last = &lines[lines.len().saturating_sub(if node == 1 { shown_lines } else { 0 })..];
                 let last: String = last.iter().map(|line| format!("\n  {line}")).collect();
                 console::note(format_args!("node{node}'s console is kept in {}{last}", kept.display()));
             }

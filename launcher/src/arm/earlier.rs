@@ -47,7 +47,8 @@ fn described_vms(state: &Path) -> Result<Vec<ListedVm>> {
 
 fn stored_vms(state: &Path) -> Result<Vec<ListedVm>> {
     let text = read_text(&state.join(STATES))?;
-    let mut vms: Vec<ListedVm> = serde_json::from_str(&text).context("its state is damaged")?;
+    let mut vms: Vec<ListedVm> =
+        serde_json::from_str(&text).context("its state is damaged; remove it with `secmpi vm down`")?;
     let is_running = File::open(state.join(RUNNING)).is_ok_and(|file| file.try_lock_shared().is_err());
     if !is_running {
         for vm in &mut vms {

@@ -21,8 +21,11 @@ impl ArmCluster {
         // This tells if the whole cluster is off.
         self.supervisor()?;
         let directory = name.strip_prefix("node").and_then(|number| Some(self.board(number.parse().ok()?)));
-        let directory = directory.filter(|path| path.exists()).with_context(|| format!("it has no node {name:?}"))?;
-        let mut line = Machine::open_console(&directory).with_context(|| format!("{name} is off"))?;
+        let directory = directory
+            .filter(|path| path.exists())
+            .with_context(|| format!("it has no node {name:?}; its nodes are named node1, node2 and so on"))?;
+        let mut line = Machine::open_console(&directory)
+            .with_context(|| format!("{name} is off; `secmpi vm reset` boots it again"))?;
         console::note("this is the node's console, which has a shell under a Linux primary; Ctrl-] leaves it");
         let _raw = io::stdin().is_terminal().then(RawMode::enter);
         line.set_read_timeout(Some(QUIET))?;

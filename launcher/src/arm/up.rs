@@ -15,6 +15,8 @@ use super::installed::{FILES, NOT_BUILT};
 use crate::{console, install};
 
 const SUPERVISOR_LOG: &str = "supervisor.log";
+/// How much of a console is shown after a failure whose cause is unknown.
+const CONSOLE_LINES: usize = 12;
 /// Of Hafnium, a kernel or an agent. Each is packed into the memory of a node.
 const MAX_BINARY_SIZE: u64 = 256 << 20;
 
@@ -22,19 +24,36 @@ const MAX_BINARY_SIZE: u64 = 256 << 20;
 #[derive(clap::Args)]
 #[command(next_help_heading = "With --platform hafnium")]
 pub(crate) struct UpOptions {
-    /// Your Hafnium binary
+    /// Your build of the Hafnium hypervisor, as a flat binary such as hafnium.bin
     #[arg(long, value_name = "FILE", env = "HAFNIUM_IMAGE")]
     hafnium: Option<PathBuf>,
-    /// Your Kitten binary, with secmpi's drivers
+    /// Your build of the Kitten kernel with secmpi's drivers, as a flat binary such as vmlwk.bin
     #[arg(long, value_name = "FILE", env = "KITTEN_IMAGE")]
     kitten: Option<PathBuf>,
-    /// The VMs of each node, in TOML [default: one, as --vcpus and --memory say]
+    /// A TOML file that lists the VMs of each node [default: one VM, with --vcpus cores and --memory]
     #[arg(long, value_name = "FILE")]
-    pub(crate) description: Option<PathBuf>,
-    /// QEMU's model of the processor, which needs RNDR [default: neoverse-v1 if QEMU has it, and otherwise max]
+    description: Option<PathBuf>,
+    /// The processor that QEMU emulates; it must have the random-number register RNDR
+    /// [default: neoverse-v1 if QEMU has it, and otherwise max]
     #[arg(long, value_name = "MODEL")]
-    pub(crate) cpu: Option<String>,
+    cpu: Option<String>,
+    /// For `secmpi bench --arm`: each instruction takes one nanosecond of the nodes' time
+    #[arg(long, hide = true)]
+    count_instructions: bool,
 }
+
+impl UpOptions {
+    /// Whether an option is given that means nothing to other platforms. The binaries may come from the environment,
+    /// and so do not count.
+    pub(crate) fn any_is_given(&self) -> bool {
+        self.description.is_some() || self.cpu.is_some() || self.count_instructions
+    }
+}
+
+/// The first job has failed because VMs have stopped. It has a line for each cause.
+#[derive(Debug, thiserror::Error)]
+#[error("{}", .0.join("\n"))]
+struct VmsStopped(Vec<String>);
 
 /// Makes a cluster, and keeps it if its nodes boot, are admitted and pass the self-test.
 pub(crate) fn up(directory: &Path, options: &UpOptions, nodes: u8, cores: u8, memory_mib: u32) -> Result<()> {
@@ -45,12 +64,17 @@ pub(crate) fn up(directory: &Path, options: &UpOptions, nodes: u8, cores: u8, me
     let node = NodeLayout::parse(&description).context("the node's description is not valid")?;
     let bundle = pack(&node, hafnium, kitten)?;
     let vms = node.partitions().iter().map(|vm| vm.name.clone()).collect();
-    let spec = ClusterSpec { board: Board::new(&node, options.cpu.as_deref())?, nodes: nodes.into(), vms };
+    let mut board = Board::new(&node, options.cpu.as_deref())?;
+    if options.count_instructions {
+        board.count_instructions();
+    }
+    let spec = ClusterSpec { board, nodes: nodes.into(), vms };
 
     let cluster = ArmCluster::create(directory)?;
     let booted = boot(&cluster, &spec, &bundle);
-    if booted.is_err() {
-        cluster.keep_consoles(spec.nodes);
+    if let Err(error) = &booted {
+        let cause_is_known = error.is::<VmsStopped>();
+        cluster.keep_consoles(spec.nodes, if cause_is_known { 0 } else { CONSOLE_LINES });
         cluster.take_down()?;
     }
     booted
@@ -109,13 +133,14 @@ fn self_test(cluster: &ArmCluster, supervisor: &mut SupervisorClient) -> Result<
     }
     let vms = supervisor.nodes()?;
     let causes = vms.iter().filter_map(|vm| Some((vm.name.as_str(), format!("stopped: {}", vm.state.stop_cause()?))));
-    console::by_message(causes).iter().for_each(console::note);
-    bail!("its nodes have failed their first job")
+    let causes = console::by_message(causes);
+    ensure!(causes.is_empty(), VmsStopped(causes));
+    bail!("its nodes have failed their first job; the lines above say how, and docs/guides/arm.md what to check")
 }
 
 impl ArmCluster {
     pub(crate) fn reset(&self, nodes: &[String]) -> Result<()> {
-        ensure!(nodes.is_empty(), "its nodes are reset all at once: name none");
+        ensure!(nodes.is_empty(), "its nodes are reset all at once: run the command again without their names");
         let mut supervisor = self.supervisor()?;
         let names = supervisor.nodes()?.into_iter().map(|vm| vm.name).collect();
         supervisor.reset(names)?;

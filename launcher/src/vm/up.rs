@@ -16,10 +16,7 @@ use crate::{console, hosts};
 
 pub(super) fn run(directory: &GuestDirectory, options: &Options) -> Result<()> {
     if options.platform != Platform::Hafnium {
-        ensure!(
-            options.arm.description.is_none() && options.arm.cpu.is_none(),
-            "--description and --cpu need --platform hafnium"
-        );
+        ensure!(!options.arm.any_is_given(), "--description and --cpu need --platform hafnium");
         return console::block_on(up(directory, options));
     }
     let Options { image: None, owner: None, capture: None, firmware: None, host: None, hostfile: None, .. } = options

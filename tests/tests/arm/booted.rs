@@ -66,6 +66,16 @@ fn a_staged_input_is_read_a_result_is_fetched_and_the_second_job_finds_nothing_o
 
 #[test]
 #[ignore = "needs Hafnium and Kitten: make test-arm"]
+fn programs_link_without_warnings_and_what_needs_a_shared_library_fails_in_the_documented_way() {
+    let cluster = Cluster::described("", &["a", "b"]).up(1, "");
+    cluster.compile("-Wl,--fatal-warnings --fortran -o sum", "tests/mpi/sum.f90");
+    cluster.compile("-Wl,--fatal-warnings -o lookups", "tests/arm/lookups.c");
+    cluster.run("./sum").succeeds().prints("ok");
+    cluster.run("./lookups").succeeds().prints("a Kitten VM cannot load shared libraries");
+}
+
+#[test]
+#[ignore = "needs Hafnium and Kitten: make test-arm"]
 fn no_marker_is_in_the_image_or_in_what_the_relay_sees_on_the_mailbox_or_the_ring() {
     for (channel, vms) in [("mailbox", ["a", "b"]), ("ring", ["a", "b"]), ("ring", ["A", "B"])] {
         let (cluster, seen) =
@@ -193,8 +203,36 @@ fn the_benchmark_gives_the_rings_round_trip_and_every_other_figure_and_labels_th
     let file = |name| fs::read_to_string(sandbox.path("secmpi-bench").join(name)).unwrap();
     let report: serde_json::Value = serde_json::from_str(&file("bench.json")).unwrap();
     let results = report["results"].as_array().unwrap();
-    assert_eq!(results.len(), 6 * 9);
-    let plots = ["latency.svg", "bandwidth.svg", "noise.svg", "kernels.svg"].map(file);
+    assert_eq!(results.len(), 6 * 9 + 3 * 7);
+    let plots = ["latency.svg", "bandwidth.svg", "noise.svg", "kernels.svg", "isolation.svg"].map(file);
     assert!(plots.iter().all(|svg| svg.contains("EMULATED")));
+    sandbox.assert_nothing_left();
+}
+
+#[test]
+#[ignore = "needs Hafnium and Kitten: make test-arm"]
+fn the_benchmark_counts_the_instructions_that_isolation_adds_to_bare_kitten() {
+    let sandbox = Sandbox::new();
+    let mut bench = sandbox.secmpi("bench --arm --isolation-only --rounds 1");
+    let outcome = with_binaries(bench.env("PATH", std::env::var_os("PATH").unwrap())).finish_within(PATIENCE);
+    outcome.succeeds().prints("Kitten without Hafnium").lacks("kitten-mailbox");
+    let report = fs::read(sandbox.path("secmpi-bench/bench.json")).unwrap();
+    let report: serde_json::Value = serde_json::from_slice(&report).unwrap();
+    let figure = |row: &str, measure: &str| {
+        let mut results = report["results"].as_array().unwrap().iter();
+        let found = results.find(|series| series["link"] == row && series["measure"] == measure);
+        found.unwrap()["median"].as_f64().unwrap()
+    };
+
+    // Only a clock that counts instructions sees just the kernel's 100 ticks, and a few instructions for an element.
+    assert!((90.0..=110.0).contains(&figure("bare", "interruptions")));
+    for row in ["bare", "kitten-primary", "linux-primary"] {
+        assert!((2000.0..10_000.0).contains(&figure(row, "triad of 1000 elements")), "{row}");
+    }
+    for row in ["kitten-primary", "linux-primary"] {
+        for measure in ["triad of 1000 elements", "1000 random updates", "system call", "share of interruptions"] {
+            assert!(figure(row, measure) > figure("bare", measure), "{measure} on {row}");
+        }
+    }
     sandbox.assert_nothing_left();
 }

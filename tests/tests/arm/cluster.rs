@@ -55,7 +55,8 @@ impl Cluster {
 
     pub fn compile(&self, words: &str, source: &str) {
         let mut compiler = self.0.secmpi(&format!("cc --target kitten {words} -O2"));
-        compiler.arg(repository(source)).start().finish_within(PATIENCE).succeeds();
+        let outcome = compiler.arg(repository(source)).start().finish_within(PATIENCE);
+        outcome.succeeds().check(outcome.stderr.is_empty(), "no warning");
     }
 
     pub fn secmpi(&self, words: &str) -> Outcome {

@@ -2,6 +2,7 @@
 
 mod booted;
 mod cluster;
+mod unfit;
 
 use secmpi_tests::{Run, Sandbox, repository};
 
@@ -18,6 +19,7 @@ fn the_benchmark_asks_for_both_binaries_and_takes_no_links() {
     let sandbox = Sandbox::new();
     sandbox.secmpi("bench --arm").run().fails().says("--hafnium or HAFNIUM_IMAGE");
     sandbox.secmpi("bench --arm --hafnium /bin/sh --kitten absent").run().fails().says("absent is not a file");
+    sandbox.secmpi("bench --isolation-only").run().fails().says("--arm");
     sandbox.secmpi("bench --arm --links tcp").run().fails().says("cannot be used with");
 }
 

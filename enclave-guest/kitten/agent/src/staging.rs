@@ -65,9 +65,12 @@ impl FileSystem for MemoryFileSystem<'_> {
 
     fn check_room(&self, _directory: &Path, bytes: u64) -> Result<()> {
         let free = self.0.borrow().pool.free_bytes();
-        let needed_mib = bytes.div_ceil(1 << 20);
-        let free_mib = free >> 20;
-        ensure!(bytes <= free, "staging needs {needed_mib} MiB, and the VM has {free_mib} free: give it more memory");
+        ensure!(
+            bytes <= free,
+            "staging needs {}, and the VM has {} free: stage less, or start the cluster with more memory for each VM",
+            secmpi_proto::text::size(bytes),
+            secmpi_proto::text::size(free)
+        );
         Ok(())
     }
 
@@ -192,7 +195,9 @@ impl OpenFile for MemoryFile {
     fn write_all_at(&self, data: &[u8], offset: u64) -> io::Result<()> {
         match self.with_content(|content| content.write(self.pool, offset, data)) {
             Ok(written) if written == data.len() => Ok(()),
-            Ok(_) | Err(libc::ENOSPC) => Err(io::Error::other("the VM's memory is full: give it more")),
+            Ok(_) | Err(libc::ENOSPC) => {
+                Err(io::Error::other("the VM's memory is full: start the cluster with more for each VM"))
+            }
             Err(errno) => Err(io::Error::from_raw_os_error(errno)),
         }
     }

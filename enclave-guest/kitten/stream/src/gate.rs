@@ -35,6 +35,9 @@ impl Gate {
     }
 
     /// Moves what can be moved without waiting. Tells whether the VM is still up, as far as anyone knows.
+    ///
+    /// The owner's connections to a VM that is down stay open until the gate is dropped. So the caller can record why
+    /// the VM has stopped before the owner asks.
     pub fn turn(&mut self, stack: &Stack) -> bool {
         while let Ok((owner, _)) = self.listener.accept() {
             if owner.set_nonblocking(true).and_then(|()| owner.set_nodelay(true)).is_ok() {
@@ -49,8 +52,9 @@ impl Gate {
         let mut is_up = true;
         self.connections.retain_mut(|OwnerConnection { owner, agent, held: [inward, outward] }| {
             let moved = pass(agent, outward, owner).and(pass(owner, inward, agent));
-            is_up &= !moved.as_ref().is_err_and(|error| error.kind() == ErrorKind::HostUnreachable);
-            moved.is_ok()
+            let vm_is_down = moved.as_ref().is_err_and(|error| error.kind() == ErrorKind::HostUnreachable);
+            is_up &= !vm_is_down;
+            moved.is_ok() || vm_is_down
         });
         is_up
     }

@@ -90,9 +90,9 @@ fn start() -> Result<Infallible> {
     // SAFETY: the process has one thread. Kitten never reuses unmapped memory.
     unsafe { libc::mallopt(libc::M_MMAP_MAX, 0) };
     let (mailbox, driver) = (Mailbox::open()?, Driver(device::open("/dev/secmpi-rank")?));
-    check_entropy()?;
     #[cfg(target_arch = "aarch64")]
     check_vector_registers()?;
+    check_entropy()?;
     let (owner, attester) = take_handover()?;
 
     let argument = std::env::args().next_back().unwrap_or_default();
@@ -108,6 +108,8 @@ fn start() -> Result<Infallible> {
         device::request(&driver.0, device::DESCRIBE, (&raw mut description).cast())?;
         std::slice::from_raw_parts_mut(memory.cast(), size)
     };
+    // The supervisor reads this on the console.
+    io::stderr().write_all(b"secmpi-agent: ready\n")?;
     mailbox.seal_log()?;
     let hardware = Hardware {
         core: Box::new(driver),
@@ -130,7 +132,7 @@ fn check_entropy() -> io::Result<()> {
     let mut bytes = [0u8; 16];
     // SAFETY: the call writes at most the buffer's length.
     let length = unsafe { libc::getrandom(bytes.as_mut_ptr().cast(), bytes.len(), 0) };
-    let missing = || io::Error::other("the kernel lacks getrandom, which needs secmpi's entropy driver and RNDR");
+    let missing = || io::Error::other("the processor has no random numbers (RNDR); choose another, such as --cpu max");
     (length == 16 && bytes != [0; 16]).then_some(()).ok_or_else(missing)
 }
 
@@ -156,20 +158,24 @@ macro_rules! vector_registers_after {
 }
 
 /// Kitten does not save a program's SIMD registers when it enters the kernel, so a kernel that uses them corrupts
-/// keys and results. This holds values in them across two system calls and a tick.
+/// keys and results. This holds values in them across three system calls and a tick.
 #[cfg(target_arch = "aarch64")]
 fn check_vector_registers() -> io::Result<()> {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: both calls get valid pointers, and the time that one writes fits in `time`.
+    let mut random = [0u8; 8];
+    // SAFETY: the calls get valid pointers, and what they write fits in `time` and `random`.
     let seen = unsafe {
         [
             vector_registers_after_call(libc::SYS_clock_gettime, 0, (&raw mut time) as usize),
             vector_registers_after_call(libc::SYS_openat, libc::AT_FDCWD as usize, c"/absent".as_ptr() as usize),
+            vector_registers_after_call(libc::SYS_getrandom, random.as_mut_ptr() as usize, random.len()),
             vector_registers_after_tick(),
         ]
     };
     if seen.iter().any(|registers| *registers != [0xa5; 512]) {
-        return Err(io::Error::other("the kernel overwrites SIMD registers; it must keep to the general ones"));
+        return Err(io::Error::other(
+            "Kitten uses SIMD registers, which would corrupt a job's results; build it with -mgeneral-regs-only",
+        ));
     }
     Ok(())
 }
@@ -183,8 +189,8 @@ unsafe fn vector_registers_after_call(call: libc::c_long, first: usize, second: 
     unsafe { vector_registers_after!(["svc #0"], in("x8") call, in("x0") first, in("x1") second, in("x2") 0) }
 }
 
-/// Spins on the virtual counter for 1/16 s, which is longer than the slowest tick. It must not sleep instead: now and
-/// then, Kitten never wakes a program from `nanosleep`.
+/// Spins on the virtual counter for 1/16 s, which is longer than the slowest tick. It must not sleep instead: Kitten's
+/// `nanosleep` starts its timer before it marks the task as asleep, and never returns if the timer fires in between.
 #[cfg(target_arch = "aarch64")]
 fn vector_registers_after_tick() -> [u8; 512] {
     // SAFETY: our drivers let programs read the counter, the stores fill the macro's array exactly, and the clobbers

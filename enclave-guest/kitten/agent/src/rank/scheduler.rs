@@ -75,7 +75,9 @@ impl Rank {
             SYSTEM_CALL => thread.is_in_call = true,
             WAITS => thread.context.pc += 4,
             INSTRUCTION_FAULT | DATA_FAULT => self.memory.fault(address).map_err(|errno| match errno {
-                libc::ENOMEM => End::Signal(libc::SIGKILL, "ran out of memory: give the VM more".into()),
+                libc::ENOMEM => {
+                    End::Signal(libc::SIGKILL, "ran out of memory: start the cluster with more for each VM".into())
+                }
                 _ => crash(libc::SIGSEGV, format!("a segmentation fault on {address:#x}")),
             })?,
             _ => return Err(crash(libc::SIGILL, format!("an exception of class {class:#x}"))),
