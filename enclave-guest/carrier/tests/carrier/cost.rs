@@ -38,7 +38,7 @@ fn one_way(mut ranks: [Rank; 2], mut drive_carriers: impl FnMut(usize)) -> u128 
     for (rank, stream) in ranks.iter_mut().zip(&streams) {
         rank.fabric.watch(stream, Token(0), false).unwrap();
     }
-    let mut round = |_| {
+    let round = |_| {
         let started = Instant::now();
         for message in 0..MESSAGES as usize {
             let (sender, receiver) = (1 - message % 2, message % 2);
@@ -47,7 +47,7 @@ fn one_way(mut ranks: [Rank; 2], mut drive_carriers: impl FnMut(usize)) -> u128 
         }
         (started.elapsed() / MESSAGES).as_nanos()
     };
-    let mut times: [u128; ROUNDS] = std::array::from_fn(&mut round);
+    let mut times: [u128; ROUNDS] = std::array::from_fn(round);
     times.sort_unstable();
     times[ROUNDS / 2]
 }
