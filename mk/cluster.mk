@@ -1,8 +1,12 @@
 # make test-scale   runs all-to-all jobs of up to 128 ranks on 32 local nodes, and prints their figures
-.PHONY: test-scale
+# make test-slurm-array   submits an array of 100 tasks to a real Slurm
+.PHONY: test-scale test-slurm-array
 
 test-scale: all
 	$(CARGO) test $(TEST_FLAGS) --workspace --test scale -- --ignored --nocapture
+
+test-slurm-array: all
+	$(CARGO) test $(TEST_FLAGS) --workspace --test slurm_submit -- --ignored
 
 # The MPI program that `secmpi doctor` runs.
 all: build/libexec/secmpi/secmpi-probe

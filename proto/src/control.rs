@@ -10,6 +10,7 @@ use crate::plan::{Facts, Plan};
 use crate::request::requests;
 use crate::status::{Outcome, Status, VolumeStatus};
 use crate::stdio::{Bytes, Input, WindowSize};
+use crate::vm_host::AdmitHost;
 
 /// Where an agent listens for its owners and for the other agents of its job.
 pub const AGENT_PORT: u16 = 7420;
@@ -49,6 +50,8 @@ requests! {
 
         JoinByDigest => Option<Warnings>,
         CopyFiles => CopyOutcome,
+
+        AdmitHost => (),
     }
 }
 

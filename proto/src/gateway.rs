@@ -3,7 +3,7 @@
 //! The gateway is not trusted. It learns the options for Slurm and the owner's public key, and carries ciphertext.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use secmpi_wire::PublicKey;
@@ -24,6 +24,7 @@ requests! {
         Connect => (),
         RelayByStep => (),
         OpenStore => (),
+        PutVmFile => (),
     }
 }
 
@@ -83,6 +84,8 @@ pub struct Submit {
     pub patience: u32,
     /// The agents' `--ports`.
     pub ports: Option<String>,
+    /// Each node gets a [VM host](crate::vm_host) in place of an agent.
+    pub has_vms: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -132,12 +135,20 @@ pub struct Remove {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Connect(pub SocketAddr);
 
-/// After the reply the stream is that of a login to the agent that has this key, by a step within its allocation.
+/// After the reply the stream is that of a login to an agent, by a step within its allocation.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RelayByStep {
     pub slurm_job: String,
     pub host: String,
-    pub key: PublicKey,
+    pub target: RelayTarget,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum RelayTarget {
+    /// The agent or VM host that has this key.
+    Process(PublicKey),
+    /// The agent in the VM whose port this is.
+    Vm(SocketAddr),
 }
 
 /// After the reply the stream leads to the files of the store in this directory.
@@ -147,4 +158,18 @@ pub struct OpenStore {
     pub path: PathBuf,
     /// The directory is made first, and must be empty.
     pub is_new: bool,
+}
+
+/// The directory with the files from which the nodes of a submission start their VMs. None of them is secret.
+pub fn vm_files(submission: &Path) -> PathBuf {
+    submission.join("vm")
+}
+
+/// Adds a file to [`vm_files`]. After the reply the owner sends its contents, and a second reply says whether they
+/// were stored.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PutVmFile {
+    pub submission: PathBuf,
+    pub name: String,
+    pub size: u64,
 }

@@ -20,4 +20,5 @@ pub mod slurm;
 pub mod status;
 pub mod stdio;
 pub mod text;
+pub mod vm_host;
 pub mod volume;

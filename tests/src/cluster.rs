@@ -5,6 +5,9 @@ use std::process::Command;
 
 use crate::{Job, Lab, PATIENCE, Run, Sandbox, eventually, skip, which};
 
+/// The arguments and the environment of every process, for a shell to expand.
+const PROCESSES: &str = "/proc/[0-9]*/cmdline /proc/[0-9]*/environ";
+
 /// The cluster is the first three hosts of a lab. They share a home directory, and cannot see the user's own, nor
 /// secmpi's programs. The user's machine reaches only the login node's ssh port, under the name `login`.
 pub struct SlurmCluster {
@@ -78,6 +81,33 @@ impl SlurmCluster {
     pub fn logins(&self) -> usize {
         let log = std::fs::read_to_string(self.home().with_file_name("sshd.log")).unwrap();
         log.matches("Accepted publickey").count()
+    }
+
+    /// The files of the cluster that hold one of `secrets`: in its home, and on each host in Slurm's spool and state.
+    /// On the login node, the arguments and environment of every process count too.
+    pub fn files_with(&self, secrets: &[String]) -> String {
+        self.files_on_hosts_with(secrets, "/run")
+    }
+
+    /// The same, where the job runs in VMs. Then the processes of the compute nodes count too.
+    pub fn files_and_processes_with(&self, secrets: &[String]) -> String {
+        self.files_on_hosts_with(secrets, &format!("/run /dev/shm {PROCESSES}"))
+    }
+
+    fn files_on_hosts_with(&self, secrets: &[String], on_compute_nodes: &str) -> String {
+        let patterns = self.lab.sandbox.write("patterns", secrets.join("\n"));
+        let search = |host, places: &str| {
+            let script = format!("grep -rlsaF -D skip -f {} {places} || true", patterns.display());
+            self.lab.admin(host, &script).stdout
+        };
+        let on_login_node = format!("/run {} {PROCESSES}", self.home().display());
+        search(Self::LOGIN, &on_login_node) + &search(0, on_compute_nodes) + &search(1, on_compute_nodes)
+    }
+
+    /// The user's private key, as its file spells it.
+    pub fn owner_key_text(&self) -> String {
+        let text = std::fs::read_to_string(self.lab.sandbox.home().join(".config/secmpi/owner.key")).unwrap();
+        text.split(|letter: char| !letter.is_ascii_alphanumeric()).max_by_key(|word| word.len()).unwrap().into()
     }
 
     /// Kills sshd, and all that the user runs on the login node.

@@ -1,10 +1,11 @@
 //! `secmpi run --slurm`: jobs that an ordinary user submits from its own machine, by real ssh to a real Slurm.
 
+#[path = "support/slurm_guide.rs"]
+mod slurm_guide;
+
 use std::path::Path;
 
 use secmpi_tests::{Mpi, Outcome, PATIENCE, Run, SlurmCluster, assert_secret, eventually};
-
-const LOGIN: usize = SlurmCluster::LOGIN;
 
 fn read(cluster: &SlurmCluster, file: &str) -> String {
     std::fs::read_to_string(cluster.lab.sandbox.path(file)).unwrap_or_else(|error| panic!("{file}: {error}"))
@@ -40,23 +41,6 @@ fn id_of(outcome: &Outcome) -> String {
     outcome.succeeds().stdout.trim().into()
 }
 
-/// The files of the cluster that hold one of `secrets`: in its home and on each host in Slurm's spool and state. On the
-/// login node, the arguments and environment of every process count too.
-fn files_with(cluster: &SlurmCluster, secrets: &[String]) -> String {
-    let patterns = cluster.lab.sandbox.write("patterns", secrets.join("\n"));
-    let search = |host, places: &str| {
-        let script = format!("grep -rlsaF -D skip -f {} {places} || true", patterns.display());
-        cluster.lab.admin(host, &script).stdout
-    };
-    let on_login_node = format!("/run {} /proc/[0-9]*/cmdline /proc/[0-9]*/environ", cluster.home().display());
-    search(LOGIN, &on_login_node) + &search(0, "/run") + &search(1, "/run")
-}
-
-fn owner_key_file(cluster: &SlurmCluster) -> String {
-    let text = std::fs::read_to_string(cluster.lab.sandbox.home().join(".config/secmpi/owner.key")).unwrap();
-    text.split(|letter: char| !letter.is_ascii_alphanumeric()).max_by_key(|word| word.len()).unwrap().into()
-}
-
 #[test]
 fn a_job_runs_on_one_login_and_nothing_of_it_is_in_clear_on_the_cluster() {
     let Some(cluster) = SlurmCluster::start("") else { return };
@@ -77,15 +61,15 @@ fn a_job_runs_on_one_login_and_nothing_of_it_is_in_clear_on_the_cluster() {
     let mut submit = cluster.submit("-N 2 --comment CONTROL-sbatch", words);
     let id = id_of(submit.words("./app MARKER-argument.").env("SETTING", "MARKER-variable.").run().says("must be on"));
     await_output(&cluster, &["on node0", "on node1"]);
-    let secrets = ["MARKER-".to_owned(), owner_key_file(&cluster)];
-    assert_eq!(files_with(&cluster, &secrets), "");
-    assert!(eventually(PATIENCE, || files_with(&cluster, &["CONTROL-sbatch".into()]).contains("/run/state")));
+    let secrets = ["MARKER-".to_owned(), cluster.owner_key_text()];
+    assert_eq!(cluster.files_with(&secrets), "");
+    assert!(eventually(PATIENCE, || cluster.files_with(&["CONTROL-sbatch".into()]).contains("/run/state")));
 
     // The job ends, and gives its nodes back, while its owner's machine is off.
     cluster.lab.cut_link(SlurmCluster::OWN_MACHINE);
     let_go(&cluster);
     cluster.await_empty_queue();
-    assert_eq!(files_with(&cluster, &secrets), "");
+    assert_eq!(cluster.files_with(&secrets), "");
     cluster.lab.mend_link(SlurmCluster::OWN_MACHINE);
 
     let said = "MARKER-argument. MARKER-variable. MARKER-input. MARKER-output.";
@@ -345,7 +329,7 @@ fn a_volume_in_the_clusters_storage_is_filled_from_outside_and_used_directly_by_
     cluster.secmpi("attach").run().succeeds().says("the volume is at snapshot");
     cluster.secmpi("volume get ssh://login/~/data copy-node0 fetched").run().succeeds();
     assert_eq!(read(&cluster, "fetched") + &read(&cluster, "copy-node1"), "MARKER-input.MARKER-input.");
-    assert_eq!(files_with(&cluster, &["MARKER-".into()]), "");
+    assert_eq!(cluster.files_with(&["MARKER-".into()]), "");
     cluster.assert_nothing_left();
 }
 
@@ -417,4 +401,79 @@ fn a_login_that_asks_is_answered_once_and_outlasts_its_terminal() {
     // The login ends with the last command that uses it.
     let is_logged_out = || cluster.lab.processes(SlurmCluster::OWN_MACHINE).is_empty();
     assert!(eventually(PATIENCE, is_logged_out));
+}
+
+#[test]
+fn the_guide_prints_what_it_shows() {
+    let Some(cluster) = SlurmCluster::start("") else { return };
+    // The session with VMs is among the tests that boot guests.
+    slurm_guide::follow(&cluster, PATIENCE, |command| !command.contains("--image"));
+}
+
+#[test]
+fn an_attach_that_comes_while_the_job_is_being_prepared_shows_its_output_once_and_fetches_no_input() {
+    let Some(cluster) = SlurmCluster::start("") else { return };
+    let sandbox = &cluster.lab.sandbox;
+    sandbox.script("app", "echo once");
+    // Staging this keeps the job in preparation while `attach` starts.
+    sandbox.command("sh").args(["-c", "head -c 20M /dev/urandom >input"]).run().succeeds();
+    let id = id_of(&cluster.submit("-N 1", "--detach --stage-in app --stage-in input ./app").run());
+    let records = sandbox.home().join(".config/secmpi/jobs");
+    assert!(eventually(PATIENCE, || std::fs::read_dir(&records).is_ok_and(|mut entries| entries.next().is_some())));
+
+    let attached = cluster.secmpi("attach").arg(&id).run();
+    assert_eq!(attached.succeeds().says("staged out 0 files").stdout, "once\n");
+    cluster.assert_nothing_left();
+}
+
+#[test]
+fn a_wrong_volume_is_refused_before_the_job_is_submitted() {
+    let Some(cluster) = SlurmCluster::start("") else { return };
+    let refuse = |store: &str, cause| {
+        let outcome = cluster.submit("-N 1", &format!("--detach --volume {store} hostname")).run();
+        outcome.fails().says("the job was not submitted").says(store).says(cause);
+    };
+    refuse("ssh://login/~/absent", "secmpi volume create");
+
+    let mut another_owner = cluster.secmpi("volume create ssh://login/~/theirs");
+    another_owner.env("SECMPI_HOME", cluster.lab.sandbox.path("other-home")).run().succeeds();
+    refuse("ssh://login/~/theirs", "you have no key");
+
+    cluster.secmpi("volume create ssh://login/~/data").run().succeeds();
+    std::fs::remove_dir_all(cluster.home().join("data")).unwrap();
+    refuse("ssh://login/~/data", "config");
+    assert_eq!(cluster.admin("squeue --noheader --states=all"), "");
+    cluster.assert_nothing_left();
+}
+
+#[test]
+fn the_warnings_of_the_background_process_are_shown_by_status_and_attach() {
+    let Some(cluster) = SlurmCluster::start("") else { return };
+    cluster.lab.admin(0, "mount -n -t tmpfs none /dev/net");
+    let warning = "without network namespaces there is no private network";
+    let detached = cluster.submit("-w node0", "--array 1-2 --detach hostname").run();
+    let ids = Vec::from_iter(detached.succeeds().lacks(warning).stdout.lines());
+    cluster.await_empty_queue();
+
+    let status = cluster.secmpi("status").run();
+    assert_eq!(status.succeeds().says(ids[0]).says(ids[1]).stderr.matches(warning).count(), 1, "{status}");
+    for id in ids {
+        let attached = cluster.secmpi("attach").arg(id).run();
+        assert_eq!(attached.succeeds().prints("node0").stderr.matches(warning).count(), 1, "{attached}");
+    }
+    cluster.assert_nothing_left();
+}
+
+#[test]
+#[ignore = "it takes more than a minute; run make test-slurm-array"]
+fn an_array_of_100_tasks_runs_on_one_login() {
+    let Some(cluster) = SlurmCluster::start("") else { return };
+    cluster.lab.sandbox.script("app", "echo $SLURM_ARRAY_TASK_ID >result-$SLURM_ARRAY_TASK_ID");
+    let outcome = cluster.submit("-n 1", "--array 1-100 --stage-in app ./app").start().finish_within(10 * PATIENCE);
+    outcome.succeeds().says("100 of 100 tasks ended with status 0");
+    for index in 1..=100 {
+        assert_eq!(read(&cluster, &format!("result-{index}")), format!("{index}\n"));
+    }
+    assert_eq!(cluster.logins(), 1);
+    cluster.assert_nothing_left();
 }

@@ -5,6 +5,7 @@ mod helpers;
 mod job;
 mod login;
 mod mpi;
+mod one_peer;
 mod own_files;
 mod platform;
 mod runtime;
@@ -40,9 +41,15 @@ enum Command {
     /// Be the batch script of a submitted job
     #[command(hide = true)]
     Batch(slurm::batch::BatchArgs),
+    /// Start the VM of a submitted job on this node, and serve it
+    #[command(hide = true)]
+    VmHost(slurm::vm_host::VmHostArgs),
+    /// Join an owner's step to the agent of a VM on this node
+    #[command(hide = true)]
+    RelayToVm { agent: std::net::SocketAddr },
     /// Write a node's sealed results to their store
     #[command(hide = true)]
-    Seal,
+    Seal(sealer::SealArgs),
     #[command(flatten)]
     Helper(helpers::Helper),
 }
@@ -53,9 +60,11 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Session(args) => service::session(args).map(|()| ExitCode::SUCCESS),
         Command::Gateway => runtime::block_on(slurm::gateway::serve()).map(|()| ExitCode::SUCCESS),
         Command::Batch(args) => slurm::batch::run(args).map(|()| ExitCode::SUCCESS),
-        Command::Seal => {
+        Command::VmHost(args) => slurm::vm_host::run(args).map(|()| ExitCode::SUCCESS),
+        Command::RelayToVm { agent } => slurm::vm_host::relay::run(agent).map(|()| ExitCode::SUCCESS),
+        Command::Seal(args) => {
             runtime::ignore_the_programs_signals();
-            sealer::run().map(|()| ExitCode::SUCCESS)
+            sealer::run(args).map(|()| ExitCode::SUCCESS)
         }
         Command::Helper(helper) => helper.run(),
     }

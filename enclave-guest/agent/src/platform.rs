@@ -16,13 +16,15 @@ use secmpi_proto::request::Refusal;
 use secmpi_proto::session::SessionKind;
 use secmpi_proto::status::Status;
 use secmpi_proto::stdio::{Bytes, WindowSize};
+use secmpi_proto::vm_host::AdmitHost;
 use secmpi_session::{Dial, Pipe, Stream, reply};
 use secmpi_wire::PublicKey;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::{spawn_blocking, spawn_local};
 
 use crate::job::{
-    Job, Resources, daemons, deputy, exec, files, join, peers, plan_copy, program, remote_shell, seal, sync, volume,
+    Job, Resources, daemons, deputy, exec, files, host_link, join, peers, plan_copy, program, remote_shell, seal, sync,
+    volume,
 };
 use crate::runtime::prefix;
 use crate::settings::Settings;
@@ -130,6 +132,9 @@ impl Platform for Linux {
                 reply::<Snapshot>(&mut stream, snapshot).await?;
             }
             Request::SealAtEnd(request) => reply::<SealAtEnd>(&mut stream, seal::prepare(&job, request).await).await?,
+            Request::AdmitHost(request) => {
+                reply::<AdmitHost>(&mut stream, host_link::admit(&job, request, self.settings.start).await).await?
+            }
             other => refuse(stream, Refusal::Unsupported(format!("this node takes no {}", other.name()))).await?,
         }
         Ok(())

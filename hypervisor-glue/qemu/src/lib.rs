@@ -17,7 +17,7 @@ mod tap;
 pub use offer::{Enquiry, Offer};
 pub use serve::{Call, GREETING, GREETING_START, serve};
 pub use snp_host::{HostCheck, HostFirmware};
-pub use spec::{Accelerator, Generation, MAX_NODES, Network, Security, Spec, node_name};
+pub use spec::{Accelerator, Generation, MAX_NODES, Network, OneJob, Security, Spec, node_name};
 pub use supervisor::supervise;
 
 /// The file by which a directory is known to hold guests' state.

@@ -6,6 +6,7 @@
 use std::io::{self, BufRead, Read, Write};
 use std::path::PathBuf;
 use std::process::Child;
+use std::thread;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -29,6 +30,11 @@ pub enum Call {
     /// [`Spec::boot_files`] follow, with these sizes. Gives the certificate of the authority, made for this cluster
     /// alone, that certified the host's software TPMs. The guests end with the login, unless they are kept.
     Start { spec: Spec, sizes: Vec<u64> },
+    /// As [`Self::Start`], but the boot files are in this directory of the host.
+    StartFrom { spec: Spec, image: PathBuf },
+    /// The last call, for guests that are ready. This process ends them all when one has stopped, or when its input
+    /// closes, and then exits.
+    EndWithGuests,
     /// With `stay`, this process lasts as long as the guests: Slurm ends a step's other processes with its first.
     Keep { stay: bool },
     /// Gives the status of each node, or nothing if their supervisor does not run.
@@ -47,6 +53,8 @@ struct CallServer {
     new_guests: Option<NewGuests>,
     /// A supervisor whose end this process must wait for.
     awaited: Option<Child>,
+    /// Guests whose end this process must wait for, instead of taking further calls.
+    watched: Option<NewGuests>,
 }
 
 pub fn serve() -> Result<()> {
@@ -68,6 +76,11 @@ pub fn serve() -> Result<()> {
         let answer = server.answer(&StateDirectory::at(path), call, &mut input);
         let answer = answer.map_err(|error| format!("{error:#}"));
         writeln!(output, "{}", serde_json::to_string(&answer)?)?;
+        if let Some(mut guests) = server.watched.take() {
+            drop(input);
+            let reading_to_the_end = thread::spawn(|| io::copy(&mut io::stdin(), &mut io::sink()));
+            return guests.await_stop(|| reading_to_the_end.is_finished());
+        }
     }
     if let Some(supervisor) = &mut server.awaited {
         supervisor.wait()?;
@@ -86,6 +99,15 @@ impl CallServer {
                 io::copy(&mut files, &mut io::sink())?;
                 let guests = self.new_guests.insert(started?);
                 Ok(json!(guests.tpm_authority()?))
+            }
+            Call::StartFrom { spec, image } => {
+                let guests = self.new_guests.insert(directory.start_from(&spec, &image)?);
+                Ok(json!(guests.tpm_authority()?))
+            }
+            Call::EndWithGuests => {
+                directory.remove_boot_files()?;
+                self.watched = Some(self.new_guests.take().context("no guests were started")?);
+                Ok(Value::Null)
             }
             Call::Keep { stay } => {
                 let guests = self.new_guests.take().context("no guests were started")?;

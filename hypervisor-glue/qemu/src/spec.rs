@@ -11,6 +11,8 @@ use crate::files;
 
 /// The guests' link is one /24.
 pub const MAX_NODES: u8 = 254;
+/// Why a guest has stopped whose agent has exited. For the guest of [`OneJob`], that is the usual end.
+pub(crate) const AGENT_ENDED: &str = "its agent ended";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Spec {
@@ -32,6 +34,15 @@ pub struct Spec {
     pub boot_timeout: Duration,
     /// How long a guest may use the processor without a heartbeat.
     pub watchdog: Duration,
+    /// Set if the host has one guest, which runs one submitted job and is never reset.
+    #[serde(default)]
+    pub one_job: Option<OneJob>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct OneJob {
+    /// The guest's name. It begins with a letter, and holds only letters, digits and hyphens.
+    pub name: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -88,6 +99,11 @@ impl Spec {
             true => &[files::FIRMWARE, files::DISK],
             false => &[files::FIRMWARE, files::HASHES, files::KERNEL, files::INITRD, files::CMDLINE],
         }
+    }
+
+    /// The guest's host name, which is also that of its directory.
+    pub fn name(&self, index: u8) -> String {
+        self.one_job.as_ref().map_or_else(|| node_name(index), |one_job| one_job.name.clone())
     }
 
     /// Where the other guests reach this one.

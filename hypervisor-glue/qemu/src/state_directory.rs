@@ -3,14 +3,19 @@
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read};
 use std::os::unix::fs::DirBuilderExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
+use std::thread::sleep;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use secmpi_glue::supervisor::{NodeStatus, StartedSupervisor, SupervisorClient, SupervisorError};
 
 use crate::files;
-use crate::spec::Spec;
+use crate::spec::{AGENT_ENDED, Spec};
+
+/// How often the supervisor is asked whether a guest of one job has stopped.
+const STOP_POLL: Duration = Duration::from_millis(200);
 
 /// The guests need not be running.
 #[derive(Clone)]
@@ -52,6 +57,28 @@ impl StateDirectory {
             Err(error @ SupervisorError::Vanished) => Err(anyhow!("{error}\n{}", files::tail(&log).join("\n"))),
             Err(error) => Err(error.into()),
         }
+    }
+
+    /// The same, with the boot files from a directory of this host.
+    pub(crate) fn start_from(&self, spec: &Spec, image: &Path) -> Result<NewGuests> {
+        let mut sizes = Vec::new();
+        let mut boot_files: Box<dyn Read> = Box::new(io::empty());
+        for name in spec.boot_files() {
+            let path = image.join(name);
+            let file = File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
+            sizes.push(file.metadata()?.len());
+            boot_files = Box::new(boot_files.chain(file));
+        }
+        self.start(spec, &sizes, &mut boot_files)
+    }
+
+    /// For guests that run and will never boot again. A scheduler's `SIGKILL` then leaves only a few small files.
+    pub(crate) fn remove_boot_files(&self) -> Result<()> {
+        let spec: Spec = serde_json::from_slice(&fs::read(self.path.join(files::SPEC))?)?;
+        for name in spec.boot_files() {
+            fs::remove_file(self.path.join(name)).with_context(|| format!("cannot remove {name}"))?;
+        }
+        Ok(())
     }
 
     fn store(&self, name: &str, size: u64, source: &mut impl Read) -> Result<()> {
@@ -107,6 +134,20 @@ impl StateDirectory {
 impl NewGuests {
     pub(crate) fn tpm_authority(&mut self) -> Result<Vec<u8>> {
         self.supervisor.client().tpm_authority()?.context("the guests' TPMs have no authority")
+    }
+
+    /// Returns once a guest has stopped, or `is_given_up`. Any other cause than the end of its agent is an error.
+    pub(crate) fn await_stop(&mut self, is_given_up: impl Fn() -> bool) -> Result<()> {
+        while !is_given_up() {
+            for node in self.supervisor.client().nodes()? {
+                if let Some(cause) = node.state.stop_cause() {
+                    ensure!(cause == AGENT_ENDED, "the VM {} has stopped: {cause}", node.name);
+                    return Ok(());
+                }
+            }
+            sleep(STOP_POLL);
+        }
+        Ok(())
     }
 
     /// Lets the guests outlive the caller, and returns their supervisor's process.

@@ -17,7 +17,7 @@ use super::options::Options;
 use super::reach::{Job, all_nodes};
 use super::signals::Signals;
 use super::submission::record::Submission;
-use super::{driver, input, placement, sealing, volume};
+use super::{driver, input, placement, sealing, vm_hosts, volume};
 use crate::console::{self, note};
 use crate::nodes::{Links, Nodes};
 
@@ -64,7 +64,7 @@ async fn take_all_steps(mut launch: Launch, nodes: &Nodes, links: &Links, signal
         return release_claims(&mut driver, links).await;
     };
     job.record.is_query = kind == ProgramKind::MpirunQuery;
-    if take_step(&mut driver, signals, prepare(&mut job, plan, &mut launch)).await.is_none() {
+    if take_step(&mut driver, signals, prepare(&mut job, plan, &mut launch, nodes)).await.is_none() {
         return driver::conclude(&mut job, &mut driver, signals).await;
     }
 
@@ -100,7 +100,7 @@ async fn release_claims(driver: &mut Driver, links: &Links) -> Exit {
 }
 
 /// The record comes before anything of the job reaches a node, so that `secmpi stop` can always take it away again.
-async fn prepare(job: &mut Job, mut plan: Plan, launch: &mut Launch) -> Result<()> {
+async fn prepare(job: &mut Job, mut plan: Plan, launch: &mut Launch, nodes: &Nodes) -> Result<()> {
     if let Program::Mpirun(arguments) = &mut launch.program {
         plan.line = placement::rooted(arguments, launch.line.clone(), &plan.private_directory);
     }
@@ -110,10 +110,11 @@ async fn prepare(job: &mut Job, mut plan: Plan, launch: &mut Launch) -> Result<(
     volume::take(job, &launch.options).await?;
     job.record.save()?;
     if job.record.allocation().is_some() {
-        Submission::forget(job.record.admission.job);
+        Submission::retire(job.record.admission.job);
     }
 
     enrol::join(job, &plan).await?;
+    vm_hosts::introduce(job, nodes.provider.vm_hosts()).await?;
     let staged = match job.record.volume {
         Some(_) => volume::stage_in_and_mount(job, &launch.options, &launch.paths.inputs).await,
         None => secmpi_stage::stage_in(job, &launch.paths.inputs).await,

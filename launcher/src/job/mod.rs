@@ -30,6 +30,7 @@ mod signals;
 mod submission;
 mod summary;
 pub(crate) mod trial;
+mod vm_hosts;
 mod volume;
 
 pub(crate) use enrol::WITHOUT_NETWORK;

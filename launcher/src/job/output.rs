@@ -30,6 +30,10 @@ pub(super) async fn show(job: &Job, from: Follow) -> Result<(), OutputError> {
     if let Some(first) = job.sealed(0) {
         return show_sealed(job, &first, from).await;
     }
+    // A submitted job comes here again at its end, and may then have nothing sealed.
+    if job.output_position.get() == ALL_SHOWN {
+        return Ok(());
+    }
     let broke_off = || OutputError::FirstNodeLost(job.loss_after(0, "the output broke off"));
     let mut stream = job.open(0, from).await.map_err(|_| broke_off())?;
     loop {

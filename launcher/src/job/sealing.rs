@@ -21,6 +21,7 @@ use tokio::time::timeout;
 use super::reach::{Job, all_nodes};
 use super::record;
 use super::sealed::SealedStore;
+use super::submission::warnings;
 use crate::console::note;
 use crate::lock_file;
 use crate::nodes::{Allocation, allocation};
@@ -217,6 +218,7 @@ async fn release(job: &Job, outcome: Option<&Outcome>) {
 /// Takes all of the job from the cluster: from its nodes, from Slurm's queue, and from the storage.
 pub(super) async fn erase(job: &Job, allocation: &Allocation, outcome: Option<&Outcome>) -> Vec<Result<(), Loss>> {
     release(job, outcome).await;
+    warnings::remove(job.record.admission.job);
     let removed = allocation.remove(true).await.map_err(|error| Loss::Unreachable(format!("{error:#}")));
     vec![removed; job.nodes().len()]
 }

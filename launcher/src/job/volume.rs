@@ -21,7 +21,7 @@ use tokio::task::spawn_blocking;
 
 use super::options::Options;
 use super::reach::{Job, all_nodes};
-use super::{background, record};
+use super::{background, record, vm_hosts};
 use crate::console::note;
 use crate::receipt;
 use crate::volume::{Lease, Locked, Staging, random_pause};
@@ -115,7 +115,11 @@ async fn mount(job: &Job, options: &Options, ticket: Ticket) -> Result<()> {
         Ok(job.call(node, Mount { ticket }).await?)
     };
     let names = || job.nodes().map(|node| job.name(node));
-    let access = all_nodes(names(), vec![mount(0).await])?.remove(0);
+    let mut access = all_nodes(names(), vec![mount(0).await])?.remove(0);
+    // A VM does not tell its host from its owner here. Through its host it has no need of this command.
+    if vm_hosts::volume_on_the_cluster(&job.record).is_some() {
+        access = StoreAccess::Direct;
+    }
     let first = job.name(0);
     match &access {
         StoreAccess::Direct => {}
@@ -129,6 +133,11 @@ async fn mount(job: &Job, options: &Options, ticket: Ticket) -> Result<()> {
         note(format_args!(
             "process {server} stays in the background to do that; while it cannot, the job takes no snapshot"
         ));
+        if job.record.allocation().is_some() {
+            note(format_args!(
+                "warning: {first} needs this machine for its volume: leave it on until the job has ended"
+            ));
+        }
     }
     all_nodes(names().skip(1), join_all(job.nodes().skip(1).map(mount)).await).map(drop)
 }
@@ -140,6 +149,9 @@ pub(super) fn offer_store(job: &Job, is_driver: bool) -> Result<()> {
         lease.serve(stream).await
     }
     let (Some(lease), Ok(link)) = (job.record.volume.clone(), job.link(0)) else { return Ok(()) };
+    if vm_hosts::volume_on_the_cluster(&job.record).is_some() {
+        return Ok(());
+    }
     // Without credentials, the node would wait for ever.
     lease.location.address()?;
     tokio::spawn(async move {

@@ -1,17 +1,25 @@
 //! A Slurm job that the owner has submitted from its own machine.
 
-use std::time::Duration;
+use std::path::Path;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
-use secmpi_proto::gateway::{Inspect, Remove, Task, TaskState};
+use anyhow::{Context, Result, ensure};
+use secmpi_proto::frame::receive;
+use secmpi_proto::gateway::{Inspect, PutVmFile, Remove, Task, TaskState};
+use secmpi_proto::request::{Refusal, Reply};
 use secmpi_store::Location;
 use secmpi_store::ssh::SshPlace;
 use serde::{Deserialize, Serialize};
+use tokio::fs::File;
+use tokio::io::{AsyncReadExt, AsyncSeekExt, BufReader};
 
 use super::gateway::Gateway;
 
 /// How many lines of a job's log are shown.
 const MAX_REMARKS: usize = 10;
+const FILE_PIECE: usize = 1 << 20;
+/// Before a file is sent again.
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Allocation {
@@ -33,6 +41,32 @@ impl Allocation {
     pub async fn remove(&self, is_ending: bool) -> Result<()> {
         let removed = self.gateway.call(Remove { task: self.task.clone(), is_ending }).await;
         removed.context("cannot end the Slurm job and remove its files")
+    }
+
+    /// Sends a file from which the nodes start their VMs. A broken login is waited out for `patience` seconds.
+    pub async fn put_vm_file(&self, name: &str, path: &Path, patience: u32) -> Result<()> {
+        let mut file = File::open(path).await.with_context(|| format!("cannot read {}", path.display()))?;
+        let mut first_failure = None;
+        loop {
+            let Err(error) = self.try_to_put_vm_file(name, &mut file).await else { return Ok(()) };
+            let failing_for = first_failure.get_or_insert_with(Instant::now).elapsed();
+            if error.is::<Refusal>() || failing_for.as_secs() >= patience.into() {
+                return Err(error.context(format!("cannot send {} to {}", path.display(), self.gateway.destination)));
+            }
+            tracing::debug!("sending {name} again: {error:#}");
+            tokio::time::sleep(RETRY_PAUSE).await;
+        }
+    }
+
+    async fn try_to_put_vm_file(&self, name: &str, file: &mut File) -> Result<()> {
+        file.rewind().await?;
+        let size = file.metadata().await?.len();
+        let request = PutVmFile { submission: self.task.submission.clone(), name: name.into(), size };
+        let mut stream = self.gateway.open(request).await?;
+        let sent = tokio::io::copy_buf(&mut BufReader::with_capacity(FILE_PIECE, file.take(size)), &mut stream).await?;
+        ensure!(sent == size, "the file has changed while it was being sent");
+        let stored: Reply<()> = receive(&mut stream).await?;
+        Ok(stored?)
     }
 
     /// Where its nodes seal their results.

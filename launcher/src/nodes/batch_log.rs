@@ -10,19 +10,22 @@ use secmpi_proto::slurm::{VARIABLE_LINE, VARIABLES_END};
 use super::allocation::Allocation;
 use super::route::Route;
 use super::target::Target;
+use super::vm_host::VmHost;
 use crate::hosts;
 
 pub(crate) struct StartedAllocation {
     pub targets: Vec<Target>,
     /// Slurm's, as the batch script has them.
     pub variables: BTreeMap<String, String>,
+    /// One for each target, once VMs have taken the place of the nodes.
+    pub vm_hosts: Vec<VmHost>,
 }
 
 /// `None` until every node's agent has said where it listens.
 pub(crate) fn read(allocation: &Allocation, log: &str) -> Result<Option<StartedAllocation>> {
     // The last line may still be on its way.
     let lines = Vec::from_iter(log.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n')));
-    ensure!(!lines.contains(&FAILED), "an agent has failed on its node");
+    ensure!(!lines.contains(&FAILED), "secmpi has failed on a node of the allocation, so the job cannot start");
     let Some(end) = lines.iter().position(|line| *line == VARIABLES_END) else { return Ok(None) };
     let variable = |line: &&str| {
         let (name, value) = line.strip_prefix(VARIABLE_LINE)?.split_once('=')?;
@@ -45,10 +48,11 @@ pub(crate) fn read(allocation: &Allocation, log: &str) -> Result<Option<StartedA
             host: host.host.clone(),
             key,
             addresses,
+            is_vm: false,
         };
         targets.push(Target { name: host.host, route, slots: host.slots, max_slots: None, addresses: Vec::new() });
     }
-    Ok(Some(StartedAllocation { targets, variables }))
+    Ok(Some(StartedAllocation { targets, variables, vm_hosts: Vec::new() }))
 }
 
 #[cfg(test)]

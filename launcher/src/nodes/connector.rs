@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::select_ok;
-use secmpi_proto::gateway::{Connect, RelayByStep};
+use secmpi_proto::gateway::{Connect, RelayByStep, RelayTarget};
 use secmpi_proto::liveness::Loss;
 use secmpi_proto::login::Announcement;
 use secmpi_proto::plan::PortRange;
@@ -19,7 +19,7 @@ use tokio::net::{TcpStream, ToSocketAddrs};
 use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 
-use super::allocation::{self, Allocation};
+use super::allocation;
 use super::greeting::{ANSWER_LIMIT, Greeting, await_agent, no_answer};
 use super::login::Logins;
 use super::route::{Purpose, Route};
@@ -57,6 +57,11 @@ impl Connector {
                 let srun = move |hosts: &[String]| Ok(route.announcing(hosts, owner, ports)?.into());
                 self.steps.start(host, *part, &self.logins, srun).await?
             }
+            Route::Submitted { addresses, is_vm: true, .. } => {
+                self.announced.get_or_init(|| addresses.clone());
+                // Nobody vouches for the key of a VM's agent. Its evidence will.
+                return self.reach_submitted(None).await;
+            }
             Route::Submitted { host, key, addresses, .. } => {
                 Announcement { node: host.clone(), key: *key, addresses: addresses.clone() }
             }
@@ -85,11 +90,10 @@ impl Connector {
                 },
             };
         }
-        if let Route::Submitted { allocation, slurm_job, host, .. } = &self.route {
-            let step = RelayByStep { slurm_job: slurm_job.clone(), host: host.clone(), key };
-            return self.resume_submitted(allocation, step).await;
+        if let Route::Submitted { .. } = &self.route {
+            return self.reach_submitted(Some(key)).await;
         }
-        if let Some(carrier) = self.try_announced_addresses(key).await {
+        if let Some(carrier) = self.try_announced_addresses(Some(key)).await {
             return Ok(carrier);
         }
         tracing::debug!(node = self.name, "logging in to return to the agent");
@@ -99,8 +103,10 @@ impl Connector {
     }
 
     /// An agent that has ended is never [`Loss::Gone`] here, since it may have sealed its results first.
-    async fn resume_submitted(&self, allocation: &Allocation, step: RelayByStep) -> Result<Carrier, Loss> {
-        let key = step.key;
+    async fn reach_submitted(&self, key: Option<PublicKey>) -> Result<Carrier, Loss> {
+        let Route::Submitted { allocation, slurm_job, host, key: started, addresses, is_vm } = &self.route else {
+            unreachable!("only the route of a submitted job leads here");
+        };
         match allocation.state(QUEUE_AGE).await {
             Ok(state) if state.is_over => return Err(Loss::Exited(allocation::describe(&state))),
             Ok(_) => {}
@@ -112,9 +118,14 @@ impl Connector {
             return Ok(carrier);
         }
         tracing::debug!(node = self.name, "returning to the agent by a step");
+        let target = match addresses.first() {
+            Some(&agent) if *is_vm => RelayTarget::Vm(agent),
+            _ => RelayTarget::Process(*started),
+        };
+        let step = RelayByStep { slurm_job: slurm_job.clone(), host: host.clone(), target };
         let mut stream = BufReader::new(allocation.gateway.open(step).await.map_err(unreachable)?);
         match await_agent(&mut stream, None::<&mut Sink>, || {}).await {
-            Ok(Greeting::Banner) => self.shake_hands(stream, Some(key)).await,
+            Ok(Greeting::Banner) => self.shake_hands(stream, key).await,
             Err(Loss::Gone(why)) => Err(Loss::Exited(why)),
             _ => {
                 Err(Loss::Unreachable("the login node cannot reach this node's agent, either by TCP or by srun".into()))
@@ -150,7 +161,7 @@ impl Connector {
         }
     }
 
-    async fn try_announced_addresses(&self, key: PublicKey) -> Option<Carrier> {
+    async fn try_announced_addresses(&self, key: Option<PublicKey>) -> Option<Carrier> {
         let addresses = self.announced.get().filter(|addresses| !addresses.is_empty())?;
         let attempts = addresses.iter().map(|address| self.try_address(*address, key).boxed());
         match select_ok(attempts).await {
@@ -162,14 +173,14 @@ impl Connector {
         }
     }
 
-    async fn try_address(&self, address: SocketAddr, key: PublicKey) -> Result<Carrier, Loss> {
+    async fn try_address(&self, address: SocketAddr, key: Option<PublicKey>) -> Result<Carrier, Loss> {
         if let Route::Submitted { allocation, .. } = &self.route {
             let opened = timeout(DIRECT_LIMIT, allocation.gateway.open(Connect(address))).await;
             let stream = opened.map_err(|_| Loss::Unreachable("no answer".into()))?.map_err(unreachable)?;
-            return self.shake_hands(stream, Some(key)).await;
+            return self.shake_hands(stream, key).await;
         }
         let stream = open(address, DIRECT_LIMIT).await.map_err(classify)?;
-        self.shake_hands(stream, Some(key)).await
+        self.shake_hands(stream, key).await
     }
 
     /// Shakes hands with the agent that has this key, or with any.

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use secmpi_qemu::Call;
+use secmpi_session::Stream;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::fs::File;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::process::Command;
 use tokio::time::timeout;
 
@@ -88,14 +89,28 @@ pub(crate) struct GuestHost {
     logins: Logins,
     /// The login stays open between calls.
     login: Option<HelperLogin>,
+    /// On a node of a submitted job, this leads to the helper, and there is no login.
+    stream: Option<BufReader<Stream>>,
 }
 
 impl GuestHost {
     /// The hosts of one cluster. Only a few of their logins are under way at once.
     pub fn all(records: impl IntoIterator<Item = HostRecord>) -> Vec<Self> {
         let logins = Logins::default();
-        let host = |record| Self { record, may_prompt: true, logins: logins.clone(), login: None };
+        let host = |record| Self { record, may_prompt: true, logins: logins.clone(), login: None, stream: None };
         records.into_iter().map(host).collect()
+    }
+
+    /// The host `name`, whose helper runs already and has greeted on `stream`. Its record has no directory yet.
+    pub fn over(name: &str, stream: Stream) -> Self {
+        let record = HostRecord {
+            name: Some(name.into()),
+            login: HostAccess::None,
+            helper: String::new(),
+            may_send: false,
+            directory: PathBuf::new(),
+        };
+        Self { record, may_prompt: false, logins: Logins::default(), login: None, stream: Some(BufReader::new(stream)) }
     }
 
     pub async fn ask<T: DeserializeOwned>(&mut self, call: Call) -> Result<T> {
@@ -118,11 +133,14 @@ impl GuestHost {
 
     async fn exchange(&mut self, call: &Call, files: Vec<File>) -> Result<Vec<u8>> {
         let request = serde_json::to_string(&(&self.record.directory, call))? + "\n";
+        if let Some(stream) = &mut self.stream {
+            return send_and_receive(stream, &request, files).await.context("the connection failed");
+        }
         let mut login = match self.login.take() {
             Some(login) => login,
             None => self.log_in().await?,
         };
-        match send_and_receive(&mut login, &request, files).await {
+        match send_and_receive(&mut tokio::io::join(&mut login.output, &mut login.input), &request, files).await {
             Ok(answer) => {
                 self.login = Some(login);
                 Ok(answer)
@@ -174,21 +192,25 @@ fn parse_answer<T: DeserializeOwned>(line: &[u8]) -> Result<T> {
     answer.map_err(|cause| anyhow!(cause))
 }
 
-async fn send_and_receive(login: &mut HelperLogin, request: &str, files: Vec<File>) -> Result<Vec<u8>> {
-    send(login, request.as_bytes()).await?;
+async fn send_and_receive(
+    helper: &mut (impl AsyncBufRead + AsyncWrite + Unpin),
+    request: &str,
+    files: Vec<File>,
+) -> Result<Vec<u8>> {
+    send(helper, request.as_bytes()).await?;
     for file in files {
         let mut file = BufReader::with_capacity(FILE_PIECE, file);
         while let piece @ [_, ..] = file.fill_buf().await? {
             let length = piece.len();
-            send(login, piece).await?;
+            send(helper, piece).await?;
             file.consume(length);
         }
     }
-    receive_line(login).await
+    receive_line(helper).await
 }
 
-async fn send(login: &mut HelperLogin, bytes: &[u8]) -> Result<()> {
-    let Ok(written) = timeout(PATIENCE, login.input.write_all(bytes)).await else {
+async fn send(helper: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> Result<()> {
+    let Ok(written) = timeout(PATIENCE, helper.write_all(bytes)).await else {
         bail!("it has stopped reading what secmpi sends")
     };
     match written {
@@ -197,9 +219,9 @@ async fn send(login: &mut HelperLogin, bytes: &[u8]) -> Result<()> {
     }
 }
 
-async fn receive_line(login: &mut HelperLogin) -> Result<Vec<u8>> {
+async fn receive_line(helper: &mut (impl AsyncBufRead + Unpin)) -> Result<Vec<u8>> {
     let mut line = Vec::new();
-    let mut output = (&mut login.output).take(MAX_ANSWER);
+    let mut output = helper.take(MAX_ANSWER);
     let Ok(read) = timeout(PATIENCE, output.read_until(b'\n', &mut line)).await else { bail!("it does not answer") };
     read?;
     if line.ends_with(b"\n") {

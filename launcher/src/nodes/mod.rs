@@ -20,6 +20,7 @@ mod route;
 mod step;
 mod supervisors;
 mod target;
+mod vm_host;
 
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -44,6 +45,7 @@ use remote_shell::RemoteShell;
 pub(crate) use remote_shell::SSH_ARGUMENTS;
 pub(crate) use route::Route;
 pub(crate) use target::Target;
+pub(crate) use vm_host::VmHost;
 
 const ARRAY_INDEX: &str = "SLURM_ARRAY_TASK_ID";
 
@@ -100,11 +102,11 @@ pub(crate) struct Nodes {
 impl Nodes {
     /// The nodes of an allocation that was submitted for the job `job`.
     pub fn submitted(job: JobId, array_index: Option<u32>, started: StartedAllocation, policy: Policy) -> Self {
-        let StartedAllocation { targets, mut variables } = started;
+        let StartedAllocation { targets, mut variables, vm_hosts } = started;
         // Which task a job is decides what it computes, so that is the owner's word and not the cluster's.
         variables.remove(ARRAY_INDEX);
         variables.extend(array_index.map(|index| (ARRAY_INDEX.to_owned(), index.to_string())));
-        Self { targets, policy, spread: false, provider: Provider::Submitted { job, variables } }
+        Self { targets, policy, spread: false, provider: Provider::Submitted { job, variables, vm_hosts } }
     }
 
     /// Some of these nodes, for a job of their own. They run for as long as `self` lives.

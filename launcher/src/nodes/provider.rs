@@ -10,6 +10,7 @@ use anyhow::Result;
 use secmpi_wire::JobId;
 
 use super::supervisors::Supervisors;
+use super::vm_host::VmHost;
 use crate::console;
 
 /// How long a failed job waits for supervisors to tell what became of their nodes.
@@ -26,6 +27,8 @@ pub(crate) enum Provider {
         job: JobId,
         /// Slurm's, which the program would have under `sbatch`.
         variables: BTreeMap<String, String>,
+        /// One for each node, if the job runs in VMs.
+        vm_hosts: Vec<VmHost>,
     },
     /// Simulated nodes on this machine, made for the job. They end when this is dropped.
     Local(secmpi_local::Cluster),
@@ -51,6 +54,14 @@ impl Provider {
         match self {
             Self::Submitted { variables, .. } => Some(variables),
             _ => None,
+        }
+    }
+
+    /// The hosts of a submitted job's VMs. Any other job has none.
+    pub fn vm_hosts(&self) -> &[VmHost] {
+        match self {
+            Self::Submitted { vm_hosts, .. } => vm_hosts,
+            _ => &[],
         }
     }
 

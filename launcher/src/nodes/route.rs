@@ -49,9 +49,13 @@ pub(crate) enum Route {
         /// Slurm's ID of the allocation, or of the host's part of it.
         slurm_job: String,
         host: String,
+        /// That of the process which the batch script has started on the node.
         key: PublicKey,
         /// Where the agent listens.
         addresses: Vec<SocketAddr>,
+        /// The agent runs in a VM, which the process with `key` has started.
+        #[serde(default)]
+        is_vm: bool,
     },
     Local {
         enter: Vec<String>,
@@ -81,7 +85,19 @@ impl Route {
 
     /// A boot measurement cannot cover an agent that a login started.
     pub fn start(&self) -> Start {
-        if matches!(self, Self::Standing { .. }) { Start::AtBoot } else { Start::AfterBoot }
+        if matches!(self, Self::Standing { .. }) || self.is_submitted_vm() { Start::AtBoot } else { Start::AfterBoot }
+    }
+
+    pub fn is_submitted_vm(&self) -> bool {
+        matches!(self, Self::Submitted { is_vm: true, .. })
+    }
+
+    /// Turns the route to a node of a submitted job into that to its VM, whose agent listens at `agent`.
+    pub fn lead_to_vm(&mut self, agent: SocketAddr) {
+        if let Self::Submitted { addresses, is_vm, .. } = self {
+            *addresses = vec![agent];
+            *is_vm = true;
+        }
     }
 
     /// The command whose standard streams lead to the agent.

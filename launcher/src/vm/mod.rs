@@ -5,6 +5,7 @@ mod guests;
 mod image;
 mod options;
 mod plan;
+pub(crate) mod submitted;
 mod up;
 
 use std::path::PathBuf;

@@ -110,7 +110,7 @@ pub(super) enum Accel {
     Tcg,
 }
 
-fn mebibytes(text: &str) -> Result<u32, &'static str> {
+pub(super) fn mebibytes(text: &str) -> Result<u32, &'static str> {
     let text = text.to_ascii_uppercase();
     let (number, unit) = text.strip_suffix('G').map_or((text.trim_end_matches('M'), 1), |number| (number, 1024));
     let size = number.parse::<u32>().ok().and_then(|number| number.checked_mul(unit));

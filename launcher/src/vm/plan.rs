@@ -113,6 +113,7 @@ impl Options {
                 network: network.clone(),
                 boot_timeout: Duration::from_secs(self.boot_timeout.into()),
                 watchdog: Duration::from_secs(self.watchdog.into()),
+                one_job: None,
             })
         }))
     }

@@ -6,6 +6,7 @@ pub(crate) mod exec;
 pub(crate) mod files;
 mod gpus;
 mod guard_events;
+pub(crate) mod host_link;
 pub(crate) mod join;
 mod member;
 mod mounted;

@@ -1,20 +1,25 @@
 //! Sealing a finished job's output and results into the cluster's storage. [`secmpi_proto::sealed`] has the format.
 
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::process::Stdio;
 use std::rc::Rc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use rustix::io::{FdFlags, fcntl_setfd};
 use secmpi_node::Event;
 use secmpi_proto::control::SealAtEnd;
 use secmpi_proto::frame::{self, receive, send};
 use secmpi_proto::sealed::{self, SealedStatus, SealerInput};
 use secmpi_proto::status::{Sealing, Status};
 use secmpi_proto::stdio::Bytes;
+use secmpi_proto::vm_host::OpenResultStore;
+use secmpi_session::splice;
 use secmpi_stage::{Recording, Wanted};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 
 use super::state::Job;
+use super::volume_process::socket_pair;
 use super::{files, volume};
 
 /// The size of the store's chunks.
@@ -24,7 +29,14 @@ const PIECE: usize = 1 << 20;
 pub(crate) async fn prepare(job: &Rc<Job>, request: SealAtEnd) -> Result<()> {
     let wanted: Option<Wanted> = frame::read(&mut &request.wanted.0[..], request.wanted.0.len())?;
     let advice = "cannot keep results in the cluster's storage: name a directory that all nodes share with --storage";
-    let mut sealer = Sealer::start(&request.ticket).await.context(advice)?;
+    let through_host = open_hosts_store(job).await?;
+    // An agent that is root must not write wherever an owner tells it to.
+    let may_open_directories = !job.local.member()?.user.is_another();
+    ensure!(
+        through_host.is_some() || may_open_directories,
+        "this node's agent is not the job's user, so it cannot seal"
+    );
+    let mut sealer = Sealer::start(&request.ticket, through_host).await.context(advice)?;
     job.handle(Event::WillSeal);
 
     let sealed = job.clone();
@@ -35,6 +47,18 @@ pub(crate) async fn prepare(job: &Rc<Job>, request: SealAtEnd) -> Result<()> {
         Ok(())
     });
     Ok(())
+}
+
+/// In a VM, returns a socket that leads to the store by way of the VM's host.
+async fn open_hosts_store(job: &Job) -> Result<Option<OwnedFd>> {
+    let Some(host) = job.local.host.get() else { return Ok(None) };
+    let store = host.open(OpenResultStore).await.context("the VM cannot reach its host")?;
+    let (near, far) = socket_pair()?;
+    job.spawn("results' store", async move {
+        splice(near, store).await;
+        Ok(())
+    });
+    Ok(Some(far))
 }
 
 async fn seal(job: &Rc<Job>, sealer: &mut Sealer, wanted: Option<&Wanted>) -> Result<()> {
@@ -93,9 +117,14 @@ struct Sealer {
 }
 
 impl Sealer {
-    async fn start(ticket: &Bytes) -> Result<Self> {
+    async fn start(ticket: &Bytes, through_host: Option<OwnedFd>) -> Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
         command.arg("seal").stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true);
+        if let Some(socket) = through_host {
+            command.arg(format!("--through={}", socket.as_raw_fd()));
+            // SAFETY: between fork and exec, the closure only makes a system call.
+            unsafe { command.pre_exec(move || Ok(fcntl_setfd(&socket, FdFlags::empty())?)) };
+        }
         let mut process = command.spawn()?;
         let input = process.stdin.take().expect("it was asked for");
         let output = process.stdout.take().expect("it was asked for");

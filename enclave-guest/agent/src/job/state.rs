@@ -35,6 +35,8 @@ pub(crate) struct Resources {
     /// Those that this node has begun with others than the first, by their index.
     pub(super) sessions: RefCell<HashMap<usize, Connection>>,
     pub(super) volume: Mounted,
+    /// In the VM of a submitted job, the session with its host.
+    pub(super) host: OnceCell<Connection>,
     pub(super) sectcp: SectcpTraffic,
     pub(super) connected_ranks: watch::Sender<usize>,
     /// On the first node, the program while it runs.
@@ -53,6 +55,7 @@ impl Resources {
             member: OnceCell::new(),
             sessions: RefCell::default(),
             volume: Mounted::default(),
+            host: OnceCell::new(),
             sectcp: SectcpTraffic::default(),
             connected_ranks: watch::Sender::new(0),
             program: RefCell::new(None),

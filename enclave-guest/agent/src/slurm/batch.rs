@@ -1,4 +1,4 @@
-//! The batch script of a submitted job. It starts an agent on each node, and ends when they have ended.
+//! The batch script of a submitted job. It starts an agent or a VM host on each node, and ends when they have ended.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
@@ -9,19 +9,23 @@ use anyhow::{Context, Result, bail, ensure};
 use secmpi_proto::gateway::Task;
 use secmpi_proto::slurm::{MAX_PARTS, VARIABLE_LINE, VARIABLES_END, step_on_nodes};
 
+use super::variables::number_in;
 use crate::runtime::ignore_the_programs_signals;
 
 #[derive(clap::Args)]
 pub(crate) struct BatchArgs {
     /// The submission's directory
     submission: PathBuf,
-    /// For `secmpi-agent session`
+    /// Start `secmpi-agent vm-host` on each node, instead of `secmpi-agent session`
+    #[arg(long)]
+    vms: bool,
+    /// For the process on each node
     #[arg(last = true)]
-    session_arguments: Vec<String>,
+    node_arguments: Vec<String>,
 }
 
 pub(crate) fn run(args: BatchArgs) -> Result<()> {
-    let task = Task { submission: args.submission, array_index: number_in("SLURM_ARRAY_TASK_ID")? };
+    let task = Task { submission: args.submission.clone(), array_index: number_in("SLURM_ARRAY_TASK_ID")? };
     let log = File::options().append(true).create(true).open(task.log()).context("the job has been given up")?;
     rustix::stdio::dup2_stdout(&log)?;
     rustix::stdio::dup2_stderr(&log)?;
@@ -35,7 +39,7 @@ pub(crate) fn run(args: BatchArgs) -> Result<()> {
     }
     log_variables()?;
 
-    let steps = parts()?.into_iter().map(|part| start_agents(part, &args.session_arguments));
+    let steps = parts()?.into_iter().map(|part| start_step(part, &args));
     let steps = steps.collect::<Result<Vec<_>>>()?;
     // The agents need the time between Slurm's `SIGTERM` and its `SIGKILL`, and the allocation ends with this process.
     ignore_the_programs_signals();
@@ -45,11 +49,6 @@ pub(crate) fn run(args: BatchArgs) -> Result<()> {
     }
     ensure!(have_all_succeeded, "not every agent has ended well");
     Ok(())
-}
-
-fn number_in(variable: &str) -> Result<Option<u32>> {
-    let value = std::env::var(variable).ok();
-    value.map(|value| value.parse().with_context(|| format!("{variable} is {value:?}, not a number"))).transpose()
 }
 
 /// The owner learns the hosts and their slots from these.
@@ -70,11 +69,22 @@ fn parts() -> Result<Vec<Option<usize>>> {
     Ok((0..(size as usize).min(MAX_PARTS)).map(Some).collect())
 }
 
-fn start_agents(part: Option<usize>, session_arguments: &[String]) -> Result<Child> {
+fn start_step(part: Option<usize>, args: &BatchArgs) -> Result<Child> {
     let suffix = part.map(|part| format!("_HET_GROUP_{part}")).unwrap_or_default();
     let count = number_in(&format!("SLURM_JOB_NUM_NODES{suffix}"))?.context("this is no batch job of Slurm's")?;
     let mut srun = step_on_nodes(count as usize, part);
     // This environment is that of the login to the cluster, with the site's modules. It holds nothing of the owner's.
-    srun.arg("--export=ALL").arg(std::env::current_exe()?).args(["session", "--announce"]).args(session_arguments);
-    srun.stdin(Stdio::null()).spawn().context("cannot run srun")
+    srun.arg("--export=ALL").arg(std::env::current_exe()?);
+    if args.vms {
+        srun.arg("vm-host").arg(&args.submission);
+        // A step is not told how much memory its allocation has.
+        for (variable, option) in
+            [("SLURM_MEM_PER_NODE", "--memory-per-node"), ("SLURM_MEM_PER_CPU", "--memory-per-cpu")]
+        {
+            srun.args(number_in(&format!("{variable}{suffix}"))?.map(|size| format!("{option}={size}")));
+        }
+    } else {
+        srun.args(["session", "--announce"]);
+    }
+    srun.args(&args.node_arguments).stdin(Stdio::null()).spawn().context("cannot run srun")
 }

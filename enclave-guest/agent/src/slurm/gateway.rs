@@ -8,7 +8,8 @@ use anyhow::{Context, Result, ensure};
 use secmpi_node_runtime::spawn_logged;
 use secmpi_proto::frame::receive;
 use secmpi_proto::gateway::{
-    Connect, Describe, GatewayRequest, Inspect, LoginNode, OpenStore, RelayByStep, Remove, Submit,
+    Connect, Describe, GatewayRequest, Inspect, LoginNode, OpenStore, PutVmFile, RelayByStep, RelayTarget, Remove,
+    Submit,
 };
 use secmpi_proto::slurm::step_within;
 use secmpi_session::{Connection, Sessions, Stream, accept_call, reply, splice};
@@ -17,6 +18,7 @@ use tokio::net::TcpStream;
 use tokio::process::Command;
 
 use super::tasks::Tasks;
+use super::vm_files;
 use crate::login;
 
 /// The login has authenticated both ends. The session is here for its streams and its heartbeat, so any key will do.
@@ -53,13 +55,22 @@ async fn answer(tasks: Rc<Tasks>, mut stream: Stream) -> Result<()> {
             accept_call::<OpenStore, _>(&mut stream, prepare_store(&request).await).await?;
             secmpi_store::ssh::serve_directory(stream, &request.path).await?;
         }
+        GatewayRequest::PutVmFile(request) => {
+            reply::<PutVmFile>(&mut stream, Ok(())).await?;
+            let stored = vm_files::put(&request, &mut stream).await;
+            reply::<PutVmFile>(&mut stream, stored).await?;
+        }
     }
     Ok(())
 }
 
 async fn relay_by_step(request: RelayByStep, mut stream: Stream) -> Result<()> {
     let mut srun = Command::from(step_within(&request.slurm_job, &request.host));
-    srun.arg(std::env::current_exe()?).arg("relay").arg(request.key.to_string());
+    srun.arg(std::env::current_exe()?);
+    match request.target {
+        RelayTarget::Process(key) => srun.arg("relay").arg(key.to_string()),
+        RelayTarget::Vm(agent) => srun.arg("relay-to-vm").arg(agent.to_string()),
+    };
     srun.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
     let mut step = accept_call::<RelayByStep, _>(&mut stream, srun.spawn().context("cannot run srun")).await?;
     let output = step.stdout.take().expect("it was asked for");

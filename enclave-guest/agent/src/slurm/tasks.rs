@@ -13,6 +13,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use super::queue::{Queue, slurm};
+use super::vm_files;
 
 /// The states in which a job has no process, and never will have.
 const ENDED: [&str; 10] = [
@@ -105,8 +106,12 @@ impl Tasks {
 
         let directory = task.directory();
         remove_tree(&directory).await.with_context(|| format!("cannot remove {}", directory.display()))?;
-        match tokio::fs::remove_dir(&task.submission).await {
-            // It goes with the last task of its array.
+        // The submission's directory goes with the last task of its array.
+        let removed = match vm_files::are_all_that_is_left(&task.submission).await? {
+            true => remove_tree(&task.submission).await,
+            false => tokio::fs::remove_dir(&task.submission).await,
+        };
+        match removed {
             Err(error) if matches!(error.kind(), ErrorKind::DirectoryNotEmpty | ErrorKind::NotFound) => Ok(()),
             removed => removed.with_context(|| format!("cannot remove {}", task.submission.display())),
         }
@@ -148,7 +153,9 @@ fn sbatch_arguments(request: &Submit) -> Result<Vec<String>> {
     let submission = request.submission.to_str().context("the storage's path is not UTF-8")?;
     let owner = request.owner.to_string();
     let patience = request.patience.to_string();
-    let mut script = vec!["exec", agent, "batch", submission, "--", "--owner", &owner, "--patience", &patience];
+    let mut script = vec!["exec", agent, "batch", submission];
+    script.extend(request.has_vms.then_some("--vms"));
+    script.extend(["--", "--owner", &owner, "--patience", &patience]);
     script.extend(request.ports.iter().flat_map(|ports| ["--ports", ports]));
 
     let directory = format!("--chdir={submission}");

@@ -6,10 +6,10 @@ use std::os::fd::RawFd;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
-use super::ports::AGENT_PORT;
+use super::ports::{AGENT_PORT, BLOCK};
 use crate::files::{CMDLINE, DISK, FIRMWARE, HASHES, INITRD, KERNEL, SNAPSHOT};
 use crate::offer::may_use;
-use crate::spec::{Accelerator, Generation, Network, Security, Spec, node_name};
+use crate::spec::{Accelerator, Generation, Network, Security, Spec};
 
 /// Bit 16 allows SMT and bit 17 must be set; debugging and migration agents are off (SEV-SNP firmware ABI, 4.3).
 const SNP_POLICY: u32 = 0x3_0000;
@@ -45,7 +45,7 @@ impl Arguments {
 impl Launch<'_> {
     pub(super) fn arguments(&self) -> Vec<String> {
         let mut args = Arguments(vec!["-nodefaults".into(), "-no-user-config".into(), "-no-reboot".into()]);
-        args.add("-name", node_name(self.index));
+        args.add("-name", self.spec.name(self.index));
         args.add("-display", "none");
         args.add("-accel", if self.spec.accelerator == Accelerator::Kvm { "kvm" } else { "tcg" });
         args.add("-smp", self.spec.vcpus);
@@ -114,7 +114,7 @@ impl Launch<'_> {
             Network::Passt => ("port", self.agent.port().to_string()),
             _ => ("address", self.spec.address(self.index).to_string()),
         };
-        for (name, value) in [("name", node_name(self.index)), place, ("owner", self.spec.owners.join("\n"))] {
+        for (name, value) in [("name", self.spec.name(self.index)), place, ("owner", self.spec.owners.join("\n"))] {
             args.add("-fw_cfg", format!("name=opt/secmpi/{name},string={value}"));
         }
     }
@@ -128,7 +128,12 @@ impl Launch<'_> {
         // Behind passt the owner comes in as the other guests do.
         if self.spec.network != Network::Passt {
             // With `restrict` the guest reaches nothing, not even the host; only the owner's connections come in.
-            let forward = format!("hostfwd=tcp:{}-:{AGENT_PORT}", self.agent);
+            let mut forward = format!("hostfwd=tcp:{}-:{AGENT_PORT}", self.agent);
+            if self.spec.one_job.is_some() {
+                // On the last port of its block, the guest's agent waits for the process that leads to the storage.
+                let outside = SocketAddr::new(self.agent.ip(), self.agent.port() + BLOCK - 1);
+                forward += &format!(",hostfwd=tcp:{outside}-:{}", AGENT_PORT + BLOCK - 1);
+            }
             args.add("-netdev", format!("user,id=owner,restrict=on,ipv6=off,{forward}"));
             args.add("-device", format!("{device},netdev=owner"));
         }

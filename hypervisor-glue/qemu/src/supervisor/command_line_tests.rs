@@ -31,6 +31,7 @@ fn snp_arguments(fds: [RawFd; 4]) -> Vec<String> {
         network: Network::Switch { capture: None },
         boot_timeout: Duration::MAX,
         watchdog: Duration::MAX,
+        one_job: None,
     };
     let [monitor, console, reports, link] = fds;
     let agent = (spec.listen, 0).into();

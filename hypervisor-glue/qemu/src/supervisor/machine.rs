@@ -20,7 +20,7 @@ use super::command_line::Launch;
 use super::qmp::Qmp;
 use super::tpm;
 use crate::files;
-use crate::spec::{Security, Spec, node_name};
+use crate::spec::{Security, Spec};
 
 pub(super) const POLL: Duration = Duration::from_millis(50);
 const MAX_REPORT: usize = 32;
@@ -44,7 +44,7 @@ impl Machine {
         switch: &Arc<Switch>,
         restore: bool,
     ) -> Result<Self> {
-        let directory = PathBuf::from(node_name(index));
+        let directory = PathBuf::from(spec.name(index));
         File::create(directory.join(files::QEMU_LOG))?;
         let (tpm, tpm_socket) = (spec.security == Security::Tpm).then(|| tpm::start(&directory)).transpose()?.unzip();
         let (monitor, their_monitor) = UnixStream::pair()?;

@@ -20,7 +20,7 @@ use secmpi_glue::supervisor::{CaptureSummary, Listen, NodeStatus, Refusal, Super
 use secmpi_glue::{Authority, Pcap, Switch};
 
 use crate::files;
-use crate::spec::{Network, Security, Spec, node_name};
+use crate::spec::{Network, Security, Spec};
 use node::{Order, SupervisedGuest};
 use ports::Ports;
 
@@ -94,7 +94,7 @@ impl Supervisor for QemuSupervisor {
 }
 
 fn prepare_directories(spec: &Spec, authority: &Authority) -> Result<()> {
-    for name in spec.nodes.clone().map(node_name) {
+    for name in spec.nodes.clone().map(|index| spec.name(index)) {
         fs::create_dir(&name)?;
         if spec.security == Security::Tpm {
             tpm::manufacture(&name, authority, spec.from_disk)

@@ -12,7 +12,7 @@ use secmpi_proto::text::size;
 
 use super::machine::{Machine, POLL};
 use super::watchdog::{processor_time, verdict};
-use crate::spec::{Security, Spec, node_name};
+use crate::spec::{AGENT_ENDED, Security, Spec};
 
 /// Heartbeats come every second.
 const OVERDUE: Duration = Duration::from_secs(5);
@@ -50,7 +50,7 @@ impl SupervisedGuest {
     pub(super) fn status(&self) -> NodeStatus {
         let state = self.control().state.clone();
         NodeStatus {
-            name: node_name(self.index),
+            name: self.spec.name(self.index),
             agent: Some(self.agent),
             address: self.spec.address(self.index),
             state,
@@ -128,13 +128,13 @@ impl SupervisedGuest {
 
     /// Only here, before any job: what a guest asks for later is never saved. SEV-SNP lets no host read its guest.
     fn save(&self, machine: &mut Machine) -> bool {
-        if self.spec.security != Security::Tpm {
+        if self.spec.security != Security::Tpm || self.spec.one_job.is_some() {
             return false;
         }
         self.publish(NodeState::starting("saving its measured state"));
         machine
             .save()
-            .inspect_err(|error| eprintln!("{}: {error:#}; a reset will boot it", node_name(self.index)))
+            .inspect_err(|error| eprintln!("{}: {error:#}; a reset will boot it", self.spec.name(self.index)))
             .is_ok()
     }
 
@@ -149,7 +149,7 @@ impl SupervisedGuest {
                 Some("out-of-memory") => {
                     bail!("it ran out of its {} of memory", size(u64::from(self.spec.memory_mib) << 20))
                 }
-                Some("agent-ended") => bail!("its agent ended"),
+                Some("agent-ended") => bail!(AGENT_ENDED),
                 // Counted in polls, so that time in which the whole host stood still is left out.
                 _ => silence += POLL,
             }

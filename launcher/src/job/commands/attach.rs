@@ -19,6 +19,7 @@ use crate::job::returning::with_job;
 use crate::job::sealing::{self, FetchTurn};
 use crate::job::signals::Signals;
 use crate::job::submission::waiting;
+use crate::job::submission::warnings::Warnings;
 use crate::job::{attesting, driver, record, volume};
 use crate::nodes::Allocation;
 
@@ -50,8 +51,11 @@ pub(crate) struct StopArgs {
 
 pub(crate) fn attach(args: AttachArgs) -> Result<ExitCode> {
     let mut record = match lookup::find(args.job.as_deref())? {
-        Known::Started(record) => *record,
-        Known::Queued(submission) => block_on(waiting::await_record(*submission))?,
+        Known::Started(record) => match record.allocation().filter(|_| waiting::is_being_prepared(&record)) {
+            Some(allocation) => block_on(waiting::await_record(record.admission.job, allocation))?,
+            None => *record,
+        },
+        Known::Queued(submission) => block_on(waiting::await_record(submission.id, &submission.allocation))?,
     };
     let has_own_wishes = !args.stage_out.is_empty() || args.results.is_some() || args.receipt.is_some();
     if let Some(results) = args.results {
@@ -63,8 +67,13 @@ pub(crate) fn attach(args: AttachArgs) -> Result<ExitCode> {
     if !args.stage_out.is_empty() {
         record.stage_out = Paths::check(&[], &args.stage_out)?.outputs;
     }
+    let mut warnings = Warnings::of(record.admission.job);
+    warnings.show();
     with_job(record, Role::Driver, async |job, reports| {
-        let exit = see_to_its_end(job, reports, Verb::Attach).await?;
+        let exit = see_to_its_end(job, reports, Verb::Attach).await;
+        // The background process may still have been starting the job when this command came.
+        warnings.show();
+        let exit = exit?;
         if has_own_wishes && matches!(exit.reason, Reason::EndedElsewhere(_)) {
             bail!(
                 "--stage-out, --results and --receipt had no effect, since the command that fetched the results used \

@@ -6,6 +6,7 @@ use anyhow::Result;
 use futures_util::future::join_all;
 use secmpi_proto::control::Role;
 use secmpi_proto::text::{counted, size};
+use secmpi_wire::JobId;
 use serde::Serialize;
 
 use crate::console::{block_on, note, print, print_result};
@@ -13,6 +14,7 @@ use crate::job::enrol;
 use crate::job::lookup::{self, Known};
 use crate::job::returning::resume;
 use crate::job::submission::waiting::{self, SubmissionSummary};
+use crate::job::submission::warnings;
 use crate::job::summary::{JobSummary, NodeSummary};
 use crate::nodes::Links;
 
@@ -39,6 +41,7 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
         None => lookup::all()?,
     };
     let jobs = summarise(known)?;
+    warnings::show_for_all(jobs.iter().map(Summary::id));
     match (args.job.is_some(), args.json, &jobs[..]) {
         (true, true, _) => _ = print_result(&serde_json::to_string_pretty(&jobs[0])?)?,
         (false, true, _) => _ = print_result(&serde_json::to_string_pretty(&jobs)?)?,
@@ -68,6 +71,13 @@ fn summarise(known: Vec<Known>) -> Result<Vec<Summary>> {
 }
 
 impl Summary {
+    fn id(&self) -> JobId {
+        match self {
+            Self::Started(job) => job.id,
+            Self::Queued(job) => job.id,
+        }
+    }
+
     fn headline(&self) -> String {
         match self {
             Self::Started(job) => headline(job),

@@ -9,10 +9,12 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use secmpi_proto::frame;
+use secmpi_wire::JobId;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
 
 use super::record::Submission;
+use super::warnings;
 use crate::job::credentials;
 
 /// Holds the submission's directory, and tells the command to wait for that instead of submitting again.
@@ -73,11 +75,12 @@ pub(super) async fn start(submission: &Submission) -> Result<u32> {
     Ok(id)
 }
 
-/// Tells the command that started this process that it may exit.
-pub(super) fn report_ready() -> Result<()> {
+/// Tells the command that started this process that it may exit. From then on, messages are kept for these jobs.
+pub(super) fn report_ready(jobs: &[JobId]) -> Result<()> {
+    let log = warnings::create(jobs)?;
     crate::console::print(READY)?;
     let null = File::options().write(true).open("/dev/null")?;
     rustix::stdio::dup2_stdout(&null)?;
-    rustix::stdio::dup2_stderr(&null)?;
+    rustix::stdio::dup2_stderr(log.as_ref().unwrap_or(&null))?;
     Ok(())
 }

@@ -7,3 +7,4 @@ pub(super) mod queue;
 pub(super) mod record;
 pub(super) mod submit;
 pub(super) mod waiting;
+pub(super) mod warnings;

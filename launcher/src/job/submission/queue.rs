@@ -74,7 +74,9 @@ pub(super) async fn await_agents(
             if !state.log.is_empty()
                 && running_since.get_or_insert_with(Instant::now).elapsed().as_secs() > patience.into()
             {
-                bail!(with_remarks(format!("not every node's agent has started within {patience} s")));
+                bail!(with_remarks(format!(
+                    "not every node of the allocation has answered within {patience} s: submit the job again, with a longer --patience if its nodes are slow to start"
+                )));
             }
         }
         watch.pause(state.as_ref()).await;

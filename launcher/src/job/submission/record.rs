@@ -10,6 +10,7 @@ use secmpi_config::json_file;
 use secmpi_wire::JobId;
 use serde::{Deserialize, Serialize};
 
+use super::warnings;
 use crate::console::note;
 use crate::lock_file;
 use crate::nodes::Allocation;
@@ -61,7 +62,14 @@ impl Submission {
         json_file::write(&path(self.id, "json")?, self)
     }
 
+    /// For a job that will never start.
     pub fn forget(id: JobId) {
+        remove_file(path(id, "json"));
+        warnings::remove(id);
+    }
+
+    /// For a job that now has its own record.
+    pub fn retire(id: JobId) {
         remove_file(path(id, "json"));
     }
 

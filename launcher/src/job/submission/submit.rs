@@ -14,16 +14,21 @@ use secmpi_proto::gateway::{DIRECTORY_PREFIX, Describe, Submit, Task};
 use secmpi_proto::request::Refusal;
 use secmpi_proto::status::status_of_signal;
 use secmpi_proto::text::counted;
+use secmpi_store::{Access, Location};
 use secmpi_wire::{Assurance, JobId};
+use tokio::task::spawn_blocking;
 
 use super::record::{self, Submission, Waiter};
 use super::{background, queue};
 use crate::console::{self, block_on, note};
-use crate::job::enrol;
 use crate::job::launch::{Launch, launch};
+use crate::job::options::Options;
 use crate::job::signals::Signals;
+use crate::job::{self, enrol};
 use crate::nodes::{Allocation, Gateway, Nodes, StartedAllocation};
 use crate::receipt;
+use crate::vm::submitted::SubmittedVms;
+use crate::volume::{Lease, Locked};
 
 /// Below the user's home on the cluster.
 const DEFAULT_STORAGE: &str = ".local/state/secmpi";
@@ -40,6 +45,8 @@ struct Awaited {
 struct Tasks<'a> {
     request: &'a Launch,
     policy: Policy,
+    /// With `--image`. The VMs then bring their own policy.
+    vms: Option<SubmittedVms>,
     is_background: bool,
     /// Of an array, only the first task that still waits says what Slurm says of it.
     waiting: RefCell<BTreeSet<Option<u32>>>,
@@ -50,13 +57,10 @@ pub(in crate::job) fn run(mut request: Launch, login: &str) -> Result<ExitCode> 
     request.options.detach |= awaited_submission.is_some();
     let options = &request.options;
     let policy = options.nodes.load_policy()?;
-    ensure!(
-        policy.minimum() < Assurance::Confidential,
-        "the policy asks for the level confidential, which an agent that Slurm starts cannot reach: give a --policy \
-         that its nodes can meet, such as `unattested`"
-    );
-    ensure!(options.capture.is_none(), "--capture needs --local; on real nodes, use tcpdump");
+    check_options(options, &policy)?;
     let sbatch_words = options.slurm.sbatch_words()?;
+    let own_policy = options.nodes.policy.is_some().then(|| policy.clone());
+    let vms = SubmittedVms::check(&options.slurm.vms, own_policy, options.nodes.agent.is_none())?;
     let gateway = Gateway::new(login, options.nodes.rsh.as_deref(), options.nodes.agent.as_deref())?;
     if options.slurm.array.is_some() {
         // One input cannot be shared out among the tasks, so each has none, as under sbatch.
@@ -64,8 +68,13 @@ pub(in crate::job) fn run(mut request: Launch, login: &str) -> Result<ExitCode> 
     }
     enrol::allow_all_descriptors();
 
-    let tasks =
-        Tasks { request: &request, policy, is_background: awaited_submission.is_some(), waiting: RefCell::default() };
+    let tasks = Tasks {
+        request: &request,
+        policy,
+        vms,
+        is_background: awaited_submission.is_some(),
+        waiting: RefCell::default(),
+    };
     block_on(async {
         let login_node = gateway.call(Describe).await?;
         let awaited = match awaited_submission {
@@ -84,8 +93,40 @@ pub(in crate::job) fn run(mut request: Launch, login: &str) -> Result<ExitCode> 
     })
 }
 
+fn check_options(options: &Options, policy: &Policy) -> Result<()> {
+    let has_vms = options.slurm.vms.image.is_some();
+    ensure!(
+        has_vms || policy.minimum() < Assurance::Confidential,
+        "the policy asks for the level confidential, which an agent that Slurm starts cannot reach: give a --policy \
+         that its nodes can meet, such as `unattested`, or run the job in enclave VMs with --image"
+    );
+    ensure!(
+        !has_vms || options.ports.is_none(),
+        "--ports cannot be used with --image, since each VM gets a block of 257 ports from 7420 up: leave --ports out"
+    );
+    ensure!(options.capture.is_none(), "--capture needs --local; on real nodes, use tcpdump");
+    Ok(())
+}
+
+/// Opens the volume as a job that reads it would, so that a wrong store or key shows now, and not after the queue.
+async fn check_volume(location: Location) -> Result<()> {
+    let open = move || {
+        let trial = JobId::random();
+        match Lease::take(&location, Access::Read, None, trial, &job::record::path(trial)?) {
+            Ok(lease) => lease.release().map(drop),
+            // Store and key are right, and the lock may be gone when the job starts.
+            Err(error) if error.is::<Locked>() => Ok(()),
+            Err(error) => Err(error),
+        }
+    };
+    spawn_blocking(open).await?.context("the job was not submitted")
+}
+
 async fn submit(request: &Launch, gateway: &Gateway, home: &Path, sbatch_words: Vec<String>) -> Result<Vec<Awaited>> {
     let options = &request.options;
+    if let Some(location) = &options.volume {
+        check_volume(location.clone()).await?;
+    }
     let storage = options.slurm.storage.as_deref().unwrap_or(DEFAULT_STORAGE.as_ref());
     let storage = home.join(storage.strip_prefix("~").unwrap_or(storage));
     let directory = storage.join(format!("{DIRECTORY_PREFIX}{:.16}", JobId::random()));
@@ -120,6 +161,7 @@ async fn submit(request: &Launch, gateway: &Gateway, home: &Path, sbatch_words: 
         owner: secmpi_config::owner_key()?.public(),
         patience: options.patience,
         ports: options.ports.map(|ports| ports.to_string()),
+        has_vms: options.slurm.vms.image.is_some(),
     };
     match gateway.call(request).await {
         Ok(submitted) => {
@@ -146,7 +188,7 @@ fn take_over(directory: &Path) -> Result<Vec<Awaited>> {
             awaited.push(Awaited { submission, signals: Signals::new()?, waiter });
         }
     }
-    background::report_ready()?;
+    background::report_ready(&Vec::from_iter(awaited.iter().map(|awaited| awaited.submission.id)))?;
     Ok(awaited)
 }
 
@@ -212,11 +254,15 @@ impl Tasks<'_> {
         is_shutdown || abort.code == status_of_signal(libc::SIGHUP)
     }
 
-    async fn launch(&self, submission: &Submission, started: StartedAllocation, signals: &mut Signals) -> Result<Exit> {
+    async fn launch(
+        &self,
+        submission: &Submission,
+        mut started: StartedAllocation,
+        signals: &mut Signals,
+    ) -> Result<Exit> {
         let mut request = self.request.clone();
         let index = submission.allocation.task.array_index;
-        let nodes = Nodes::submitted(submission.id, index, started, self.policy.clone());
-        let size = counted(nodes.targets.len(), "node");
+        let size = counted(started.targets.len(), "node");
         match index {
             Some(index) => {
                 request.options.fill_in_array_index(index);
@@ -224,6 +270,18 @@ impl Tasks<'_> {
             }
             None => note(format_args!("the allocation has started on {size}")),
         }
+        let policy = match &self.vms {
+            None => self.policy.clone(),
+            Some(vms) => tokio::select! {
+                policy = vms.boot(&submission.allocation, &mut started, request.options.patience) => policy?,
+                code = signals.interruption() => {
+                    let abort = Abort { why: "the job was interrupted while its VMs were starting".into(), code };
+                    note(&abort.why);
+                    return Ok(Exit { code, is_kept: false, reason: Reason::Abandoned(abort) });
+                }
+            },
+        };
+        let nodes = Nodes::submitted(submission.id, index, started, policy);
         let links = enrol::links(secmpi_config::owner_key()?, &request.options, &nodes)?;
         Ok(launch(request, &nodes, &links, signals).await)
     }

@@ -10,9 +10,10 @@ use serde::Serialize;
 use super::background;
 use super::queue::{QueueWatch, why_it_never_started};
 use super::record::{Submission, Waiter};
+use super::warnings::Warnings;
 use crate::console::note;
 use crate::job::record::{self, Record};
-use crate::nodes::allocation;
+use crate::nodes::{Allocation, allocation};
 
 /// The tasks of an array share one answer of Slurm's.
 const MAX_AGE: Duration = Duration::from_secs(1);
@@ -59,25 +60,33 @@ pub(in crate::job) async fn summarise(submission: &Submission) -> Result<Submiss
     })
 }
 
-/// Returns the job's record once it has one. If no process waits to start the job, this starts one.
-pub(in crate::job) async fn await_record(submission: Submission) -> Result<Record> {
-    let Submission { id, allocation, .. } = &submission;
+/// Whether this is the first record of a submitted job, which lacks its staged files and the key of its results.
+pub(in crate::job) fn is_being_prepared(record: &Record) -> bool {
+    record.allocation().is_some() && record.sealed_store.is_none() && record.outcome.is_none()
+}
+
+/// Returns the job's record once that is whole. If no process waits to start the job, this starts one.
+pub(in crate::job) async fn await_record(id: JobId, allocation: &Allocation) -> Result<Record> {
     // This command can ask for a password, and a process in the background cannot.
     allocation.gateway.call(Describe).await?;
     let mut watch = QueueWatch::new(allocation);
     loop {
         // Whoever has let go has left a record or a failure by then, unless it was killed.
-        let unclaimed = Waiter::try_take(*id)?;
-        let path = record::path(*id)?;
+        let unclaimed = Waiter::try_take(id)?;
+        let path = record::path(id)?;
         if path.exists() {
-            return Record::load(&path);
+            let record = Record::load(&path)?;
+            if unclaimed.is_some() || !is_being_prepared(&record) {
+                return Ok(record);
+            }
         }
         if let Some(waiter) = unclaimed {
-            let Some(submission) = Submission::load(*id)? else { bail!("another secmpi command has ended the job") };
+            let Some(submission) = Submission::load(id)? else { bail!("another secmpi command has ended job {id:.8}") };
             if let Some(failure) = submission.failure {
+                Warnings::of(id).show();
                 note(failure);
                 allocation.remove(false).await?;
-                Submission::forget(*id);
+                Submission::forget(id);
                 bail!("job {id:.8} has failed before its program started");
             }
             drop(waiter);
@@ -102,7 +111,10 @@ pub(in crate::job) async fn cancel(submission: Submission, force: bool) -> Resul
         }
         Err(error) if force => {
             Submission::forget(submission.id);
-            note(format_args!("{error:#}\nif it starts, its nodes give it back when nobody comes"));
+            note(format_args!(
+                "{error:#}\nthe job is forgotten, but may still be queued: cancel it there with scancel, or its nodes \
+                 will give it back after its --patience"
+            ));
         }
         Err(error) => {
             bail!("{error:#}\ntry again, or forget the job with `secmpi stop --force {}`", submission.short_id())
