@@ -465,7 +465,7 @@ fn the_warnings_of_the_background_process_are_shown_by_status_and_attach() {
 }
 
 #[test]
-#[ignore = "it takes more than a minute; run make test-slurm-array"]
+#[ignore = "it takes two minutes on a busy machine; run make test-slurm-array"]
 fn an_array_of_100_tasks_runs_on_one_login() {
     let Some(cluster) = SlurmCluster::start("") else { return };
     cluster.lab.sandbox.script("app", "echo $SLURM_ARRAY_TASK_ID >result-$SLURM_ARRAY_TASK_ID");
