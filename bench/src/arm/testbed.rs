@@ -13,6 +13,15 @@ use crate::{install, shell};
 
 /// `bench/kitten` may print this after its figures.
 pub(super) const LAST_LINE: &str = "end";
+/// Its input ends when this process does, however that happens. It then takes down any cluster that is left, and removes
+/// the directory. Its arguments are the path of `secmpi` and the directory.
+const SWEEP: &str = r#"
+    read -r _
+    for cluster in "$2"/*/; do
+        [ -d "$cluster" ] && "$1" vm down --cluster "$cluster"
+    done
+    rm -rf "$2"
+"#;
 
 pub(super) struct ArmTestbed<'a> {
     pub options: &'a Options,
@@ -21,9 +30,8 @@ pub(super) struct ArmTestbed<'a> {
     pub program: String,
     hafnium: String,
     pub kitten: String,
-    /// A cluster ends with its directory.
     pub directory: TempDir,
-    /// Removes the directory once this process is gone, however it ends.
+    /// Runs [`SWEEP`].
     _sweeper: Child,
 }
 
@@ -47,7 +55,7 @@ impl<'a> ArmTestbed<'a> {
         let secmpi = install::find("bin/secmpi")?;
         let directory = TempDir::with_prefix("secmpi-bench-").context("cannot make a temporary directory")?;
         let mut sweeper = Command::new("sh");
-        sweeper.args(["-c", r#"read -r _; rm -rf "$0""#]).arg(directory.path()).process_group(0);
+        sweeper.args(["-c", SWEEP, "sweeper", &secmpi]).arg(directory.path()).process_group(0);
         let _sweeper = sweeper.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
         Ok(Self { options, secmpi, program, hafnium, kitten, directory, _sweeper })
     }
@@ -84,6 +92,14 @@ impl<'a> ArmTestbed<'a> {
     fn secmpi(&self, words: &[&str], cluster: &Path) -> Command {
         let mut command = shell::within(self.options.timeout, &self.secmpi);
         command.args(words).arg("--cluster").arg(cluster);
+        // If this process is killed, a job would otherwise go on waiting for nodes that the sweeper has taken down.
+        let end_with_parent = || {
+            // SAFETY: this request takes a signal's number, and no pointer.
+            let status = unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGTERM) };
+            if status == 0 { Ok(()) } else { Err(std::io::Error::last_os_error()) }
+        };
+        // SAFETY: between fork and exec, the closure makes only a system call.
+        unsafe { command.pre_exec(end_with_parent) };
         command
     }
 }

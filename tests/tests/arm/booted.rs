@@ -236,3 +236,18 @@ fn the_benchmark_counts_the_instructions_that_isolation_adds_to_bare_kitten() {
     }
     sandbox.assert_nothing_left();
 }
+
+#[test]
+#[ignore = "needs Hafnium and Kitten: make test-arm"]
+fn a_benchmark_that_is_killed_leaves_no_node_running() {
+    let sandbox = Sandbox::new();
+    let mut bench = sandbox.secmpi("bench --arm --isolation-only --rounds 1");
+    let mut job = with_binaries(bench.env("PATH", std::env::var_os("PATH").unwrap()));
+    // A cluster is up once a `secmpi run` names it and the benchmark's program. The brackets keep grep from finding itself.
+    let search = r#"grep -qas "$TMPDIR.*kitten-benc[h]" /proc/[0-9]*/cmdline"#;
+    let cluster_is_up = || sandbox.command("sh").args(["-c", search]).run().code == Some(0);
+    assert!(eventually(PATIENCE, cluster_is_up));
+    job.signal(Signal::KILL);
+    job.finish_within(PATIENCE);
+    sandbox.assert_nothing_left();
+}
