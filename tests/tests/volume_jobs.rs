@@ -92,6 +92,21 @@ fn mpi_io_in_a_staged_job_is_refused_without_a_volume_and_right_with_one() {
     assert_is_io_file(&fs::read(sandbox.path("out")).unwrap(), 2);
 }
 
+#[test]
+fn mpi_io_in_a_temporary_directory_is_refused_across_nodes_and_works_on_one() {
+    let sandbox = with_volume(Sandbox::new().with_program("io.c"), &["io"]);
+    let run = |options: &str, directory: &str| {
+        let mut secmpi = sandbox.secmpi(&format!("run {options} -np 2 sh -c"));
+        secmpi.arg(format!("exec ./io {directory}/out")).env_remove("TMPDIR").run()
+    };
+    for (options, directory) in
+        [("", "$TMPDIR"), ("", "/dev/shm"), ("--stage-in io", "/tmp"), ("--volume store", "$TMPDIR")]
+    {
+        run(&format!("--local 2 {options}"), directory).fails().says("needs a directory that they share");
+    }
+    run("--local 1 --oversubscribe", "$TMPDIR").succeeds().prints("io ok: 2 ranks on 1 hosts");
+}
+
 fn files_below(directory: &Path) -> Vec<u8> {
     let read = |path: &Path| if path.is_dir() { files_below(path) } else { fs::read(path).unwrap() };
     let entries = fs::read_dir(directory).unwrap().map(Result::unwrap);

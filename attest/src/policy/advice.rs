@@ -30,7 +30,7 @@ impl Policy {
             ),
             (
                 has_makers && rules.tpm.chips.is_unset() && rules.google.projects.is_unset(),
-                "no TPM of a listed maker or cloud is admitted without tpm.chips; `secmpi policy init --cluster` lists them",
+                "without tpm.chips, only software TPMs are admitted; `secmpi policy init --cluster` lists real ones",
             ),
             (
                 has_makers && rules.tpm.chips == Allowed::Any,

@@ -1,12 +1,12 @@
-//! MPI-IO takes a name to mean one file on all nodes, which it does not in a job's private directory. There Open MPI
-//! would hang, or each node would write its part into a file of its own.
+//! MPI-IO takes a name to mean one file on all nodes, which it does not in a job's private or temporary directories.
+//! There Open MPI would hang, or each node would write its part into a file of its own.
 
-use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::ptr::null_mut;
 
-use crate::node;
+use crate::node::{self, Node};
 
 /// The same in Open MPI and MPICH.
 const MODE_RDONLY: c_int = 2;
@@ -23,32 +23,54 @@ type Free = unsafe extern "C" fn(*mut Communicator) -> c_int;
 /// `open` is that function in the program's MPI, and the rest are its arguments.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn secmpi_check_open(open: *const c_void, ranks: Communicator, name: *const c_char, mode: c_int) {
-    let Some((node, index)) = node::get().and_then(|node| Some((node, node.apart?))).filter(|_| !name.is_null()) else {
-        return;
-    };
+    let Some(node) = node::get().filter(|_| !name.is_null()) else { return };
     // SAFETY: by the contract.
     let path = Path::new(OsStr::from_bytes(unsafe { CStr::from_ptr(name) }.to_bytes()));
     let parent = std::path::absolute(path).ok().and_then(|path| path.parent()?.canonicalize().ok());
     let start = path.is_relative().then(std::env::current_dir).and_then(Result::ok);
-    let place = parent.or(start).zip(node.directory.join("work").canonicalize().ok());
-    // Every node has the same copy of a staged file, so reading one is sound.
-    let view = match place.is_some_and(|(place, private)| place.starts_with(private)) {
-        false => 0,
-        true if mode & MODE_RDONLY != 0 => c_int::from(!path.exists()),
-        true => 1 + index,
+    let directory = parent.or(start);
+    let private_copy = directory.as_deref().and_then(|directory| private_copy(node, directory));
+    let copy = private_copy.or_else(|| temporary_copy(directory.as_deref()?));
+
+    // Ranks with the same view open the same file. Every node has the same copy of a staged file, so reading one is sound.
+    let only_reads = mode & MODE_RDONLY != 0;
+    let view = match copy {
+        None => 0,
+        Some(_) if only_reads => c_int::from(!path.exists()),
+        Some(copy) => 1 + copy,
     };
     // SAFETY: by the contract. Opening is collective, so all of these ranks are here.
     let trouble = match unsafe { do_all_agree(open, ranks, view) } {
         Some(true) => return,
         Some(false) => "each node has its own",
-        // Outside the private directory, or a staged file that is only read.
-        None if view == 0 => return,
+        None if view == 0 || private_copy.is_none() => return,
         None => "this MPI does not tell on which nodes its ranks are",
     };
     node::refuse(&format!(
         "MPI_File_open of {path:?} by several nodes needs a directory that they share, and {trouble}: \
-         make a volume with `secmpi volume create STORE`, and add `--volume STORE`"
+         make a volume with `secmpi volume create STORE`, add `--volume STORE`, and keep the file in the working directory"
     ));
+}
+
+/// The node's index, if `directory` is in its private working directory.
+fn private_copy(node: &Node, directory: &Path) -> Option<c_int> {
+    let private = node.directory.join("work").canonicalize().ok()?;
+    node.apart.filter(|_| directory.starts_with(private))
+}
+
+/// A number that stands for the file system, if that is of a kind that no two machines share. A job's temporary
+/// directories are of these kinds, and Linux gives each such file system a random ID.
+fn temporary_copy(directory: &Path) -> Option<c_int> {
+    let name = CString::new(directory.as_os_str().as_bytes()).ok()?;
+    // SAFETY: all zeros are a valid result, the call gets a C string, and the ID consists of two numbers.
+    let (kind, id) = unsafe {
+        let mut found: libc::statfs = std::mem::zeroed();
+        libc::statfs(name.as_ptr(), &mut found);
+        (found.f_type, std::mem::transmute::<libc::fsid_t, [u32; 2]>(found.f_fsid))
+    };
+    let is_temporary = matches!(kind, libc::TMPFS_MAGIC | libc::OVERLAYFS_SUPER_MAGIC);
+    // MPI splits a communicator only by numbers that are not negative.
+    is_temporary.then_some(((id[0] ^ id[1]) % (1 << 30)) as c_int)
 }
 
 /// # Safety
