@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use crate::{Job, Lab, PATIENCE, Run, Sandbox, eventually, skip, which};
+use crate::{Job, Lab, PATIENCE, Page, Run, Sandbox, eventually, skip, which};
 
 /// The arguments and the environment of every process, for a shell to expand.
 const PROCESSES: &str = "/proc/[0-9]*/cmdline /proc/[0-9]*/environ";
@@ -102,6 +102,18 @@ impl SlurmCluster {
         };
         let on_login_node = format!("/run {} {PROCESSES}", self.home().display());
         search(Self::LOGIN, &on_login_node) + &search(0, on_compute_nodes) + &search(1, on_compute_nodes)
+    }
+
+    /// Runs the sessions of the Slurm guide that stand under the wanted headings. The guide leaves out what Slurm says
+    /// of a job that waits, since that depends on the moment.
+    pub fn follow_guide(&self, is_wanted: impl Fn(&str) -> bool) {
+        let page = Page::new("docs/guides/slurm.md", &self.lab.sandbox).varying(&[r"process \d+", r"in [\d.]+ s"]);
+        page.abridged().sections(is_wanted).follow_in(|| {
+            let mut bash = self.lab.command(Self::OWN_MACHINE, "bash");
+            bash.env("SECMPI_VM_ACCEL", "tcg");
+            bash
+        });
+        self.assert_nothing_left();
     }
 
     /// The user's private key, as its file spells it.

@@ -37,6 +37,7 @@ pub struct Page<'a> {
     sandbox: &'a Sandbox,
     varying: Vec<&'a str>,
     is_wanted: Box<dyn Fn(&str) -> bool + 'a>,
+    is_abridged: bool,
 }
 
 impl<'a> Page<'a> {
@@ -46,7 +47,7 @@ impl<'a> Page<'a> {
             let example = example.unwrap();
             sandbox.write(&format!("examples/{}", example.file_name().display()), fs::read(example.path()).unwrap());
         }
-        Self { name, sandbox, varying: VARYING.into(), is_wanted: Box::new(|_| true) }
+        Self { name, sandbox, varying: VARYING.into(), is_wanted: Box::new(|_| true), is_abridged: false }
     }
 
     /// Adds regular expressions for what else differs between runs of this page.
@@ -58,6 +59,12 @@ impl<'a> Page<'a> {
     /// Follows only the blocks for whose nearest heading `is_wanted` holds.
     pub fn sections(mut self, is_wanted: impl Fn(&str) -> bool + 'a) -> Self {
         self.is_wanted = Box::new(is_wanted);
+        self
+    }
+
+    /// Lets a command print more than the page shows. The page may mark such gaps with a line `...`.
+    pub fn abridged(mut self) -> Self {
+        self.is_abridged = true;
         self
     }
 
@@ -89,7 +96,7 @@ impl<'a> Page<'a> {
         }
         assert!(!outputs.is_empty(), "{} shows no command", self.name);
 
-        if is_rewriting() {
+        if is_rewriting() && !self.is_abridged {
             let mut rewritten = text.clone();
             for (range, transcript) in outputs.into_iter().rev() {
                 rewritten.replace_range(range, &transcript);
@@ -105,8 +112,15 @@ impl<'a> Page<'a> {
             let (command, shown) = step.split_once('\n').unwrap_or((step, ""));
             let mut bash = shell();
             bash.env("SHELL", "/bin/bash").arg("-c").arg(format!("{PRELUDE}\n{command}"));
-            let printed = self.with_usual_paths(&bash.start().finish_within(COMMAND_LIMIT).stdout);
-            if !is_rewriting() {
+            let outcome = bash.start().finish_within(COMMAND_LIMIT);
+            let printed = self.with_usual_paths(&outcome.stdout);
+            if self.is_abridged {
+                outcome.check((outcome.code == Some(0)) != shown.contains("error"), "the status that the page implies");
+                let printed = self.comparable(&printed);
+                for line in self.comparable(shown).iter().filter(|line| *line != "...") {
+                    outcome.check(printed.contains(line), line);
+                }
+            } else if !is_rewriting() {
                 assert_eq!(self.comparable(&printed), self.comparable(shown), "{}: {command}", self.name);
             }
             transcript += &format!("$ {command}\n{printed}");

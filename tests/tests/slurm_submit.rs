@@ -1,8 +1,5 @@
 //! `secmpi run --slurm`: jobs that an ordinary user submits from its own machine, by real ssh to a real Slurm.
 
-#[path = "support/slurm_guide.rs"]
-mod slurm_guide;
-
 use std::path::Path;
 
 use secmpi_tests::{Mpi, Outcome, PATIENCE, Run, SlurmCluster, assert_secret, eventually};
@@ -407,7 +404,7 @@ fn a_login_that_asks_is_answered_once_and_outlasts_its_terminal() {
 fn the_guide_prints_what_it_shows() {
     let Some(cluster) = SlurmCluster::start("") else { return };
     // The session with VMs is among the tests that boot guests.
-    slurm_guide::follow(&cluster, PATIENCE, |command| !command.contains("--image"));
+    cluster.follow_guide(|heading| heading != "Hiding the job from the compute nodes");
 }
 
 #[test]

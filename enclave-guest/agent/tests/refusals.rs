@@ -11,6 +11,8 @@ use secmpi_proto::peer::{Notice, StartDaemon};
 use secmpi_proto::plan::{Facts, Placement, Plan, Times, WaysOut};
 use secmpi_proto::rank::{Grant, Report, VERSION};
 use secmpi_proto::session::SessionKind;
+use secmpi_proto::stdio::Bytes;
+use secmpi_proto::vm_host::AdmitHost;
 use secmpi_session::{CallError, Connection, Sessions};
 use secmpi_tests::{Job, Run, Sandbox, is_root, skip};
 use secmpi_wire::{Assurance, JobId, Member, PublicKey, Roster, SigningKey, Suite};
@@ -177,6 +179,27 @@ async fn an_owner_gets_no_log_of_the_next_owners_job() {
     assert_refused(earlier.owner.call(GetAgentLog).await, "no job");
     let log = next.call(GetAgentLog).await.unwrap();
     assert!(log.contains("the node is claimed") && !log.contains("joined"), "{log}");
+}
+
+#[tokio::test]
+async fn an_agent_that_is_no_vm_admits_no_host() {
+    let agent = Agent::start();
+    let job = agent.joined().await;
+    assert_refused(job.owner.call(AdmitHost { key: key().public(), serves_volume: false }).await, "is no VM");
+    job.erase().await;
+}
+
+#[tokio::test]
+async fn an_agent_that_is_root_seals_into_no_directory() {
+    if !is_root() {
+        return skip("only root can play a second user");
+    }
+    let agent = Agent::start();
+    let job = agent.joined().await;
+    let no_files = frame::encode(&None::<()>);
+    let request = control::SealAtEnd { ticket: Bytes(Vec::new()), wanted: Bytes(no_files) };
+    assert_refused(job.owner.call(request).await, "cannot seal");
+    job.erase().await;
 }
 
 #[tokio::test]

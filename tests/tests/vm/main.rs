@@ -13,6 +13,4 @@ mod predictions;
 mod refusals;
 mod released;
 mod shared_host;
-#[path = "../support/slurm_guide.rs"]
-mod slurm_guide;
 mod submitted;

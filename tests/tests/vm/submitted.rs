@@ -6,10 +6,9 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
-use secmpi_tests::{Outcome, Run, SlurmCluster, assert_secret, eventually};
+use secmpi_tests::{Outcome, Run, SlurmCluster, assert_secret, eventually, repository};
 
 use crate::guests::{SLOW, Slowly, plain_image};
-use crate::slurm_guide;
 
 const NODES: [usize; 2] = [0, 1];
 
@@ -131,7 +130,9 @@ fn a_slurm_allocation_hides_its_job_in_vms_and_seals_the_checkpoint_while_the_ow
 #[ignore = "make test-vm"]
 fn the_guides_job_runs_in_the_vms_of_a_slurm_allocation() {
     let Some(cluster) = cluster() else { return };
-    slurm_guide::follow(&cluster, SLOW, |command| command.contains("--image") || command.starts_with("mpicc -o pi"));
+    cluster.lab.sandbox.write("pi.c", fs::read(repository("examples/pi.c")).unwrap());
+    cluster.lab.sandbox.command("mpicc").words("-o pi pi.c").run().succeeds();
+    cluster.follow_guide(|heading| heading == "Hiding the job from the compute nodes");
     assert_eq!(cluster.logins(), 1);
     await_end_of_vms(&cluster);
     assert_eq!(cluster.admin("squeue --noheader --states=all --format=%T"), "COMPLETED\n");
