@@ -11,6 +11,7 @@ use crate::plan::{Facts, Plan};
 use crate::request::requests;
 use crate::status::{Outcome, Status, VolumeStatus};
 use crate::stdio::{Bytes, Input, WindowSize};
+use crate::vm_host::AdmitHost;
 
 /// Where an agent listens for its owners and for the other agents of its job.
 pub const AGENT_PORT: u16 = 7420;
@@ -50,6 +51,8 @@ requests! {
 
         JoinByDigest => Option<Warnings>,
         CopyFiles => CopyOutcome,
+
+        AdmitHost => (),
 
         ListFabrics => Vec<String>,
         OpenFabric => Endpoint,

@@ -21,4 +21,5 @@ pub mod slurm;
 pub mod status;
 pub mod stdio;
 pub mod text;
+pub mod vm_host;
 pub mod volume;

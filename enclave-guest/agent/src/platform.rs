@@ -17,14 +17,15 @@ use secmpi_proto::request::Refusal;
 use secmpi_proto::session::SessionKind;
 use secmpi_proto::status::Status;
 use secmpi_proto::stdio::{Bytes, WindowSize};
+use secmpi_proto::vm_host::AdmitHost;
 use secmpi_session::{Dial, Pipe, Stream, reply};
 use secmpi_wire::PublicKey;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::{spawn_blocking, spawn_local};
 
 use crate::job::{
-    Job, Resources, carrier, daemons, deputy, exec, files, join, peers, plan_copy, program, remote_shell, seal, sync,
-    volume,
+    Job, Resources, carrier, daemons, deputy, exec, files, host_link, join, peers, plan_copy, program, remote_shell,
+    seal, sync, volume,
 };
 use crate::runtime::prefix;
 use crate::settings::Settings;
@@ -132,6 +133,9 @@ impl Platform for Linux {
                 reply::<Snapshot>(&mut stream, snapshot).await?;
             }
             Request::SealAtEnd(request) => reply::<SealAtEnd>(&mut stream, seal::prepare(&job, request).await).await?,
+            Request::AdmitHost(request) => {
+                reply::<AdmitHost>(&mut stream, host_link::admit(&job, request, self.settings.start).await).await?
+            }
             Request::ListFabrics(request) => {
                 reply::<ListFabrics>(&mut stream, carrier::list(&self.settings.user, request).await).await?
             }

@@ -13,3 +13,4 @@ mod predictions;
 mod refusals;
 mod released;
 mod shared_host;
+mod submitted;

@@ -37,6 +37,8 @@ pub(crate) struct Resources {
     pub(super) sessions: RefCell<HashMap<usize, Connection>>,
     pub(super) volume: Mounted,
     pub(super) carrier: OnceCell<CarrierProcess>,
+    /// In the VM of a submitted job, the session with its host.
+    pub(super) host: OnceCell<Connection>,
     pub(super) sectcp: SectcpTraffic,
     pub(super) connected_ranks: watch::Sender<usize>,
     /// On the first node, the program while it runs.
@@ -56,6 +58,7 @@ impl Resources {
             sessions: RefCell::default(),
             volume: Mounted::default(),
             carrier: OnceCell::new(),
+            host: OnceCell::new(),
             sectcp: SectcpTraffic::default(),
             connected_ranks: watch::Sender::new(0),
             program: RefCell::new(None),
