@@ -70,7 +70,7 @@ fn images_that_do_not_fit_are_refused() {
     let refusal = |images: Images| pack(&node(), images, &owner).err().unwrap();
     assert_eq!(refusal(images(&program(40 << 20))), ImageError::VmTooSmall("b".into(), 96));
     let large = refusal(Images { secondary_kernel: &vec![0; 9 << 20], ..images(&program(1)) });
-    assert_eq!(large.to_string(), "Kitten takes 9.0 MiB, and a node has room for 8.0 MiB; give a smaller build");
+    assert_eq!(large.to_string(), "Kitten takes 9 MiB, and a node has room for 8 MiB; give a smaller build");
 }
 
 #[test]

@@ -264,7 +264,7 @@ fn staging_in_more_than_a_vm_holds_is_refused_but_a_hole_takes_no_room() {
     let run = || cluster.run("--stage-in input -np 1 ./app").run();
 
     let input = cluster.user.write("input", "MARKER".repeat(POOL / 4));
-    run().fails().says("staging needs 6.0 MiB, and the VM has 4.0 MiB free: stage less");
+    run().fails().says("staging needs 6 MiB, and the VM has 4 MiB free: stage less");
     assert!(!cluster.pools_hold("MARKER"));
 
     fs::remove_file(input).unwrap();
