@@ -171,7 +171,7 @@ fn create(store: &Store) -> Result<()> {
     store.about(|| Volume::create(&store.store))?;
     note(format_args!(
         "made the volume {}\nnothing can read it without its key, which is in {}: back the key up with `secmpi volume \
-         key export`",
+         key export STORE FILE`",
         store.store,
         known::directory()?.display()
     ));

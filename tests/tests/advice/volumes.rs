@@ -32,7 +32,8 @@ fn a_volume_is_made_filled_and_searched_as_the_messages_say() {
 fn a_key_that_was_backed_up_opens_the_volume_in_a_new_home() {
     let sandbox = Sandbox::new();
     let created = sandbox.secmpi("volume create store").run();
-    sandbox.secmpi(advised_command(created.succeeds(), "volume key export")).words("store backup").run().succeeds();
+    let export = advised_command(created.succeeds(), "volume key export");
+    sandbox.secmpi(&export.replace("STORE", "store").replace("FILE", "backup")).run().succeeds();
     fs::remove_dir_all(sandbox.home().join(".config")).unwrap();
     let keyless = sandbox.secmpi("volume ls store").run();
     sandbox.secmpi(advised_command(keyless.fails(), "volume key import")).words("store backup").run().succeeds();
