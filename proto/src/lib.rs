@@ -1,6 +1,7 @@
 //! The messages between launcher, agent and rank, and their one framing.
 
 pub mod control;
+pub mod descriptors;
 pub mod distribution;
 pub mod fabric;
 pub mod frame;

@@ -3,14 +3,6 @@
 //! The process has a socket on its standard input, and ends when that does. For each request the agent passes it a new
 //! socket there, on which the request and all that belongs to it then travel.
 
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer, SendAncillaryMessage,
-    SendFlags, recvmsg, sendmsg,
-};
 use serde::{Deserialize, Serialize};
 
 use crate::plan::Volume;
@@ -19,9 +11,6 @@ use crate::stdio::Bytes;
 
 /// Where the program lies in an installation.
 pub const PROGRAM: &str = "libexec/secmpi/secmpi-volume";
-
-/// A request's own socket, and the three descriptors of [`Request::Mount`].
-const ROOM: usize = rustix::cmsg_space!(ScmRights(4));
 
 /// A failure is carried as its message.
 pub type Answer<T> = Result<T, String>;
@@ -64,26 +53,4 @@ pub struct ServerStatus {
     pub volume: VolumeStatus,
     /// At present the store can be used only with the owner's help.
     pub needs_owner: bool,
-}
-
-pub fn send_descriptors(socket: impl AsFd, descriptors: &[BorrowedFd]) -> io::Result<()> {
-    let mut room = [MaybeUninit::uninit(); ROOM];
-    let mut control = SendAncillaryBuffer::new(&mut room);
-    assert!(control.push(SendAncillaryMessage::ScmRights(descriptors)), "no request has more descriptors");
-    sendmsg(socket, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)?;
-    Ok(())
-}
-
-/// Returns none once the other end has closed.
-pub fn receive_descriptors(socket: impl AsFd) -> io::Result<Vec<OwnedFd>> {
-    let mut room = [MaybeUninit::uninit(); ROOM];
-    let mut control = RecvAncillaryBuffer::new(&mut room);
-    let received = recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)?;
-    if received.flags.contains(ReturnFlags::CTRUNC) {
-        return Err(rustix::io::Errno::MFILE.into());
-    }
-    Ok(match control.drain().next() {
-        Some(RecvAncillaryMessage::ScmRights(descriptors)) => descriptors.collect(),
-        _ => Vec::new(),
-    })
 }

@@ -12,9 +12,9 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use secmpi_fabric::layout::{Address, OUTGOING, PORT_SIZE, Violation};
 use secmpi_fabric::shared::SharedMemory;
+use secmpi_proto::descriptors::send_descriptors;
 use secmpi_proto::fabric::{Peers, Report};
 use secmpi_proto::frame;
-use secmpi_proto::volume::send_descriptors;
 
 use crate::device::{Buffer, Completion, Device, SendTicket, Sleep};
 use crate::envelope::{Envelope, Kind};

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+use secmpi_proto::descriptors::receive_descriptors;
 use secmpi_proto::fabric::{Choice, Endpoint, Peers, Report, Task};
 use secmpi_proto::frame;
-use secmpi_proto::volume::receive_descriptors;
 
 use crate::carrier::Carrier;
 use crate::failure::Failure;

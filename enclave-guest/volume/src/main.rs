@@ -10,7 +10,7 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
-use secmpi_proto::volume::receive_descriptors;
+use secmpi_proto::descriptors::receive_descriptors;
 use tokio::io::Interest;
 use tokio::task::{LocalSet, spawn_local};
 

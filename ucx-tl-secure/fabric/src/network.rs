@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use rustix::event::{Timespec, epoll};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime};
 use secmpi_link::{Network, Stream, Token};
+use secmpi_proto::descriptors::receive_descriptors;
 use secmpi_proto::frame;
-use secmpi_proto::volume::receive_descriptors;
 
 use crate::connection::{Key, Memories};
 use crate::layout::{Address, POOL_SIZE, PORT_SIZE, Violation};

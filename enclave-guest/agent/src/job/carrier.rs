@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use secmpi_node::Event;
+use secmpi_proto::descriptors::send_descriptors;
 use secmpi_proto::fabric::{Endpoint, ListFabrics, OpenFabric, Peers, Report, Task};
 use secmpi_proto::frame::{receive, send};
-use secmpi_proto::volume::send_descriptors;
 use secmpi_sandbox::User;
 use tokio::io::Interest;
 use tokio::net::UnixStream;

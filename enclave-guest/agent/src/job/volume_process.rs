@@ -6,8 +6,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::process::Stdio;
 
 use anyhow::{Context, Result};
+use secmpi_proto::descriptors::send_descriptors;
 use secmpi_proto::frame::{receive, send};
-use secmpi_proto::volume::{Answer, PROGRAM, Request, send_descriptors};
+use secmpi_proto::volume::{Answer, PROGRAM, Request};
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::UnixStream;

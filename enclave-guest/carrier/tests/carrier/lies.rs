@@ -14,9 +14,9 @@ use secmpi_fabric::layout::{
 use secmpi_fabric::ring::{Frame, Producer};
 use secmpi_fabric::shared::SharedMemory;
 use secmpi_link::{Network, Token};
+use secmpi_proto::descriptors::{receive_descriptors, send_descriptors};
 use secmpi_proto::fabric::Report;
 use secmpi_proto::frame;
-use secmpi_proto::volume::{receive_descriptors, send_descriptors};
 
 use crate::cluster::{Cluster, pattern};
 
