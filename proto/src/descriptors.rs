@@ -9,7 +9,7 @@ use rustix::net::{
     SendFlags, recvmsg, sendmsg,
 };
 
-/// A request's own socket, and the three descriptors of [`Request::Mount`].
+/// The most that are ever passed: a request's own socket, and the three of [`crate::volume::Request::Mount`].
 const ROOM: usize = rustix::cmsg_space!(ScmRights(4));
 
 pub fn send_descriptors(socket: impl AsFd, descriptors: &[BorrowedFd]) -> io::Result<()> {

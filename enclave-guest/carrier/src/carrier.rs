@@ -40,6 +40,15 @@ pub struct Statistics {
     pub datagrams_of_strangers: u64,
 }
 
+/// A port that its rank has yet to be told of.
+struct NewPort<R> {
+    number: u16,
+    memory: Rc<SharedMemory>,
+    region: Rc<R>,
+    /// The rank maps the memory from this.
+    file: OwnedFd,
+}
+
 pub struct Carrier<D: Device> {
     device: D,
     pool: Pool<D::Region>,
@@ -82,10 +91,10 @@ impl<D: Device> Carrier<D> {
     /// Offers a port to the rank at the other end of `socket`, or tells it why there is none.
     pub fn open_port(&mut self, mut socket: UnixStream) {
         let made = self.make_port();
-        let answer = made.as_ref().map(|(number, ..)| *number).map_err(|error| format!("{error:#}"));
+        let answer = made.as_ref().map(|port| port.number).map_err(|error| format!("{error:#}"));
         // A new socket has room for the answer. So these calls fail only if the rank is gone, and needs no port.
         let is_answered = socket.set_nonblocking(true).is_ok() && socket.write_all(&frame::encode(&answer)).is_ok();
-        if let Ok((number, memory, region, file)) = made
+        if let Ok(NewPort { number, memory, region, file }) = made
             && is_answered
             && send_descriptors(&socket, &[file.as_fd(), self.pool.file()]).is_ok()
         {
@@ -93,7 +102,7 @@ impl<D: Device> Carrier<D> {
         }
     }
 
-    fn make_port(&mut self) -> Result<(u16, Rc<SharedMemory>, Rc<D::Region>, OwnedFd)> {
+    fn make_port(&mut self) -> Result<NewPort<D::Region>> {
         ensure!(self.ports.len() < MAX_PORTS, "the node's ranks have {MAX_PORTS} workers open already");
         // A number is used again as late as possible, since datagrams for its last owner may be under way.
         self.last_port = self.last_port.wrapping_add(1);
@@ -103,7 +112,7 @@ impl<D: Device> Carrier<D> {
         let (memory, file) = SharedMemory::create(c"secmpi-rings", PORT_SIZE).context("cannot make shared memory")?;
         let memory = Rc::new(memory);
         let region = self.device.register(&memory, OUTGOING.start..OUTGOING.start + OUTGOING.capacity)?;
-        Ok((self.last_port, memory, region, file))
+        Ok(NewPort { number: self.last_port, memory, region, file })
     }
 
     /// Does all that can be done at once. Returns whether that was anything.
