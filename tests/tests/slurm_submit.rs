@@ -122,6 +122,35 @@ fn a_job_that_never_starts_says_why_and_leaves_no_allocation() {
 }
 
 #[test]
+fn a_job_may_depend_on_the_status_of_a_plain_job_but_only_on_the_end_of_a_secret_one() {
+    let Some(cluster) = SlurmCluster::start("") else { return };
+    let failing = id_of(&cluster.submit("--hold", "--detach false").run());
+    let refused = cluster.submit("--dependency=afterok:1", "echo wrong").run();
+    refused.fails().says("cannot depend on the status of Slurm job 1").says("use afterany:1");
+
+    cluster.admin("sbatch --hold --output=/dev/null --wrap=true");
+    let mut dependent = cluster.submit("-d afterany:1,afterok:2", "echo afterwards").start();
+    dependent.await_line("is pending");
+    cluster.admin("scontrol release 1,2");
+    dependent.finish().succeeds().prints("afterwards");
+    cluster.secmpi("attach").arg(&failing).run().exits(1);
+    cluster.assert_nothing_left();
+}
+
+#[test]
+fn a_submitted_job_runs_over_a_fabric() {
+    let Some(cluster) = SlurmCluster::start("") else { return };
+    cluster.lab.sandbox.add_program(&Mpi::system(), "alltoall.c");
+    let detached = cluster.submit("-N 2", "--detach --fabric tcp --stage-in alltoall ./alltoall").run();
+    let id = id_of(&detached);
+    cluster.await_empty_queue();
+    let attached = cluster.secmpi("attach").arg(id).run();
+    attached.succeeds().prints("alltoall ok: 2 ranks on 2 hosts").says("over the fabric tcp");
+    cluster.assert_nothing_left();
+    assert_secret(&cluster.lab.into_capture(), 1 << 20);
+}
+
+#[test]
 fn a_killed_secmpi_keeps_its_place_in_the_queue_and_nodes_do_not_wait_for_ever() {
     let Some(cluster) = SlurmCluster::start("") else { return };
     let submit_and_kill = |words| {

@@ -4,6 +4,7 @@
 //! None of them holds a job's key or sees anything of it. All have the rights of the user who has logged in.
 
 pub(crate) mod batch;
+mod dependency;
 pub(crate) mod gateway;
 mod queue;
 mod tasks;

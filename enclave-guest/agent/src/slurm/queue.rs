@@ -6,7 +6,7 @@ use std::process::Stdio;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
-use secmpi_proto::gateway::{QueueEntry, Task};
+use secmpi_proto::gateway::{DIRECTORY_PREFIX, QueueEntry, Task};
 use tokio::process::Command;
 use tokio::sync::Mutex;
 
@@ -56,12 +56,31 @@ impl Queue {
         let mut listing = self.listing.lock().await;
         if listing.as_ref().is_none_or(|listing| listing.asked_at < since) {
             let asked_at = Instant::now();
-            let user = format!("--user={}", rustix::process::getuid().as_raw());
-            let printed = slurm("squeue", [&user, "--all", "--array", "--states=all", "--noheader", FORMAT]).await?;
-            *listing = Some(Listing { asked_at, text: printed.output });
+            *listing = Some(Listing { asked_at, text: list_jobs().await? });
         }
         Ok(listing.as_ref().and_then(|listing| entry_of(task, &listing.text)))
     }
+}
+
+async fn list_jobs() -> Result<String> {
+    let user = format!("--user={}", rustix::process::getuid().as_raw());
+    let printed = slurm("squeue", [&user, "--all", "--array", "--states=all", "--noheader", FORMAT]).await?;
+    Ok(printed.output)
+}
+
+/// The IDs of the user's jobs that secmpi has submitted.
+pub(super) async fn jobs_of_secmpi() -> Result<Vec<String>> {
+    let id_if_ours = |line: &str| {
+        let [id, _, _, _, _, directory] = *Vec::from_iter(line.splitn(6, '|')) else { return None };
+        is_submission(Path::new(directory)).then(|| id.to_owned())
+    };
+    Ok(list_jobs().await?.lines().filter_map(id_if_ours).collect())
+}
+
+/// Whether secmpi has made this directory for a job.
+pub(super) fn is_submission(directory: &Path) -> bool {
+    let name = directory.file_name().unwrap_or_default().to_string_lossy();
+    name.starts_with(DIRECTORY_PREFIX)
 }
 
 fn entry_of(task: &Task, listing: &str) -> Option<QueueEntry> {

@@ -7,13 +7,13 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use secmpi_proto::gateway::{DIRECTORY_PREFIX, Inspect, QueueEntry, Remove, Submit, Submitted, Task, TaskState};
+use secmpi_proto::gateway::{Inspect, QueueEntry, Remove, Submit, Submitted, Task, TaskState};
 use tokio::sync::RwLock;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
-use super::queue::{Queue, slurm};
-use super::vm_files;
+use super::queue::{Queue, is_submission, slurm};
+use super::{dependency, vm_files};
 
 /// The states in which a job has no process, and never will have.
 const ENDED: [&str; 10] = [
@@ -55,6 +55,7 @@ impl Tasks {
     pub async fn submit(&self, request: Submit) -> Result<Submitted> {
         let _submitting = self.submitting.write().await;
         ensure_is_ours(&request.submission)?;
+        dependency::check(&request.options).await?;
         let submitted = make_directories_and_submit(&request).await;
         // If Slurm has taken the job in spite of an error, that finds no directory and ends at once.
         if submitted.is_err()
@@ -123,8 +124,7 @@ fn is_in(queued: &Option<QueueEntry>, states: &[&str]) -> bool {
 }
 
 fn ensure_is_ours(submission: &Path) -> Result<()> {
-    let name = submission.file_name().unwrap_or_default().to_string_lossy();
-    ensure!(name.starts_with(DIRECTORY_PREFIX), "{} is not the directory of a job", submission.display());
+    ensure!(is_submission(submission), "{} is not the directory of a job", submission.display());
     Ok(())
 }
 
