@@ -72,6 +72,7 @@ fn what_cannot_run_in_vms_is_refused_at_once_and_a_node_without_sev_snp_gives_it
     let Some(cluster) = cluster() else { return };
     let refused = |sbatch, words| submit(&cluster, sbatch, &format!("{words} hostname")).run();
     refused("-N 1", "--ports 9000-9100").fails().says("leave --ports out");
+    refused("-N 1", "--fabric verbs").fails().says("leave --fabric out");
     refused("-N 1", "--policy unattested").fails().says("the policy lists no image").says("leave out --policy");
     refused("--gpus 1", "").fails().says("the VMs of --image have none");
     refused("--signal USR1@60", "").fails().says("use --signal=TERM@300");

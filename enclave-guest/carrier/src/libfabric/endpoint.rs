@@ -11,6 +11,7 @@ use std::rc::Rc;
 use anyhow::{Context as _, Result, bail, ensure};
 use secmpi_fabric::shared::SharedMemory;
 use secmpi_proto::fabric::Choice;
+use secmpi_proto::text::size;
 
 use super::abi::*;
 use super::info::{Offer, Offers, providers};
@@ -258,8 +259,12 @@ impl Device for OpenEndpoint {
                 null_mut(),
             )
         };
-        let kibibytes = range.len() >> 10;
-        let advice = || format!("cannot register {kibibytes} KiB with the device; set `ulimit -l` to unlimited");
+        let advice = || {
+            let amount = size(range.len() as u64);
+            format!(
+                "cannot register {amount} with the device; set memlock to unlimited in the node's /etc/security/limits.conf"
+            )
+        };
         self.library.check("fi_mr_reg", status).with_context(advice)?;
         let region = Rc::new(Region { mr, memory: memory.clone(), range });
         if self.binds_memory {

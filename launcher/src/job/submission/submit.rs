@@ -104,6 +104,10 @@ fn check_options(options: &Options, policy: &Policy) -> Result<()> {
         !has_vms || options.ports.is_none(),
         "--ports cannot be used with --image, since each VM gets a block of 257 ports from 7420 up: leave --ports out"
     );
+    ensure!(
+        !has_vms || options.fabric.is_none(),
+        "--fabric cannot be used with --image, since its VMs have no network adapter for a fabric: leave --fabric out"
+    );
     ensure!(options.capture.is_none(), "--capture needs --local; on real nodes, use tcpdump");
     Ok(())
 }
