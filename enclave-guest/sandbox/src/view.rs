@@ -95,7 +95,10 @@ fn close_mounts(shares: &[PathBuf], is_to_close: impl Fn(&Mount) -> bool) -> Res
 fn cover_shared_memory() -> Result<()> {
     let the_nodes = statvfs(SHM).with_context(|| format!("cannot find the size of {SHM}"))?;
     let memory = rustix::system::sysinfo();
-    let half_of_memory = memory.totalram * u64::from(memory.mem_unit) / 2;
+    // The kernel halves a number of pages, and rounds down.
+    let page_size = the_nodes.f_frsize;
+    let pages = memory.totalram * u64::from(memory.mem_unit) / page_size;
+    let half_of_memory = pages / 2 * page_size;
     let size = match the_nodes.f_blocks * the_nodes.f_frsize {
         UNLIMITED => UNLIMITED,
         size => size.max(half_of_memory),
