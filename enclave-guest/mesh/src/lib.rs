@@ -15,7 +15,7 @@ mod worker;
 mod writer;
 
 pub use addresses::{Addresses, PREFIX, RESOLVER, address_of};
-pub use backlog::BACKLOG_LIMIT;
+pub use backlog::SOCKET_BACKLOG_LIMIT;
 pub use dialler::Dialler;
 pub use packet::{LAUNCHER_TOS, Route, route};
 pub use router::{Events, Router};

@@ -4,7 +4,7 @@ mod heap;
 mod nodes;
 
 use etherparse::{Icmpv4Type, PacketBuilder, SlicedPacket, TransportSlice};
-use secmpi_mesh::{BACKLOG_LIMIT, RESOLVER, address_of};
+use secmpi_mesh::{RESOLVER, SOCKET_BACKLOG_LIMIT, address_of};
 use secmpi_proto::liveness::Loss;
 use simple_dns::{CLASS, Name, Packet, Question, RCODE, TYPE};
 
@@ -76,12 +76,12 @@ async fn a_silent_node_has_a_bounded_backlog_and_holds_up_no_other() {
     let nodes = nodes(&[Plain, Plain, Silent]).await;
     let before = heap::bytes();
     let flood = udp(address_of(0), address_of(2), 9, &[7; 65_000]);
-    for _ in 0..20 * BACKLOG_LIMIT / flood.len() {
+    for _ in 0..20 * SOCKET_BACKLOG_LIMIT / flood.len() {
         nodes[0].send(&flood).await;
     }
     deliver(&nodes, 0, 1, b"word").await;
     // A queue doubles its room as it grows, and moves its packets up only when half of that is free.
-    assert!(heap::bytes() - before < 5 * BACKLOG_LIMIT as isize);
+    assert!(heap::bytes() - before < 5 * SOCKET_BACKLOG_LIMIT as isize);
 }
 
 #[tokio::test]
