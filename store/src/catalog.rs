@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use bytes::Bytes;
+use indexmap::IndexMap;
 
 use crate::id::Id;
 use crate::pack::{Blob, BlobType, Builder, Extent, Listing};
@@ -49,7 +50,9 @@ pub(crate) struct Catalog {
     /// The IDs of those that an index file lists. Several files may list the same.
     listed: HashSet<Id>,
     /// The copy of each blob that was added last.
-    places: HashMap<(BlobType, Id), Place>,
+    ///
+    /// There can be millions of blobs, and a `HashMap` would take up to twice the memory.
+    places: IndexMap<(BlobType, Id), Place>,
     /// The other copies of the few blobs that have several, as those that were stored anew after damage do.
     earlier_places: HashMap<(BlobType, Id), Vec<Place>>,
 }

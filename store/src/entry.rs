@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::holes::ZEROS;
 use crate::id::Id;
@@ -190,11 +190,23 @@ fn check_names<'a>(sorted: impl Iterator<Item = &'a Entry>) -> Result<()> {
     Ok(())
 }
 
+/// A [`Directory`] to be written.
+#[derive(Serialize)]
+struct SortedEntries<'a> {
+    #[serde(serialize_with = "serialize_as_nodes")]
+    nodes: Vec<&'a Entry>,
+}
+
+/// Makes one node at a time, since each holds a copy of its file's list of chunks.
+fn serialize_as_nodes<S: Serializer>(entries: &[&Entry], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_seq(entries.iter().map(|entry| entry.to_node()))
+}
+
 pub(crate) fn encode(entries: &[Entry]) -> Result<Vec<u8>> {
     let mut sorted: Vec<_> = entries.iter().collect();
     sorted.sort_unstable_by_key(|entry| &entry.name);
     check_names(sorted.iter().copied())?;
-    let mut bytes = serde_json::to_vec(&Directory { nodes: Some(sorted.into_iter().map(Entry::to_node).collect()) })?;
+    let mut bytes = serde_json::to_vec(&SortedEntries { nodes: sorted })?;
     bytes.push(b'\n');
     bytes.extend_from_slice(TREE_END);
     Ok(bytes)
