@@ -18,11 +18,23 @@ async fn deliver(nodes: &[Node], from: usize, to: usize, data: &[u8]) {
     assert!(nodes[to].next().await == packet);
 }
 
+/// A worker allocates its own buffer when its thread first runs. It has done so once it has refused a packet.
+async fn until_workers_run(nodes: &[Node]) {
+    for (index, node) in nodes.iter().enumerate() {
+        let for_no_node = udp(address_of(index), [192, 0, 2, 7].into(), 9, b"word");
+        for queue in &node.queues {
+            queue.send(&for_no_node).await.unwrap();
+            node.next().await;
+        }
+    }
+}
+
 #[tokio::test]
 async fn an_idle_peer_costs_at_most_64_kib_even_after_bulk_traffic() {
     const PEERS: usize = 8;
     let _turn = heap::turn().await;
     let nodes = nodes(&[Plain; PEERS + 1]).await;
+    until_workers_run(&nodes).await;
     let before = heap::bytes();
     for (from, to) in (1..=PEERS).flat_map(|peer| [(0, peer), (peer, 0)]) {
         for _ in 0..20 {
