@@ -58,7 +58,7 @@ pub(super) fn load(memory: &mut Memory, file: &Content, launch: &Launch, capabil
         let (sp, table) = (first_stack(memory, launch, &facts)?, memory.top_table());
         Ok((Context { sp, pc: header.e_entry, table, ..Context::default() }, heap))
     };
-    fill().map_err(|_| anyhow!("it does not fit in the VM's memory: give that more"))
+    fill().map_err(|_| anyhow!("it does not fit in the VM's memory; raise the VM's memory_mib, or --memory"))
 }
 
 fn header(bytes: &[u8]) -> Option<FileHeader<LittleEndian>> {
