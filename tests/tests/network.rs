@@ -58,6 +58,18 @@ fn ucx_net_devices_is_honoured() {
 }
 
 #[test]
+fn a_rank_that_cannot_be_reached_is_reached_on_the_network_that_is_then_named() {
+    let lab = lab();
+    on_both(&lab, &dead_end("bmc0", "10.1.0.$N/24"));
+    let run = |device: &str| {
+        let words = format!("-x UCX_NET_DEVICES={device} -x UCX_SECTCP_TIMEOUT=5s ./alltoall");
+        lab.secmpi("run", "node0:2,node1:2").words(&words).run()
+    };
+    run("bmc0").fails().says("name the network in UCX_NET_DEVICES");
+    run("eth0").succeeds().prints(FOUR_RANKS);
+}
+
+#[test]
 fn a_firewall_needs_the_agents_port_and_one_port_for_each_rank() {
     let lab = lab();
     on_both(&lab, &firewall("7420, 9000-9001"));

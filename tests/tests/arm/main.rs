@@ -1,5 +1,6 @@
 //! Arm clusters. The tests that boot one need Hafnium and Kitten, so only `make test-arm` runs them.
 
+mod advice;
 mod booted;
 mod cluster;
 mod unfit;

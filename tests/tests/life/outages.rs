@@ -42,6 +42,24 @@ fn an_outage_beyond_the_patience_is_called_one_and_the_silent_nodes_files_wait()
     site.assert_given_up();
 }
 
+#[test]
+fn a_job_that_a_silent_node_may_still_hold_is_stopped_as_advised() {
+    let site = Site::standing();
+    // The input takes a minute to send, so the outage comes before the job can start.
+    site.lab.admin(DESK, "tc qdisc add dev eth0 root tbf rate 1mbit burst 32k latency 50ms");
+    site.lab.admin(DESK, "head -c 8M /dev/urandom > input");
+    let mut job = site.run("--patience 6 --stage-in input true").start();
+    job.await_line("admitted");
+    site.lab.cut_link(1);
+    let outcome = job.finish();
+    outcome.fails().says("a node may still hold the job: run `secmpi stop ");
+
+    site.lab.mend_link(1);
+    let advised = outcome.stderr.rsplit('`').nth(1).unwrap();
+    site.command(advised).run().succeeds();
+    site.assert_given_up();
+}
+
 /// Starts a job that writes `out` once the gate is open.
 fn waiting(site: &Site, flags: &str) -> Job {
     let mut job = site.script(flags, &format!("echo on $(hostname); {WAIT}; hostname > out; echo done")).start();

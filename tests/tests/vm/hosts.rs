@@ -121,3 +121,18 @@ fn a_failure_on_one_host_leaves_nothing_on_any() {
     drop(site.servers);
     site.lab.assert_nothing_left();
 }
+
+#[test]
+#[ignore = "make test-vm"]
+fn advice_on_too_few_nodes_and_on_a_host_that_is_gone_works() {
+    let Some(site) = Site::with_ssh() else { return };
+    site.up("--host node0,node1 --nodes 1").fails().says("give at least 2");
+    site.up("--host node0,node1 --nodes 2").succeeds();
+
+    let processes = site.lab.processes(1);
+    site.lab.signal(1, "KILL", processes.into_iter().map(|(id, _)| id));
+    site.secmpi("vm down").run().fails().says("add --force to give up such hosts");
+    site.secmpi("vm down --force").run().succeeds().says("guests may still be running there");
+    assert_eq!(site.qemus(0), 0);
+    assert_eq!(fs::read_dir(site.lab.sandbox.path("cluster")).unwrap().count(), 0);
+}

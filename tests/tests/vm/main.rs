@@ -1,5 +1,6 @@
 //! Real guests under software emulation. They take minutes, so they are ignored except by `make test-vm`.
 
+mod advice;
 mod firewall;
 mod firmware;
 mod guests;
