@@ -132,6 +132,7 @@ fn each_shim_exports_what_its_library_does() {
         let unpaired = [
             "ucs_module_global_init",
             "__asan_default_options",
+            "ucs_socket_max_conn",
             "PMIx_Abort",
             "PMIx_Info_create",
             "MPI_File_open",

@@ -69,6 +69,17 @@ fn a_rank_that_cannot_be_reached_is_reached_on_the_network_that_is_then_named() 
     run("eth0").succeeds().prints(FOUR_RANKS);
 }
 
+/// The mount stands in for an older kernel, which shows a sandbox none of these settings.
+#[test]
+fn ucx_prints_no_warning_where_the_kernel_hides_somaxconn() {
+    let sandbox = Sandbox::new();
+    sandbox.script("hidden", "mount -n -t tmpfs none /proc/sys/net/core && exec ucx_info -d");
+    let words = "unshare --map-root-user --mount ./hidden";
+    sandbox.command("env").words(words).run().succeeds().prints("unable to read somaxconn");
+    let outcome = sandbox.secmpi("run --local 1 -np 1").words(words).run();
+    outcome.succeeds().prints("Transport: tcp").lacks("somaxconn");
+}
+
 #[test]
 fn a_firewall_needs_the_agents_port_and_one_port_for_each_rank() {
     let lab = lab();

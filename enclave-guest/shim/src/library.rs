@@ -139,6 +139,16 @@ extern "C" fn __asan_default_options() -> *const c_char {
     c"verify_asan_link_order=0".as_ptr()
 }
 
+/// The backlog that UCX gives to `listen`. The kernel lowers it to `net.core.somaxconn`.
+///
+/// UCX's own function reads that setting, which older kernels, such as Debian 12's 6.1, hide from an ordinary user's
+/// sandbox. Every rank would then add a warning to the job's standard output.
+#[cfg(guard)]
+#[unsafe(no_mangle)]
+extern "C" fn ucs_socket_max_conn() -> c_int {
+    c_int::MAX
+}
+
 /// On `MPI_Comm_spawn`, the daemons of Open MPI 5.0 make an array of one element and destruct the second, which kills
 /// them now and then (`connect_release` in PRRTE 3.0.14). So in them such an array gets an empty spare.
 ///

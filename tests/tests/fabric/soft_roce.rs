@@ -62,7 +62,7 @@ fn a_job_runs_over_verbs_shows_nothing_and_cannot_open_the_device() {
     for node in ["node0", "node1"] {
         console.prints(&format!("in the job: {node} can open no device"));
     }
-    console.lacks("in the job: opened");
+    console.lacks("in the job: opened").lacks("UCX  WARN");
     let capture = fs::read(sandbox.path("cable.pcap")).unwrap();
     let carried = roce_bytes(&capture);
     println!("the capture has {} bytes, {carried} of them in RoCE packets", capture.len());
