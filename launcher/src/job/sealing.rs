@@ -28,6 +28,8 @@ use crate::nodes::{Allocation, allocation};
 
 /// How long a node is waited for that is told to leave. One that does not hear it leaves by itself.
 const RELEASE_LIMIT: Duration = Duration::from_secs(10);
+/// How long the end of an allocation that has lost a node is waited for, since its log is whole only then.
+const LAST_WORDS_LIMIT: Duration = Duration::from_secs(10);
 
 /// Makes the job's store, and gives each node its key. This does nothing for a job that was not submitted.
 pub(super) async fn prepare(job: &mut Job) -> Result<()> {
@@ -114,7 +116,8 @@ pub(super) async fn collect(job: &mut Job, driver: &mut Driver, turn: &FetchTurn
     let mut reports = join_all(job.nodes().map(|node| await_sealing(job, node))).await;
     remember_distrust(job, &reports)?;
     // Slurm is asked first: a node that had no snapshot after its allocation had ended will never have one.
-    let state = allocation.state_with_log(Duration::MAX).await.inspect_err(|error| tracing::debug!("{error:#}")).ok();
+    let mut state =
+        allocation.state_with_log(Duration::MAX).await.inspect_err(|error| tracing::debug!("{error:#}")).ok();
     if let Some(state) = state.as_ref().filter(|state| state.is_over) {
         for loss in reports.iter_mut().filter_map(|report| report.as_mut().err()) {
             if !matches!(loss, Loss::Untrusted(_)) {
@@ -123,12 +126,17 @@ pub(super) async fn collect(job: &mut Job, driver: &mut Driver, turn: &FetchTurn
         }
     }
     read_sealed(job, &mut reports).await?;
+    release_if_all_is_sealed(job, &reports).await;
 
+    // The cluster may say why a node is gone only after this command has noticed that it is.
+    let has_lost_a_node = reports.iter().any(|report| matches!(report, Err(Loss::Gone(_))));
+    if has_lost_a_node && state.as_ref().is_some_and(|state| !state.is_over) {
+        state = allocation.await_end(LAST_WORDS_LIMIT).await.or(state);
+    }
     let has_gone_well = reports.iter().all(|report| report.as_ref().is_ok_and(|status| !status.was_stopped));
     if let Some(state) = state.filter(|state| !has_gone_well || state.was_requeued) {
         allocation::remarks(&state).iter().for_each(note);
     }
-    release_if_all_is_sealed(job, &reports).await;
     driver.continue_from_sealed(reports);
     Ok(None)
 }

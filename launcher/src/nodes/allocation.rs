@@ -12,6 +12,7 @@ use secmpi_store::ssh::SshPlace;
 use serde::{Deserialize, Serialize};
 use tokio::fs::File;
 use tokio::io::{AsyncReadExt, AsyncSeekExt, BufReader};
+use tokio::time::sleep;
 
 use super::gateway::Gateway;
 
@@ -37,6 +38,19 @@ impl Allocation {
         self.gateway.call(Inspect { task: self.task.clone(), max_age, wants_log: true }).await
     }
 
+    /// Its state and log once it is over, or after `limit`. `None` if the login or Slurm fails.
+    pub async fn await_end(&self, limit: Duration) -> Option<TaskState> {
+        const PAUSE: Duration = Duration::from_millis(500);
+        let start = Instant::now();
+        loop {
+            let state = self.state_with_log(PAUSE).await.inspect_err(|error| tracing::debug!("{error:#}")).ok()?;
+            if state.is_over || start.elapsed() >= limit {
+                return Some(state);
+            }
+            sleep(PAUSE).await;
+        }
+    }
+
     /// Cancels it, unless it `is_ending` and soon has, and removes all that it has in the cluster's storage.
     pub async fn remove(&self, is_ending: bool) -> Result<()> {
         let removed = self.gateway.call(Remove { task: self.task.clone(), is_ending }).await;
@@ -54,7 +68,7 @@ impl Allocation {
                 return Err(error.context(format!("cannot send {} to {}", path.display(), self.gateway.destination)));
             }
             tracing::debug!("sending {name} again: {error:#}");
-            tokio::time::sleep(RETRY_PAUSE).await;
+            sleep(RETRY_PAUSE).await;
         }
     }
 
