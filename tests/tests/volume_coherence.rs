@@ -18,10 +18,11 @@ if rank == 0:
 else:
     while (peer := socket.socket()).connect_ex(('node0', 7000)): time.sleep(0.05)
 peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-peer = peer.makefile('rw')
+# Only for reading: a text file that is written to forgets the lines that it has read ahead.
+from_peer = peer.makefile('r')
 def meet(word=''):
-    print(word, file=peer, flush=True)
-    return peer.readline().strip()
+    peer.sendall(f'{word}\\n'.encode())
+    return from_peer.readline().strip()
 def write(name, text):
     with open(name, 'w') as file: file.write(text)
 ";

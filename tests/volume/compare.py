@@ -18,7 +18,7 @@ import socket
 import stat
 import sys
 import time
-from typing import Any, TextIO
+from typing import Any
 
 PORT = 7000
 NAMES = "abcde"
@@ -253,7 +253,7 @@ def record(seed: int, count: int, victim: int | None = None) -> None:
         json.dump(recorder.steps, file)
 
 
-def connect(rank: int) -> TextIO:
+def connect(rank: int) -> socket.socket:
     if rank == 0:
         connection, _ = socket.create_server(("", PORT)).accept()
     else:
@@ -261,7 +261,7 @@ def connect(rank: int) -> TextIO:
             connection.close()
             time.sleep(0.05)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return connection.makefile("rw")
+    return connection
 
 
 def play() -> None:
@@ -273,8 +273,8 @@ def play() -> None:
         if step["node"] != turn:
             turn = step["node"]
             if turn != rank:
-                print(file=peer, flush=True)
-            elif not peer.readline():
+                peer.sendall(b".")
+            elif not peer.recv(1):
                 sys.exit("the other rank has ended")
         if turn != rank:
             continue
