@@ -5,106 +5,130 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use bytes::{Buf, BufMut, BytesMut};
-
+use crate::budget::Share;
 use crate::packet;
+use crate::ring::Ring;
 
-/// The most bytes that wait for one socket. Linux lets a TCP socket have 4 MiB on its way, and the rest is room for
-/// what it sends again during an outage.
+/// The most memory that one socket's queue takes. Linux lets a TCP socket have 4 MiB on its way, and the rest is room
+/// for what it sends again during an outage.
 pub const SOCKET_BACKLOG_LIMIT: usize = 6 << 20;
-/// The most bytes that wait for one peer.
-///
-/// A loss is costly after an outage. TCP then takes the outage for the round-trip time, and may wait as long again
-/// before it resends. So there is room for all that 16 sockets at full speed can have on their way.
-const PEER_BACKLOG_LIMIT: usize = 16 * SOCKET_BACKLOG_LIMIT;
 /// Sockets beyond this many share one queue.
 const MAX_QUEUES: usize = 1024;
 const SHARED_QUEUE: u32 = 0;
 /// A queue's turn is over once it has sent this much.
 const QUANTUM: usize = 32 << 10;
-/// Each packet in a queue stands behind its length.
-const LENGTH: usize = size_of::<u32>();
 
-#[derive(Default)]
 pub(crate) struct Backlog {
     /// Each socket's queue, by its ports. An empty one stays until [`Self::shrink`], so that its memory is used again.
-    queues: HashMap<u32, BytesMut>,
+    queues: HashMap<u32, Ring>,
     /// The queues that hold packets, in the order of their turns.
     turns: VecDeque<u32>,
-    bytes: usize,
+    /// Counts the sizes of the queues.
+    memory: Share,
 }
 
 impl Backlog {
-    pub fn is_empty(&self) -> bool {
-        self.bytes == 0
+    pub fn new(memory: Share) -> Self {
+        Self { queues: HashMap::new(), turns: VecDeque::new(), memory }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.turns.is_empty()
+    }
+
+    /// A queue that cannot grow drops its oldest packets, which slows its sender as a router's loss would.
+    ///
+    /// The latest packet stays. Its arrival tells TCP of the loss at once. Otherwise TCP would wait for its timer, which
+    /// after an outage runs for as long as the outage has lasted.
     pub fn push(&mut self, packet: &[u8]) {
-        let room = LENGTH + packet.len();
-        while self.bytes + room > PEER_BACKLOG_LIMIT {
-            self.drop_one();
-        }
         let ports = packet::ports(packet);
         let gets_own_queue = self.queues.len() < MAX_QUEUES || self.queues.contains_key(&ports);
         let key = if gets_own_queue { ports } else { SHARED_QUEUE };
-        let queue = self.queues.entry(key).or_default();
-        if queue.is_empty() {
-            // A socket that has nothing waiting goes first.
+        // It stands aside, so that the memory for it is taken from the others only.
+        let mut queue = self.queues.remove(&key).unwrap_or_default();
+        let was_empty = queue.is_empty();
+
+        let needed = queue.filled() + Ring::room_for(packet);
+        if needed > queue.size() {
+            self.try_to_grow(&mut queue, needed.next_power_of_two().min(SOCKET_BACKLOG_LIMIT));
+        }
+        queue.push(packet);
+
+        if was_empty && !queue.is_empty() {
+            // A socket that had nothing waiting goes first.
             self.turns.push_front(key);
         }
-        while queue.len() + room > SOCKET_BACKLOG_LIMIT {
-            self.bytes -= pop(queue, |_| {});
-        }
-        queue.put_u32(packet.len() as u32);
-        queue.put_slice(packet);
-        self.bytes += room;
+        self.queues.insert(key, queue);
     }
 
     /// Passes on the packets of the queue whose turn it is.
     pub fn take_turn(&mut self, mut send: impl FnMut(&[u8])) {
         let Some(key) = self.turns.pop_front() else { return };
         let queue = self.queues.entry(key).or_default();
-        let mut taken = 0;
-        while taken < QUANTUM && !queue.is_empty() {
-            taken += pop(queue, &mut send);
+        let filled_before = queue.filled();
+        while filled_before - queue.filled() < QUANTUM && !queue.is_empty() {
+            queue.pop(&mut send);
         }
-        self.bytes -= taken;
         if !queue.is_empty() {
             self.turns.push_back(key);
         }
     }
 
-    /// Drops the oldest packet of the longest queue, which slows its sender as a router's loss would.
-    ///
-    /// Each connection's latest packet stays. Its arrival tells TCP of the loss at once. Otherwise TCP would wait for its
-    /// timer, which after an outage runs for as long as the outage has lasted.
-    fn drop_one(&mut self) {
-        let longest = self.queues.iter_mut().max_by_key(|(_, queue)| queue.len());
-        let (&key, queue) = longest.expect("a full backlog has a queue with packets");
-        self.bytes -= pop(queue, |_| {});
+    /// Frees the memory of the queues that are empty.
+    pub fn shrink(&mut self) {
+        self.remove_empty_queues();
+        self.queues.shrink_to_fit();
+    }
+
+    fn try_to_grow(&mut self, queue: &mut Ring, size: usize) {
+        let growth = size - queue.size();
+        if growth == 0 {
+            return;
+        }
+        while !self.memory.try_take(growth) {
+            let has_freed_some = self.remove_empty_queues() > 0 || self.halve_largest_queue_above(size);
+            if !has_freed_some {
+                return;
+            }
+        }
+        queue.resize(size);
+    }
+
+    /// Returns the memory that they had.
+    fn remove_empty_queues(&mut self) -> usize {
+        let empty = self.queues.extract_if(|_, queue| queue.is_empty());
+        let freed = empty.map(|(_, queue)| queue.size()).sum();
+        self.memory.give_back(freed);
+        freed
+    }
+
+    /// Returns whether a queue was larger than `size`.
+    fn halve_largest_queue_above(&mut self, size: usize) -> bool {
+        let larger = self.queues.iter_mut().filter(|(_, queue)| queue.size() > size);
+        let Some((&key, queue)) = larger.max_by_key(|(_, queue)| queue.size()) else { return false };
+        let half = queue.size() / 2;
+        self.memory.give_back(queue.size() - half);
+        queue.resize(half);
         if queue.is_empty() {
             self.turns.retain(|&waiting| waiting != key);
         }
+        true
     }
-
-    /// Frees the memory of the queues that are empty.
-    pub fn shrink(&mut self) {
-        self.queues.retain(|_, queue| !queue.is_empty());
-        self.queues.shrink_to_fit();
-    }
-}
-
-/// Passes the queue's first packet to `take`. Returns the room that it had taken.
-fn pop(queue: &mut BytesMut, take: impl FnOnce(&[u8])) -> usize {
-    let length = queue.get_u32() as usize;
-    take(&queue[..length]);
-    queue.advance(length);
-    LENGTH + length
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::budget::{Budget, NODE_BACKLOG_LIMIT, PEER_RESERVE};
+
+    /// The backlog of a node's only peer.
+    fn alone() -> Backlog {
+        Backlog::new(Budget::default().share())
+    }
+
+    fn memory(backlog: &Backlog) -> usize {
+        backlog.queues.values().map(Ring::size).sum()
+    }
 
     /// A packet from `port`, whose data is `length` bytes of `mark`.
     fn from_port(port: u16, mark: u8, length: usize) -> Vec<u8> {
@@ -124,7 +148,7 @@ mod tests {
 
     #[test]
     fn a_short_message_overtakes_bulk_data_and_each_socket_keeps_its_order() {
-        let mut backlog = Backlog::default();
+        let mut backlog = alone();
         for mark in [1, 2, 3] {
             backlog.push(&from_port(1000, mark, 60_000));
         }
@@ -137,11 +161,11 @@ mod tests {
 
     #[test]
     fn a_flood_costs_its_own_oldest_packets_and_no_other_sockets() {
-        let mut backlog = Backlog::default();
+        let mut backlog = alone();
         backlog.push(&from_port(1001, 255, 8));
         for mark in 0..200 {
             backlog.push(&from_port(1000, mark, 60_000));
-            assert!(backlog.bytes <= SOCKET_BACKLOG_LIMIT);
+            assert!(backlog.queues.values().all(|queue| queue.size() <= SOCKET_BACKLOG_LIMIT));
         }
         let (short, flood): (Vec<u8>, Vec<u8>) = marks(&mut backlog).into_iter().partition(|&mark| mark == 255);
         assert_eq!(short, [255]);
@@ -151,7 +175,7 @@ mod tests {
     #[test]
     fn sixteen_sockets_with_full_send_buffers_lose_nothing() {
         let packets_each = (4 << 20) / 60_000 + 1;
-        let mut backlog = Backlog::default();
+        let mut backlog = alone();
         for socket in 0..16 {
             for _ in 0..packets_each {
                 backlog.push(&from_port(1000 + socket, 7, 60_000));
@@ -161,22 +185,59 @@ mod tests {
     }
 
     #[test]
-    fn many_floods_stay_within_the_peers_limit_and_each_keeps_its_last_packet() {
-        let mut backlog = Backlog::default();
+    fn many_floods_stay_within_the_limit_and_each_keeps_its_last_packet() {
+        let mut backlog = alone();
         for socket in 0..40 {
             for mark in 1..=100 {
                 backlog.push(&from_port(1000 + socket, mark, 60_000));
-                assert!(backlog.bytes <= PEER_BACKLOG_LIMIT);
+                assert!(memory(&backlog) <= NODE_BACKLOG_LIMIT);
             }
         }
         let last_packets = marks(&mut backlog).into_iter().filter(|&mark| mark == 100);
         assert_eq!(last_packets.count(), 40);
     }
 
+    fn flood(backlog: &mut Backlog, sockets: u16) {
+        for socket in 0..sockets {
+            let packet = from_port(1000 + socket, 7, 60_000);
+            (0..100).for_each(|_| backlog.push(&packet));
+        }
+    }
+
+    #[test]
+    fn floods_to_many_peers_share_one_limit_and_leave_room_for_a_short_message() {
+        let budget = Budget::default();
+        let mut backlogs = Vec::from_iter((0..12).map(|_| Backlog::new(budget.share())));
+        backlogs.iter_mut().for_each(|backlog| flood(backlog, 20));
+        assert!(backlogs.iter().map(memory).sum::<usize>() <= NODE_BACKLOG_LIMIT + backlogs.len() * PEER_RESERVE);
+        for backlog in &mut backlogs {
+            backlog.push(&from_port(2000, 21, 8));
+            assert_eq!(marks(backlog)[0], 21);
+        }
+    }
+
+    #[test]
+    fn the_memory_of_sockets_that_have_sent_all_serves_other_sockets_and_peers() {
+        let budget = Budget::default();
+        let [mut first, mut second] = [(); 2].map(|()| Backlog::new(budget.share()));
+        flood(&mut first, 40);
+        marks(&mut first);
+        for _ in 0..100 {
+            first.push(&from_port(2000, 7, 60_000));
+        }
+        assert_eq!(marks(&mut first).len(), 100);
+
+        flood(&mut first, 40);
+        marks(&mut first);
+        first.shrink();
+        flood(&mut second, 16);
+        assert_eq!(marks(&mut second).len(), 16 * 100);
+    }
+
     #[test]
     fn sockets_beyond_the_number_of_queues_lose_nothing() {
         let sockets = 2 * MAX_QUEUES;
-        let mut backlog = Backlog::default();
+        let mut backlog = alone();
         for socket in 0..sockets {
             backlog.push(&from_port(1000 + socket as u16, 7, 8));
         }

@@ -3,6 +3,7 @@
 
 mod addresses;
 mod backlog;
+mod budget;
 mod connection;
 mod dialler;
 mod outbox;
@@ -10,12 +11,14 @@ mod packet;
 mod peers;
 mod reader;
 mod refusal;
+mod ring;
 mod router;
 mod worker;
 mod writer;
 
 pub use addresses::{Addresses, PREFIX, RESOLVER, address_of};
 pub use backlog::SOCKET_BACKLOG_LIMIT;
+pub use budget::NODE_BACKLOG_LIMIT;
 pub use dialler::Dialler;
 pub use packet::{LAUNCHER_TOS, Route, route};
 pub use router::{Events, Router};

@@ -11,6 +11,7 @@ use secmpi_wire::record::RecordKind;
 use tokio::sync::Notify;
 
 use crate::backlog::Backlog;
+use crate::budget::Budget;
 use crate::packet;
 use crate::writer::Writer;
 
@@ -19,14 +20,12 @@ const BATCH: usize = 192 << 10;
 /// A turn of the backlog that is no longer than this is probably a message that somebody waits for.
 const SHORT: usize = 8 << 10;
 
-#[derive(Default)]
 pub(crate) struct Outbox {
     state: Mutex<State>,
     /// Tells the connection's task that the socket did not take a batch.
     pub overflow: Notify,
 }
 
-#[derive(Default)]
 struct State {
     writer: Option<Writer>,
     /// Whether a new packet may be sealed at once. Then the backlog is empty.
@@ -43,6 +42,12 @@ pub(crate) enum Drained {
 }
 
 impl Outbox {
+    pub fn new(budget: &Budget) -> Self {
+        let backlog = Backlog::new(budget.share());
+        let state = State { writer: None, is_flowing: false, backlog, traffic: Traffic::default() };
+        Self { state: Mutex::new(state), overflow: Notify::new() }
+    }
+
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().expect("nothing panics while it holds the outbox")
     }

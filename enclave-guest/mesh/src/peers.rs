@@ -9,6 +9,7 @@ use secmpi_proto::status::Traffic;
 use tokio::sync::mpsc::{Receiver, Sender, UnboundedReceiver, UnboundedSender, channel, unbounded_channel};
 
 use crate::addresses::Addresses;
+use crate::budget::Budget;
 use crate::outbox::Outbox;
 
 /// A job that scans the Internet must not fill the agent's memory with what it tried.
@@ -29,6 +30,7 @@ pub(crate) struct Inbox {
 pub(crate) struct Peers {
     pub addresses: Arc<Addresses>,
     nodes: Vec<Peer>,
+    budget: Budget,
     requests: UnboundedSender<Request>,
     blocked: Sender<String>,
 }
@@ -44,7 +46,7 @@ impl Peers {
         let nodes = (0..addresses.nodes).map(|_| Peer::default()).collect();
         let (requests, request_queue) = unbounded_channel();
         let (blocked, blocked_queue) = channel(BLOCKED_QUEUE);
-        let peers = Self { addresses: Arc::new(addresses), nodes, requests, blocked };
+        let peers = Self { addresses: Arc::new(addresses), nodes, budget: Budget::default(), requests, blocked };
         (peers, Inbox { requests: request_queue, blocked: blocked_queue })
     }
 
@@ -52,7 +54,7 @@ impl Peers {
     pub fn outbox(&self, node: usize) -> &Outbox {
         self.nodes[node].outbox.get_or_init(|| {
             self.ask(Request::Open(node));
-            Arc::default()
+            self.new_outbox()
         })
     }
 
@@ -65,7 +67,11 @@ impl Peers {
     pub fn outbox_for_session(&self, node: usize) -> Arc<Outbox> {
         let peer = &self.nodes[node];
         let is_first = !peer.has_session.swap(true, Relaxed);
-        if is_first { peer.outbox.get_or_init(Arc::default).clone() } else { Arc::default() }
+        if is_first { peer.outbox.get_or_init(|| self.new_outbox()).clone() } else { self.new_outbox() }
+    }
+
+    fn new_outbox(&self) -> Arc<Outbox> {
+        Arc::new(Outbox::new(&self.budget))
     }
 
     pub fn ask(&self, request: Request) {

@@ -4,12 +4,15 @@ mod heap;
 mod nodes;
 
 use etherparse::{Icmpv4Type, PacketBuilder, SlicedPacket, TransportSlice};
-use secmpi_mesh::{RESOLVER, SOCKET_BACKLOG_LIMIT, address_of};
+use secmpi_mesh::{NODE_BACKLOG_LIMIT, RESOLVER, SOCKET_BACKLOG_LIMIT, address_of};
 use secmpi_proto::liveness::Loss;
 use simple_dns::{CLASS, Name, Packet, Question, RCODE, TYPE};
 
 use crate::nodes::Kind::{OfAnotherJob, Plain, Relayed, Silent};
 use crate::nodes::{Fault, Node, nodes, udp, until};
+
+/// What the nodes of a test may allocate beside their backlogs.
+const ROOM_FOR_SESSIONS: usize = 4 << 20;
 
 /// Sends `data` and demands that it is the next to arrive.
 async fn deliver(nodes: &[Node], from: usize, to: usize, data: &[u8]) {
@@ -92,8 +95,24 @@ async fn a_silent_node_has_a_bounded_backlog_and_holds_up_no_other() {
         nodes[0].send(&flood).await;
     }
     deliver(&nodes, 0, 1, b"word").await;
-    // A queue doubles its room as it grows, and moves its packets up only when half of that is free.
-    assert!(heap::bytes() - before < 5 * SOCKET_BACKLOG_LIMIT as isize);
+    assert!(heap::bytes() - before < (SOCKET_BACKLOG_LIMIT + ROOM_FOR_SESSIONS) as isize);
+}
+
+#[tokio::test]
+async fn many_silent_nodes_share_one_limit_and_hold_up_no_other() {
+    let _turn = heap::turn().await;
+    let nodes = nodes(&[Plain, Plain, Silent, Silent, Silent, Silent]).await;
+    let before = heap::bytes();
+    for silent in 2..nodes.len() {
+        for port in 1..=10 {
+            let flood = udp(address_of(0), address_of(silent), port, &[7; 65_000]);
+            for _ in 0..SOCKET_BACKLOG_LIMIT / flood.len() {
+                nodes[0].send(&flood).await;
+            }
+        }
+    }
+    deliver(&nodes, 0, 1, &[8; 65_000]).await;
+    assert!(heap::bytes() - before < (NODE_BACKLOG_LIMIT + ROOM_FOR_SESSIONS) as isize);
 }
 
 #[tokio::test]
@@ -114,7 +133,8 @@ async fn a_relay_sees_no_data_and_a_byte_that_it_alters_ends_the_session() {
     assert!(capture.len() > 6000 && !String::from_utf8_lossy(&capture).contains("MARKER"));
 
     nodes[1].observed().fault = Fault::Alter;
-    nodes[0].send(&udp(address_of(0), address_of(1), 9, b"word")).await;
+    // The packet is long, so that the middle is never a heartbeat that follows it.
+    nodes[0].send(&udp(address_of(0), address_of(1), 9, &[7; 1000])).await;
     let loss = nodes[1].session().until_lost().await;
     assert!(matches!(loss, Loss::Untrusted(why) if why.contains("authentication failed")));
     assert!(nodes[1].queues.iter().all(|queue| queue.try_recv(&mut [0; 100]).is_err()));

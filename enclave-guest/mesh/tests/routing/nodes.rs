@@ -19,6 +19,7 @@ const QUEUES: usize = 2;
 pub enum Fault {
     #[default]
     None,
+    /// Flips a bit in the middle of them.
     Alter,
     Reset,
 }
@@ -99,7 +100,7 @@ async fn relay(mut caller: TcpStream, node: tokio::io::DuplexStream, observed: A
             };
             match fault {
                 Fault::None => {}
-                Fault::Alter => buffer[length - 1] ^= 1,
+                Fault::Alter => buffer[length / 2] ^= 1,
                 Fault::Reset => return,
             }
             let _ = to_node.write_all(&buffer[..length]).await;
