@@ -29,7 +29,7 @@ use crate::nodes::{Allocation, allocation};
 /// How long a node is waited for that is told to leave. One that does not hear it leaves by itself.
 const RELEASE_LIMIT: Duration = Duration::from_secs(10);
 /// How long the end of an allocation that has lost a node is waited for, since its log is whole only then.
-const LAST_WORDS_LIMIT: Duration = Duration::from_secs(10);
+const ALLOCATION_END_LIMIT: Duration = Duration::from_secs(10);
 
 /// Makes the job's store, and gives each node its key. This does nothing for a job that was not submitted.
 pub(super) async fn prepare(job: &mut Job) -> Result<()> {
@@ -131,7 +131,7 @@ pub(super) async fn collect(job: &mut Job, driver: &mut Driver, turn: &FetchTurn
     // The cluster may say why a node is gone only after this command has noticed that it is.
     let has_lost_a_node = reports.iter().any(|report| matches!(report, Err(Loss::Gone(_))));
     if has_lost_a_node && state.as_ref().is_some_and(|state| !state.is_over) {
-        state = allocation.await_end(LAST_WORDS_LIMIT).await.or(state);
+        state = allocation.await_end(ALLOCATION_END_LIMIT).await.or(state);
     }
     let has_gone_well = reports.iter().all(|report| report.as_ref().is_ok_and(|status| !status.was_stopped));
     if let Some(state) = state.filter(|state| !has_gone_well || state.was_requeued) {
