@@ -3,6 +3,7 @@
 //! A [`Sandbox`] is one user's home and working directory. A [`Lab`] adds hosts whose network a test may change.
 //! [`Run`] starts a command as a [`Job`], which ends in an [`Outcome`].
 
+mod advice;
 mod capture;
 mod cluster;
 mod help;
@@ -19,6 +20,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+pub use advice::{advice, advised_command};
 pub use capture::{assert_secret, markers};
 pub use cluster::SlurmCluster;
 pub use help::undescribed;

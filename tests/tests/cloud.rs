@@ -8,7 +8,7 @@ use secmpi_attest::pcrs_of_every_image;
 use secmpi_attest::synthetic::nitro::{self, Aws};
 use secmpi_attest::synthetic::vtpm::{AzureHost, Google, Vtpm};
 use secmpi_attest::synthetic::{Maker, STAND_INS_VARIABLE, save};
-use secmpi_tests::{Job, Lab, Outcome, Page, Run, Sandbox, built, repository, skip, which};
+use secmpi_tests::{Job, Lab, Outcome, Page, Run, Sandbox, advice, advised_command, built, repository, skip, which};
 use secmpi_wire::PublicKey;
 use serde_json::{Value, json};
 
@@ -296,7 +296,7 @@ fn a_login_an_account_and_a_location_are_supplied_as_the_messages_say() {
     up.env("PROJECT", "").env("LOGGED_OUT", "1").run().fails().says("name one with --account");
     up.words("--account my-project").run().fails().says("please log in");
     let logged_out = sky.up(PROVIDERS[0]).arg("--dry-run").env("LOGGED_OUT", "1").run();
-    let login = logged_out.stderr.split('`').find(|part| part.starts_with("gcloud auth")).unwrap();
+    let login = advice(&logged_out, "gcloud auth", &['`']);
     sky.lab.command(0, "env").words(&format!("LOGGED_OUT=1 ADDRESSES= own/bin/{login}")).run().succeeds();
     up.run().succeeds();
     sky.assert_empty(sky.secmpi(DOWN).run().succeeds());
@@ -306,8 +306,7 @@ fn a_login_an_account_and_a_location_are_supplied_as_the_messages_say() {
 
     sky.boot_on(PROVIDERS[2]);
     let started = sky.up(PROVIDERS[2]).run();
-    let down = started.succeeds().stderr.split('`').find_map(|part| part.strip_prefix("secmpi cloud down")).unwrap();
-    let mut down = sky.secmpi(&format!("cloud down {down}"));
+    let mut down = sky.secmpi(advised_command(started.succeeds(), "cloud down"));
     down.env("ACCOUNT", "999").run().fails().says("set AWS_PROFILE");
     sky.assert_empty(down.env("AWS_PROFILE", "lab").run().succeeds());
 }

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use secmpi_tests::{Lab, Mpi, Run, Sandbox, assert_secret};
+use secmpi_tests::{Lab, Mpi, Run, Sandbox, advice, assert_secret};
 
 /// Two hosts. On the second the user is an ordinary one, and may make no namespace of this kind.
 fn lab(kind: &str, mpi: &Mpi) -> Lab {
@@ -35,8 +35,7 @@ fn secmpi(lab: &Lab, verb: &str, mpi: &Mpi) -> Command {
 /// Has each later login to the second host begin with the `sysctl` that `secmpi doctor` advises.
 fn allow_as_doctor_advises(lab: &Lab, mpi: &Mpi) {
     let findings = secmpi(lab, "doctor", mpi).run();
-    let command = findings.prints("`sysctl ").stdout.split('`').find(|part| part.starts_with("sysctl "));
-    lab.sandbox.write("administrator", command.unwrap());
+    lab.sandbox.write("administrator", advice(&findings, "sysctl ", &['`']));
 }
 
 fn open_mpi_runs_and_raw_sockets_are_refused(kind: &str, mpi: &Mpi) {

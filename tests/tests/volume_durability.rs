@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use secmpi_tests::{Job, Lab, Outcome, PATIENCE, Run, S3, Sandbox, built, eventually};
+use secmpi_tests::{Job, Lab, Outcome, PATIENCE, Run, S3, Sandbox, advice, built, eventually};
 
 const BUCKET: &str = "s3://bucket/volume";
 
@@ -372,11 +372,11 @@ fn a_job_that_lost_its_lock_sets_its_work_aside_and_leaves_that_of_others() {
     job.await_line("begun");
     sh(&sandbox, "rm store/locks/*; echo other >other; secmpi volume put store other").succeeds();
     let outcome = job.finish();
-    let advice = outcome.exits(1).says("lost its lock").stderr.split('`').find(|part| part.contains("revert")).unwrap();
+    let revert = advice(outcome.exits(1).says("lost its lock"), "secmpi volume revert", &['`']);
 
     sandbox.secmpi("volume ls store").run().succeeds().prints("other").lacks("result");
     assert!(snapshots(&sandbox).iter().any(|snapshot| snapshot.ends_with("(set aside)")));
-    sh(&sandbox, &advice.replace("STORE", "store")).succeeds();
+    sh(&sandbox, &revert.replace("STORE", "store")).succeeds();
     assert_eq!(get(&sandbox, "result"), b"work");
 }
 

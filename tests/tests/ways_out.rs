@@ -1,6 +1,6 @@
 //! A job reaches only the services and network file systems that its owner names.
 
-use secmpi_tests::{Job, Lab, Outcome, Run, Sandbox};
+use secmpi_tests::{Job, Lab, Outcome, Run, Sandbox, advice};
 use serde_json::{Value, json};
 
 /// On node2, which is not of the job.
@@ -118,8 +118,7 @@ fn no_result_goes_to_one_that_is_mounted_below_the_working_directory() {
 /// The option with which a message ends.
 #[track_caller]
 fn advised_share(refusal: &Outcome) -> &str {
-    let advice = refusal.fails().says("accept that with --share").stderr.split_once("accept that with ").unwrap().1;
-    advice.lines().next().unwrap()
+    advice(refusal.fails(), "accept that with --share", &['\n']).strip_prefix("accept that with ").unwrap()
 }
 
 #[test]

@@ -1,8 +1,6 @@
 //! Advice about standing agents, and about the agents that a login starts.
 
-use secmpi_tests::{Lab, Run, Sandbox, is_root};
-
-use crate::message::{advice, advised_command};
+use secmpi_tests::{Lab, Run, Sandbox, advice, advised_command, is_root};
 
 #[test]
 fn a_standing_agent_gets_an_owner_and_a_user_and_is_freed_of_a_job() {

@@ -4,9 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
 use rustix::process::Signal;
-use secmpi_tests::{Job, Lab, Run, Sandbox};
-
-use crate::message::{advice, advised_command};
+use secmpi_tests::{Job, Lab, Run, Sandbox, advice, advised_command};
 
 #[test]
 fn doctor_names_the_policy_for_hosts_without_evidence() {

@@ -1,8 +1,6 @@
 //! Advice about the files and the programs that a job needs.
 
-use secmpi_tests::{Lab, Run, Sandbox};
-
-use crate::message::{advice, advised_command};
+use secmpi_tests::{Lab, Run, Sandbox, advice, advised_command};
 
 #[test]
 fn a_program_that_a_node_lacks_is_staged_in() {

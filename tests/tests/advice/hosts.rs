@@ -2,9 +2,7 @@
 
 use std::fs;
 
-use secmpi_tests::{Lab, Run, Sandbox};
-
-use crate::message::advice;
+use secmpi_tests::{Lab, Run, Sandbox, advice};
 
 #[test]
 fn a_hostfile_is_rewritten_as_each_message_says() {

@@ -3,9 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use secmpi_tests::{Run, Sandbox, is_root, repository, skip};
-
-use crate::message::advice;
+use secmpi_tests::{Run, Sandbox, advice, is_root, repository, skip};
 
 #[test]
 fn an_installation_that_lacks_a_part_is_installed_again() {

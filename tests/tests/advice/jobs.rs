@@ -2,9 +2,7 @@
 
 use std::fs;
 
-use secmpi_tests::{Lab, PATIENCE, Run, Sandbox, eventually};
-
-use crate::message::{advice, advised_command};
+use secmpi_tests::{Lab, PATIENCE, Run, Sandbox, advice, advised_command, eventually};
 
 #[test]
 fn a_program_with_sockets_of_its_own_is_told_why_it_is_slow() {

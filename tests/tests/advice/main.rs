@@ -7,6 +7,5 @@ mod hosts;
 mod installation;
 mod jobs;
 mod limits;
-mod message;
 mod s3;
 mod volumes;

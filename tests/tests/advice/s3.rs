@@ -5,10 +5,8 @@ use std::net::{TcpListener, TcpStream};
 
 use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use rustix::process::Signal;
-use secmpi_tests::{Lab, PATIENCE, Run, S3, Sandbox, eventually, optional};
+use secmpi_tests::{Lab, PATIENCE, Run, S3, Sandbox, advice, advised_command, eventually, optional};
 use serde_json::json;
-
-use crate::message::{advice, advised_command};
 
 #[test]
 fn the_endpoint_and_the_keys_are_set_as_the_messages_say() {

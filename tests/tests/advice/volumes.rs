@@ -3,9 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use secmpi_tests::{Outcome, Run, Sandbox};
-
-use crate::message::{advice, advised_command};
+use secmpi_tests::{Outcome, Run, Sandbox, advice, advised_command};
 
 #[test]
 fn a_volume_is_made_filled_and_searched_as_the_messages_say() {

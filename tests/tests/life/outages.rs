@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use secmpi_tests::{Job, Mpi, Outcome, Run};
+use secmpi_tests::{Job, Mpi, Outcome, Run, advice};
 
 use crate::site::{DESK, LAPTOP, Site, WAIT, checkpoint, under_both_open_mpis};
 
@@ -55,7 +55,7 @@ fn a_job_that_a_silent_node_may_still_hold_is_stopped_as_advised() {
     outcome.fails().says("a node may still hold the job: run `secmpi stop ");
 
     site.lab.mend_link(1);
-    let advised = outcome.stderr.rsplit('`').nth(1).unwrap();
+    let advised = advice(&outcome, "secmpi stop ", &['`']);
     site.command(advised).run().succeeds();
     site.assert_given_up();
 }

@@ -1,6 +1,6 @@
 //! Taking the words of advice from a message.
 
-use secmpi_tests::Outcome;
+use crate::Outcome;
 
 /// The words of the advice that begins with `start`, up to the first character of `ends`.
 #[track_caller]
