@@ -1,6 +1,6 @@
 //! `secmpi bench`: that every link carries its workloads and is reported. No test here judges a speed.
 
-use secmpi_tests::{Lab, Mpi, Outcome, Run, Sandbox, built, skip, which};
+use secmpi_tests::{Lab, Mpi, Outcome, PATIENCE, Run, Sandbox, built, skip, which};
 use serde_json::Value;
 
 const BRIEFLY: &str = "bench --quick --seconds 0.01";
@@ -16,8 +16,9 @@ fn measured(report: &Value, measure: &str) -> Vec<String> {
     real.map(|series| series["link"].as_str().unwrap().into()).collect()
 }
 
+/// One benchmark runs many jobs, so it gets more time than other commands.
 fn bench(sandbox: &Sandbox, options: &str) -> Outcome {
-    sandbox.secmpi(&format!("{BRIEFLY} {options}")).run()
+    sandbox.secmpi(&format!("{BRIEFLY} {options}")).start().finish_within(3 * PATIENCE)
 }
 
 #[test]
