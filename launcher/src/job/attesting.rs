@@ -8,6 +8,8 @@ use futures_util::future::{join_all, select_all};
 use secmpi_attest::{Error, Policy, Verifier};
 use secmpi_proto::control::Finish;
 use secmpi_proto::liveness::Loss;
+use secmpi_proto::request::Refusal;
+use secmpi_session::CallError;
 use secmpi_wire::{JobId, SigningKey};
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
@@ -35,6 +37,20 @@ fn is_verifier_failure(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(Error::Service(_) | Error::Vendor(_)))
 }
 
+/// Whether the node has refused because it no longer has the job. It may have another by now.
+fn has_erased_the_job(error: &anyhow::Error) -> bool {
+    matches!(
+        error.downcast_ref(),
+        Some(CallError::Refused(Refusal::KeyRetired | Refusal::Busy(_) | Refusal::BusyForAnotherOwner))
+    )
+}
+
+/// A node of a submitted job may have sealed its results first.
+fn loss_by_erasing(job: &Job) -> Loss {
+    let why = "its agent has erased the job".into();
+    if job.record.allocation().is_some() { Loss::Exited(why) } else { Loss::Gone(why) }
+}
+
 /// A node that is lost is left to whoever needs it. An attempt that an outage has spoilt does not count.
 async fn attest(job: &Job, node: usize, verifier: &Verifier) -> Result<()> {
     let id = job.record.admission.job;
@@ -59,6 +75,8 @@ fn refusal(job: &Job, node: usize, error: &anyhow::Error) -> String {
 }
 
 /// Nothing of a node is accepted until it has passed. Returns the verifier, and for each node that failed, why.
+///
+/// A node that has erased the job since this command reached it has not failed. It is lost from then on.
 pub(super) async fn on_return(job: &Job) -> Result<(Verifier, Vec<(usize, String)>)> {
     let record = &job.record;
     let policy = Policy::parse(record.own_policy.as_ref().unwrap_or(&record.admission.policy))?;
@@ -68,6 +86,9 @@ pub(super) async fn on_return(job: &Job) -> Result<(Verifier, Vec<(usize, String
     for (node, result) in results.into_iter().enumerate() {
         match result {
             Err(error) if is_verifier_failure(&error) => return Err(error).context("cannot attest the nodes again"),
+            Err(error) if has_erased_the_job(&error) => {
+                job.lose(node, loss_by_erasing(job));
+            }
             Err(error) => refused.push((node, refusal(job, node, &error))),
             Ok(()) => {}
         }

@@ -82,8 +82,13 @@ impl Job {
     /// From now on nothing is asked of this node, and nothing that it sends is accepted.
     pub fn distrust(&self, node: usize, why: &str) -> Loss {
         let loss = Loss::Untrusted(why.into());
-        self.links.borrow_mut()[node] = Err(loss.clone());
+        self.lose(node, loss.clone());
         loss
+    }
+
+    /// From now on, whatever needs this node fails with `loss`.
+    pub fn lose(&self, node: usize, loss: Loss) {
+        self.links.borrow_mut()[node] = Err(loss);
     }
 
     /// Why a node did not do what it was asked. Whatever went wrong, it is no proof that the node has lost the job.

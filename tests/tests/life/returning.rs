@@ -5,7 +5,7 @@ use std::fs;
 use rustix::process::Signal;
 use secmpi_tests::{PATIENCE, Run, Sandbox, eventually};
 
-use crate::site::Site;
+use crate::site::{DESK, Site};
 
 #[test]
 fn stop_shows_the_output_of_a_job_that_has_ended() {
@@ -24,6 +24,30 @@ fn piped_input_is_carried_even_if_it_comes_late() {
         site.command("sh -c").arg(line).run().succeeds();
         site.secmpi("attach").run().succeeds().prints("100000\n");
     }
+    site.assert_given_up();
+}
+
+#[test]
+fn a_job_that_ends_while_a_watcher_comes_is_no_failure_of_attestation() {
+    let site = Site::standing();
+    site.lab.sandbox.write("owners", site.secmpi("attest key").run().stdout);
+    let serve = "attest serve --policy unattested.toml --owners owners --state state --listen 127.0.0.1:0";
+    let mut service = site.secmpi(serve).start();
+    let address = service.await_line("--attest ").split_once("--attest ").unwrap().1.to_owned();
+    let service_process = site.find(DESK, &["secmpi"]);
+    let mut run = site.script(&format!("--attest {address}"), "echo started; sleep 1000").start();
+    run.await_line("started");
+
+    // This holds the watcher between reaching the nodes and attesting them.
+    site.lab.signal(DESK, "STOP", service_process.clone());
+    let mut attach = site.secmpi("attach").start();
+    let drivers_seen = || site.secmpi("logs --agents").run().stdout.matches("role=Driver").count();
+    assert!(eventually(PATIENCE, || drivers_seen() == 2));
+    site.secmpi("stop --force").run().succeeds();
+    site.lab.signal(DESK, "CONT", service_process);
+
+    attach.finish().fails().says("another secmpi command has ended job").lacks("failed to attest");
+    run.finish().fails();
     site.assert_given_up();
 }
 

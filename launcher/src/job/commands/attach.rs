@@ -8,6 +8,7 @@ use anyhow::{Result, bail};
 use secmpi_node::driver::{Driver, Exit, Reason, Verb};
 use secmpi_node::verdict::{Abort, Report};
 use secmpi_proto::control::{Erase, Role, Stop};
+use secmpi_proto::liveness::Loss;
 use secmpi_proto::status::{DrivenBy, Phase};
 use secmpi_stage::Paths;
 
@@ -147,15 +148,8 @@ async fn see_to_its_end(mut job: Job, mut reports: Vec<Report>, verb: Verb) -> R
         };
         return Ok(driver::conclude(&mut job, &mut driver, &mut signals).await);
     }
-    if job.record.allocation().is_some() && reports.iter().all(Result::is_err) {
-        let turn = FetchTurn::open(&job);
-        let mut driver = Driver::resume(verb, names, program, reports, None);
-        return Ok(driver::conclude_submitted(&mut job, &mut driver, turn, &mut signals).await);
-    }
     let Some(nearest) = reports.iter().flatten().next() else {
-        let why = job.losses(&reports).join("\n");
-        let id = job.record.short_id();
-        bail!("{why}\nno node answers for the job: try again, or forget it with `secmpi stop --force {id}`");
+        return end_without_nodes(job, reports, verb, &mut signals).await;
     };
     let is_driving = nearest.driven_by == DrivenBy::You;
 
@@ -167,6 +161,17 @@ async fn see_to_its_end(mut job: Job, mut reports: Vec<Report>, verb: Verb) -> R
         }
     };
     let (verifier, refused) = attested.inspect_err(|_| driver::say_how_to_return(&job))?;
+    // The job may have ended while its nodes were attested.
+    for node in job.nodes() {
+        if let Err(loss @ (Loss::Gone(_) | Loss::Exited(_))) = job.link(node)
+            && reports[node].is_ok()
+        {
+            reports[node] = Err(loss);
+        }
+    }
+    if reports.iter().all(Result::is_err) {
+        return end_without_nodes(job, reports, verb, &mut signals).await;
+    }
     for (node, why) in refused {
         if !is_driving {
             bail!(why);
@@ -184,6 +189,21 @@ async fn see_to_its_end(mut job: Job, mut reports: Vec<Report>, verb: Verb) -> R
     let takes_input = is_driving && verb == Verb::Attach && takes_over_input(&job, &reports[0]);
     let mut driver = Driver::resume(verb, names, program, reports, None);
     Ok(driver::drive(&mut job, &mut driver, Relation::Returned { takes_input }, &verifier, &mut signals).await)
+}
+
+/// For a job of which every node is lost. Those of a submitted job may have sealed its results first.
+async fn end_without_nodes(mut job: Job, reports: Vec<Report>, verb: Verb, signals: &mut Signals) -> Result<Exit> {
+    if job.record.allocation().is_some() {
+        let turn = FetchTurn::open(&job);
+        let mut driver = Driver::resume(verb, job.record.names(), job.record.program_kind(), reports, None);
+        return Ok(driver::conclude_submitted(&mut job, &mut driver, turn, signals).await);
+    }
+    let id = job.record.short_id();
+    if !job.record.is_saved() {
+        bail!("another secmpi command has ended job {id}");
+    }
+    let why = job.losses(&reports).join("\n");
+    bail!("{why}\nno node answers for the job: try again, or forget it with `secmpi stop --force {id}`");
 }
 
 /// A terminal can take the place of the one that the job was started from. Nothing can take a pipe's.
