@@ -169,7 +169,8 @@ async fn see_to_its_end(mut job: Job, mut reports: Vec<Report>, verb: Verb) -> R
             reports[node] = Err(loss);
         }
     }
-    if reports.iter().all(Result::is_err) {
+    // A node that has failed to attest stays refused, even if it has left since.
+    if refused.is_empty() && reports.iter().all(Result::is_err) {
         return end_without_nodes(job, reports, verb, &mut signals).await;
     }
     for (node, why) in refused {
